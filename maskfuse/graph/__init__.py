@@ -1,0 +1,1 @@
+"""Reading, viewing and editing ONNX graphs. Nothing here knows about recurrent layers."""

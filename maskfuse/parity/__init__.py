@@ -1,0 +1,1 @@
+"""Running models on padded inputs and comparing them."""

@@ -1,0 +1,174 @@
+"""What maskfuse tells its caller. Field names are the JSON keys, so both are public and only ever grow."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import onnx
+
+from maskfuse._version import __version__
+
+FORMAT_VERSION = 1
+
+
+def envelope(kind: str) -> dict[str, Any]:
+    """The keys that open every JSON document."""
+    return {"format_version": FORMAT_VERSION, "kind": kind, "maskfuse_version": __version__}
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.repr}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    # JSON has no NaN or infinity.
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class _Document:
+    _kind: ClassVar[str]
+    _derived: ClassVar[tuple[str, ...]] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**envelope(self._kind), **{name: getattr(self, name) for name in self._derived}, **_plain(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+
+@dataclass(frozen=True)
+class Parity:
+    """The outcome of one check. `detail` says why it failed or could not run."""
+
+    status: Literal["passed", "failed", "not_run"]
+    max_difference: float | None = None
+    detail: str | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One direction of one recurrent layer, or a loop that turned out to be something else."""
+
+    name: str
+    form: Literal["loop", "scan", "unrolled", "cudnn", "native"]
+    status: Literal["fused", "fusable", "kept", "native"]
+    cell: str | None = None
+    input_size: int | None = None
+    hidden_size: int | None = None
+    direction: str | None = None
+    mask: str | None = None
+    masked_output: str | None = None
+    reason_code: str | None = None
+    reason: str | None = None
+    parity: Parity | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report(_Document):
+    """What a conversion did. `parity` is the check of the whole model; `keras` is set by `from_keras` alone."""
+
+    _kind = "convert"
+    _derived = ("confirmed",)
+
+    target: str
+    provider: str
+    layers: tuple[Layer, ...]
+    nodes_before: int
+    nodes_after: int
+    opset_before: int
+    opset_after: int
+    parity: Parity
+    keras: Parity | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def confirmed(self) -> bool:
+        """True only if every rewrite and the whole model were checked and passed."""
+        checks = [self.parity, *(layer.parity for layer in self.layers if layer.status == "fused")]
+        passed = all(check is not None and check.status == "passed" for check in checks)
+        return passed and not (self.keras and self.keras.status == "failed")
+
+
+@dataclass(frozen=True)
+class Result:
+    model: onnx.ModelProto = field(repr=False)
+    report: Report
+
+
+@dataclass(frozen=True)
+class Inspection(_Document):
+    _kind = "inspect"
+
+    target: str
+    layers: tuple[Layer, ...]
+    nodes: int
+    opset: int
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How far apart one output was, over all the inputs with one padding pattern."""
+
+    pattern: str
+    output: str
+    max_difference: float | None
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The worst disagreement in the first inputs that showed one. `inputs` replays it, and is not in the JSON."""
+
+    pattern: str
+    output: str
+    message: str
+    index: tuple[int, ...] | None = None
+    row: int | None = None
+    step: int | None = None
+    passing_atol: float | None = None
+    inputs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Comparison(_Document):
+    _kind = "check"
+    _derived = ("passed",)
+
+    provider: str
+    parity: Parity
+    grid: tuple[Difference, ...] = ()
+    failure: Failure | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.parity.status == "passed"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Medians of two models on one batch. A spread is the distance between the quartiles."""
+
+    batch: int | None
+    steps: int | None
+    a_ms: float
+    a_spread_ms: float
+    b_ms: float
+    b_spread_ms: float
+    speedup: float
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Benchmark(_Document):
+    _kind = "bench"
+
+    provider: str
+    threads: int
+    padding: str
+    timings: tuple[Timing, ...]
