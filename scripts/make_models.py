@@ -1,0 +1,83 @@
+"""Export the reference models with plain tf2onnx, and store inputs and Keras' outputs beside them.
+
+The installed Keras decides the folder, models/keras2 or models/keras3, so run this once on each stack.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import onnx
+import tensorflow as tf
+import tf2onnx
+
+MODELS = Path(__file__).resolve().parent.parent / "models"
+sys.path.insert(0, str(MODELS))
+
+from definitions import DEFINITIONS, Definition, is_keras_3  # noqa: E402
+
+
+def pretend_gpu() -> contextlib.AbstractContextManager[Any]:
+    """Keras 3 traces cuDNN nodes whenever TensorFlow lists a GPU. Tracing them needs none."""
+    real = tf.config.list_logical_devices
+
+    def listed(device_type: str | None = None) -> Any:
+        return [tf.config.LogicalDevice("/device:GPU:0", "GPU")] if device_type == "GPU" else real(device_type)
+
+    return mock.patch.object(tf.config, "list_logical_devices", listed)
+
+
+def export(name: str, definition: Definition, model: Any) -> onnx.ModelProto:
+    names = list(definition.feeds())
+    signature = [tf.TensorSpec(x.shape, x.dtype, name=key) for key, x in zip(names, model.inputs, strict=True)]
+
+    def forward(*inputs: Any) -> dict[str, Any]:
+        outputs = tf.nest.flatten(model(list(inputs) if len(inputs) > 1 else inputs[0], training=False))
+        return {"y" if len(outputs) == 1 else f"y{index}": value for index, value in enumerate(outputs)}
+
+    exported: onnx.ModelProto
+    with pretend_gpu() if definition.on_gpu_host else contextlib.nullcontext():
+        exported, _ = tf2onnx.convert.from_function(tf.function(forward), signature, opset=definition.opset)
+    exported.graph.doc_string = f"{name}, from models/definitions.py"
+    return exported
+
+
+def write(name: str, definition: Definition, folder: Path) -> None:
+    tf.keras.backend.clear_session()
+    model = definition.model(tf.keras)
+    exported = export(name, definition, model)
+    feeds = definition.feeds()
+    arrays = list(feeds.values())
+    # A fresh model, because an export or a call may have moved a stateful layer on.
+    outputs = tf.nest.flatten(definition.model(tf.keras)(arrays if len(arrays) > 1 else arrays[0], training=False))
+    expected = {info.name: value.numpy() for info, value in zip(exported.graph.output, outputs, strict=True)}
+    onnx.save(exported, folder / f"{name}.onnx")
+    save: Any = np.savez  # numpy's own annotation cannot take arrays under arbitrary names
+    save(folder / f"{name}.inputs.npz", **feeds)
+    save(folder / f"{name}.outputs.npz", **expected)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="the models to export (default: all)")
+    parser.add_argument("--into", type=Path, default=MODELS, help="the folder that holds keras2/ and keras3/")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(DEFINITIONS):
+        parser.error(f"no such model: {', '.join(sorted(unknown))}")
+    version = 3 if is_keras_3(tf.keras) else 2
+    folder = arguments.into / f"keras{version}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in arguments.names or DEFINITIONS:
+        if version in DEFINITIONS[name].keras_versions:
+            write(name, DEFINITIONS[name], folder)
+            print(f"{folder.name}/{name}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
