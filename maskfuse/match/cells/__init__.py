@@ -1,0 +1,71 @@
+"""Recognises a cell: guess its parts, rebuild the operator's equations from them, and compare."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from maskfuse.match.algebra import LEAF, LINEAR, Atom, Value
+from maskfuse.match.cells import gru, lstm, rnn
+from maskfuse.recurrence import Cell
+from maskfuse.refusal import Refusal
+
+
+@dataclass(frozen=True)
+class CellMatch:
+    cell: Cell
+    h: Atom
+    c: Atom | None
+    new_h: Value
+    new_c: Value | None
+
+
+def advance(cell: Cell, x: Value, h: Value, c: Value | None) -> tuple[Value, Value | None]:
+    """The next hidden state and, for an LSTM, the next cell state. A cell state of None is zero."""
+    if cell.kind == "LSTM":
+        return lstm.advance(cell, x, h, c or Value(h.width, {}))
+    return (gru if cell.kind == "GRU" else rnn).advance(cell, x, h), None
+
+
+def recognise(new_h: Value, x: Atom) -> CellMatch:
+    """The cell that turns x and the value's other leaves into the value."""
+    leaves = new_h.leaves()
+    states = [leaf for leaf in leaves if leaf is not x]
+    if x in leaves and all(state.width == new_h.width for state in states):
+        for cell, h, c in _guesses(new_h, x, states):
+            rebuilt, new_c = advance(cell, x.value, h.value, c and c.value)
+            if rebuilt.equals(new_h):
+                return CellMatch(cell, h, c, new_h, new_c)
+    raise _diagnose(new_h, states)
+
+
+def _guesses(new_h: Value, x: Atom, states: list[Atom]) -> Iterator[tuple[Cell, Atom, Atom | None]]:
+    if len(states) == 1:
+        for cell in itertools.chain(rnn.guesses(new_h, x, states[0]), gru.guesses(new_h, x, states[0])):
+            yield cell, states[0], None
+    elif len(states) == 2:
+        for h, c in itertools.permutations(states):
+            for cell in lstm.guesses(new_h, x, h, c):
+                yield cell, h, c
+
+
+def _diagnose(new_h: Value, states: list[Atom]) -> Refusal:
+    """Names the likeliest difference. It only words the refusal, so it need not be exact."""
+    scaled = [
+        product
+        for product, weight in new_h.terms.items()
+        if any(atom.kind not in (LEAF, LINEAR) for atom in product) and weight.ndim == 1 and (abs(weight) != 1).any()
+    ]
+    if scaled:
+        return Refusal("activation", "a scaled or clipped activation, such as relu6, has no native form")
+    if any(state.width != new_h.width for state in states) or any(w.ndim == 2 for w in new_h.terms.values()):
+        return Refusal("equation", "the cell projects its output, which no native operator does")
+    if len(states) > 2:
+        return Refusal("equation", f"the cell mixes {len(states)} states, and an LSTM has only two")
+    if len(states) == 2:
+        arguments = [atom.argument for atom in new_h.atoms() if atom.argument]
+        if any(len(argument.terms) > 2 and max(map(len, argument.terms)) > 1 for argument in arguments):
+            return Refusal("equation", "the cell state has a term that LSTM does not compute")
+        return Refusal("equation", "the cell has two states, but its gates are not those of an LSTM")
+    return Refusal("equation", "the state update has a term that neither GRU nor a simple RNN computes")

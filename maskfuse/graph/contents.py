@@ -1,0 +1,245 @@
+"""What is known about the elements of a node's outputs: constants, symbolic integers, uniform fills and aliases."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from maskfuse.graph.dims import Dim, Linear, Symbol, dim_of, is_size
+from maskfuse.graph.fold import FOLDABLE, MOVES, REDUCTIONS, fill_of, fold, slice_ranges
+from maskfuse.graph.protos import FLOATS, INDEX_TYPES, Array, numpy_type
+from maskfuse.graph.shapes import shape_window, takes_all
+from maskfuse.graph.view import SMALL, Node, Tensor
+
+# What a malformed node, or one whose arguments are unknown, raises in a rule. Nothing is then known of its outputs.
+UNKNOWABLE = (ValueError, IndexError, KeyError, TypeError, ArithmeticError, AttributeError)
+
+
+def make_alias(tensor: Tensor, source: Tensor) -> None:
+    copy_facts(tensor, source)
+    tensor.alias = source.origin
+
+
+def copy_facts(tensor: Tensor, source: Tensor) -> None:
+    tensor.dtype, tensor.shape, tensor.varies = source.dtype, source.shape, source.varies
+    tensor.symbolic, tensor.fill, tensor.negatives = source.symbolic, source.fill, source.negatives
+    origin, tensor.parts = source.origin, source.parts
+    tensor.compute = (lambda: origin.value) if source.compute else None
+
+
+def set_constant(tensor: Tensor, proto: TensorProto) -> None:
+    def read() -> Array | None:
+        try:
+            return numpy_helper.to_array(proto)
+        except UNKNOWABLE:
+            return None
+
+    tensor.dtype, tensor.shape, tensor.varies = proto.data_type, tuple(proto.dims), False
+    tensor.compute = read if proto.data_location != TensorProto.EXTERNAL else None
+
+
+def set_elements(tensor: Tensor, elements: Array) -> None:
+    """Symbolic elements that all turn out to be numbers make a constant."""
+    tensor.shape = elements.shape
+    if any(isinstance(element, Linear) for element in elements.flat):
+        tensor.symbolic = elements
+    else:
+        constant = elements.astype(numpy_type(tensor.dtype))
+        tensor.compute = lambda: constant
+
+
+def set_integer(tensor: Tensor, value: Dim) -> None:
+    set_elements(tensor, np.full([1] * (tensor.rank or 0), value, object))
+
+
+def name_unknown_integer(tensor: Tensor) -> None:
+    """A lone integer that nothing explains can still be recognised where it is used again."""
+    if tensor.dtype in INDEX_TYPES and tensor.size == 1 and tensor.elements is None:
+        set_integer(tensor, dim_of(Symbol(tensor.scope, tensor)))
+
+
+def constant_of(node: Node) -> TensorProto | None:
+    """The tensor that a Constant node holds, in any of its spellings."""
+    for name, value in node.attributes.items():
+        if name == "value" and isinstance(value, TensorProto):
+            return value
+        if name in ("value_int", "value_ints", "value_float", "value_floats"):
+            return numpy_helper.from_array(np.array(value, np.int64 if "int" in name else np.float32))
+    return None
+
+
+def infer_contents(node: Node) -> None:
+    result = node.outputs[0]
+    if _changes_nothing(node):
+        make_alias(result, node.input(0))
+    elif node.op in ("Shape", "Size"):
+        _measure(node)
+    elif node.op in ("SplitToSequence", "SequenceAt", "SequenceLength"):
+        _split_into_steps(node)
+    elif node.op in FOLDABLE and all(tensor.compute for tensor in node.reads):
+        for index, output in enumerate(node.outputs):
+            output.compute = functools.partial(_fold_constants, node, index)
+            _ = output.elements  # evaluating small ones now keeps long chains from recursing later
+    else:
+        fill = _fill(node)
+        for output in node.outputs:
+            output.fill = fill
+        if result.size == 1:
+            result.negatives = _negatives(node)
+        if node.reads and all(tensor.elements is not None for tensor in node.reads):
+            _fold_symbols(node)
+
+
+def _changes_nothing(node: Node) -> bool:
+    op, source, result = node.op, node.optional(0), node.outputs[0]
+    if source is None or len(node.outputs) != 1:
+        return False
+    if op == "Identity" or (op in ("Concat", "Sum") and len(node.inputs) == 1):
+        return True
+    if op in ("Cast", "CastLike"):
+        return source.dtype == result.dtype != 0
+    if source.shape is None or source.shape != result.shape:
+        return False
+    if op == "Transpose":
+        return node.attributes.get("perm") == list(range(len(source.shape)))
+    if op == "Slice":
+        shape = source.shape
+        return all(r[2] == 1 and takes_all(shape[axis], *r) for axis, r in slice_ranges(node).items())
+    return op in ("Reshape", "Expand", "Tile", "Flatten")
+
+
+def _measure(node: Node) -> None:
+    source, result = node.input(0), node.outputs[0]
+    if node.op == "Shape" and source.shape is not None:
+        set_elements(result, np.array(source.shape[shape_window(node)], object))
+    elif node.op == "Size" and source.size is not None:
+        set_integer(result, source.size)
+
+
+def _split_into_steps(node: Node) -> None:
+    """TorchScript iterates over a tensor by making a list of its slices."""
+    source, result = node.input(0), node.outputs[0]
+    if node.op == "SplitToSequence":
+        if source.shape and not node.optional(1) and not node.attributes.get("keepdims", 1):
+            result.parts = source.origin, range(len(source.shape))[node.attributes.get("axis", 0)]
+    elif source.parts and (shape := source.parts[0].shape):
+        whole, axis = source.parts
+        if node.op == "SequenceAt":
+            result.dtype, result.shape = whole.dtype, shape[:axis] + shape[axis + 1 :]
+        else:
+            result.dtype, result.shape = TensorProto.INT64, ()
+            set_integer(result, shape[axis])
+
+
+def _fold_constants(node: Node, output: int) -> Array | None:
+    values = [tensor.value for tensor in node.reads]
+    known = [value for value in values if value is not None]
+    try:
+        return fold(node, known, output) if len(known) == len(values) else None
+    except UNKNOWABLE:
+        return None
+
+
+def _fold_symbols(node: Node) -> None:
+    op, result = node.op, node.outputs[0]
+    values = [tensor.elements for tensor in node.reads if tensor.elements is not None]
+    if result.size is None or result.size > SMALL:
+        return
+    if op in MOVES or op in ("Concat", "Where"):
+        for index, output in enumerate(node.outputs):
+            set_elements(output, fold(node, values, index))
+    elif op == "Cast" and result.dtype in INDEX_TYPES | FLOATS:
+        # Exporters compare counters as floats. That is exact for any length that the float type can count.
+        set_elements(result, values[0])
+    elif op in REDUCTIONS and values[0].size == 1:
+        set_elements(result, values[0].reshape([1] * (result.rank or 0)))
+    elif op in _SYMBOLIC and all(value.dtype.kind in "iO" for value in values) and node.input(0).dtype in INDEX_TYPES:
+        combined = np.frompyfunc(_SYMBOLIC[op], len(values), 1)(*(value.astype(object) for value in values))
+        set_elements(result, np.asarray(combined, object))
+
+
+def _times(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, int):
+        return a * b
+    if isinstance(a, int):
+        return b * a
+    raise ValueError("a product of unknowns is not linear")
+
+
+def _equal(a: Dim, b: Dim) -> bool:
+    if isinstance(a - b, int):
+        return a == b
+    if any(is_size(size) and isinstance(other, int) and other < 0 for size, other in ((a, b), (b, a))):
+        return False
+    raise ValueError("not decided")
+
+
+def _larger(a: Dim, b: Dim, sign: int) -> Dim:
+    margin = a - b
+    if not isinstance(margin, int):
+        raise ValueError("not decided")
+    return a if margin * sign > 0 else b
+
+
+_SYMBOLIC = {
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Neg": lambda a: -a,
+    "Mul": _times,
+    "Equal": _equal,
+    "Max": functools.partial(_larger, sign=1),
+    "Min": functools.partial(_larger, sign=-1),
+}
+
+
+def _cheap_uniform(tensor: Tensor) -> Dim | float | None:
+    """As `Tensor.uniform`, without reading a large constant."""
+    return tensor.uniform if tensor.elements is not None else tensor.fill
+
+
+def _fill(node: Node) -> Dim | float | None:
+    if node.op == "ConstantOfShape":
+        value: float = fill_of(node)
+        return value if math.isfinite(value) else None
+    if node.op in MOVES or node.op == "ReverseSequence":
+        return _cheap_uniform(node.input(0))
+    if node.op not in ("Cast", "Mul", "MatMul", "Concat", "Add", "ReduceSum"):
+        return None
+    fills = [_cheap_uniform(tensor) for tensor in node.reads]
+    if node.op == "Cast":
+        keeps_integers = node.outputs[0].dtype in INDEX_TYPES and node.input(0).dtype in INDEX_TYPES
+        return fills[0] if keeps_integers or fills[0] in (0, 1) else None
+    # `x * 0` is how old exporters spell zeros_like. It differs from zero only for a NaN, which Keras never sees there.
+    if node.op in ("Mul", "MatMul"):
+        return 0 if 0 in fills else None
+    return 0 if all(fill == 0 for fill in (fills[:1] if node.op == "ReduceSum" else fills)) else None
+
+
+def conditions(tensor: Tensor) -> tuple[Dim, ...] | None:
+    """Numbers that are all negative exactly when a one-element bool is true."""
+    if tensor.elements is not None and tensor.size == 1:
+        return () if tensor.uniform else (0,)
+    return tensor.negatives
+
+
+def _negatives(node: Node) -> tuple[Dim, ...] | None:
+    if node.op in MOVES:
+        return node.input(0).negatives
+    if node.op == "And":
+        a, b = conditions(node.input(0)), conditions(node.input(1))
+        return None if a is None or b is None else a + b
+    if node.op == "Not":
+        inner = conditions(node.input(0))
+        return (-inner[0] - 1,) if inner and len(inner) == 1 else None
+    if node.op in ORDERINGS:
+        sign, slack = ORDERINGS[node.op]
+        left, right = node.input(0).integer, node.input(1).integer
+        return None if left is None or right is None else ((left - right) * sign - slack,)
+    return None
+
+
+# For whole numbers, `a OP b` is `sign * (a - b) - slack < 0`.
+ORDERINGS = {"Less": (1, 0), "LessOrEqual": (1, 1), "Greater": (-1, 0), "GreaterOrEqual": (-1, 1)}

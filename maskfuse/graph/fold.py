@@ -1,0 +1,139 @@
+"""Evaluates operators on constants, and on small arrays of symbolic integers.
+
+onnx's reference evaluator would cover more operators, but it takes longer to import than a conversion takes to run,
+and it cannot hold symbols.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from maskfuse.graph.protos import Array, numpy_type
+from maskfuse.graph.view import Node
+
+# These only move elements of their data inputs, so they work on symbols as well as on numbers.
+RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+MOVES = RESHAPES | {"Identity", "Transpose", "Slice", "Split", "Gather", "Expand", "Tile"}
+REDUCTIONS: dict[str, Any] = {"ReduceProd": np.prod, "ReduceSum": np.sum, "ReduceMax": np.max, "ReduceMin": np.min}
+
+_UNARY: dict[str, Callable[[Array], Any]] = {
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Not": np.logical_not,
+    "Sqrt": np.sqrt,
+    "Reciprocal": np.reciprocal,
+}
+_FOLDED: dict[str, Callable[[Array, Array], Any]] = {
+    "Add": np.add,
+    "Sum": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Min": np.minimum,
+    "Max": np.maximum,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Equal": np.equal,
+    "Less": np.less,
+    "Greater": np.greater,
+    "LessOrEqual": np.less_equal,
+    "GreaterOrEqual": np.greater_equal,
+    "MatMul": np.matmul,
+}
+_OTHERS = {"Concat", "Cast", "CastLike", "Div", "Where", "ConstantOfShape", "DequantizeLinear", "QuantizeLinear"}
+FOLDABLE = MOVES | {*REDUCTIONS, *_UNARY, *_FOLDED, *_OTHERS}
+
+
+def fold(node: Node, values: list[Array], output: int) -> Array:
+    """One output of a node whose shape and type are inferred already. `values` are those of the inputs given."""
+    op, first, result = node.op, values[0], node.outputs[output]
+    shape = [dim for dim in result.shape or () if isinstance(dim, int)]
+    if op in RESHAPES or op == "Identity":
+        return first.reshape(shape)
+    if op == "Transpose":
+        return first.transpose(node.attributes.get("perm"))
+    if op == "Slice":
+        ranges = slice_ranges(node)
+        return first[tuple(slice(*ranges[axis]) if axis in ranges else slice(None) for axis in range(first.ndim))]
+    if op == "Split":
+        axis, start = split_start(node, output)
+        return first[(slice(None),) * axis + (slice(start, start + shape[axis]),)]
+    if op == "Gather":
+        return np.asarray(np.take(first, values[1], axis=node.attributes.get("axis", 0)), first.dtype)
+    if op == "Expand":
+        return np.broadcast_to(first, shape)
+    if op == "Tile":
+        return np.tile(first, values[1].tolist())
+    if op == "Concat":
+        return np.concatenate(values, axis=node.attributes["axis"])
+    if op == "Where":
+        return np.where(*values)
+    with np.errstate(all="ignore"):
+        return np.asarray(_arithmetic(node, values, shape)).astype(numpy_type(result.dtype)).reshape(shape)
+
+
+def _arithmetic(node: Node, values: list[Array], shape: list[int]) -> Any:
+    op, first = node.op, values[0]
+    if op in _UNARY:
+        return _UNARY[op](first)
+    if op in _FOLDED:
+        return functools.reduce(_FOLDED[op], values)
+    if op in REDUCTIONS:
+        axes = node.integers("axes", 1)
+        if not axes and node.attributes.get("noop_with_empty_axes"):
+            return first
+        return REDUCTIONS[op](first, axis=tuple(axes) if axes else None)
+    if op == "Div":
+        whole = first.dtype.kind in "iu"  # ONNX truncates where numpy would floor
+        return np.sign(first) * np.sign(values[1]) * (abs(first) // abs(values[1])) if whole else first / values[1]
+    if op == "ConstantOfShape":
+        return np.full(shape, fill_of(node))
+    if op in ("DequantizeLinear", "QuantizeLinear"):
+        return _requantize(node, values)
+    if TensorProto.BFLOAT16 in (node.input(0).dtype, node.outputs[0].dtype) or first.dtype.kind not in "biuf":
+        raise ValueError("numpy does not round this type as ONNX does")
+    return first
+
+
+def _requantize(node: Node, values: list[Array]) -> Array:
+    data, scale = values[:2]
+    stored = data.dtype if node.op == "DequantizeLinear" else numpy_type(node.outputs[0].dtype)
+    if stored.kind not in "iu" or stored.fields or node.attributes.get("block_size"):
+        raise ValueError("only per-tensor and per-axis integer quantisation is folded")
+    along = [1] * data.ndim
+    if scale.size > 1:
+        along[node.attributes.get("axis", 1)] = -1
+    zero = values[2].reshape(along).astype(np.int64) if len(values) > 2 else 0
+    if node.op == "DequantizeLinear":
+        return np.asarray((data.astype(np.int64) - zero).astype(scale.dtype) * scale.reshape(along))
+    return np.asarray(np.clip(np.rint(data / scale.reshape(along)) + zero, np.iinfo(stored).min, np.iinfo(stored).max))
+
+
+def fill_of(node: Node) -> Any:
+    """What a ConstantOfShape fills with."""
+    return numpy_helper.to_array(node.attributes["value"]).item() if "value" in node.attributes else 0.0
+
+
+def slice_ranges(node: Node) -> dict[int, tuple[Any, Any, Any]]:
+    """`axis: (start, end, step)` of a Slice. The bounds may be symbolic."""
+    starts, ends, rank = node.integers("starts", 1), node.integers("ends", 2), node.input(0).rank
+    if starts is None or ends is None or not rank:
+        raise ValueError("the Slice has no bounds, or its input no known rank")
+    axes = node.integers("axes", 3) or range(len(starts))
+    steps = node.integers("steps", 4) or [1] * len(starts)
+    bounds = zip(starts, ends, steps, strict=True)
+    return dict(zip((range(rank)[axis] for axis in axes), bounds, strict=True))
+
+
+def split_start(node: Node, output: int) -> tuple[int, int]:
+    """The axis of a Split, and where along it one of the outputs begins."""
+    axis = range(node.input(0).rank or 0)[node.attributes.get("axis", 0)]
+    sizes = node.integers("split", 1)
+    start = sum(sizes[:output]) if sizes else (node.outputs[0].shape or ())[axis] * output
+    if not isinstance(start, int):
+        raise ValueError("the sizes of the Split are not known")
+    return axis, start

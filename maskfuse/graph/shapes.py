@@ -1,0 +1,238 @@
+"""The type and shape of a node's outputs.
+
+onnx's own inference answers for most operators. The rules here cover those whose result depends on symbolic
+integers, and broadcasting, where it must be remembered which sizes met.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from maskfuse.graph.dims import Dim, Linear, Shape, broadcast_shapes, is_size, size_symbols
+from maskfuse.graph.fold import slice_ranges
+from maskfuse.graph.protos import CUDNN_OPS
+from maskfuse.graph.view import Node, Tensor
+
+# A size of None is not known, and will get a symbol of its own.
+Sizes = Sequence[Dim | None] | None
+Type = tuple[int, Sizes]
+
+COMPARISONS = frozenset({"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"})
+_LOGIC = COMPARISONS | {"Not", "And", "Or", "Xor"}
+_BROADCASTING = {"Add", "Sub", "Mul", "Div", "Min", "Max", "Sum", "Where"}
+_SAME_SHAPE = {"Identity", "Cast", "Neg", "Abs", "Sigmoid", "Tanh", "Relu", "Clip", "ReverseSequence"}
+ELEMENTWISE = _LOGIC | _BROADCASTING | _SAME_SHAPE - {"ReverseSequence"}
+# Exporters write "to the end" as the largest int32 or int64.
+ENDLESS = 2**31 - 1
+
+
+class Shapes:
+    """Infers one node at a time, and remembers onnx's answers: an unrolled layer asks the same ones at every step."""
+
+    def __init__(self) -> None:
+        self._answers: dict[object, list[Type]] = {}
+
+    def infer(self, node: Node) -> list[Type]:
+        if node.op in _LOGIC or node.op in _BROADCASTING or node.op in _SAME_SHAPE:
+            return [_elementwise(node)]
+        if node.proto.op_type in CUDNN_OPS:
+            return _cudnn(node)
+        if node.op in _RULES:
+            return [_RULES[node.op](node)]
+        key = (
+            node.op,
+            len(node.outputs),
+            tuple(attribute.SerializeToString() for attribute in node.proto.attribute),
+            tuple(tensor and (tensor.dtype, tensor.shape, _contents(tensor)) for tensor in node.inputs),
+        )
+        if key not in self._answers:
+            self._answers[key] = _ask_onnx(node)
+        return self._answers[key]
+
+
+def _is_argument(tensor: Tensor) -> bool:
+    """Whether the contents may decide a shape, as axes or the sizes of a long Split do."""
+    return tensor.compute is not None and tensor.rank in (0, 1) and (tensor.elements is not None or _is_list(tensor))
+
+
+def _is_list(tensor: Tensor) -> bool:
+    return tensor.dtype == TensorProto.INT64 and tensor.value is not None
+
+
+def _contents(tensor: Tensor) -> bytes | None:
+    return tensor.value.tobytes() if _is_argument(tensor) and tensor.value is not None else None
+
+
+def _ask_onnx(node: Node) -> list[Type]:
+    if node.proto.op_type != node.op or not onnx.defs.has(node.op):
+        return []
+    names: dict[Dim, str] = {}
+    types, contents = {}, {}
+    for index, tensor in enumerate(node.inputs):
+        if tensor is None:
+            continue
+        shape = tensor.shape and [d if isinstance(d, int) else names.setdefault(d, f"d{len(names)}") for d in tensor.shape]
+        stand_in = TensorProto.INT64 if index and node.op == "Gather" else TensorProto.FLOAT
+        types[tensor.name] = helper.make_tensor_type_proto(tensor.dtype or stand_in, shape)
+        if _is_argument(tensor) and tensor.value is not None:
+            contents[tensor.name] = numpy_helper.from_array(tensor.value, tensor.name)
+    schema = onnx.defs.get_schema(node.op, node.scope.opset)
+    opsets = [helper.make_opsetid("", node.scope.opset)]
+    answers = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, contents, opset_imports=opsets)
+    dims = {name: dim for dim, name in names.items()}
+    typed = not node.inputs or node.input(0).dtype
+    result: list[Type] = []
+    for output in node.outputs:
+        answer = answers.get(output.name, onnx.TypeProto()).tensor_type
+        sizes = [d.dim_value if d.HasField("dim_value") else dims.get(d.dim_param) for d in answer.shape.dim]
+        result.append((answer.elem_type if typed else 0, sizes if answer.HasField("shape") else None))
+    return result
+
+
+def _elementwise(node: Node) -> Type:
+    operands = [node.input(0)] if node.op in _SAME_SHAPE else [node.input(i) for i in range(len(node.inputs))]
+    if node.op in _LOGIC:
+        dtype: int = TensorProto.BOOL
+    elif node.op == "Cast":
+        dtype = int(node.attributes["to"])
+    else:
+        dtype = max(tensor.dtype for tensor in operands[node.op == "Where" :])
+    shapes = [tensor.shape for tensor in operands if tensor.shape is not None]
+    return dtype, broadcast_shapes(shapes) if len(shapes) == len(operands) else None
+
+
+def _listed(tensor: Tensor) -> list[Any] | None:
+    """The elements of a shape argument, with None for each that is not known."""
+    if tensor.elements is not None:
+        return list(tensor.elements.reshape(-1).tolist())
+    return [None] * tensor.size if tensor.size is not None and tensor.size <= 64 else None
+
+
+def _as_sizes(tensor: Tensor) -> Sizes:
+    listed = _listed(tensor)
+    return listed and [dim if dim is not None and is_size(dim) else None for dim in listed]
+
+
+def shape_window(node: Node) -> slice:
+    """The axes that a Shape node reports."""
+    return slice(node.attributes.get("start"), node.attributes.get("end"))
+
+
+def _shape(node: Node) -> Type:
+    shape = node.input(0).shape
+    return TensorProto.INT64, [None if shape is None else len(shape[shape_window(node)])]
+
+
+def _constant_of_shape(node: Node) -> Type:
+    dtype = node.attributes["value"].data_type if "value" in node.attributes else TensorProto.FLOAT
+    return dtype, _as_sizes(node.input(0))
+
+
+def _expand(node: Node) -> Type:
+    data, target = node.input(0), _as_sizes(node.input(1))
+    if data.shape is None or target is None:
+        return data.dtype, None
+    sizes: list[Dim | None] = list(broadcast_shapes([data.shape, tuple(1 if d is None else d for d in target)]))
+    for axis in range(-len(target), 0):
+        if target[axis] is None and (sizes[axis] == 1 or isinstance(sizes[axis], Linear)):
+            sizes[axis] = None
+    return data.dtype, sizes
+
+
+def _tile(node: Node) -> Type:
+    data, repeats = node.input(0), _as_sizes(node.input(1))
+    if data.shape is None or repeats is None:
+        return data.dtype, None if data.shape is None else [None] * len(data.shape)
+    return data.dtype, [_product(pair) for pair in zip(data.shape, repeats, strict=True)]
+
+
+def _product(dims: Sequence[Dim | None]) -> Dim | None:
+    rest = [dim for dim in dims if dim != 1]
+    numbers = [dim for dim in rest if isinstance(dim, int)]
+    return math.prod(numbers) if len(numbers) == len(rest) else rest[0] if len(rest) == 1 else None
+
+
+def _reshape(node: Node) -> Type:
+    data, target = node.input(0), _listed(node.input(1))
+    if target is None:
+        return data.dtype, None
+    if not node.attributes.get("allowzero"):
+        target = [(data.shape[axis] if data.shape else None) if d == 0 else d for axis, d in enumerate(target)]
+    sizes = [dim if dim is not None and is_size(dim) else None for dim in target]
+    if data.shape is not None and sizes.count(None) == 1:
+        sizes[sizes.index(None)] = _quotient(data.shape, [dim for dim in sizes if dim is not None])
+    return data.dtype, sizes
+
+
+def _quotient(whole: Shape, parts: list[Dim]) -> Dim | None:
+    symbols = [dim for dim in whole if isinstance(dim, Linear)]
+    for dim in parts:
+        if isinstance(dim, Linear):
+            if dim not in symbols:
+                return None
+            symbols.remove(dim)
+    above, below = (math.prod(dim for dim in dims if isinstance(dim, int)) for dims in (whole, parts))
+    return _product([above // below, *symbols]) if below and not above % below else None
+
+
+def takes_all(size: Dim, start: Dim, end: Dim, step: Dim) -> bool:
+    """Whether a slice covers a whole axis, forwards or backwards."""
+
+    def beyond(bound: Dim, sign: int, extra: int) -> bool:
+        distance = bound * sign - extra
+        limit = min(size, ENDLESS - 1) if isinstance(size, int) else ENDLESS - 2
+        return distance == size or (isinstance(distance, int) and distance >= limit)
+
+    if step == 1:
+        return start == 0 and beyond(end, 1, 0)
+    return step == -1 and (start == -1 or beyond(start, 1, -1)) and beyond(end, -1, 1)
+
+
+def _slice(node: Node) -> Type:
+    data = node.input(0)
+    if data.shape is None:
+        return data.dtype, None
+    try:
+        ranges = slice_ranges(node)
+    except ValueError:
+        return data.dtype, [None] * len(data.shape)
+    sizes: list[Dim | None] = list(data.shape)
+    for axis, bounds in ranges.items():
+        size = data.shape[axis]
+        if isinstance(size, int) and all(isinstance(bound, int) for bound in bounds):
+            sizes[axis] = len(range(size)[slice(*bounds)])
+        elif not takes_all(size, *bounds):
+            sizes[axis] = None
+    return data.dtype, sizes
+
+
+def _range(node: Node) -> Type:
+    start, limit, step = (node.input(index).integer for index in range(3))
+    if isinstance(start, int) and isinstance(limit, int) and isinstance(step, int):
+        return node.input(0).dtype, [len(range(start, limit, step))]
+    whole = start == 0 and step == 1 and limit is not None and size_symbols(limit)
+    return node.input(0).dtype, [limit if whole else None]
+
+
+def _cudnn(node: Node) -> list[Type]:
+    data, state = node.input(0), node.input(1)
+    units = state.shape[2] if state.shape and len(state.shape) == 3 else None
+    width = _product([units, 2 if node.attributes.get("direction") == b"bidirectional" else 1])
+    sequence = data.shape and [*data.shape[:2], width]
+    return [(data.dtype, sequence), (data.dtype, state.shape), (data.dtype, state.shape)]
+
+
+_RULES: dict[str, Callable[[Node], Type]] = {
+    "Shape": _shape,
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "Tile": _tile,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Range": _range,
+}

@@ -1,0 +1,213 @@
+"""A read-only view of a graph: tensors that know their producer, their users and what is proved about them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import onnx
+
+from maskfuse.graph.dims import Dim, Linear, Shape, Symbol, dim_of
+from maskfuse.graph.protos import STANDARD_DOMAINS, Array
+
+# The largest constant that is ever read or computed while matching. A 4096-unit LSTM's matrix has 2**26 elements.
+MAX_FOLDED_ELEMENTS = 2**27
+# Shapes, axes and the like are evaluated at once; anything larger only when the matcher asks.
+SMALL = 64
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    name: str
+    scope: Scope
+    node: Node | None = None
+    dtype: int = 0
+    shape: Shape | None = None
+    users: list[Node] = field(default_factory=list)
+    # Set when the tensor is another one under a new name: Identity, a Cast that changes nothing, and so on.
+    alias: Tensor | None = None
+    # Set for constants.
+    compute: Callable[[], Array | None] | None = None
+    # Small integer tensors with symbolic elements, as an array of `Dim` objects.
+    symbolic: Array | None = None
+    # The value of every element, where the shape need not be known.
+    fill: Dim | float | None = None
+    # For a one-element bool: it is true exactly when all of these are negative.
+    negatives: tuple[Dim, ...] | None = None
+    # For a list made by splitting a tensor into single steps: that tensor and the axis.
+    parts: tuple[Tensor, int] | None = None
+    # Whether any required input of the model reaches it.
+    varies: bool = True
+
+    @property
+    def origin(self) -> Tensor:
+        return self.alias or self
+
+    @property
+    def op(self) -> str:
+        return self.node.op if self.node else ""
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def size(self) -> int | None:
+        if self.shape is None or not all(isinstance(dim, int) for dim in self.shape):
+            return None
+        return math.prod(dim for dim in self.shape if isinstance(dim, int))
+
+    @cached_property
+    def value(self) -> Array | None:
+        if self.compute is None or self.size is None or self.size > MAX_FOLDED_ELEMENTS:
+            return None
+        return self.compute()
+
+    @property
+    def elements(self) -> Array | None:
+        """A small tensor's contents, constant or symbolic."""
+        if self.symbolic is not None:
+            return self.symbolic
+        return self.value if self.compute and self.size is not None and self.size <= SMALL else None
+
+    @property
+    def uniform(self) -> Dim | float | None:
+        """The one value that all elements share."""
+        if self.fill is not None:
+            return self.fill
+        known = self.symbolic if self.symbolic is not None else self.value
+        if known is None or not known.size or (known.dtype.kind not in "biuf" and self.symbolic is None):
+            return None
+        first = known.flat[0]
+        if not (known == first).all():
+            return None
+        return first if isinstance(first, (Linear, int)) else first.item()
+
+    @property
+    def integer(self) -> Dim | None:
+        """The value of a one-element tensor that holds a whole number."""
+        value = self.uniform if self.size == 1 else None
+        if isinstance(value, float):
+            return int(value) if value.is_integer() else None
+        return value
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r})"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    proto: onnx.NodeProto
+    scope: Scope
+    position: int
+    inputs: list[Tensor | None]
+    # The inputs, and whatever the subgraphs capture.
+    reads: list[Tensor]
+    outputs: list[Tensor] = field(default_factory=list)
+    bodies: dict[str, Scope] = field(default_factory=dict)
+    loop: Loop | None = None
+
+    @cached_property
+    def op(self) -> str:
+        """The operator's name; one from another domain carries that domain, so it matches no standard rule."""
+        proto = self.proto
+        return str(proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}.{proto.op_type}")
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        return {a.name: onnx.helper.get_attribute_value(a) for a in self.proto.attribute}
+
+    def optional(self, index: int) -> Tensor | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def input(self, index: int) -> Tensor:
+        tensor = self.optional(index)
+        if tensor is None:
+            raise ValueError(f"{self.op} lacks input {index}")
+        return tensor
+
+    def integers(self, name: str, index: int) -> list[Any] | None:
+        """A list that is an attribute in some opsets and an input in others. None if absent; raises if unknown."""
+        if name in self.attributes:
+            return list(self.attributes[name])
+        tensor = self.optional(index)
+        if tensor is None:
+            return None
+        if tensor.elements is None and tensor.value is None:
+            raise ValueError(f"the {name} of {self.op} are not known")
+        known = tensor.symbolic if tensor.symbolic is not None else tensor.value
+        return None if known is None else list(known.reshape(-1).tolist())
+
+
+@dataclass(eq=False, repr=False)
+class Scope:
+    """One graph or subgraph. Names that it does not define belong to its parent."""
+
+    graph: onnx.GraphProto
+    opset: int
+    parent: Scope | None = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+
+    @property
+    def depth(self) -> int:
+        return self.parent.depth + 1 if self.parent else 0
+
+    def find(self, name: str) -> Tensor | None:
+        return self.tensors.get(name) or (self.parent.find(name) if self.parent else None)
+
+    def all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for body in node.bodies.values():
+                yield from body.all_nodes()
+
+    @cached_property
+    def live(self) -> set[Tensor]:
+        """The tensors that the outputs depend on."""
+        live = set(self.outputs)
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs):
+                live.update(node.reads)
+        return live
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A loop-carried value: outside before the loop, inside before and after a step, and outside after the loop."""
+
+    role: Literal["invariant", "counter", "state"]
+    initial: Tensor
+    before: Tensor
+    after: Tensor
+    final: Tensor | None
+
+
+@dataclass(frozen=True)
+class Scanned:
+    """A tensor that is whole outside the loop and one slice inside it: a Scan's input, or a stacked output."""
+
+    whole: Tensor
+    slice: Tensor
+    axis: int = 0
+    reverse: bool = False
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A Loop or Scan with its plumbing named. `trips` is None unless the number of iterations is proved."""
+
+    body: Scope
+    iteration: Symbol
+    trips: Dim | None
+    slots: list[Slot]
+    scanned: list[Scanned]
+    stacked: list[Scanned]
+
+    @property
+    def index(self) -> Dim:
+        return dim_of(self.iteration)

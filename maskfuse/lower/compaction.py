@@ -1,0 +1,159 @@
+"""Moves each row's valid steps to the front. A masked step changes no state, so that is exact for every mask.
+
+    rank  = CumSum(valid)        a valid step's place in its row, from 1; it repeats over masked steps
+    slot  = rank * valid         the same, with 0 at masked steps
+    order = Scatter(slot)        where each place reads from; place 0 takes all the padding, and is dropped
+
+Outputs go back by a Gather: through `rank` to repeat the previous output, or through `slot` to emit zeros. Nothing is
+multiplied by the mask, so a NaN in the padding goes nowhere.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto
+
+from maskfuse.graph.builder import END, Builder
+from maskfuse.graph.dims import at_least
+from maskfuse.graph.protos import numpy_type
+from maskfuse.lower.blocks import Block, Tap
+from maskfuse.lower.packing import Packing, Stream
+from maskfuse.recurrence import LengthMask, Mask, Recurrence, Sequence, State
+
+INT64, BOOL = TensorProto.INT64, TensorProto.BOOL
+
+
+class Compaction(Packing):
+    def __init__(self, builder: Builder, block: Block, mask: Mask, trim: bool) -> None:
+        """With `trim`, steps beyond the longest row are cut, which makes shapes depend on the data."""
+        super().__init__(builder, block)
+        self.valid = builder.cast(self._valid_steps(mask), INT64)
+        self.rank = builder.op("CumSum", self.valid, 1)
+        self.slot = builder.op("Mul", self.rank, self.valid)
+        self.counts = builder.reduce_sum(self.valid, 1)
+        self.size = builder.op("Shape", self.valid)
+        self.room = self.size if self.has_rows and self.has_steps else builder.maximum(self.size, 1)
+        self.rows = builder.op("Gather", self.room, [0])
+        # Runtimes disagree on rows of length 0, so such a row runs one step of filler and is restored afterwards.
+        self.lengths = builder.maximum(self.counts, 1)
+        if not self.has_rows:
+            self.lengths = builder.slice(builder.concat([self.lengths, [1]], 0), [0], self.rows, [0])
+        self.steps = builder.op("ReduceMax", self.lengths) if trim else builder.op("Gather", self.room, [1])
+
+    def _valid_steps(self, mask: Mask) -> str:
+        """As [batch, time] booleans."""
+        builder, block, tensor = self.builder, self.block, mask.tensor
+        inverted = mask.inverted
+        if isinstance(mask, LengthMask):
+            places = builder.count(builder.name(builder.sizes(block.steps)))
+            if mask.reverse or mask.first != 0:
+                places = builder.op("Sub" if mask.reverse else "Add", builder.sizes(mask.first), places)
+            lengths = builder.unsqueeze(tensor.name, 1) if tensor.rank == 1 else tensor.name
+            dtype = tensor.dtype or INT64
+            valid = builder.op("Less", builder.cast(places, dtype), lengths if tensor.dtype else builder.cast(lengths, dtype))
+            if (tensor.shape or ())[0] != block.batch:
+                valid = builder.op("Expand", valid, builder.sizes(block.batch, 1))
+        else:
+            # Not Squeeze: in ONNX Runtime 1.18 the mask of an empty batch arrives with its last axis unreduced.
+            valid = builder.op("Gather", tensor.name, 0, axis=2) if tensor.rank == 3 else tensor.name
+            if mask.padding:
+                valid = builder.op("Equal", valid, np.array(mask.padding, numpy_type(tensor.dtype)))
+                inverted = not inverted
+            elif mask.padding == 0:
+                valid = builder.cast(valid, BOOL)
+            valid = self._fit(valid, mask.sequence, block.needs_whole_mask)
+        return builder.op("Not", valid) if inverted else valid
+
+    def _fit(self, grid: str, sequence: Sequence, must_be_whole: bool = False) -> str:
+        """One value for each step of a sequence's tensor, as the [batch, time] that the block reads."""
+        builder, steps, batch = self.builder, self.block.steps, self.block.batch
+        grid = grid if sequence.batch_major else builder.swap(grid, 2)
+        start = sequence.start(steps)
+        if must_be_whole:
+            grid = builder.op("Reshape", grid, builder.sizes(0, steps))  # fails on a mask of another length
+        elif not sequence.is_whole(steps):
+            grid = builder.slice(grid, builder.sizes(start), builder.sizes(start + steps), [1])
+        if sequence.reverse:
+            grid = builder.flip(grid, 1)
+        if sequence.batch != batch or not (at_least(start, 0) and at_least(sequence.length, start + steps)):
+            grid = builder.op("Expand", grid, builder.sizes(batch, steps))
+        return grid
+
+    def input(self) -> Stream:
+        builder, source = self.builder, self.block.input
+        if lookup := self.block.lookup:
+            table, dtype = lookup[0].name, lookup[1].dtype or INT64
+            places = lookup[1].name if lookup[1].dtype else builder.cast(lookup[1].name, dtype)
+        else:
+            # A row of zeros goes first, so that the filler's index 0 exists even in an empty input.
+            x, dtype = source.tensor.name, INT64
+            filler = np.zeros((1, self.block.recurrences[0].cell.input_size), self.zero.dtype)
+            table = builder.concat([filler, builder.op("Flatten", x, axis=2)], 0)
+            places = builder.op("Add", builder.grid(builder.axis_size(x, 0), builder.axis_size(x, 1)), 1)
+        blank = builder.full(builder.op("Add", self.room, [0, 1]), 0, dtype)
+        order = builder.op("ScatterElements", blank, self.slot, self._fit(places, source), axis=1)
+        order = builder.slice(order, [1], builder.op("Add", self.steps, 1), [1])
+        return Stream.indexed(builder, table, builder.swap(order, 2))
+
+    def stream(self, dense: str) -> Stream:
+        return Stream(dense, self.builder.op("Flatten", dense, axis=2), self.builder.grid(self.steps, self.rows))
+
+    def directions(self, outputs: str, count: int) -> list[Stream]:
+        builder, table = self.builder, self.builder.op("Flatten", outputs, axis=3)
+        if count == 1:
+            return [Stream(self._direction(outputs, 0, 1), table, builder.grid(self.steps, self.rows))]
+        both = builder.grid(self.steps, builder.op("Mul", self.rows, 2))
+        halves = builder.slice(both, [0], self.rows, [1]), builder.slice(both, self.rows, [END], [1])
+        return [Stream(self._direction(outputs, index, 2), table, half) for index, half in enumerate(halves)]
+
+    def mirrored(self, stream: Stream) -> Stream:
+        """With each row's valid steps in the opposite order."""
+        builder = self.builder
+        places = builder.op("Sub", builder.op("Sub", self.lengths, 1), builder.unsqueeze(builder.count(self.steps), 1))
+        return Stream.indexed(builder, stream.table, builder.op("GatherElements", stream.index, builder.maximum(places, 0)))
+
+    def sequence(self, tap: Tap, streams: list[Stream]) -> str:
+        builder, member = self.builder, tap.members[0]
+        width = member.cell.hidden_size
+        # The table opens with what a masked step emits when no valid step has run: zeros, or each row's initial state.
+        if tap.emit == "state" and member.initial_hidden:
+            tables, offset, opening = [self.initial(member.initial_hidden)], self.rows, builder.count(self.rows)
+        else:
+            tables, offset = [builder.name(np.zeros((1, width), self.zero.dtype))], builder.name([1])
+            opening = builder.full(self.rows, 0, INT64)
+        places = builder.swap(self._places(tap), 2)
+        indices = []
+        for stream in streams:
+            if stream.table != tables[-1]:
+                offset = offset if len(tables) == 1 else builder.op("Add", offset, builder.axis_size(tables[-1], 0))
+                tables.append(stream.table)
+            located = builder.concat([builder.unsqueeze(opening, 0), builder.op("Add", stream.index, offset)], 0)
+            index = builder.op("GatherElements", located, places)
+            indices.append(builder.swap(index, 2) if tap.batch_major else index)
+        table = builder.concat(tables, 0)
+        if len(indices) == 1:
+            return builder.op("Gather", table, indices[0])
+        both = builder.op("Gather", table, builder.concat([builder.unsqueeze(index, 2) for index in indices], 2))
+        return builder.op("Reshape", both, [0, 0, 2 * width])
+
+    def _places(self, tap: Tap) -> str:
+        """For each step of the source, the compact step whose output it shows, from 1; 0 for none."""
+        builder = self.builder
+        if tap.emit == "zero":
+            return self.slot
+        if not tap.members[0].input.reverse:
+            return self.rank
+        # Going backwards, a masked step repeats the valid step after it, if there is one.
+        earlier = builder.op("Sub", self.rank, self.valid)
+        exists = builder.cast(builder.op("Less", earlier, builder.unsqueeze(self.counts, 1)), INT64)
+        return builder.op("Mul", builder.op("Add", earlier, 1), exists)
+
+    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None) -> str:
+        builder = self.builder
+        if tap.emit == "zero":
+            start, end = (0, 1) if member.input.reverse else (-1, END)
+            shown = builder.reduce_sum(builder.slice(self.valid, [start], [end], [1]), 1, keepdims=True)
+        else:
+            shown = builder.unsqueeze(self.counts, 1)
+        # In an empty batch, this also broadcasts the dummy row away.
+        return builder.op("Where", builder.cast(shown, BOOL), value, self.state(initial) if initial else self.zero)

@@ -1,0 +1,74 @@
+"""Writes the LSTM, GRU or RNN node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskfuse.graph.builder import Builder
+from maskfuse.graph.protos import Array, numpy_type
+from maskfuse.recurrence import DEFAULT_ACTIVATIONS, Cell
+
+
+class States(NamedTuple):
+    """Names of a hidden state and a cell state. The empty name is a zero state, or one that is not wanted."""
+
+    hidden: str = ""
+    cell: str = ""
+
+
+class Wanted(NamedTuple):
+    sequence: bool
+    hidden: bool
+    cell: bool
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A native operator with its weights in place. It can be called more than once, also from a subgraph."""
+
+    op: str
+    weights: list[str]
+    peepholes: str
+    attributes: dict[str, Any]
+
+    @staticmethod
+    def create(builder: Builder, cells: Sequence[Cell], dtype: int, reverse: bool = False) -> Kernel:
+        """Two cells make a bidirectional node, the forward one first."""
+        first = cells[0]
+        arrays = [np.stack(parts).astype(numpy_type(dtype)) for parts in zip(*map(_arrays, cells), strict=True)]
+        kernel, recurrent, bias, peepholes = arrays
+        attributes: dict[str, Any] = {"hidden_size": first.hidden_size}
+        if len(cells) == 2 or reverse:
+            attributes["direction"] = "bidirectional" if len(cells) == 2 else "reverse"
+        if first.reset_bias is not None:
+            attributes["linear_before_reset"] = 1
+        # The CUDA provider hands a node back to the CPU if it so much as has an alpha, so defaults are left out.
+        if first.activations != DEFAULT_ACTIVATIONS[first.kind]:
+            activations = first.activations * len(cells)
+            attributes["activations"] = [activation.name for activation in activations]
+            # These lists are packed: only an activation that takes a parameter consumes one.
+            attributes["activation_alpha"] = [a.alpha for a in activations if a.alpha is not None] or None
+            attributes["activation_beta"] = [a.beta for a in activations if a.beta is not None] or None
+        weights = [builder.weight(array) for array in (kernel, recurrent, bias)]
+        return Kernel(first.kind, weights, builder.weight(peepholes) if first.has_peepholes else "", attributes)
+
+    def call(self, builder: Builder, x: str, lengths: str, initial: States, wanted: Wanted) -> tuple[str, States]:
+        """x is [steps, rows, inputs], and states are [directions, rows, hidden]."""
+        inputs = [x, *self.weights, lengths, *initial, self.peepholes]
+        sequence, *final = builder.node(self.op, inputs, wanted, name=next(builder.names), **self.attributes)
+        return sequence, States(*final)
+
+
+def _arrays(cell: Cell) -> tuple[Array, Array, Array, Array]:
+    zeros = np.zeros(cell.hidden_size)
+    recurrent_bias = [zeros] * len(cell.gates) if cell.reset_bias is None else [zeros, zeros, cell.reset_bias]
+    return (
+        np.concatenate([gate.kernel.T for gate in cell.gates]),
+        np.concatenate([gate.recurrent.T for gate in cell.gates]),
+        np.concatenate([*(gate.bias for gate in cell.gates), *recurrent_bias]),
+        np.concatenate([zeros if gate.peephole is None else gate.peephole for gate in cell.gates[:3]]),
+    )

@@ -1,0 +1,60 @@
+"""What differs between targets: how a stage runs, what cannot be done, and what to warn of."""
+
+from __future__ import annotations
+
+from maskfuse.graph.builder import Builder
+from maskfuse.lower import runners, stretches
+from maskfuse.lower.blocks import Block, Stage
+from maskfuse.lower.compaction import Compaction
+from maskfuse.lower.native import Wanted
+from maskfuse.lower.packing import Packing, Stream, Unmasked
+from maskfuse.recurrence import DEFAULT_ACTIVATIONS, Cell, Recurrence
+from maskfuse.refusal import Refusal
+
+# CumSum, Range and ScatterElements came with opset 11; Where and ConstantOfShape with 9.
+MASKED_OPSET, UNMASKED_OPSET = 11, 9
+
+
+def pack(target: str, builder: Builder, block: Block) -> Packing:
+    return Compaction(builder, block, block.mask, trim=target != "portable") if block.mask else Unmasked(builder, block)
+
+
+def run(target: str, packing: Packing, stage: Stage, stream: Stream, wanted: Wanted) -> list[runners.Ran]:
+    if isinstance(packing, Compaction):
+        if target == "portable":
+            return runners.run_each_forwards(packing, stage, stream, wanted, runners.forward_without_lengths)
+        is_small = packing.block.batch == 1 or stretches.step_cost(stage.recurrences[0].cell) < stretches.MIN_STEP_COST
+        if target == "cpu" and not is_small:
+            return runners.run_each_forwards(packing, stage, stream, wanted, stretches.forward_in_stretches)
+    return runners.run_as_one_node(packing, stage, stream, wanted)
+
+
+def opset_for(recurrence: Recurrence) -> int:
+    return MASKED_OPSET if recurrence.mask else UNMASKED_OPSET
+
+
+def veto(target: str, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
+    returns_cell = any(tap.part == "cell" and recurrence in tap.members for tap in block.taps.values())
+    if target == "portable" and recurrence.mask and returns_cell:
+        reason = "a masked LSTM's final cell state needs sequence_lens, which the portable target does not use"
+        return Refusal("target", reason)
+    if opset < opset_for(recurrence):
+        return Refusal("opset", f"the rewrite needs opset {opset_for(recurrence)}, and the model has opset {opset}")
+    return None
+
+
+def warnings(target: str, cell: Cell) -> tuple[str, ...]:
+    found = []
+    if any(activation.name == "Softplus" for activation in cell.activations):
+        found.append("ONNX Runtime's recurrent kernels overflow in softplus once its argument exceeds 88")
+    if target == "cuda" and (feature := _beyond_cudnn(cell)):
+        found.append(f"the CUDA provider will run this layer on the CPU: cuDNN has no {cell.kind} with {feature}")
+    return tuple(found)
+
+
+def _beyond_cudnn(cell: Cell) -> str | None:
+    if cell.activations != DEFAULT_ACTIVATIONS[cell.kind]:
+        return "activations " + ", ".join(activation.name for activation in cell.activations)
+    if cell.kind == "GRU" and cell.reset_bias is None:
+        return "reset_after=False"
+    return "peepholes" if cell.has_peepholes else None

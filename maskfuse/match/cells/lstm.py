@@ -1,0 +1,51 @@
+"""The LSTM operator, with gates in the order i, o, f, c:
+
+    i  = f(x Wi + h Ri + Pi * c + bi)
+    f' = f(x Wf + h Rf + Pf * c + bf)
+    c' = f' * c + i * g(x Wc + h Rc + bc)
+    o  = f(x Wo + h Ro + Po * c' + bo)
+    h' = o * h(c')
+
+Coupled gates need no attribute: `1 - f'` is a gate of its own, with the weights negated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from maskfuse.match.algebra import Atom, Value, uniform
+from maskfuse.match.cells.parts import activate, apply, guess_activation, guess_factors, guess_gate, leading_scale
+from maskfuse.recurrence import Activation, Cell
+
+
+def advance(cell: Cell, x: Value, h: Value, c: Value) -> tuple[Value, Value]:
+    into, out, forget, candidate = cell.gates
+    gate, squash_in, squash_out = cell.activations
+    admitted = activate(gate, apply(into, x, h, c)) * activate(squash_in, apply(candidate, x, h))
+    new_c = activate(gate, apply(forget, x, h, c)) * c + admitted
+    return activate(gate, apply(out, x, h, new_c)) * activate(squash_out, new_c), new_c
+
+
+def guesses(new_h: Value, x: Atom, h: Atom, c: Atom) -> Iterator[Cell]:
+    for out, squashed in guess_factors(new_h):
+        squash_out, new_c = _unsquash(squashed, c)
+        forget, admitted = new_c.divided_by(c)
+        if not forget.terms:
+            continue
+        for into, candidate in guess_factors(admitted):
+            (gate, i), (gate_o, o), (gate_f, f), (squash_in, g) = map(guess_activation, (into, out, forget, candidate))
+            if gate == gate_o == gate_f:
+                peeped = (guess_gate(i, x, h, c.value), guess_gate(o, x, h, new_c), guess_gate(f, x, h, c.value))
+                yield Cell("LSTM", (*peeped, guess_gate(g, x, h)), (gate, squash_in, squash_out))
+
+
+def _unsquash(squashed: Value, c: Atom) -> tuple[Activation, Value]:
+    """The last activation has no weights to fold a slope into, so the slope becomes its parameter."""
+    activation, argument = guess_activation(squashed)
+    slope = leading_scale(Value(argument.width, {p: w for p, w in argument.terms.items() if c in p}))
+    if activation.name == "HardSigmoid":
+        shift = uniform(argument.offset) or 0.0
+        return Activation("HardSigmoid", slope, shift), (argument - shift) * (1 / slope)
+    if activation.name in ("Tanh", "ScaledTanh") and slope != 1:
+        return Activation("ScaledTanh", activation.alpha or 1.0, slope), argument * (1 / slope)
+    return activation, argument

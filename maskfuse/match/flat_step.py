@@ -1,0 +1,121 @@
+"""One step of an unrolled layer: all that can be computed from one slice of the input and from earlier tensors."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable
+
+from onnx import TensorProto
+
+from maskfuse.graph.dims import Dim
+from maskfuse.graph.fold import RESHAPES
+from maskfuse.graph.protos import FLOATS
+from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.match import reads
+from maskfuse.match.algebra import Atom
+from maskfuse.match.step import PRODUCTS, Branches, Step, joined_parts
+from maskfuse.refusal import Refusal
+
+# Eight layers on one input have about 400. The limit keeps matching linear when a step runs into the next ones.
+MAX_NODES = 2000
+
+_SUMS = ("Add", "Sum", "Sub", "Gemm")
+_AFFINE = RESHAPES | {"Add", "Sub", "Mul", "Div", "Neg", "Split", "Slice", "Cast"}
+_ON_FLAGS = _AFFINE | {"Tile", "Expand", "ReduceMin", "ReduceMax"}
+
+
+class Landmarks:
+    """What tells a state from the work that the next step has begun on it, which has no input in it either."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.flags: set[Tensor] = set()
+        # `h @ R` and affine functions of it, each with its h.
+        self.projections: dict[Tensor, Tensor] = {}
+        for node in scope.nodes:
+            operands = node.reads[:1] if node.op in _ON_FLAGS - {"Add", "Sub", "Mul", "Div"} else node.reads
+            data = [tensor.origin for tensor in operands if not tensor.compute]
+            for output in node.outputs:
+                if output.dtype == TensorProto.BOOL or (node.op in _ON_FLAGS and data and self.flags.issuperset(data)):
+                    self.flags.add(output)
+                elif node.op in PRODUCTS and len(data) == 1:
+                    self.projections[output] = data[0]
+                elif node.op in _AFFINE and len(data) == 1 and data[0] in self.projections:
+                    self.projections[output] = self.projections[data[0]]
+
+
+class FlatStep(Step):
+    """Any earlier tensor that is not a mask or a projection is taken for a state, and becomes a leaf."""
+
+    def __init__(self, dtype: int, landmarks: Landmarks) -> None:
+        super().__init__(dtype)
+        self.landmarks = landmarks
+        # What depends on the input slice, in order.
+        self.computed: dict[Tensor, Branches] = {}
+        self.states: dict[Tensor, Atom] = {}
+        self.refusals: list[Refusal] = []
+        self._downstream: set[Tensor] = set()
+
+    def explore(self, seeds: dict[Tensor, Branches]) -> None:
+        self.values.update(seeds)
+        self._downstream.update(seeds)
+        queue: list[tuple[int, Node]] = []
+        seen: set[Node] = set()
+
+        def visit(tensors: Iterable[Tensor]) -> None:
+            for user in (user for tensor in tensors for user in tensor.users if user not in seen):
+                seen.add(user)
+                heapq.heappush(queue, (user.position, user))
+
+        visit(seeds)
+        while queue and len(seen) < MAX_NODES:
+            for output in heapq.heappop(queue)[1].outputs:
+                if output.dtype in FLOATS and output in output.scope.live and self._follow(output):
+                    visit([output])
+
+    def _follow(self, tensor: Tensor) -> bool:
+        self._downstream.add(tensor)
+        if tensor.alias or joined_parts(tensor) != [tensor]:
+            return True
+        try:
+            found = self.value(tensor)
+        except Refusal as refusal:
+            self.refusals.append(refusal)
+            return False
+        if found.true.is_constant and found.false.is_constant:
+            return False
+        self.computed[tensor] = found
+        return True
+
+    def is_step(self, position: Dim) -> bool:
+        return isinstance(position, int)
+
+    def given(self, tensor: Tensor, consumer: Node | None) -> Branches | None:
+        if tensor in self._downstream:
+            if consumer:
+                raise Refusal("equation", "a step uses a value that is not part of a cell")
+            return None
+        if tensor in self.landmarks.flags:
+            return self.flag(tensor)
+        if reads.pick_of(reads.before_reshapes(tensor)) and reads.before_reshapes(tensor).rank == 3:
+            raise Refusal("sequence", "a step reads more than one slice of a sequence")
+        if consumer and self._is_begun_work(tensor, consumer):
+            return None
+        if tensor.rank != 2 or not tensor.shape or tensor.dtype != self.dtype:
+            raise Refusal("shape", "a state is not a matrix of batch by units")
+        found = self.leaf(tensor, tensor.shape[1])
+        self.states[tensor] = found.true.atoms()[0]
+        return found
+
+    def _is_begun_work(self, tensor: Tensor, consumer: Node) -> bool:
+        node, projections = tensor.node, self.landmarks.projections
+        if node is None:
+            return False
+        if tensor.rank != 2:
+            return reads.only_moves_unit_axes(tensor)
+        is_summed = consumer.op in _SUMS and (consumer.op != "Gemm" or consumer.input(0).origin is not tensor)
+        if tensor in projections:
+            # Under a product it is a GRU's reset if the gates have used its state already, and else a state itself.
+            state, result = projections[tensor], consumer.outputs[0]
+            continues = result in projections and consumer.op not in PRODUCTS and result not in self._downstream
+            return is_summed or continues or state in self.states or state.fill == 0
+        return is_summed and node.op == "Mul" and any(read.origin in self.landmarks.flags for read in node.reads)

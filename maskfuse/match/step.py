@@ -1,0 +1,326 @@
+"""Evaluates the nodes of one time step into the algebra, once with the mask true and once with it false.
+
+A mask is then just the constant 1 in one branch and 0 in the other, so `Where`, a multiply-and-add blend and
+`step < length` all come out the same. Only operators that keep rows apart are evaluated.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from maskfuse.graph.dims import Dim
+from maskfuse.graph.fold import slice_ranges, split_start
+from maskfuse.graph.protos import FLOATS, NATIVE_OPS, numpy_type, type_name
+from maskfuse.graph.shapes import takes_all
+from maskfuse.graph.view import Node, Tensor
+from maskfuse.match import cells, reads
+from maskfuse.match.algebra import LEAF, Atoms, Value
+from maskfuse.match.native import not_constant, plain_cell, weights_of
+from maskfuse.match.reads import Pick, Read
+from maskfuse.refusal import Refusal
+
+# Real cells are about 25 operators deep.
+MAX_DEPTH = 120
+PRODUCTS = ("MatMul", "Gemm")
+
+_PLAIN_ACTIVATIONS = {"Sigmoid", "Tanh", "Softsign", "Softplus"}
+_DEFAULT_ALPHAS = {"LeakyRelu": 0.01, "Elu": 1.0, "ThresholdedRelu": 1.0}
+_ARITHMETIC = {"Add": operator.add, "Sum": operator.add, "Sub": operator.sub, "Mul": operator.mul, "And": operator.mul}
+_FOREIGN_ACTIVATIONS = {"Selu", "Celu", "Gelu", "Mish", "Swish", "HardSwish", "Softmax", "LogSoftmax", "PRelu"}
+_KNOWN_BY_OPERATOR = {"Erf": "gelu", "Erfc": "gelu", "Exp": "exponential"}
+
+
+@dataclass(frozen=True)
+class Branches:
+    """A tensor's value where `mask` is true, and where it is false. Without a mask they are one object."""
+
+    true: Value
+    false: Value
+    mask: Read | None = None
+
+    @staticmethod
+    def of(value: Value) -> Branches:
+        return Branches(value, value)
+
+    def oriented(self, inverted: bool) -> tuple[Value, Value]:
+        """At a valid step and at a masked one."""
+        return (self.false, self.true) if inverted else (self.true, self.false)
+
+
+def lift(function: Callable[..., Value], *operands: Branches) -> Branches:
+    masks = {operand.mask for operand in operands if operand.mask}
+    if len(masks) > 1:
+        raise Refusal("masking", "the step reads more than one mask; combine them before the layer")
+    true = function(*(operand.true for operand in operands))
+    return Branches(true, function(*(operand.false for operand in operands)), masks.pop()) if masks else Branches.of(true)
+
+
+class Step:
+    """Subclasses say which tensors are the step's inputs and states."""
+
+    def __init__(self, dtype: int) -> None:
+        self.dtype = dtype
+        self.atoms = Atoms()
+        self.values: dict[Tensor, Branches] = {}
+        # Values to be treated as given, such as the output of the cell below in a stack.
+        self.named: list[tuple[Value, Value]] = []
+        self._depth = 0
+
+    def given(self, tensor: Tensor, consumer: Node | None) -> Branches | None:
+        """The value of a tensor that is not to be computed from its node."""
+        raise NotImplementedError
+
+    def is_step(self, position: Dim) -> bool:
+        """Whether an index can be this step's place in a sequence."""
+        raise NotImplementedError
+
+    def value(self, tensor: Tensor, consumer: Node | None = None) -> Branches:
+        tensor = tensor.origin
+        if tensor not in self.values:
+            if self._depth > MAX_DEPTH:
+                raise Refusal("limit", f"one step is more than {MAX_DEPTH} operators deep")
+            self._depth += 1
+            try:
+                found = _constant(tensor) or self.given(tensor, consumer) or self._computed(tensor)
+            finally:
+                self._depth -= 1
+            self.values[tensor] = lift(self._by_name, found) if self.named else found
+        return self.values[tensor]
+
+    def _by_name(self, value: Value) -> Value:
+        return next((name for known, name in self.named if known.equals(value)), value)
+
+    def leaf(self, tag: Hashable, width: Dim | None) -> Branches:
+        if not isinstance(width, int):
+            raise Refusal("shape", "the size of the layer's input or state is not fixed in the graph")
+        return Branches.of(self.atoms.leaf(tag, width).value)
+
+    def flag(self, tensor: Tensor) -> Branches | None:
+        """The tensor as this step of a mask."""
+        tests = [test for test in reads.length_tests(tensor) if self.is_step(test[0].index)]
+        pick, width = reads.pick_of(tensor), 1
+        if pick and self.is_step(pick.position) and (read := reads.read_of(pick)) and read.kind == "mask":
+            return mask_branches(read, pick)
+        if (padded := reads.padding_test(tensor)) and self.is_step(padded[0].position):
+            tests.append((reads.padded_read(*padded[:2]), padded[2]))
+        if not tests:
+            return None
+        read, opposite = tests[0]
+        return Branches(Value.constant(not opposite, width), Value.constant(opposite, width), read)
+
+    def _computed(self, tensor: Tensor) -> Branches:
+        node = tensor.node
+        if node is None:
+            raise not_constant(tensor)
+        op = node.op
+        if reads.only_moves_unit_axes(tensor) or (op == "Dropout" and not node.optional(2) and tensor is node.outputs[0]):
+            return self.value(node.input(0), node)
+        if op in _ARITHMETIC or op in ("Or", "Div", "Where", "Min", "Max"):
+            return self._elementwise(node)
+        if op in PRODUCTS:
+            return self._product(node)
+        if op in ("Split", "Slice"):
+            chosen = _chosen_columns(node, tensor)
+            return lift(lambda value: value.columns(chosen), self._rows(node.input(0), node))
+        if op in ("Tile", "Expand") or op in ("ReduceMin", "ReduceMax"):
+            return self._across_units(node)
+        if op in NATIVE_OPS:
+            return self._native(node, tensor)
+        return lift(self._unary(node), self.value(node.input(0), node))
+
+    def _rows(self, tensor: Tensor, consumer: Node) -> Branches:
+        """An operand that must be laid out as [batch, width]."""
+        found = self.value(tensor, consumer)
+        width = tensor.shape[1] if tensor.shape and len(tensor.shape) == 2 else None
+        # An input's width may be dynamic. It is then the one that its matrix requires.
+        is_input = consumer.op in PRODUCTS and [atom.kind for atom in found.true.atoms()] == [LEAF]
+        if width != found.true.width and (width is None or isinstance(width, int) or not is_input):
+            raise Refusal("shape", f"{tensor.name!r} is not laid out as one row of features per sequence")
+        return found
+
+    def _elementwise(self, node: Node) -> Branches:
+        tensors = [node.input(index) for index in range(len(node.inputs))]
+        lone = sum(not (tensor.compute and tensor.size == 1) for tensor in tensors) == 1
+        operands = [self.value(t, node) if lone or _is_row_constant(t) else self._rows(t, node) for t in tensors]
+        width = max(operand.true.width for operand in operands)
+        widened = [lift(functools.partial(_widen, width=width), operand) for operand in operands]
+        result = lift(functools.partial(_combine, node.op), *widened)
+        return lift(lambda value: value.rounded(numpy_type(self.dtype)), result) if node.op in ("Mul", "Div") else result
+
+    def _product(self, node: Node) -> Branches:
+        left, matrix = node.input(0).origin, weights_of(node.input(1))
+        if matrix.ndim != 2 or node.attributes.get("transA"):
+            raise Refusal("equation", "a matrix product in the cell mixes the rows of the batch")
+        matrix = matrix.T if node.attributes.get("transB") else matrix
+        if (alpha := node.attributes.get("alpha", 1.0)) != 1:
+            matrix = matrix * alpha
+        parts = [self._rows(tensor, node) for tensor in joined_parts(left)]
+        ends = np.cumsum([part.true.width for part in parts])
+        if ends[-1] != len(matrix):
+            raise Refusal("shape", f"{left.name!r} does not fit the matrix that it is multiplied by")
+        terms = [lift(lambda v, end=end: v @ matrix[end - v.width : end], p) for p, end in zip(parts, ends, strict=True)]
+        if bias := node.optional(2):
+            offset = self.value(bias, node) if _is_row_constant(bias) else self._rows(bias, node)
+            terms.append(lift(lambda v: _widen(v, matrix.shape[1]) * node.attributes.get("beta", 1.0), offset))
+        return lift(functools.partial(_combine, "Sum"), *terms)
+
+    def _across_units(self, node: Node) -> Branches:
+        """Repeating a mask across the units, or reducing such a mask, leaves it what it is."""
+        source, result = node.input(0), node.outputs[0]
+        operand = self._rows(source, node)
+        if node.op.startswith("Reduce"):
+            keeps_rows = node.integers("axes", 1) in ([1], [-1])
+        else:
+            keeps_rows = result.shape is not None and result.rank == 2 and (node.op == "Expand" or result.shape[:1] == (source.shape or ())[:1])
+        width = 1 if node.op.startswith("Reduce") else (result.shape or (None,))[-1]
+        if not keeps_rows or not isinstance(width, int) or operand.true.scalar is None or operand.false.scalar is None:
+            raise unsupported(node)
+        return lift(lambda value: Value.constant(value.scalar or 0.0, width), operand)
+
+    def _native(self, node: Node, tensor: Tensor) -> Branches:
+        cell, sequence = plain_cell(node), node.input(0)
+        zero = Branches.of(Value(cell.hidden_size, {}))
+        x, h, c = (self.value(t, node) if (t := node.optional(index)) else zero for index in (0, 5, 6))
+        widths = [branches.true.width for branches in (x, h, c)]
+        if not sequence.shape or sequence.shape[0] != 1 or widths != [cell.input_size, *[cell.hidden_size] * 2]:
+            raise unsupported(node)
+        wants_cell = node.outputs.index(tensor) == 2
+        return lift(lambda *operands: cells.advance(cell, *operands)[wants_cell] or zero.true, x, h, c)
+
+    def _unary(self, node: Node) -> Callable[[Value], Value]:
+        op, attributes = node.op, node.attributes
+        if op == "Cast":
+            return functools.partial(self._cast, node.outputs[0].dtype)
+        if op in ("Not", "Neg"):
+            return (lambda value: 1 - value) if op == "Not" else operator.neg
+        if op in _PLAIN_ACTIVATIONS:
+            return lambda value: value.through(op)
+        if op in _DEFAULT_ALPHAS:
+            return lambda value: value.through(op, float(attributes.get("alpha", _DEFAULT_ALPHAS[op])))
+        if op == "Relu":
+            return lambda value: value.clip(0, math.inf)
+        if op == "HardSigmoid":
+            return lambda value: (value * attributes.get("alpha", 0.2) + attributes.get("beta", 0.5)).clip(0, 1)
+        if op == "Clip":
+            low, high = _bound(node, "min", 1, -math.inf), _bound(node, "max", 2, math.inf)
+            return lambda value: value.clip(low, high)
+        raise unsupported(node)
+
+    def _cast(self, dtype: int, value: Value) -> Value:
+        keeps_precision = dtype == self.dtype or dtype in (TensorProto.FLOAT, TensorProto.DOUBLE)
+        if value.scalar in (0, 1) or keeps_precision:
+            return value
+        raise Refusal("dtype", f"the cell rounds its values to {type_name(dtype)}, which no native operator does")
+
+
+def mask_branches(read: Read, pick: Pick) -> Branches:
+    width = ((pick.sequence.shape or ())[2:] or (1,))[0]
+    if not isinstance(width, int):
+        raise Refusal("shape", "the mask's last axis has no fixed size")
+    return Branches(Value.constant(1, width), Value.constant(0, width), read)
+
+
+def require_kernel(dtype: int) -> None:
+    if dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+        what = type_name(dtype) if dtype in FLOATS else "non-float"
+        raise Refusal("dtype", f"ONNX Runtime has no {what} recurrent kernel; export the layer as float32")
+
+
+def joined_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors that lie side by side in this one, as `[x, h]` does before a single product."""
+    node = tensor.node
+    if node and node.op == "Concat" and tensor.rank == 2 and node.attributes.get("axis") in (1, -1):
+        return node.reads
+    return [tensor]
+
+
+def unsupported(node: Node) -> Refusal:
+    op = node.op
+    if op in _FOREIGN_ACTIVATIONS or op in _KNOWN_BY_OPERATOR:
+        return Refusal("activation", f"activation {_KNOWN_BY_OPERATOR.get(op, op.lower())} has no native form")
+    if op.endswith("Normalization") or op in ("ReduceMean", "GlobalAveragePool", "Sqrt", "Reciprocal"):
+        return Refusal("operator", f"the cell normalises its values ({op}), which no native operator does")
+    if op.startswith("Random"):
+        return Refusal("operator", "the cell draws random numbers; export it with training=False")
+    return Refusal("operator", f"the cell uses {op}, which no native recurrent operator does")
+
+
+def _is_row_constant(tensor: Tensor) -> bool:
+    return tensor.compute is not None or (tensor.fill is not None and tensor.rank == 2)
+
+
+def _constant(tensor: Tensor) -> Branches | None:
+    """A tensor that is the same for every row."""
+    width = tensor.shape[-1] if tensor.shape else 1
+    if tensor.shape is None or not isinstance(width, int) or not width or tensor.size == 0:
+        return None
+    if isinstance(tensor.fill, (int, float)):
+        return Branches.of(Value.constant(tensor.fill, width))
+    if tensor.compute is None:
+        return None
+    rows = weights_of(tensor).reshape(-1, width)
+    return Branches.of(Value.constant(rows[0], width)) if (rows == rows[0]).all() else None
+
+
+def _widen(value: Value, width: int) -> Value:
+    if value.width == width:
+        return value
+    if value.width == 1 and value.is_constant:
+        return Value.constant(value.offset, width)
+    raise Refusal(
+        "masking", "the cell is gated by a number per row; if that is a mask, pass it as a boolean instead of a float"
+    )
+
+
+def _combine(op: str, *values: Value) -> Value:
+    first, last = values[0], values[-1]
+    if op == "Mul" and any(_is_swish(a, b) for a, b in (values, values[::-1])):
+        raise Refusal("activation", "activation swish has no native form")
+    if op in _ARITHMETIC:
+        return functools.reduce(_ARITHMETIC[op], values)
+    if op == "Or":
+        return first + last - first * last
+    if op == "Where" and first.scalar is not None:
+        return values[1] if first.scalar else last
+    if op == "Div" and last.is_constant and last.offset.all() and not first.is_constant:
+        return first * (1 / last.offset)
+    if op in ("Min", "Max") and len(values) == 2:
+        for value, bound in (values, values[::-1]):
+            if bound.scalar is not None:
+                return value.clip(-math.inf, bound.scalar) if op == "Min" else value.clip(bound.scalar, math.inf)
+    raise Refusal("operator", f"the cell applies {op} to its own values, which no native recurrent operator does")
+
+
+def _is_swish(value: Value, gate: Value) -> bool:
+    atoms = gate.atoms()
+    return len(atoms) == 1 and atoms[0].kind == "Sigmoid" and value.equals(atoms[0].argument or gate)
+
+
+def _bound(node: Node, name: str, index: int, default: float) -> float:
+    tensor = node.optional(index)
+    if tensor and tensor.value is None:
+        raise not_constant(tensor)
+    bound = float(tensor.value.item() if tensor and tensor.value is not None else node.attributes.get(name, default))
+    return default if abs(bound) >= np.finfo(np.float32).max and bound * default > 0 else bound
+
+
+def _chosen_columns(node: Node, tensor: Tensor) -> slice:
+    shape = node.input(0).shape or ()
+    if len(shape) == 2 and node.op == "Split" and tensor.shape:
+        axis, start = split_start(node, node.outputs.index(tensor))
+        if axis == 1 and isinstance(width := tensor.shape[1], int):
+            return slice(start, start + width)
+    elif len(shape) == 2:
+        ranges = slice_ranges(node)
+        rows, columns = ranges.get(0), ranges.get(1, (None, None, 1))
+        all_rows = rows is None or (rows[2] == 1 and takes_all(shape[0], *rows))
+        if all_rows and columns[2] == 1 and all(bound is None or isinstance(bound, int) for bound in columns):
+            return slice(*columns)
+    raise Refusal("shape", f"{tensor.name!r} is not laid out as one row of features per sequence")
