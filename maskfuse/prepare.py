@@ -42,7 +42,9 @@ def best_rewrite(skeleton: ModelProto, bulk: Bulk, options: Options) -> tuple[Re
             warnings.append(f"onnx could not raise the opset to {max(needs)}, so export at that: {summary(error)}")
         else:
             if _fused(raised) > _fused(best):
-                warnings.append(f"the opset was raised from {best.scope.opset} to {max(needs)}, which the rewrite needs")
+                warnings.append(
+                    f"the opset was raised from {best.scope.opset} to {max(needs)}, which the rewrite needs"
+                )
                 best = raised
     return best, warnings
 

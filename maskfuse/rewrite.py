@@ -65,8 +65,6 @@ def _rewrite_graph(scope: Scope, result: Rewrite, target: str, names: Iterator[s
     builder = Builder(scope.opset, names)
     produced: dict[Tensor, str] = {}
     for block in plan.blocks:
-        for tensor in block.taps:
-            tensor.name = tensor.name or next(names)  # a sequence between two cells that the source never held
         produced |= lower(builder, block, target)
     for node in plan.measured:
         sizes = node.outputs[0].elements
@@ -127,4 +125,6 @@ def _list_initializers_as_inputs(graph: GraphProto, source: GraphProto) -> None:
     before = {tensor.name for tensor in source.initializer}
     inputs = [value for value in source.input if value.name not in before]
     del graph.input[:]
-    graph.input.extend([*inputs, *(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)])
+    graph.input.extend(
+        [*inputs, *(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)]
+    )

@@ -50,7 +50,9 @@ class _Analysis:
         for tensor, value in zip(inputs, graph.input, strict=True):
             sizes = declared_shape(value)
             # ONNX Runtime holds a model's inputs to their declared sizes, but not a body's.
-            self._set_type(tensor, (value.type.tensor_type.elem_type, [None] * len(sizes) if scope.parent and sizes else sizes))
+            self._set_type(
+                tensor, (value.type.tensor_type.elem_type, [None] * len(sizes) if scope.parent and sizes else sizes)
+            )
         describe_inputs(scope, inputs)
         for proto in graph.initializer:
             if proto.name not in scope.tensors:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -168,10 +169,8 @@ class Builder:
         if isinstance(dim, int):
             return [dim]
         parts = [self._unknown(u) if f == 1 else self.op("Mul", self._unknown(u), f) for u, f in terms_of(dim)]
-        total = parts[0]
-        for part in (*parts[1:], *([dim.constant] if dim.constant else [])):
-            total = self.op("Add", total, part)
-        return total
+        total = functools.reduce(functools.partial(self.op, "Add"), parts)
+        return self.op("Add", total, dim.constant) if dim.constant else total
 
     def _unknown(self, unknown: Unknown) -> str:
         size, *others = (self.symbol(member) for member in members_of(unknown))

@@ -6,6 +6,7 @@ copy and to serialise, whatever the size of the embedding, and ONNX Runtime can 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ LARGE_ELEMENTS = 2**18
 _PLAIN_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
 
 Bulk = Mapping[str, TensorProto]
+# Two models may be spilled into one folder.
+_files = itertools.count()
 
 
 def has_plain_bytes(tensor: TensorProto) -> bool:
@@ -43,13 +46,13 @@ def without_initializers(model: ModelProto) -> ModelProto:
     return copy
 
 
-def detach(model: ModelProto, prefix: str = "bulk") -> tuple[ModelProto, Bulk]:
+def detach(model: ModelProto) -> tuple[ModelProto, Bulk]:
     """The skeleton, and the large initializers by name. They are not copied, and the model is not changed."""
     skeleton = without_initializers(model)
     bulk: dict[str, TensorProto] = {}
     for tensor in model.graph.initializer:
         if math.prod(tensor.dims) >= LARGE_ELEMENTS and has_plain_bytes(tensor):
-            skeleton.graph.initializer.append(stub(tensor, location=f"{prefix}{len(bulk)}.bin"))
+            skeleton.graph.initializer.append(stub(tensor, location=f"bulk{next(_files)}.bin"))
             bulk[tensor.name] = tensor
         else:
             skeleton.graph.initializer.append(tensor)
@@ -63,8 +66,12 @@ def attach(skeleton: ModelProto, bulk: Bulk) -> ModelProto:
     return model
 
 
-def spill(skeleton: ModelProto, bulk: Bulk, folder: Path) -> None:
-    """Writes the data that the skeleton's stubs point at, unless it is there already."""
+def spill(skeleton: ModelProto, bulk: Bulk, folder: Path) -> int:
+    """Writes the data that the skeleton's stubs point at, unless it is there already, and returns its size."""
+    size = 0
     for tensor in skeleton.graph.initializer:
-        if tensor.name in bulk and not (path := folder / tensor.external_data[0].value).exists():
-            path.write_bytes(plain_bytes(bulk[tensor.name]))
+        if tensor.name in bulk and tensor.external_data:
+            if not (path := folder / tensor.external_data[0].value).exists():
+                path.write_bytes(plain_bytes(bulk[tensor.name]))
+            size += path.stat().st_size
+    return size

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -75,6 +76,8 @@ def infer_contents(node: Node) -> None:
     result = node.outputs[0]
     if _changes_nothing(node):
         make_alias(result, node.input(0))
+    elif node.op == "Mul" and (factor := _other_factor_of_one(node)):
+        make_alias(result, factor)
     elif node.op in ("Shape", "Size"):
         _measure(node)
     elif node.op in ("SplitToSequence", "SequenceAt", "SequenceLength"):
@@ -95,9 +98,13 @@ def infer_contents(node: Node) -> None:
 
 def _changes_nothing(node: Node) -> bool:
     op, source, result = node.op, node.optional(0), node.outputs[0]
-    if source is None or len(node.outputs) != 1:
+    if source is None or (len(node.outputs) != 1 and op != "Dropout"):
         return False
-    if op == "Identity" or (op in ("Concat", "Sum") and len(node.inputs) == 1):
+    if (
+        op == "Identity"
+        or (op == "Dropout" and not node.optional(2))
+        or (op in ("Concat", "Sum") and len(node.inputs) == 1)
+    ):
         return True
     if op in ("Cast", "CastLike"):
         return source.dtype == result.dtype != 0
@@ -109,6 +116,16 @@ def _changes_nothing(node: Node) -> bool:
         shape = source.shape
         return all(r[2] == 1 and takes_all(shape[axis], *r) for axis, r in slice_ranges(node).items())
     return op in ("Reshape", "Expand", "Tile", "Flatten")
+
+
+def _other_factor_of_one(node: Node) -> Tensor | None:
+    """At inference, Keras 2 multiplies by a dropout mask of ones."""
+    result = node.outputs[0]
+    for ones, factor in (node.reads, node.reads[::-1]):
+        is_ones = ones.uniform == 1 if ones.rank == 2 and ones.compute else _cheap_uniform(ones) == 1
+        if is_ones and result.shape is not None and factor.shape == result.shape:
+            return factor
+    return None
 
 
 def _measure(node: Node) -> None:
@@ -184,7 +201,7 @@ def _larger(a: Dim, b: Dim, sign: int) -> Dim:
     return a if margin * sign > 0 else b
 
 
-_SYMBOLIC = {
+_SYMBOLIC: dict[str, Callable[..., Dim]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Neg": lambda a: -a,

@@ -112,7 +112,10 @@ def _role(graph: onnx.GraphProto, node: Node, before: int, after: int, initial: 
         if name in producers and producers[name].op_type == "Constant":
             stored = [attribute.t for attribute in producers[name].attribute if attribute.name == "value"]
         if stored:
-            return len(stored[0].dims) <= (initial.rank or 0) and onnx.numpy_helper.to_array(stored[0]).tolist() in (1, [1])
+            return len(stored[0].dims) <= (initial.rank or 0) and onnx.numpy_helper.to_array(stored[0]).tolist() in (
+                1,
+                [1],
+            )
         local = name in producers or any(value.name == name for value in graph.input)
         outer = None if local else node.scope.find(name)
         return outer is not None and outer.integer == 1 and (outer.rank or 0) <= (initial.rank or 0)
@@ -206,7 +209,7 @@ def stack_list(node: Node) -> None:
     if node.attributes.get("new_axis"):
         axis = range((item.rank or 0) + 1)[axis]
     elif item.node and item.op == "Unsqueeze" and item.shape and item.node.integers("axes", 1) == [axis]:
-        item, axis = item.node.input(0), range(len(item.shape))[axis]
+        axis, item = range(len(item.shape))[axis], item.node.input(0)
     else:
         return
     loop.stacked.append(entry := Scanned(result, item, axis))

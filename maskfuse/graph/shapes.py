@@ -76,9 +76,11 @@ def _ask_onnx(node: Node) -> list[Type]:
     for index, tensor in enumerate(node.inputs):
         if tensor is None:
             continue
-        shape = tensor.shape and [d if isinstance(d, int) else names.setdefault(d, f"d{len(names)}") for d in tensor.shape]
+        sizes = [d if isinstance(d, int) else names.setdefault(d, f"d{len(names)}") for d in tensor.shape or ()]
         stand_in = TensorProto.INT64 if index and node.op == "Gather" else TensorProto.FLOAT
-        types[tensor.name] = helper.make_tensor_type_proto(tensor.dtype or stand_in, shape)
+        types[tensor.name] = helper.make_tensor_type_proto(
+            tensor.dtype or stand_in, None if tensor.shape is None else sizes
+        )
         if _is_argument(tensor) and tensor.value is not None:
             contents[tensor.name] = numpy_helper.from_array(tensor.value, tensor.name)
     schema = onnx.defs.get_schema(node.op, node.scope.opset)
@@ -89,8 +91,8 @@ def _ask_onnx(node: Node) -> list[Type]:
     result: list[Type] = []
     for output in node.outputs:
         answer = answers.get(output.name, onnx.TypeProto()).tensor_type
-        sizes = [d.dim_value if d.HasField("dim_value") else dims.get(d.dim_param) for d in answer.shape.dim]
-        result.append((answer.elem_type if typed else 0, sizes if answer.HasField("shape") else None))
+        found = [d.dim_value if d.HasField("dim_value") else dims.get(d.dim_param) for d in answer.shape.dim]
+        result.append((answer.elem_type if typed else 0, found if answer.HasField("shape") else None))
     return result
 
 

@@ -107,7 +107,11 @@ def group(scope: Scope, recurrences: list[Recurrence]) -> tuple[list[Block], dic
         for stage in candidates:
             (other,) = stage.recurrences
             opposite = other.input.reverse != recurrence.input.reverse
-            if opposite and _same_mask(_mask(other), _mask(recurrence), other.steps) and can_start_with(recurrence, other):
+            if (
+                opposite
+                and _same_mask(_mask(other), _mask(recurrence), other.steps)
+                and can_start_with(recurrence, other)
+            ):
                 stage.recurrences.insert(recurrence.input.reverse, recurrence)
                 candidates.remove(stage)
                 break
@@ -128,7 +132,10 @@ def group(scope: Scope, recurrences: list[Recurrence]) -> tuple[list[Block], dic
             and source.is_whole(lead.steps)
             and (below.steps, below.batch) == (lead.steps, lead.batch)
             and all(_same_mask(below.mask, _mask(member), lead.steps) for member in stage.recurrences)
-            and all(can_start_with(member, min(below.stages[0].recurrences, key=order.__getitem__)) for member in stage.recurrences)
+            and all(
+                can_start_with(member, min(below.stages[0].recurrences, key=order.__getitem__))
+                for member in stage.recurrences
+            )
         ):
             stage.source = tap
             below.stages.append(stage)
@@ -219,7 +226,11 @@ def _merged(node: Node, sequences: list[Tap]) -> Tap | None:
         factor = node.reads[1]
         number = factor.uniform if factor.size == 1 and factor.compute else None
         averages = node.op in ("Mul", "Div") and len(first.members) == 2 and not first.scale
-        return replace(first, scale=(node.op, number)) if averages and isinstance(number, float) and 0 < number < 4 else None
+        return (
+            replace(first, scale=(node.op, number))
+            if averages and isinstance(number, float) and 0 < number < 4
+            else None
+        )
     joins = node.op in ("Add", "Mul") or (node.op == "Concat" and node.attributes.get("axis") in (2, -1))
     members = (*first.members, *last.members)
     pair = len(members) == len(set(members)) == 2 and replace(last, members=first.members) == first

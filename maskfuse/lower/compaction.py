@@ -50,7 +50,9 @@ class Compaction(Packing):
                 places = builder.op("Sub" if mask.reverse else "Add", builder.sizes(mask.first), places)
             lengths = builder.unsqueeze(tensor.name, 1) if tensor.rank == 1 else tensor.name
             dtype = tensor.dtype or INT64
-            valid = builder.op("Less", builder.cast(places, dtype), lengths if tensor.dtype else builder.cast(lengths, dtype))
+            valid = builder.op(
+                "Less", builder.cast(places, dtype), lengths if tensor.dtype else builder.cast(lengths, dtype)
+            )
             if (tensor.shape or ())[0] != block.batch:
                 valid = builder.op("Expand", valid, builder.sizes(block.batch, 1))
         else:
@@ -110,7 +112,9 @@ class Compaction(Packing):
         """With each row's valid steps in the opposite order."""
         builder = self.builder
         places = builder.op("Sub", builder.op("Sub", self.lengths, 1), builder.unsqueeze(builder.count(self.steps), 1))
-        return Stream.indexed(builder, stream.table, builder.op("GatherElements", stream.index, builder.maximum(places, 0)))
+        return Stream.indexed(
+            builder, stream.table, builder.op("GatherElements", stream.index, builder.maximum(places, 0))
+        )
 
     def sequence(self, tap: Tap, streams: list[Stream]) -> str:
         builder, member = self.builder, tap.members[0]

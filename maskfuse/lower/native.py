@@ -41,18 +41,7 @@ class Kernel:
         first = cells[0]
         arrays = [np.stack(parts).astype(numpy_type(dtype)) for parts in zip(*map(_arrays, cells), strict=True)]
         kernel, recurrent, bias, peepholes = arrays
-        attributes: dict[str, Any] = {"hidden_size": first.hidden_size}
-        if len(cells) == 2 or reverse:
-            attributes["direction"] = "bidirectional" if len(cells) == 2 else "reverse"
-        if first.reset_bias is not None:
-            attributes["linear_before_reset"] = 1
-        # The CUDA provider hands a node back to the CPU if it so much as has an alpha, so defaults are left out.
-        if first.activations != DEFAULT_ACTIVATIONS[first.kind]:
-            activations = first.activations * len(cells)
-            attributes["activations"] = [activation.name for activation in activations]
-            # These lists are packed: only an activation that takes a parameter consumes one.
-            attributes["activation_alpha"] = [a.alpha for a in activations if a.alpha is not None] or None
-            attributes["activation_beta"] = [a.beta for a in activations if a.beta is not None] or None
+        attributes = node_attributes(cells, reverse)
         weights = [builder.weight(array) for array in (kernel, recurrent, bias)]
         return Kernel(first.kind, weights, builder.weight(peepholes) if first.has_peepholes else "", attributes)
 
@@ -61,6 +50,23 @@ class Kernel:
         inputs = [x, *self.weights, lengths, *initial, self.peepholes]
         sequence, *final = builder.node(self.op, inputs, wanted, name=next(builder.names), **self.attributes)
         return sequence, States(*final)
+
+
+def node_attributes(cells: Sequence[Cell], reverse: bool = False) -> dict[str, Any]:
+    first = cells[0]
+    attributes: dict[str, Any] = {"hidden_size": first.hidden_size}
+    if len(cells) == 2 or reverse:
+        attributes["direction"] = "bidirectional" if len(cells) == 2 else "reverse"
+    if first.reset_bias is not None:
+        attributes["linear_before_reset"] = 1
+    # The CUDA provider hands a node back to the CPU if it so much as has an alpha, so defaults are left out.
+    if first.activations != DEFAULT_ACTIVATIONS[first.kind]:
+        activations = first.activations * len(cells)
+        attributes["activations"] = [activation.name for activation in activations]
+        # These lists are packed: only an activation that takes a parameter consumes one.
+        attributes["activation_alpha"] = [a.alpha for a in activations if a.alpha is not None] or None
+        attributes["activation_beta"] = [a.beta for a in activations if a.beta is not None] or None
+    return attributes
 
 
 def _arrays(cell: Cell) -> tuple[Array, Array, Array, Array]:

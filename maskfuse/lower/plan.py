@@ -83,8 +83,8 @@ def _obstacle(
 ) -> Refusal | None:
     if escaped := sorted(tensor.name for tensor in recurrence.interior if tensor in live and tensor not in taps):
         return Refusal("inner-value", f"{escaped[0]!r} is used elsewhere, and is not an output of a native operator")
-    if not recurrence.input.tensor.name and recurrence.input.tensor not in taps:
-        return Refusal("inner-value", "it reads the steps of the cell below it, which was kept")
+    if not recurrence.input.tensor.name and recurrence in block.stages[0].recurrences:
+        return Refusal("inner-value", "it reads the steps of the cell below it, and could not be rewritten with that")
     if not block.taps:
         return Refusal("inner-value", "nothing but the shape of its result is used")
     if recurrence is block.stages[0].recurrences[0]:

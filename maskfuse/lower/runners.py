@@ -67,5 +67,7 @@ def forward_without_lengths(packing: Compaction, cell: Cell, stream: Stream, ini
     initial = States(*(state and builder.unsqueeze(state, 0) for state in initial))
     outputs, _ = kernel.call(builder, stream.dense, "", initial, Wanted(True, False, False))
     (result,) = packing.directions(outputs, 1)
-    ends = builder.op("Add", builder.op("Mul", builder.op("Sub", packing.lengths, 1), packing.rows), builder.count(packing.rows))
+    ends = builder.op(
+        "Add", builder.op("Mul", builder.op("Sub", packing.lengths, 1), packing.rows), builder.count(packing.rows)
+    )
     return Ran(result, States(builder.op("Gather", result.table, ends)))

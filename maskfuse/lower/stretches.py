@@ -78,7 +78,9 @@ class _Run:
         span = self._span(builder)
         last = builder.op("Sub", steps, 1)
         times = builder.grid(builder.op("Add", builder.op("Div", last, span), 1), span)
-        index = builder.op("Gather", builder.op("Gather", self.stream.index, by_length, axis=1), builder.minimum(times, last))
+        index = builder.op(
+            "Gather", builder.op("Gather", self.stream.index, by_length, axis=1), builder.minimum(times, last)
+        )
         left = builder.op("Sub", lengths, builder.slice(times, [0], [1], [1]))
         active = builder.reduce_sum(builder.cast(builder.op("Greater", left, 0), INT64), 1, keepdims=True)
         scanned = [builder.cast(index, INT64), builder.cast(builder.minimum(left, span), INT32), active]
@@ -109,7 +111,8 @@ class _Run:
         wanted = Wanted(self.wanted.sequence, True, len(states) == 2)
         outputs, final = self.kernel.call(builder, x, builder.slice(lengths, [0], active, [0]), running, wanted)
         results = [
-            builder.concat([new, builder.slice(old, active, [END], [1])], 1) for new, old in zip(final, states, strict=False)
+            builder.concat([new, builder.slice(old, active, [END], [1])], 1)
+            for new, old in zip(final, states, strict=False)
         ]
         if outputs:
             ended = builder.op("Sub", self.packing.rows, active)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from maskfuse.graph.builder import Builder
 from maskfuse.lower import runners, stretches
 from maskfuse.lower.blocks import Block, Stage
 from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.native import Wanted
+from maskfuse.lower.native import Wanted, node_attributes
 from maskfuse.lower.packing import Packing, Stream, Unmasked
 from maskfuse.recurrence import DEFAULT_ACTIVATIONS, Cell, Recurrence
 from maskfuse.refusal import Refusal
@@ -47,14 +50,24 @@ def warnings(target: str, cell: Cell) -> tuple[str, ...]:
     found = []
     if any(activation.name == "Softplus" for activation in cell.activations):
         found.append("ONNX Runtime's recurrent kernels overflow in softplus once its argument exceeds 88")
-    if target == "cuda" and (feature := _beyond_cudnn(cell)):
-        found.append(f"the CUDA provider will run this layer on the CPU: cuDNN has no {cell.kind} with {feature}")
+    if target == "cuda":
+        found += cuda_fallbacks(cell.kind, node_attributes([cell]), cell.has_peepholes)
     return tuple(found)
 
 
-def _beyond_cudnn(cell: Cell) -> str | None:
-    if cell.activations != DEFAULT_ACTIVATIONS[cell.kind]:
-        return "activations " + ", ".join(activation.name for activation in cell.activations)
-    if cell.kind == "GRU" and cell.reset_bias is None:
-        return "reset_after=False"
-    return "peepholes" if cell.has_peepholes else None
+def cuda_fallbacks(op: str, attributes: Mapping[str, Any], has_peepholes: bool) -> list[str]:
+    """The CUDA provider hands these to the CPU without a word."""
+    names = [
+        name.decode(errors="replace") if isinstance(name, bytes) else name for name in attributes.get("activations", [])
+    ]
+    usual = [activation.name for activation in DEFAULT_ACTIVATIONS[op]]
+    features = {
+        f"activations {', '.join(names[: len(usual)])}": names not in ([], usual, usual * 2),
+        "reset_after=False": op == "GRU" and not attributes.get("linear_before_reset"),
+        "peepholes": has_peepholes,
+        **{
+            name: bool(attributes.get(name)) for name in ("clip", "input_forget", "activation_alpha", "activation_beta")
+        },
+    }
+    feature = next((name for name, present in features.items() if present), None)
+    return [f"the CUDA provider will run this layer on the CPU: it has no {op} with {feature}"] if feature else []

@@ -17,7 +17,12 @@ from maskfuse.recurrence import Activation, Cell, LengthMask, Output, Recurrence
 from maskfuse.refusal import Refusal
 
 # The native operator, and cuDNN's gates in that operator's order. cuDNN has i, f, c, o and r, z, h.
-_MODES = {b"lstm": ("LSTM", [0, 3, 1, 2]), b"gru": ("GRU", [1, 0, 2]), b"rnn_tanh": ("RNN", [0]), b"rnn_relu": ("RNN", [0])}
+_MODES = {
+    b"lstm": ("LSTM", [0, 3, 1, 2]),
+    b"gru": ("GRU", [1, 0, 2]),
+    b"rnn_tanh": ("RNN", [0]),
+    b"rnn_relu": ("RNN", [0]),
+}
 _ADVICE = "export the model with use_cudnn=False"
 
 
@@ -25,7 +30,11 @@ def match_cudnn(node: Node) -> list[Recurrence]:
     attributes, x, state = node.attributes, node.input(0).origin, node.input(1)
     mode, batch_major = attributes.get("rnn_mode", b"lstm"), not attributes.get("time_major", 1)
     directions = 2 if attributes.get("direction") == b"bidirectional" else 1
-    if mode not in _MODES or attributes.get("input_mode", b"linear_input") != b"linear_input" or attributes.get("num_proj"):
+    if (
+        mode not in _MODES
+        or attributes.get("input_mode", b"linear_input") != b"linear_input"
+        or attributes.get("num_proj")
+    ):
         raise Refusal("cudnn", f"the cuDNN node skips or adds a projection, which no native operator does; {_ADVICE}")
     if x.rank != 3 or not x.shape or state.rank != 3 or not state.shape or not isinstance(state.shape[2], int):
         raise Refusal("shape", f"the sizes of the cuDNN node are not fixed in the graph; {_ADVICE}")
@@ -73,6 +82,8 @@ def _cells(mode: bytes, blob: Array, units: int, directions: int) -> list[Cell]:
     cells = []
     for own, bias in zip(np.split(matrices, directions), np.split(biases, directions), strict=True):
         kernels, recurrents = (part.reshape(len(order), units, -1)[order] for part in np.split(own, [rows * inputs]))
-        cell = cell_from_rows(kind, kernels, recurrents, bias.reshape(2, len(order), units)[:, order], resets_after=True)
+        cell = cell_from_rows(
+            kind, kernels, recurrents, bias.reshape(2, len(order), units)[:, order], resets_after=True
+        )
         cells.append(Cell(kind, cell.gates, (Activation("Relu"),)) if mode == b"rnn_relu" else cell)
     return cells

@@ -109,9 +109,9 @@ def match_loop(node: Node) -> list[Recurrence]:
                 input=source,
                 steps=loop.trips,
                 batch=batch,
-                mask=mask and mask_from(mask, *body.course(mask), inverted),
+                mask=mask_from(mask, *body.course(mask), inverted) if mask else None,
                 initial_hidden=_initial(layer.hidden),
-                initial_cell=layer.cell and _initial(layer.cell),
+                initial_cell=_initial(layer.cell) if layer.cell else None,
                 outputs=(*outputs, link) if layer is not layers[-1] else tuple(outputs),
                 interior=frozenset(node.outputs),
             )
@@ -194,7 +194,11 @@ def _layer_above(body: _Body, slots: list[Slot], below: Atom, inverted: bool) ->
     for slot in slots:
         try:
             new_h = body.value(slot.after).oriented(inverted)[0]
-            if below in (leaves := new_h.leaves()) and any(leaf.tag is slot for leaf in leaves) and (layer := _layer(body, slot, new_h, below)):
+            if (
+                below in (leaves := new_h.leaves())
+                and any(leaf.tag is slot for leaf in leaves)
+                and (layer := _layer(body, slot, new_h, below))
+            ):
                 return layer
         except Refusal as error:
             refusal = refusal or (error if slot.before.users and slot.after.rank == 2 else None)
@@ -254,7 +258,10 @@ class _Outputs:
         except Refusal:
             return None
         valid, masked = found.oriented(self.inverted)
-        fits = found.mask == self.mask and (tensor.shape, tensor.dtype) == (self.layer.hidden.after.shape, self.body.dtype)
+        fits = found.mask == self.mask and (tensor.shape, tensor.dtype) == (
+            self.layer.hidden.after.shape,
+            self.body.dtype,
+        )
         return masked if fits and valid.equals(self.layer.output) else None
 
     def _emit(self, tensor: Tensor) -> Emit | None:

@@ -34,7 +34,8 @@ def not_constant(tensor: Tensor) -> Refusal:
     if source.node:
         return Refusal("weights", f"the weights {name!r} are computed by {source.op}, which maskfuse cannot fold")
     return Refusal(
-        "weights", f"the initializer {source.name!r} is also a model input, so callers can override it; remove that input"
+        "weights",
+        f"the initializer {source.name!r} is also a model input, so callers can override it; remove that input",
     )
 
 
@@ -52,7 +53,11 @@ def plain_cell(node: Node) -> Cell:
     allowed = {"hidden_size": node.attributes.get("hidden_size"), "direction": b"forward", "layout": 0}
     allowed |= {"activations": [activation.name.encode() for activation in DEFAULT_ACTIVATIONS[node.op]]}
     options = {name: value for name, value in node.attributes.items() if name != "linear_before_reset"}
-    if any(allowed.get(name, 0) != value or name == "clip" for name, value in options.items()) or node.optional(4) or node.optional(7):
+    if (
+        any(allowed.get(name, 0) != value or name == "clip" for name, value in options.items())
+        or node.optional(4)
+        or node.optional(7)
+    ):
         raise Refusal("operator", f"each step runs a native {node.op} with options that maskfuse does not merge")
     count = GATE_COUNT[node.op]
     kernels, recurrents = weights_of(node.input(1)), weights_of(node.input(2))

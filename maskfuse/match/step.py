@@ -59,7 +59,9 @@ def lift(function: Callable[..., Value], *operands: Branches) -> Branches:
     if len(masks) > 1:
         raise Refusal("masking", "the step reads more than one mask; combine them before the layer")
     true = function(*(operand.true for operand in operands))
-    return Branches(true, function(*(operand.false for operand in operands)), masks.pop()) if masks else Branches.of(true)
+    return (
+        Branches(true, function(*(operand.false for operand in operands)), masks.pop()) if masks else Branches.of(true)
+    )
 
 
 class Step:
@@ -120,7 +122,7 @@ class Step:
         if node is None:
             raise not_constant(tensor)
         op = node.op
-        if reads.only_moves_unit_axes(tensor) or (op == "Dropout" and not node.optional(2) and tensor is node.outputs[0]):
+        if reads.only_moves_unit_axes(tensor):
             return self.value(node.input(0), node)
         if op in _ARITHMETIC or op in ("Or", "Div", "Where", "Min", "Max"):
             return self._elementwise(node)
@@ -152,7 +154,9 @@ class Step:
         width = max(operand.true.width for operand in operands)
         widened = [lift(functools.partial(_widen, width=width), operand) for operand in operands]
         result = lift(functools.partial(_combine, node.op), *widened)
-        return lift(lambda value: value.rounded(numpy_type(self.dtype)), result) if node.op in ("Mul", "Div") else result
+        return (
+            lift(lambda value: value.rounded(numpy_type(self.dtype)), result) if node.op in ("Mul", "Div") else result
+        )
 
     def _product(self, node: Node) -> Branches:
         left, matrix = node.input(0).origin, weights_of(node.input(1))
@@ -165,7 +169,9 @@ class Step:
         ends = np.cumsum([part.true.width for part in parts])
         if ends[-1] != len(matrix):
             raise Refusal("shape", f"{left.name!r} does not fit the matrix that it is multiplied by")
-        terms = [lift(lambda v, end=end: v @ matrix[end - v.width : end], p) for p, end in zip(parts, ends, strict=True)]
+        terms = [
+            lift(lambda v, end=end: v @ matrix[end - v.width : end], p) for p, end in zip(parts, ends, strict=True)
+        ]
         if bias := node.optional(2):
             offset = self.value(bias, node) if _is_row_constant(bias) else self._rows(bias, node)
             terms.append(lift(lambda v: _widen(v, matrix.shape[1]) * node.attributes.get("beta", 1.0), offset))
@@ -178,7 +184,11 @@ class Step:
         if node.op.startswith("Reduce"):
             keeps_rows = node.integers("axes", 1) in ([1], [-1])
         else:
-            keeps_rows = result.shape is not None and result.rank == 2 and (node.op == "Expand" or result.shape[:1] == (source.shape or ())[:1])
+            keeps_rows = (
+                result.shape is not None
+                and result.rank == 2
+                and (node.op == "Expand" or result.shape[:1] == (source.shape or ())[:1])
+            )
         width = 1 if node.op.startswith("Reduce") else (result.shape or (None,))[-1]
         if not keeps_rows or not isinstance(width, int) or operand.true.scalar is None or operand.false.scalar is None:
             raise unsupported(node)

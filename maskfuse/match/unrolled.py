@@ -129,7 +129,11 @@ class _Steps:
             return None
         hidden = [tensor for tensor, emits in last.outputs.items() if "state" in emits and tensor in step.states]
         held = [tensor for tensor in last.cell_states if tensor in step.states]
-        mask_strides = (1, -1) if len(links) == 1 or not last.mask or not links[-2].mask else (last.mask.index - links[-2].mask.index,)
+        mask_strides = (
+            (1, -1)
+            if len(links) == 1 or not last.mask or not links[-2].mask
+            else (last.mask.index - links[-2].mask.index,)
+        )
         for h, c in itertools.product(hidden, held if cell.kind == "LSTM" else [None]):
             if (predicted := self._predict(cell, last.index + stride, h, c)) is None:
                 continue
@@ -152,31 +156,37 @@ def _continues(before: _Link, after: _Link, strides: tuple[object, ...]) -> bool
 
 def _held_tensor(value: Value) -> Tensor | None:
     atoms = value.atoms()
-    return atoms[0].tag if len(atoms) == 1 and isinstance(atoms[0].tag, Tensor) and value.equals(atoms[0].value) else None
+    return (
+        atoms[0].tag if len(atoms) == 1 and isinstance(atoms[0].tag, Tensor) and value.equals(atoms[0].value) else None
+    )
 
 
 def _classify(link: _Link, before: _Link | None) -> None:
     """Finds the step's tensors that hold its output or its cell state."""
     for tensor, found in link.step.computed.items():
-        if found.mask != link.mask or tensor.rank != 2 or tensor.dtype != link.step.dtype:
-            continue
         valid, masked = found.oriented(link.inverted)
-        is_zero, held = not masked.terms, _held_tensor(masked)
-        if valid.equals(link.new_h) and (tensor.shape or ())[1] == valid.width:
-            emits: set[Emit] = set()
-            if not link.mask:
-                emits = set(_EMITS)
-            elif before:
-                emits = {"zero"} if is_zero else before.outputs.get(held, set()) - {"zero"} if held else set()
-            elif is_zero:
-                emits = {"zero", "previous"} if link.h else set(_EMITS)
-            elif held and held is link.h:
-                emits = {"state"}
-            if emits:
+        if found.mask != link.mask or (tensor.shape or ())[1:] != (valid.width,) or tensor.dtype != link.step.dtype:
+            continue
+        if valid.equals(link.new_h):
+            if emits := _emits(link, before, masked):
                 link.outputs[tensor] = emits
-        elif link.new_c and valid.equals(link.new_c) and (tensor.shape or ())[1] == valid.width:
-            if not link.mask or (held is link.c if link.c else is_zero):
+        elif link.new_c and valid.equals(link.new_c):
+            is_held = _held_tensor(masked) is link.c if link.c else not masked.terms
+            if is_held or not link.mask:
                 link.cell_states.append(tensor)
+
+
+def _emits(link: _Link, before: _Link | None, masked: Value) -> set[Emit]:
+    """The kinds of output that a tensor is right for, given what it is at a masked step."""
+    if not link.mask:
+        return set(_EMITS)
+    if not masked.terms:
+        return {"zero"} if before else {"zero", "previous"} if link.h else set(_EMITS)
+    if (held := _held_tensor(masked)) is None:
+        return set()
+    if before:
+        return before.outputs.get(held, set()) - {"zero"}
+    return {"state"} if held is link.h else set()
 
 
 def _inner_tensors(link: _Link) -> set[Tensor]:
@@ -291,8 +301,8 @@ def _recurrence(source: Read, cell: Cell, links: list[_Link]) -> Recurrence:
         steps=len(links),
         batch=batch,
         mask=mask,
-        initial_hidden=first.h and State(first.h),
-        initial_cell=first.c and State(first.c),
+        initial_hidden=State(first.h) if first.h else None,
+        initial_cell=State(first.c) if first.c else None,
         outputs=tuple(outputs),
         interior=frozenset(tensor for link in links for tensor in _inner_tensors(link)),
     )

@@ -34,7 +34,7 @@ def recognise(new_h: Value, x: Atom) -> CellMatch:
     states = [leaf for leaf in leaves if leaf is not x]
     if x in leaves and all(state.width == new_h.width for state in states):
         for cell, h, c in _guesses(new_h, x, states):
-            rebuilt, new_c = advance(cell, x.value, h.value, c and c.value)
+            rebuilt, new_c = advance(cell, x.value, h.value, c.value if c else None)
             if rebuilt.equals(new_h):
                 return CellMatch(cell, h, c, new_h, new_c)
     raise _diagnose(new_h, states)

@@ -1,10 +1,10 @@
 """The GRU operator, with gates in the order z, r, h:
 
-    z  = f(x Wz + h Rz + bz)
-    r  = f(x Wr + h Rr + br)
-    n  = g(x Wh + (r * h) Rh + bh)          reset before the product
-    n  = g(x Wh + r * (h Rh + Rbh) + bh)    reset after it: Keras' reset_after, ONNX's linear_before_reset
-    h' = z * h + (1 - z) * n
+z  = f(x Wz + h Rz + bz)
+r  = f(x Wr + h Rr + br)
+n  = g(x Wh + (r * h) Rh + bh)          reset before the product
+n  = g(x Wh + r * (h Rh + Rbh) + bh)    reset after it: Keras' reset_after, ONNX's linear_before_reset
+h' = z * h + (1 - z) * n
 """
 
 from __future__ import annotations

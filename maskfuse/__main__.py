@@ -1,0 +1,5 @@
+import sys
+
+from maskfuse.cli import main
+
+sys.exit(main())

@@ -1,0 +1,74 @@
+"""The functions that users call. docs/api.md describes their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from maskfuse.engine import contained, fuse_model, inspect_model
+from maskfuse.files.load import Source, load
+from maskfuse.options import Inputs, Options, Progress, Shapes
+from maskfuse.pairs import bench_models, check_models
+from maskfuse.report import Benchmark, Comparison, Inspection, Result
+
+
+def fuse(
+    model: Source,
+    check: bool = True,
+    *,
+    target: str = "generic",
+    provider: str = "cpu",
+    inputs: Inputs | None = None,
+    shapes: Shapes | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Rewrites the recurrent layers of a model, or of the file at a path, as native operators.
+
+    The argument is not changed. Raises ParityError if the result disagrees with it, and MaskfuseError on bad input.
+    """
+    options = Options(check, target, provider, inputs, shapes, atol, rtol, progress)
+    return fuse_model(load(model).model, options)
+
+
+def inspect(model: Source, *, target: str = "generic") -> Inspection:
+    """Lists each recurrent layer, and whether it would fuse. Nothing is run or written."""
+    options = Options(target=target)
+    return inspect_model(load(model).model, options)
+
+
+def check(
+    a: Source,
+    b: Source,
+    *,
+    provider: str = "cpu",
+    inputs: Inputs | None = None,
+    shapes: Shapes | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compares model `b` with the reference `a` on padded inputs. A disagreement is returned, not raised."""
+    options = Options(provider=provider, inputs=inputs, shapes=shapes, atol=atol, rtol=rtol, progress=progress)
+    with contained():
+        return check_models(load(a).model, load(b).model, options)
+
+
+def bench(
+    a: Source,
+    b: Source,
+    *,
+    batches: Sequence[int] = (1, 32, 256),
+    steps: int = 64,
+    padding: str = "end",
+    threads: int = 1,
+    seconds: float = 1.0,
+    provider: str = "cpu",
+    inputs: Inputs | None = None,
+    shapes: Shapes | None = None,
+    progress: Progress | None = None,
+) -> Benchmark:
+    """Times two models in turns on the same padded inputs, for at least `seconds` at each batch size."""
+    options = Options(provider=provider, inputs=inputs, shapes=shapes, progress=progress)
+    with contained():
+        return bench_models(load(a).model, load(b).model, options, batches, steps, padding, threads, seconds)

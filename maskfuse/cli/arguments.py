@@ -1,0 +1,112 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from maskfuse._version import __version__
+from maskfuse.errors import MaskfuseError
+from maskfuse.options import PROVIDERS, TARGETS
+from maskfuse.pairs import PADDINGS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise MaskfuseError(f"{message} (see `{self.prog} --help`)")
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected whole numbers between commas, not {text!r}") from None
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition(":")  # a name may hold colons itself, as in input:0
+    if not name:
+        raise argparse.ArgumentTypeError(f"expected NAME:D,D,..., not {text!r}")
+    return name, _sizes(sizes)
+
+
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", choices=TARGETS, default="generic", help="what to write for (default: generic)")
+
+
+def _add_running(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--inputs", type=Path, metavar="FILE.npz", help="use these inputs in place of generated ones")
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="NAME:D,D,...",
+        help="fix a generated input's shape",
+    )
+    parser.add_argument("--provider", choices=PROVIDERS, default="cpu", help="where ONNX Runtime runs (default: cpu)")
+
+
+def _add_tolerances(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--atol", type=float, metavar="X", help="absolute tolerance (default: 1e-5 for float32)")
+    parser.add_argument("--rtol", type=float, metavar="X", help="relative tolerance (default: 1e-4 for float32)")
+
+
+def parser() -> argparse.ArgumentParser:
+    # Abbreviations would turn every prefix of a flag into a promise.
+    root = _Parser(
+        prog="maskfuse",
+        description="Rewrite masked LSTM, GRU and RNN loops in ONNX models as native ops, exact for every mask.",
+        epilog="exit codes: 0 done, 1 parity failed, 2 bad input or usage, 3 a loop was kept under --strict",
+        allow_abbrev=False,
+    )
+    root.add_argument("--version", action="version", version=f"maskfuse {__version__}")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *models: tuple[str, str]) -> argparse.ArgumentParser:
+        made = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
+        for model, meaning in models:
+            made.add_argument(model, type=Path, metavar=model.upper(), help=meaning)
+        made.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
+        return made
+
+    convert = command(
+        "convert",
+        "fuse a model, confirm it and write it",
+        ("model", "an .onnx, .keras or .h5 file, or a SavedModel folder"),
+    )
+    convert.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: a.fused.onnx for a.onnx")
+    _add_target(convert)
+    convert.add_argument("--strict", action="store_true", help="exit 3 and write nothing if any loop is kept")
+    convert.add_argument("--no-check", dest="check", action="store_false", help="do not confirm the result")
+    _add_running(convert)
+    _add_tolerances(convert)
+    convert.add_argument("--opset", type=int, metavar="N", help="the opset to export a Keras model or SavedModel at")
+    convert.add_argument(
+        "--expose-states", action="store_true", help="make a stateful Keras model's states inputs and outputs"
+    )
+
+    _add_target(
+        command("inspect", "list a model's recurrent layers and whether they would fuse", ("model", "an .onnx file"))
+    )
+
+    check = command("check", "compare two models on padded inputs", ("a", "the reference"), ("b", "the model to test"))
+    _add_running(check)
+    _add_tolerances(check)
+    check.add_argument("--save-inputs", type=Path, metavar="FILE.npz", help="on failure, save the inputs for --inputs")
+
+    bench = command(
+        "bench", "time two models on the same padded inputs", ("a", "the baseline"), ("b", "the model to time")
+    )
+    bench.add_argument("--batch", type=_sizes, nargs="+", default=[[1, 32, 256]], metavar="N", help="default: 1 32 256")
+    bench.add_argument(
+        "--steps", type=int, default=64, metavar="N", help="padded length, if it is dynamic (default: 64)"
+    )
+    bench.add_argument("--padding", choices=PADDINGS, default="end", help="where the padding is (default: end)")
+    bench.add_argument("--threads", type=int, default=1, metavar="N", help="default: 1")
+    bench.add_argument("--seconds", type=float, default=1.0, metavar="X", help="least time for each batch (default: 1)")
+    _add_running(bench)
+    return root

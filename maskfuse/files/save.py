@@ -1,0 +1,121 @@
+"""Writes files whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import hashlib
+import math
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from onnx import ModelProto
+
+from maskfuse.errors import MaskfuseError
+from maskfuse.files.load import PROTOBUF_LIMIT
+from maskfuse.graph.bulk import has_plain_bytes, plain_bytes, stub, without_initializers
+from maskfuse.graph.protos import numpy_type
+
+# Shape inference needs small constants in the model itself.
+_MIN_EXTERNAL_ELEMENTS = 256
+# Runtimes map data straight from the file if it starts on a page.
+_PAGE = 4096
+
+
+def require_writable(path: Path, protected: Iterable[Path]) -> None:
+    """Finds what would stop the write before the work is done. `protected` are the inputs."""
+    try:
+        if path.exists():
+            if not path.is_file():
+                raise MaskfuseError(f"the output {path} is a folder or a device; name a file")
+            if any(other.exists() and path.samefile(other) for other in protected):
+                raise MaskfuseError(f"the output {path} is an input, which is never overwritten; name another file")
+        with _draft(path.resolve()):
+            pass
+    except (OSError, ValueError, RuntimeError) as error:
+        raise _cannot_write(path, error) from error
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    try:
+        target = path.resolve()
+        with _draft(target) as (file, draft):
+            file.write(data)
+            _finish(file)
+            draft.replace(target)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
+def save_model(model: ModelProto, path: Path, external: bool) -> None:
+    """With `external`, or over 2 GB, the weights go into a second file beside the model."""
+    size = sum(math.prod(t.dims) * numpy_type(t.data_type).itemsize for t in model.graph.initializer if t.data_type)
+    if not external and size < 0.95 * PROTOBUF_LIMIT:
+        write_bytes(path, model.SerializeToString())
+        return
+    try:
+        _save_with_data(model, path)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
+def _save_with_data(model: ModelProto, path: Path) -> None:
+    """The model is renamed into place last, and its data never replaces a file that another model may need."""
+    skeleton, digest = without_initializers(model), hashlib.sha256()
+    with _draft(path) as (file, draft):
+        for tensor in model.graph.initializer:
+            if math.prod(tensor.dims) < _MIN_EXTERNAL_ELEMENTS or not has_plain_bytes(tensor):
+                skeleton.graph.initializer.append(tensor)
+                continue
+            file.write(bytes(-file.tell() % _PAGE))
+            data = plain_bytes(tensor)
+            skeleton.graph.initializer.append(stub(tensor, location="", offset=file.tell(), length=len(data)))
+            file.write(data)
+            digest.update(data)
+        _finish(file)
+        names = [f"{path.name}.data", f"{path.name}.{digest.hexdigest()[:12]}.data"] if draft.stat().st_size else [""]
+        candidates = (path.with_name(name) if name else draft for name in names)
+        data_path = next(
+            (p for p in candidates if not os.path.lexists(p) or filecmp.cmp(p, draft, shallow=False)), None
+        )
+        if data_path is None:
+            raise MaskfuseError(f"cannot write {path}: other files have the names {names} for its data")
+        for tensor in skeleton.graph.initializer:
+            if tensor.external_data:
+                tensor.external_data[0].value = data_path.name
+        is_new = not data_path.exists()
+        try:
+            if is_new:
+                draft.replace(data_path)
+            write_bytes(path, skeleton.SerializeToString())
+        except BaseException:
+            if is_new:
+                data_path.unlink(missing_ok=True)
+            raise
+
+
+@contextlib.contextmanager
+def _draft(target: Path) -> Iterator[tuple[BinaryIO, Path]]:
+    """A new file beside the target, which is removed again unless it was renamed."""
+    draft = target.with_name(f".maskfuse-{secrets.token_hex(6)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file, draft
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _finish(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    file.close()
+
+
+def _cannot_write(path: Path, error: Exception) -> MaskfuseError:
+    if isinstance(error, FileNotFoundError):
+        return MaskfuseError(f"cannot write {path}: the folder {path.parent} does not exist")
+    return MaskfuseError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}")
