@@ -12,6 +12,7 @@ from maskfuse.errors import MaskfuseError
 
 TARGETS = ("generic", "cpu", "cuda", "portable")
 PROVIDERS = ("cpu", "cuda")
+PADDINGS = ("end", "front", "holes", "full")
 
 Inputs = Mapping[str, Any] | str | os.PathLike[str]
 Shapes = Mapping[str, Sequence[int]]

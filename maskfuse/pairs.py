@@ -12,7 +12,7 @@ from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import analyse
 from maskfuse.graph.bulk import detach
 from maskfuse.graph.protos import Array, required_inputs
-from maskfuse.options import Options, require_one_of
+from maskfuse.options import PADDINGS, Options, require_one_of
 from maskfuse.parity import padding
 from maskfuse.parity.compare import compare, feeds_for, not_run
 from maskfuse.parity.gaps import Tolerance
@@ -23,7 +23,6 @@ from maskfuse.parity.rounding import Subject
 from maskfuse.parity.runtime import Rejected, Runtime, Session
 from maskfuse.report import Benchmark, Comparison, Timing
 
-PADDINGS = ("end", "front", "holes", "full")
 _MIN_ROUNDS, _ROUND_SECONDS = 5, 0.005
 
 

@@ -6,11 +6,12 @@ import dataclasses
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
-
-import onnx
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from maskfuse._version import __version__
+
+if TYPE_CHECKING:
+    import onnx
 
 FORMAT_VERSION = 1
 

@@ -8,8 +8,7 @@ from typing import NoReturn
 
 from maskfuse._version import __version__
 from maskfuse.errors import MaskfuseError
-from maskfuse.options import PROVIDERS, TARGETS
-from maskfuse.pairs import PADDINGS
+from maskfuse.options import PADDINGS, PROVIDERS, TARGETS
 
 
 class _Parser(argparse.ArgumentParser):

@@ -44,7 +44,17 @@ _FOLDED: dict[str, Callable[[Array, Array], Any]] = {
     "GreaterOrEqual": np.greater_equal,
     "MatMul": np.matmul,
 }
-_OTHERS = {"Concat", "Cast", "CastLike", "Div", "Where", "ConstantOfShape", "DequantizeLinear", "QuantizeLinear"}
+_OTHERS = {
+    "Gemm",
+    "Concat",
+    "Cast",
+    "CastLike",
+    "Div",
+    "Where",
+    "ConstantOfShape",
+    "DequantizeLinear",
+    "QuantizeLinear",
+}
 FOLDABLE = MOVES | {*REDUCTIONS, *_UNARY, *_FOLDED, *_OTHERS}
 
 
@@ -90,6 +100,9 @@ def _arithmetic(node: Node, values: list[Array], shape: list[int]) -> Any:
     if op == "Div":
         whole = first.dtype.kind in "iu"  # ONNX truncates where numpy would floor
         return np.sign(first) * np.sign(values[1]) * (abs(first) // abs(values[1])) if whole else first / values[1]
+    if op == "Gemm":
+        a, b = (m.T if node.attributes.get(f"trans{side}") else m for side, m in zip("AB", values, strict=False))
+        return node.attributes.get("alpha", 1.0) * a @ b + node.attributes.get("beta", 1.0) * sum(values[2:])
     if op == "ConstantOfShape":
         return np.full(shape, fill_of(node))
     if op in ("DequantizeLinear", "QuantizeLinear"):

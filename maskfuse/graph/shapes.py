@@ -213,6 +213,19 @@ def _slice(node: Node) -> Type:
     return data.dtype, sizes
 
 
+def _concat(node: Node) -> Type:
+    """The other axes must agree, and remembering all their symbols lets later comparisons see that."""
+    shapes = [tensor.shape for tensor in node.reads if tensor.shape is not None]
+    dtype = max(tensor.dtype for tensor in node.reads)
+    if not shapes:
+        return dtype, None
+    axis = range(len(shapes[0]))[node.attributes["axis"]]
+    sizes: list[Dim | None] = list(broadcast_shapes((*shape[:axis], 1, *shape[axis + 1 :]) for shape in shapes))
+    total = sum(shape[axis] for shape in shapes)
+    sizes[axis] = total if len(shapes) == len(node.reads) and is_size(total) else None
+    return dtype, sizes
+
+
 def _range(node: Node) -> Type:
     start, limit, step = (node.input(index).integer for index in range(3))
     if isinstance(start, int) and isinstance(limit, int) and isinstance(step, int):
@@ -236,5 +249,6 @@ _RULES: dict[str, Callable[[Node], Type]] = {
     "Tile": _tile,
     "Reshape": _reshape,
     "Slice": _slice,
+    "Concat": _concat,
     "Range": _range,
 }

@@ -222,13 +222,13 @@ def from_products(width: int, terms: list[tuple[Product, Array]]) -> Value:
         if len(product) == 1 and product[0].kind == LINEAR:
             flat.extend((product[0].value * weight).terms.items())
         else:
-            flat.append((tuple(sorted(product, key=lambda atom: atom.serial)), weight))
+            flat.append((_ordered(product), weight))
     return _sum(width, flat)
 
 
 def _sum(width: int, terms: list[tuple[Product, Array]]) -> Value:
     total: dict[Product, Array] = {}
-    for product, weight in terms:
+    for product, weight in itertools.starmap(_absorbed, terms):
         if (other := total.get(product)) is not None:
             weight = weight + other if weight.ndim == other.ndim else _as_matrix(weight) + _as_matrix(other)
         total[product] = weight
@@ -236,6 +236,20 @@ def _sum(width: int, terms: list[tuple[Product, Array]]) -> Value:
         raise Refusal("equation", "the cell computes more than an LSTM, a GRU or a simple RNN does")
     # Looking at one element first spares a pass over a matrix.
     return Value(width, {p: w for p, w in total.items() if w.size and (w.flat[0] or w.any())})
+
+
+def _absorbed(product: Product, weight: Array) -> tuple[Product, Array]:
+    """An affine factor takes the product's coefficient, so that `2 * r * (h @ R)` equals `r * (h @ 2R)`."""
+    linear = next((atom for atom in product if atom.kind == LINEAR), None)
+    if linear is None or weight.ndim == 2 or (weight == 1).all() or not weight.any():
+        return product, weight
+    scaled = linear.table.atom(LINEAR, linear.width, linear.value * weight)
+    at = product.index(linear)
+    return _ordered((*product[:at], scaled, *product[at + 1 :])), np.ones(linear.width)
+
+
+def _ordered(product: Product) -> Product:
+    return tuple(sorted(product, key=lambda atom: atom.serial))
 
 
 def _as_matrix(weight: Array) -> Array:

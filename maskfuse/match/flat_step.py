@@ -118,4 +118,6 @@ class FlatStep(Step):
             state, result = projections[tensor], consumer.outputs[0]
             continues = result in projections and consumer.op not in PRODUCTS and result not in self._downstream
             return is_summed or continues or state in self.states or state.fill == 0
-        return is_summed and node.op == "Mul" and any(read.origin in self.landmarks.flags for read in node.reads)
+        # A state times the mask is the held half of a blend, and a state times a constant is a peephole.
+        scaled = node.op == "Mul" and any(read.compute or read.origin in self.landmarks.flags for read in node.reads)
+        return is_summed and scaled

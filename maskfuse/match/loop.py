@@ -222,7 +222,7 @@ def _require_held(body: _Body, slot: Slot, new: Value, mask: Read | None, invert
     update = body.value(slot.after)
     valid, masked = update.oriented(inverted)
     if not valid.equals(new):
-        raise Refusal("equation", "the cell state that is carried on is not the one that LSTM computes")
+        raise Refusal("equation", "the cell state has a term that LSTM does not compute")
     if update.mask != mask or (mask and not masked.equals(body.value(slot.before).true)):
         raise Refusal("masking", "a masked step changes a state, where Keras would hold it")
 

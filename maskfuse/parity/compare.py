@@ -10,10 +10,11 @@ from typing import Any
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.protos import NATIVE_OPS, Array, all_nodes, numpy_type, required_inputs
+from maskfuse.parity.child import Crashed
 from maskfuse.parity.gaps import Gap, Tolerance, as_array, measure
 from maskfuse.parity.inputs import Case
 from maskfuse.parity.rounding import Subject, follows_a_tie, noise_of
-from maskfuse.parity.runtime import Crashed, Rejected, Runtime, Session
+from maskfuse.parity.runtime import Rejected, Runtime, Session
 from maskfuse.report import Comparison, Difference, Failure, Parity
 
 _RANDOM_OPS = {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Multinomial", "Bernoulli"}

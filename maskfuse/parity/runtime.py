@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
-import pickle
 import re
-import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,12 +17,12 @@ from onnx import ModelProto
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.bulk import Bulk, spill
 from maskfuse.graph.protos import Array
+from maskfuse.parity.child import Child
 from maskfuse.text import summary
 
 # For loading a model or running it once. It grows by a second for each megabyte of model or input.
 TIME_LIMIT_SECONDS = 60.0
 
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
 _NO_CUDA = (
     "ONNX Runtime's CUDA provider is not available; it needs an NVIDIA GPU and "
     "`pip uninstall -y onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'`"
@@ -35,10 +31,6 @@ _NO_CUDA = (
 
 class Rejected(Exception):
     """ONNX Runtime raised an error, and can be used again."""
-
-
-class Crashed(MaskfuseError):
-    """ONNX Runtime died or hung."""
 
 
 @dataclass(frozen=True)
@@ -73,16 +65,10 @@ class Runtime:
             try:
                 scratch = tempfile.TemporaryDirectory(prefix="maskfuse-", ignore_cleanup_errors=True)
                 self._folder = Path(stack.enter_context(scratch))
-                self._child = subprocess.Popen(
-                    [sys.executable, "-c", _BOOT, str(Path(__file__).with_name("worker.py")), *map(str, sys.path)],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
-                )
             except OSError as error:
-                raise MaskfuseError(f"cannot start ONNX Runtime: {error}") from error
-            stack.callback(self._stop)
+                raise MaskfuseError(f"cannot make a scratch folder: {error}") from error
+            self._child = Child.take()
+            stack.callback(self._child.stop)
             try:
                 has_cuda = self.call("has_cuda")
             except Rejected as error:
@@ -94,14 +80,6 @@ class Runtime:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
-
-    def _stop(self) -> None:
-        self._child.kill()
-        self._child.wait()
-        for pipe in (self._child.stdin, self._child.stdout):
-            assert pipe is not None
-            with contextlib.suppress(OSError):
-                pipe.close()
 
     @contextlib.contextmanager
     def load(self, skeleton: ModelProto, bulk: Bulk | None = None, profile: bool = False) -> Iterator[Session]:
@@ -118,30 +96,11 @@ class Runtime:
         try:
             yield Session(self, str(path), size)
         finally:
-            if self._child.poll() is None and sys.exc_info()[0] in (None, Rejected):
+            if self._child.is_running and sys.exc_info()[0] in (None, Rejected):
                 self.call("unload", str(path))
 
     def call(self, method: str, *arguments: object, size: int = 0) -> Any:
-        assert self._child.stdin and self._child.stdout
-        limit, expired = TIME_LIMIT_SECONDS + size / 1e6, threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            self._child.kill()
-
-        timer = threading.Timer(limit, expire)
-        timer.daemon = True
-        timer.start()
-        try:
-            pickle.dump((method, arguments), self._child.stdin, pickle.HIGHEST_PROTOCOL)
-            self._child.stdin.flush()
-            succeeded, reply = pickle.load(self._child.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError) as error:
-            status = self._child.wait()
-            what = f"gave no answer in {limit:.0f} s" if expired.is_set() else f"crashed (status {status})"
-            raise Crashed(f"ONNX Runtime {what}") from error
-        finally:
-            timer.cancel()
+        succeeded, reply = self._child.ask((method, arguments), TIME_LIMIT_SECONDS + size / 1e6)
         if not succeeded:
             raise Rejected(_essence(reply, self._folder))
         return reply

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import pickle
@@ -75,6 +76,8 @@ def serve() -> None:
         finally:
             os._exit(0)  # the parent is gone, and an endless model must not outlive it
 
+    with contextlib.suppress(Exception):  # a failure is reported below, once there is a request to answer
+        import onnxruntime  # noqa: F401
     threading.Thread(target=listen, daemon=True).start()
     worker = None
     while True:

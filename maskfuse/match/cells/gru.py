@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from maskfuse.graph.protos import Array
 from maskfuse.match.algebra import Atom, Value
-from maskfuse.match.cells.parts import activate, apply, guess_activation, guess_factors, guess_gate
+from maskfuse.match.cells.parts import activate, apply, guess_activation, guess_complemented, guess_factors, guess_gate
 from maskfuse.recurrence import Cell, Gate
 
 
@@ -35,9 +35,7 @@ def guesses(new_h: Value, x: Atom, h: Atom) -> Iterator[Cell]:
     if z.is_constant:
         return
     gate, update = guess_activation(z)
-    # A linear candidate is a sum, not an atom. It is what is left of `(1 - z) * n` without the terms in z.
-    sums = (part for atom in z.atoms() for part in renewed.divided_by(atom))
-    for n in itertools.chain((signal for _, signal in guess_factors(renewed)), sums):
+    for n in itertools.chain((signal for _, signal in guess_factors(renewed)), guess_complemented(renewed, z)):
         squash, argument = guess_activation(n)
         for r, recurrent, reset_bias in _resets(argument, h):
             gate_r, reset = guess_activation(r)

@@ -11,10 +11,19 @@ Coupled gates need no attribute: `1 - f'` is a gate of its own, with the weights
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from maskfuse.match.algebra import Atom, Value, uniform
-from maskfuse.match.cells.parts import activate, apply, guess_activation, guess_factors, guess_gate, leading_scale
+from maskfuse.match.cells.parts import (
+    activate,
+    apply,
+    guess_activation,
+    guess_complemented,
+    guess_factors,
+    guess_gate,
+    leading_scale,
+)
 from maskfuse.recurrence import Activation, Cell
 
 
@@ -32,7 +41,8 @@ def guesses(new_h: Value, x: Atom, h: Atom, c: Atom) -> Iterator[Cell]:
         forget, admitted = new_c.divided_by(c)
         if not forget.terms:
             continue
-        for into, candidate in guess_factors(admitted):
+        coupled = ((1 - forget, candidate) for candidate in guess_complemented(admitted, forget))
+        for into, candidate in itertools.chain(guess_factors(admitted), coupled):
             (gate, i), (gate_o, o), (gate_f, f), (squash_in, g) = map(guess_activation, (into, out, forget, candidate))
             if gate == gate_o == gate_f:
                 peeped = (guess_gate(i, x, h, c.value), guess_gate(o, x, h, new_c), guess_gate(f, x, h, c.value))

@@ -60,6 +60,12 @@ def leading_scale(value: Value) -> float:
     return abs(uniform(value.terms[max(value.terms, key=len)]) or 1.0) if value.terms else 1.0
 
 
+def guess_complemented(value: Value, gate: Value) -> Iterator[Value]:
+    """Sums n for which the value may be `(1 - gate) * n`. A linear activation leaves no atom to factor out."""
+    for atom in gate.atoms():
+        yield from value.divided_by(atom)
+
+
 def guess_factors(value: Value) -> Iterator[tuple[Value, Value]]:
     """Pairs `(gate, signal)` whose product is the value."""
     scale = leading_scale(value)
