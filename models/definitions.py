@@ -276,7 +276,8 @@ DEFINITIONS = {
     "unrolled_backwards": unrolled(one("GRU", unroll=True, go_backwards=True, return_sequences=False)),
     "unrolled_bidirectional": unrolled(both_ways("SimpleRNN", unroll=True)),
     "unrolled_stack": unrolled(stack(one("LSTM", unroll=True), one("SimpleRNN", unroll=True))),
-    "cudnn_lstm": cudnn(one("LSTM")),
+    # cuDNN writes zeros at padded steps whatever this option says, so only with it do the CPU's outputs apply.
+    "cudnn_lstm": cudnn(one("LSTM", zero_output_for_mask=True)),
     "cudnn_gru": cudnn(one("GRU", return_sequences=False)),
     "cudnn_bidirectional": cudnn(both_ways("LSTM")),
     "keep_swish": on_features(one("LSTM", activation="swish")),
