@@ -1,0 +1,88 @@
+"""trace -> export -> fuse -> compare with Keras."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from maskfuse.engine import fuse_model
+from maskfuse.errors import ParityError
+from maskfuse.keras.agreement import compare_with_keras
+from maskfuse.keras.export import export, require_no_cudnn, require_usable_opset
+from maskfuse.keras.frameworks import silence
+from maskfuse.keras.load import require_saved, trace_saved
+from maskfuse.keras.trace import Arrays, Traced, trace_model
+from maskfuse.options import Inputs, Options, Progress, Shapes
+from maskfuse.report import Parity, Result
+from maskfuse.text import one_line
+
+Surroundings = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+def from_keras(
+    model: Any,
+    input_signature: Any = None,
+    opset: int | None = None,
+    *,
+    expose_states: bool = False,
+    check: bool = True,
+    target: str = "generic",
+    provider: str = "cpu",
+    inputs: Inputs | None = None,
+    shapes: Shapes | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Export a Keras model, fuse its recurrent layers, and compare the result with Keras on padded inputs.
+
+    `input_signature` holds a `tf.TensorSpec` for each input, and defaults to the inputs that the model declares.
+    `opset` defaults to tf2onnx's, and is never raised. With `expose_states`, each state of a stateful layer becomes
+    an input and an output. The other options are those of `fuse`. The model and its states are not changed.
+
+    Raises `ParityError` if a check fails, saying whether the export or the rewrite is at fault, and
+    `MaskfuseError` if the model cannot be exported.
+    """
+    options = Options(check, target, provider, inputs, shapes, atol, rtol, progress)
+
+    def trace() -> Traced:
+        traced = trace_model(model, input_signature, expose_states)
+        for warning in traced.warnings:
+            warnings.warn(one_line(warning), stacklevel=4)
+        return traced
+
+    return _convert(trace, opset, options, contextlib.nullcontext)
+
+
+def convert_saved(path: Path, opset: int | None, expose_states: bool, options: Options) -> Result:
+    """The command line's `from_keras`, for a .keras file, an .h5 file or a SavedModel folder. It prints nothing."""
+    require_saved(path, expose_states)
+    return _convert(lambda: trace_saved(path, expose_states), opset, options, silence)
+
+
+def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: Surroundings) -> Result:
+    options.announce("exporting with tf2onnx")
+    with around_tf():
+        require_usable_opset(opset)
+        traced = trace()
+        exported = export(traced, opset)
+    result = fuse_model(exported, dataclasses.replace(options, may_raise_opset=False))
+    require_no_cudnn(result)
+
+    def run_keras(feeds: Arrays, eagerly: bool) -> list[Any]:
+        with around_tf():
+            return traced.run(feeds, eagerly)
+
+    parity = Parity("not_run", detail="the check was turned off")
+    if options.check:
+        options.announce("comparing with Keras")
+        parity = compare_with_keras(run_keras, exported, result.model, options)
+    notes = (*result.report.warnings, *map(one_line, traced.warnings))
+    report = dataclasses.replace(result.report, keras=parity, warnings=notes)
+    if parity.status == "failed":
+        raise ParityError(str(parity.detail), report)
+    return Result(result.model, report)

@@ -1,0 +1,71 @@
+"""A traced function through tf2onnx."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import onnx
+
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.protos import CUDNN_OPS, all_nodes
+from maskfuse.keras.frameworks import failing_as, tensorflow, tf2onnx
+from maskfuse.keras.trace import Traced
+from maskfuse.report import Result
+
+_LOWEST_OPSET = 9
+
+
+def require_usable_opset(opset: int | None) -> None:
+    highest = min(max(tf2onnx("constants").OPSET_TO_IR_VERSION), onnx.defs.onnx_opset_version())
+    if opset is not None and not (isinstance(opset, int) and _LOWEST_OPSET <= opset <= highest):
+        raise MaskfuseError(f"opset must be a whole number from {_LOWEST_OPSET} to {highest}, not {opset!r}")
+
+
+def export(traced: Traced, opset: int | None) -> onnx.ModelProto:
+    """The steps of tf2onnx.convert, whose `from_keras` fails on some Keras 3 models and `from_function` on tables."""
+    tf = tensorflow()
+    inputs = [tensor.name for tensor in traced.function.inputs[: len(traced.inputs)]]  # captured values follow
+    outputs = [tensor.name for tensor in traced.function.outputs]
+    with failing_as(f"tf2onnx cannot export {traced.name}"), tf.device("/cpu:0"):
+        frozen, tables = tf2onnx("tf_loader").from_trackable(traced.owner, traced.function, inputs, outputs, False)
+        with tf.Graph().as_default() as tf_graph:
+            tf.import_graph_def(frozen, name="")
+            graph = tf2onnx("tfonnx").process_tf_graph(
+                tf_graph,
+                continue_on_error=True,  # leaves cuDNN nodes in place for the engine
+                opset=opset,
+                input_names=inputs,
+                output_names=outputs,
+                tensors_to_rename=dict(zip(inputs + outputs, traced.inputs + traced.outputs, strict=True)),
+                initialized_tables=tables,
+            )
+            model = finished(graph, f"converted from {traced.name}")
+    # tf2onnx copies an op that it cannot convert into the model, where no runtime can load it.
+    foreign = {node.op_type for node in all_nodes(model.graph) if not (node.domain or onnx.defs.has(node.op_type))}
+    if unconverted := sorted(foreign - set(CUDNN_OPS)):
+        raise MaskfuseError(f"tf2onnx cannot convert these ops at opset {graph.opset}: {', '.join(unconverted)}")
+    return model
+
+
+def finished(graph: Any, description: str) -> onnx.ModelProto:
+    """The model that tf2onnx would make of one of its graphs, optimisers and all. The graph is not changed."""
+    optimise = tf2onnx("optimizer").optimize_graph
+    try:
+        optimised = optimise(copy.deepcopy(graph), catch_errors=False)
+    except Exception:
+        # This way skips an optimiser that fails. It is far slower, as it copies the graph for every pass.
+        optimised = optimise(copy.deepcopy(graph), catch_errors=True)
+    model: onnx.ModelProto = optimised.make_model(description)
+    return model
+
+
+def require_no_cudnn(result: Result) -> None:
+    """A SavedModel was traced before it got here, perhaps on a machine with a GPU."""
+    if any(node.op_type in CUDNN_OPS for node in all_nodes(result.model.graph)):
+        reasons = [layer.reason for layer in result.report.layers if layer.form == "cudnn" and layer.reason]
+        raise MaskfuseError(
+            "the model holds a cuDNN node, which no ONNX runtime has, and it cannot be rewritten"
+            + (f" ({reasons[0]})" if reasons else "")
+            + ": save the model again with use_cudnn=False, or convert its .keras file"
+        )

@@ -1,0 +1,89 @@
+"""Living with TensorFlow: importing it late, keeping it quiet, and shortening its errors."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from maskfuse.errors import MaskfuseError
+from maskfuse.text import summary
+
+_INSTALL = 'run pip install ".[tf]" in a checkout of maskfuse'
+
+
+def _imported(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:  # mismatched versions of numpy or protobuf fail in many ways
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            raise MaskfuseError(f"converting from Keras needs TensorFlow and tf2onnx: {_INSTALL}") from None
+        raise MaskfuseError(f"{name} is installed but cannot be imported: {summary(error)}") from error
+
+
+def tensorflow() -> Any:
+    return _imported("tensorflow")
+
+
+def tf2onnx(module: str) -> Any:
+    tensorflow()
+    _imported("tf2onnx")
+    return _imported(f"tf2onnx.{module}")
+
+
+def keras_for(major_version: int | None) -> Any:
+    """The installed Keras that is closest to the one that wrote a file."""
+    tensorflow()
+    return _imported("tf_keras" if major_version == 2 and find_spec("tf_keras") else "keras")
+
+
+def major_version(keras: Any) -> int:
+    return 3 if hasattr(keras, "ops") else 2
+
+
+@contextlib.contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    """Turn whatever TensorFlow, Keras or tf2onnx raises into one line that starts with `what`."""
+    try:
+        yield
+    except MaskfuseError:
+        raise
+    except Exception as error:
+        raise MaskfuseError(f"{what}: {_gist(error)}") from error
+
+
+def _gist(error: Exception) -> str:
+    """Keras wraps the cause in tracebacks, configs and argument lists."""
+    text = re.sub(r"\x1b\[[01]m", "", str(error))
+    if text.startswith("in user code:"):
+        text = re.split(r"(?m)^    \w+: ", text, maxsplit=1)[-1]
+    text = re.split(r"Exception encountered(?: when calling .*|:)", text)[-1]
+    text = re.split(r"(?:Call a|A)rguments received by|Full object config", text)[0]
+    return summary(text.strip() or type(error).__name__)
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    """Discard all output. TensorFlow's native code writes to the file descriptors, whatever its log level."""
+    with contextlib.ExitStack() as undo:
+        sink = os.open(os.devnull, os.O_WRONLY)
+        undo.callback(os.close, sink)
+        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+            stream.flush()
+            original = os.dup(descriptor)
+            undo.callback(os.close, original)
+            undo.callback(os.dup2, original, descriptor)
+            undo.callback(stream.flush)
+            os.dup2(sink, descriptor)
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,126 @@
+"""A Keras model or a SavedModel as one TensorFlow function of flat, named tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from maskfuse.errors import MaskfuseError
+from maskfuse.keras import layers
+from maskfuse.keras.frameworks import failing_as, tensorflow
+from maskfuse.keras.signature import distinct, output_names, signature_of
+
+Arrays = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`function` is what gets exported. `run(feeds, eagerly)` computes its outputs on the CPU, and changes no state."""
+
+    name: str
+    owner: Any  # keeps the variables and lookup tables alive
+    function: Any
+    inputs: list[str]
+    outputs: list[str]
+    run: Callable[[Arrays, bool], list[Any]]
+    warnings: tuple[str, ...] = ()
+
+
+def trace_model(model: Any, input_signature: Any, expose_states: bool) -> Traced:
+    tf = tensorflow()
+    _require_tensorflow_keras(model)
+    with failing_as("input_signature does not fit the model"):
+        signature = signature_of(model, input_signature)
+    specs = list(signature.specs.values())
+
+    def call(*inputs: Any) -> Any:
+        with layers.without_cudnn(model):
+            return model(*signature.nested(inputs), training=False)
+
+    with failing_as(f"Keras cannot trace the model {model.name}"), tf.device("/cpu:0"):
+        if not model.built:
+            tf.function(call).get_concrete_function(*specs)  # creates the weights and the states
+        stateful = layers.stateful_layers(model)
+        present = [tf.constant(v.numpy()) for layer in stateful for v in layers.state_variables(layer)]
+        names: list[str] = []
+
+        def forward(*inputs: Any) -> list[Any]:
+            starts = inputs[len(specs) :] if expose_states else [tf.constant(value.numpy()) for value in present]
+            with layers.starting_from(stateful, starts) as states:
+                outputs = call(*inputs[: len(specs)])
+            names[:] = output_names(model, outputs)
+            return [*tf.nest.flatten(outputs), *(state.value for state in states if expose_states)]
+
+        state_specs = [tf.TensorSpec(value.shape, value.dtype) for value in present if expose_states]
+        function = tf.function(forward).get_concrete_function(*specs, *state_specs)
+
+    state_names = _state_names(stateful) if expose_states else []
+    inputs = distinct([*signature.specs, *state_names])
+    outputs = distinct([*names, *(f"{name}_out" for name in state_names)], taken=inputs)
+
+    def run(feeds: Arrays, eagerly: bool) -> list[Any]:
+        with tf.device("/cpu:0"):
+            results = (forward if eagerly else function)(*(tf.constant(feeds[name]) for name in inputs))
+        return [value.numpy() for value in results]
+
+    warnings = () if expose_states else tuple(_frozen_state_warning(layer.name) for layer in stateful)
+    return Traced(model.name, model, function, inputs, outputs, run, warnings)
+
+
+def _require_tensorflow_keras(model: Any) -> None:
+    if not (hasattr(model, "_flatten_layers") and callable(model) and not isinstance(model, type)):
+        raise MaskfuseError(f"from_keras takes a Keras model, not {type(model).__name__}")
+    if not isinstance(model, tensorflow().__internal__.tracking.AutoTrackable):
+        raise MaskfuseError("tf2onnx needs Keras on its TensorFlow backend: set KERAS_BACKEND=tensorflow")
+
+
+def _state_names(stateful: list[Any]) -> list[str]:
+    return [f"{layer.name}_state_{i}" for layer in stateful for i in range(len(layers.state_variables(layer)))]
+
+
+def _frozen_state_warning(layer: str) -> str:
+    return (
+        f"layer {layer} is stateful, but an ONNX model keeps nothing between runs: every run starts from the state "
+        "that the layer has now. To carry the state over, export it with expose_states=True (--expose-states)"
+    )
+
+
+def trace_saved_model(name: str, loaded: Any) -> Traced:
+    tf = tensorflow()
+    function = _serving_function(loaded)
+    specs = function.structured_input_signature[1]
+    inputs = sorted(specs)  # the order in which TensorFlow flattens keyword arguments and results
+    keys = sorted(function.structured_outputs)
+    changing = [(variable, variable.numpy()) for variable in function.variables] if _keeps_state(function) else []
+
+    def run(feeds: Arrays, eagerly: bool) -> list[Any]:
+        with tf.device("/cpu:0"):
+            results = function(**{key: tf.constant(feeds[key]) for key in inputs})
+        for variable, value in changing:
+            variable.assign(value)
+        return [results[key].numpy() for key in keys]
+
+    warning = (
+        "the SavedModel is stateful, but an ONNX model keeps nothing between runs: every run starts from the saved "
+        "state. To carry the state over, convert a .keras file with --expose-states"
+    )
+    return Traced(name, loaded, function, inputs, distinct(keys, inputs), run, (warning,) if changing else ())
+
+
+def _serving_function(loaded: Any) -> Any:
+    offered = sorted(key for key in loaded.signatures if not key.startswith("_"))
+    if "serving_default" in offered:
+        return loaded.signatures["serving_default"]
+    if len(offered) == 1:
+        return loaded.signatures[offered[0]]
+    found = f"several ({', '.join(offered)})" if offered else "none"
+    raise MaskfuseError(f"the SavedModel needs a signature named serving_default, or only one, but it has {found}")
+
+
+def _keeps_state(function: Any) -> bool:
+    """Whether a call assigns to a float variable. The integer ones are Keras' random seeds."""
+    graph = function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    as_dtype = tensorflow().as_dtype
+    return any(node.op == "AssignVariableOp" and as_dtype(node.attr["dtype"].type).is_floating for node in nodes)

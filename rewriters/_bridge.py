@@ -1,0 +1,102 @@
+"""Loads an ONNX model into a graph of tf2onnx's, whose own loader fails on models with loops."""
+
+from __future__ import annotations
+
+import copy
+
+import onnx
+from tf2onnx import utils
+from tf2onnx.graph import Graph
+
+Types = dict[str, onnx.TypeProto]
+
+
+def with_contents(graph: Graph, model: onnx.ModelProto) -> Graph:
+    """A copy of the graph that computes `model`."""
+    duplicate = copy.deepcopy(graph)
+    replace_contents(duplicate, model)
+    return duplicate
+
+
+def replace_contents(graph: Graph, model: onnx.ModelProto) -> None:
+    """Make the graph compute `model`, which has the same inputs and outputs."""
+    declared = {name: (graph.get_dtype(name), graph.get_shape(name)) for name in graph.outputs}
+    defaults = [default for node in graph.inputs for default in node.inputs]
+    outputs, graph.outputs = graph.outputs, []
+    graph.reset_nodes([*defaults, *graph.inputs])
+    _add_nodes(graph, onnx.shape_inference.infer_shapes(model).graph)
+    graph.outputs = outputs
+    for name, (dtype, shape) in declared.items():
+        graph.set_dtype(name, dtype)
+        graph.set_shape(name, shape)
+
+
+def _add_nodes(graph: Graph, source: onnx.GraphProto) -> None:
+    types = {value.name: value.type for value in (*source.value_info, *source.output)}
+    # Given the rank, tf2onnx's optimiser would turn a computed shape into one with -1, which fails on empty tensors.
+    for node in source.node:
+        if node.op_type == "Reshape" and node.input[0] in types:
+            types[node.input[0]].tensor_type.ClearField("shape")
+    for tensor in source.initializer:
+        if graph.get_node_by_output_in_current_graph(tensor.name) is None:  # else it is an input's default
+            _add_constant(graph, tensor.name, tensor)
+    for node in source.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            _add_constant(graph, node.output[0], node.attribute[0].t)
+        else:
+            _add_node(graph, node, types)
+
+
+def _add_constant(graph: Graph, name: str, tensor: onnx.TensorProto) -> None:
+    graph.make_node(
+        "Const",
+        [],
+        attr={"value": tensor},
+        outputs=[name],
+        name=_free_name(graph, name),
+        dtypes=[tensor.data_type],
+        shapes=[list(tensor.dims)],
+    )
+
+
+def _add_node(graph: Graph, node: onnx.NodeProto, types: Types) -> None:
+    # tf2onnx indexes nodes by their outputs, so an omitted output needs a name too.
+    outputs = [name or utils.make_name("unused") for name in node.output]
+    bodies = {a.name: _body(graph, a.g) for a in node.attribute if a.type == onnx.AttributeProto.GRAPH}
+    graph.make_node(
+        node.op_type,
+        list(node.input),
+        attr={a.name: a for a in node.attribute if a.name not in bodies},
+        outputs=outputs,
+        name=_free_name(graph, node.name or node.op_type),
+        domain=node.domain,
+        dtypes=[_dtype(types.get(name)) for name in outputs],
+        shapes=[_shape(types.get(name)) for name in outputs],
+        branches=bodies,
+    )
+
+
+def _body(parent: Graph, source: onnx.GraphProto) -> Graph:
+    body = parent.create_new_graph_with_same_config()
+    body.parent_graph, body.graph_name = parent, source.name
+    for value in source.input:
+        body.add_graph_input(value.name, _dtype(value.type), _shape(value.type))
+    _add_nodes(body, source)
+    body.outputs = [value.name for value in source.output]
+    return body
+
+
+def _free_name(graph: Graph, wanted: str) -> str:
+    return wanted if graph.get_node_by_name(wanted) is None else str(utils.make_name(wanted))
+
+
+def _dtype(kind: onnx.TypeProto | None) -> object:
+    if kind is not None and kind.HasField("sequence_type"):
+        return utils.SeqType(_dtype(kind.sequence_type.elem_type))
+    return None if kind is None else kind.tensor_type.elem_type or None
+
+
+def _shape(kind: onnx.TypeProto | None) -> list[int] | None:
+    if kind is None or not kind.tensor_type.HasField("shape"):
+        return None
+    return [dim.dim_value if dim.HasField("dim_value") else -1 for dim in kind.tensor_type.shape.dim]

@@ -1,0 +1,94 @@
+"""Runs the engine on a graph of tf2onnx's, and changes that graph only once the result is confirmed."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+from tf2onnx.graph import Graph
+
+from maskfuse.engine import fuse_model
+from maskfuse.errors import MaskfuseError, ParityError
+from maskfuse.keras.export import finished
+from maskfuse.options import Options
+from maskfuse.pairs import check_models
+from maskfuse.report import Layer, Parity, Report, Result
+from maskfuse.text import one_line, summary
+
+from . import _bridge
+
+logger = logging.getLogger("maskfuse")
+
+
+def fuse_graph(graph: Graph, options: Options) -> Report | None:
+    """A failure is a warning in the log, never an exception: the export is to go on without the rewrite."""
+    report = None
+    try:
+        result = fuse_model(finished(graph, "before the rewrite"), options)
+        report = result.report
+        is_changed = any(layer.status == "fused" for layer in report.layers)
+        if is_changed:
+            _require_confirmation(report, options)
+            _rehearse(graph, result, options)
+    except Exception as error:
+        reason = str(error) if isinstance(error, MaskfuseError) else f"{type(error).__name__}: {summary(error)}"
+        warning = f"maskfuse left the export as it was: {reason}"
+        logger.warning("%s", warning)
+        report = error.report if isinstance(error, ParityError) else report
+        return report and _withdrawn(report, warning)
+    if is_changed:
+        _bridge.replace_contents(graph, result.model)
+    _log(report, options)
+    return report
+
+
+def _unconfirmed(report: Report, options: Options) -> list[Layer]:
+    """The rewritten layers that no check covered, alone or as part of the whole model."""
+    if not options.check or report.parity.status == "passed":
+        return []
+    fused = [layer for layer in report.layers if layer.status == "fused"]
+    return [layer for layer in fused if not (layer.parity and layer.parity.status == "passed")]
+
+
+def _why_unconfirmed(layer: Layer) -> str:
+    return one_line(f"the rewrite of {layer.name} could not be confirmed: {layer.parity and layer.parity.detail}")
+
+
+def _require_confirmation(report: Report, options: Options) -> None:
+    # A cuDNN node runs in no ONNX runtime: it cannot be checked, and keeping it would help nobody.
+    for layer in _unconfirmed(report, options):
+        if layer.form != "cudnn":
+            raise MaskfuseError(f"{_why_unconfirmed(layer)} (Rewriter(check=False) applies it anyway)")
+
+
+def _rehearse(graph: Graph, result: Result, options: Options) -> None:
+    """Do to a copy what is about to happen to the graph, tf2onnx's optimisers included, and check what comes out."""
+    final = finished(_bridge.with_contents(graph, result.model), "after the rewrite")
+    if options.check:
+        parity = check_models(result.model, final, options).parity
+        if parity.status == "failed":
+            raise MaskfuseError(f"the rewrite did not survive tf2onnx's optimisers: {parity.detail}")
+
+
+def _withdrawn(report: Report, warning: str) -> Report:
+    """The report of a rewrite that was not applied."""
+    layers = (dataclasses.replace(x, status="fusable") if x.status == "fused" else x for x in report.layers)
+    return dataclasses.replace(
+        report,
+        layers=tuple(layers),
+        nodes_after=report.nodes_before,
+        parity=report.parity if report.parity.status == "failed" else Parity("not_run", detail=warning),
+        warnings=(*report.warnings, warning),
+    )
+
+
+def _log(report: Report, options: Options) -> None:
+    for layer in report.layers:
+        if layer.status == "fused":
+            logger.info("%s", one_line(f"maskfuse rewrote {layer.name} as a native {layer.cell}"))
+        else:
+            logger.warning("%s", one_line(f"maskfuse kept {layer.name}: {layer.reason}"))
+    notes = [*map(_why_unconfirmed, _unconfirmed(report, options)), *report.warnings]
+    notes += [f"{layer.name}: {warning}" for layer in report.layers for warning in layer.warnings]
+    for note in notes:
+        logger.warning("%s", one_line(f"maskfuse: {note}"))

@@ -1,0 +1,36 @@
+"""These run with or without TensorFlow installed: each hides it from a fresh interpreter."""
+
+import subprocess
+import sys
+
+import pytest
+
+HIDE = "import sys; sys.modules['tensorflow'] = None; "
+INSTALL = 'pip install ".[tf]"'
+
+
+def python(code, *arguments):
+    return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=120)
+
+
+def test_importing_maskfuse_imports_no_tensorflow():
+    done = python("import sys, maskfuse.keras; print(sorted({'tensorflow', 'keras', 'tf2onnx'} & set(sys.modules)))")
+    assert done.stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "exception"),
+    [("import maskfuse; maskfuse.from_keras(None)", "MaskfuseError"), ("import maskfuse.rewriters", "NotFoundError")],
+)
+def test_python_callers_get_the_install_command(code, exception):
+    last_line = python(HIDE + code).stderr.splitlines()[-1]
+    assert exception in last_line
+    assert INSTALL in last_line
+
+
+def test_the_command_line_gives_the_install_command(tmp_path):
+    (tmp_path / "model.keras").touch()
+    done = python(HIDE + "from maskfuse.cli import main; sys.exit(main())", "convert", str(tmp_path / "model.keras"))
+    assert (done.returncode, done.stdout) == (2, "")
+    assert INSTALL in done.stderr
+    assert "Traceback" not in done.stderr
