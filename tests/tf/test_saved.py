@@ -29,7 +29,7 @@ def save_folder(model, path):
     if IS_KERAS_3:
         model.export(str(path))
     else:
-        model.save(path, save_traces=False)
+        model.save(path)
 
 
 @pytest.fixture
