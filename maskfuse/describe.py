@@ -91,7 +91,7 @@ def _mask(mask: Mask) -> str:
 
 def _source(tensor: Tensor) -> str:
     start = _upstream(tensor, _MAKES_MASK)
-    if start.node and start.op == "Equal":
+    if start.node and start.op == "Equal" and len(start.node.reads) == 2:
         data, value = sorted(start.node.reads, key=lambda operand: operand.compute is not None)
         if isinstance(value.uniform, (int, float)):
             return f"{_upstream(data, _CARRIES).name} != {value.uniform:g}"

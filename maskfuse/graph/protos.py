@@ -80,7 +80,7 @@ def all_names(graph: GraphProto) -> set[str]:
 def names_read(node: NodeProto) -> list[str]:
     """A node's inputs, and whatever its subgraphs capture from outside."""
     names = [name for name in node.input if name]
-    for graph in subgraphs(node):
+    for graph in subgraphs(node) if node.attribute else ():
         local = {*given_names(graph), *(name for inner in graph.node for name in inner.output)}
         used = [*(name for inner in graph.node for name in names_read(inner)), *(value.name for value in graph.output)]
         names.extend(name for name in used if name not in local)

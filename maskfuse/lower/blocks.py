@@ -7,9 +7,11 @@ input tensor, and a stage's directions are relative to that.
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from maskfuse.graph.contents import UNKNOWABLE
 from maskfuse.graph.dims import Dim, symbols_in
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.match import reads
@@ -72,9 +74,9 @@ class Block:
     def lookup(self) -> tuple[Tensor, Tensor] | None:
         """The table and the ids, if the input is an embedding. Compacting the ids moves the features only once."""
         node = self.input.tensor.node
-        if not self.mask or not node or node.op != "Gather" or node.attributes.get("axis", 0) != 0:
+        if not self.mask or not node or node.op != "Gather" or node.attributes.get("axis") or len(node.reads) != 2:
             return None
-        table, ids = node.input(0), node.input(1)
+        table, ids = node.reads
         return (table, ids) if table.rank == 2 and ids.rank == 2 and not table.varies else None
 
     @property
@@ -190,8 +192,9 @@ def _taps(scope: Scope, stages: list[Stage]) -> dict[Tensor, Tap]:
                 details = (output.part, output.emit, output.batch_major, flipped, output.step, output.stack_axis)
                 taps[output.tensor] = Tap(stage, members, *details)
     for node in scope.nodes:
-        if len(node.outputs) == 1 and node.outputs[0] not in taps and (tap := _derived(node, taps)):
-            taps[node.outputs[0]] = tap
+        with contextlib.suppress(*UNKNOWABLE):
+            if len(node.outputs) == 1 and node.outputs[0] not in taps and (tap := _derived(node, taps)):
+                taps[node.outputs[0]] = tap
     return taps
 
 

@@ -71,9 +71,8 @@ class Compaction(Packing):
         builder, steps, batch = self.builder, self.block.steps, self.block.batch
         grid = grid if sequence.batch_major else builder.swap(grid, 2)
         start = sequence.start(steps)
-        if must_be_whole:
-            grid = builder.op("Reshape", grid, builder.sizes(0, steps))  # fails on a mask of another length
-        elif not sequence.is_whole(steps):
+        # Left uncut, a mask of another length fails in the Expand below or in the Scatter.
+        if not must_be_whole and not sequence.is_whole(steps):
             grid = builder.slice(grid, builder.sizes(start), builder.sizes(start + steps), [1])
         if sequence.reverse:
             grid = builder.flip(grid, 1)

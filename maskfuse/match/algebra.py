@@ -74,7 +74,7 @@ class Value:
 
     @staticmethod
     def constant(value: float | Array, width: int) -> Value:
-        return _sum(width, [((), np.broadcast_to(np.asarray(value, np.float64), (width,)))])
+        return _sum(width, [((), np.full(width, value, np.float64))])
 
     @property
     def is_constant(self) -> bool:
@@ -82,7 +82,7 @@ class Value:
 
     @property
     def offset(self) -> Array:
-        return self.terms.get((), np.zeros(self.width))
+        return self.terms[()] if () in self.terms else np.zeros(self.width)
 
     @property
     def scalar(self) -> float | None:
@@ -90,6 +90,8 @@ class Value:
 
     def __add__(self, other: Value | float) -> Value:
         other = other if isinstance(other, Value) else Value.constant(other, self.width)
+        if not other.terms or not self.terms:
+            return self if self.terms else other
         return _sum(self.width, [*self.terms.items(), *other.terms.items()])
 
     def __neg__(self) -> Value:
@@ -103,7 +105,7 @@ class Value:
 
     def __mul__(self, other: Value | float | Array) -> Value:
         if not isinstance(other, Value):
-            if np.all(other == 1):
+            if (other == 1).all() if isinstance(other, np.ndarray) else other == 1:
                 return self
             return _sum(self.width, [(product, weight * other) for product, weight in self.terms.items()])
         if other.is_constant or self.is_constant:
@@ -181,8 +183,8 @@ class Value:
         products = self.terms.keys() - {()}
         if self.width != other.width or products != other.terms.keys() - {()}:
             return False
-        same_offset = _close(self.offset, other.offset, floor=bool(products))
-        return same_offset and all(_close(self.terms[product], other.terms[product]) for product in products)
+        same_terms = all(_close(self.terms[product], other.terms[product]) for product in products)
+        return same_terms and _close(self.offset, other.offset, floor=bool(products))
 
     def divided_by(self, atom: Atom) -> tuple[Value, Value]:
         """`(quotient, rest)` such that this is `quotient * atom + rest`."""
@@ -264,7 +266,11 @@ def _close(a: Array, b: Array, floor: bool = False) -> bool:
     """With `floor`, small elements may also differ by the rounding of large ones: sums of biases cancel."""
     if a.ndim != b.ndim:
         a, b = _as_matrix(a), _as_matrix(b)
-    if a is b or (a == b).all():
+    if a is b:
+        return True
+    if not floor and abs(a.item(0) - b.item(0)) > ROUNDING * abs(a.item(0)):
+        return False  # most comparisons end here, without a pass over a matrix
+    if (a == b).all():
         return True
     size = np.abs(a).max() if floor else np.abs(a)
     return bool((np.abs(a - b) <= ROUNDING * size).all())

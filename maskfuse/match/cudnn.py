@@ -43,6 +43,8 @@ def match_cudnn(node: Node) -> list[Recurrence]:
     require_kernel(x.dtype)
     steps, batch = x.shape[batch_major], broadcast(x.shape[not batch_major], state.shape[not batch_major])
     lengths = node.optional(4) if node.proto.op_type == "CudnnRNNV3" else None
+    if lengths and lengths.rank != 1:
+        raise Refusal("shape", f"the cuDNN node's lengths are not known to be a vector; {_ADVICE}")
     mask = LengthMask(lengths.origin) if lengths and lengths.uniform != steps else None
     forward = Sequence(x, batch_major, first=0, reverse=False)
 

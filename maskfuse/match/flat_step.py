@@ -20,7 +20,7 @@ from maskfuse.refusal import Refusal
 MAX_NODES = 2000
 
 _SUMS = ("Add", "Sum", "Sub", "Gemm")
-_AFFINE = RESHAPES | {"Add", "Sub", "Mul", "Div", "Neg", "Split", "Slice", "Cast"}
+_AFFINE = RESHAPES | {"Transpose", "Add", "Sub", "Mul", "Div", "Neg", "Split", "Slice", "Cast"}
 _ON_FLAGS = _AFFINE | {"Tile", "Expand", "ReduceMin", "ReduceMax"}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -150,24 +151,36 @@ def _find_layers(body: _Body, states: list[Slot]) -> tuple[list[_Layer], Read, R
             if slot and new:
                 _require_held(body, slot, new, mask, inverted)
         layers.append(layer)
+        taken = {slot for known in layers for slot in (known.hidden, known.cell)}
+        others = [
+            slot for slot in states if slot not in taken and not _only_carries(body, slot, layer.output, inverted)
+        ]
+        if not others:
+            break
         # Seen as a fresh input, this cell's output lets the next cell match like any other.
         below = body.atoms.leaf(len(layers), layer.output.width)
         body.named.append((layer.output, below.value))
         body.values.clear()
         layer.output = below.value
-        taken = {slot for known in layers for slot in (known.hidden, known.cell)}
-        layer = _layer_above(body, [slot for slot in states if slot not in taken], below, inverted)
+        layer = _layer_above(body, others, below, inverted)
     assert isinstance(x.tag, Read)
     return layers, x.tag, mask, inverted
 
 
+def _only_carries(body: _Body, slot: Slot, output: Value, inverted: bool) -> bool:
+    try:
+        return body.value(slot.after).oriented(inverted)[0].equals(output)
+    except Refusal:
+        return False
+
+
 def _bottom_layer(body: _Body, states: list[Slot]) -> tuple[_Layer, Atom, bool]:
-    refusals = []
+    refusals: list[tuple[float, Refusal]] = []
     for slot in states:
         try:
             update = body.value(slot.after)
         except Refusal as refusal:
-            refusals.append((0, refusal))
+            refusals.append((-math.inf, refusal))
             continue
         for inverted in (False, True):
             new_h = update.oriented(inverted)[0]

@@ -155,9 +155,13 @@ def before_reshapes(tensor: Tensor) -> Tensor:
 
 
 def only_moves_unit_axes(tensor: Tensor) -> bool:
-    if tensor.node is None or tensor.op not in RESHAPES:
+    if tensor.node is None or (tensor.op not in RESHAPES and tensor.op != "Transpose"):
         return False
     before, after = tensor.node.input(0).shape, tensor.shape
+    if tensor.op == "Transpose":
+        order = tensor.node.attributes.get("perm", range(len(before or ()))[::-1])
+        moved = [axis for axis in order if before and before[axis] != 1]
+        return before is not None and after is not None and moved == sorted(moved)
     same = before is not None and after is not None and without_ones(before) == without_ones(after)
     return same or tensor.op == "Squeeze"
 

@@ -154,9 +154,9 @@ class Step:
         width = max(operand.true.width for operand in operands)
         widened = [lift(functools.partial(_widen, width=width), operand) for operand in operands]
         result = lift(functools.partial(_combine, node.op), *widened)
-        return (
-            lift(lambda value: value.rounded(numpy_type(self.dtype)), result) if node.op in ("Mul", "Div") else result
-        )
+        if node.op in ("Mul", "Div") and any(tensor.compute for tensor in tensors):
+            return lift(lambda value: value.rounded(numpy_type(self.dtype)), result)
+        return result
 
     def _product(self, node: Node) -> Branches:
         left, matrix = node.input(0).origin, weights_of(node.input(1))

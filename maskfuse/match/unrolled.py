@@ -61,14 +61,14 @@ class _Steps:
     def chains(self) -> Iterator[tuple[Cell, list[_Link]]]:
         for index, step in sorted(self.steps.items()):
             for tensor, found in reversed(step.computed.items()):
-                if tensor not in self.claimed and (seed := self._discover(index, found)):
+                if tensor not in self.claimed and (seed := self._discover(index, tensor, found)):
                     cell, before, h, stride = seed
                     if links := self._chain(cell, before, h, stride):
                         self.claimed.update(t for link in links for t in (*link.outputs, *_inner_tensors(link)))
                         if len(links) > 1:
                             yield cell, links
 
-    def _discover(self, index: int, found: Branches) -> tuple[Cell, int, Tensor, int] | None:
+    def _discover(self, index: int, tensor: Tensor, found: Branches) -> tuple[Cell, int, Tensor, int] | None:
         """A cell whose hidden state comes from a neighbouring step: that step, the state, and the direction."""
         for value, stride in itertools.product({id(v): v for v in (found.true, found.false)}.values(), (1, -1)):
             before = self.steps.get(index - stride)
@@ -77,7 +77,9 @@ class _Steps:
                 try:
                     match = cells.recognise(value, self.inputs[index])
                 except Refusal as refusal:
-                    self.refusal = self.refusal or refusal
+                    after = self.steps.get(index + stride)
+                    if after and tensor in after.states and not self.refusal:
+                        self.refusal = refusal
                     continue
                 if isinstance(match.h.tag, Tensor):
                     return match.cell, index - stride, match.h.tag, stride

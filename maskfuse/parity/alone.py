@@ -180,6 +180,9 @@ class _Cut:
         values.update(
             dict.fromkeys(symbols_in((block.input.tensor.shape or ())[2:]), block.recurrences[0].cell.input_size)
         )
+        for recurrence in block.recurrences:
+            widths = [dim for state in recurrence.states for dim in (state.tensor.shape or ())[1:]]
+            values.update(dict.fromkeys(symbols_in(widths), recurrence.cell.hidden_size))
         return values
 
     def _feed(self, tensor: Tensor, values: dict[Symbol, int], pattern: str, rng: np.random.Generator) -> Array:

@@ -1,0 +1,94 @@
+"""Running and comparing models, without maskfuse's own check."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from graphs import feeds_for
+
+import maskfuse
+
+ROOT = Path(__file__).resolve().parent.parent
+EXPORTS = sorted(path for path in (ROOT / "models").glob("*/*.onnx") if not path.name.endswith(".fused.onnx"))
+EXAMPLE = ROOT / "models" / "keras3" / "lstm_embedding.onnx"
+NATIVE, CONTROL = {"LSTM", "GRU", "RNN"}, {"Loop", "Scan", "If"}
+TARGETS = ("generic", "cpu", "cuda", "portable")
+
+
+def export_id(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def stored(path):
+    """An export's inputs, and Keras' outputs for them, both by name."""
+    return [dict(np.load(path.with_suffix(f".{side}.npz"))) for side in ("inputs", "outputs")]
+
+
+def session(model):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    source = str(model) if isinstance(model, Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def run(model, feeds):
+    return session(model).run(None, feeds)
+
+
+def nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes(attribute.g)
+
+
+def ops(model, kinds=None):
+    return [node.op_type for node in nodes(model.graph) if kinds is None or node.op_type in kinds]
+
+
+def first(model, op):
+    return next(node for node in nodes(model.graph) if node.op_type == op)
+
+
+def attributes(node):
+    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def body(model):
+    return attributes(first(model, "Loop"))["body"]
+
+
+def assert_close(got, want, tolerance=2e-5):
+    for a, b in zip(got, want, strict=True):
+        if a.size or b.size:
+            assert (a.shape, a.dtype) == (b.shape, b.dtype)
+            np.testing.assert_allclose(a, b, rtol=10 * tolerance, atol=tolerance * max(1, np.abs(b).max()))
+
+
+def assert_same(fused, source, sizes=((7, 6), (1, 1), (2, 11)), tolerance=2e-5):
+    sessions = session(fused), session(source)
+    for seed, size in enumerate(sizes):
+        feeds = feeds_for(source, *size, seed=seed)
+        assert_close(*(each.run(None, feeds) for each in sessions), tolerance)
+
+
+def fuse_all(model, **options):
+    """The fused model, which must have kept nothing and be valid."""
+    result = maskfuse.fuse(model, **{"check": False, **options})
+    assert [layer.reason for layer in result.report.layers if layer.status != "fused"] == []
+    assert ops(result.model, NATIVE)
+    onnx.checker.check_model(result.model, full_check=True)
+    return result.model
+
+
+def refusal(model, **options):
+    """The code and reason for a model's only layer, which must be left exactly as it was."""
+    before = copy.deepcopy(model)
+    result = maskfuse.fuse(model, check=False, **options)
+    assert result.model.graph == before.graph
+    (layer,) = result.report.layers
+    assert layer.status == "kept"
+    return f"{layer.reason_code}: {layer.reason}"

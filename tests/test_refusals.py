@@ -1,0 +1,168 @@
+"""Each reason for keeping a layer, with the model left exactly as it was."""
+
+import re
+import typing
+
+import numpy as np
+import pytest
+from graphs import Graph, Spec, build
+from onnx import TensorProto, helper, numpy_helper
+from support import ROOT, body, first, ops, refusal
+from test_forms import matrices, model_of, value
+
+import maskfuse
+from maskfuse.engine import fuse_model
+from maskfuse.options import Options
+from maskfuse.refusal import Code
+
+
+def last(graph, op):
+    return [node for node in graph.node if node.op_type == op][-1]
+
+
+@pytest.mark.parametrize("form", ["loop", "scan", "unrolled"])
+@pytest.mark.parametrize(
+    ("activation", "reason"),
+    [
+        ("swish", "activation: activation swish has no native form"),
+        ("selu", "activation: activation selu has no native form"),
+        ("relu6", "activation: a scaled or clipped activation, such as relu6, has no native form"),
+    ],
+)
+def test_activation(activation, reason, form):
+    assert refusal(build(activation=activation, form=form, steps=4)) == reason
+
+
+def test_float64():
+    assert refusal(build(dtype=np.float64)).startswith("dtype: ONNX Runtime has no double recurrent kernel")
+
+
+def test_an_initializer_that_callers_can_override():
+    source = build()
+    weights = matrices(source)[0]
+    source.graph.input.append(value(weights.name, weights.dims))
+    assert re.match(r"weights: the initializer '\w+' is also a model input", refusal(source))
+
+
+def test_weights_that_are_an_input():
+    source = build()
+    weights = matrices(source)[0]
+    source.graph.input.append(value(weights.name, weights.dims))
+    source.graph.initializer.remove(weights)
+    assert "neither a constant nor one step of a sequence" in refusal(source)
+
+
+def test_a_constant_too_large_to_fold():
+    source = build()
+    weights = matrices(source)[0]
+    source.graph.initializer.append(numpy_helper.from_array(np.array([2**20, 2**20]), "huge"))
+    source.graph.initializer.extend(
+        numpy_helper.from_array(np.array(v), n) for n, v in [("lo", [0, 0]), ("hi", weights.dims)]
+    )
+    source.graph.node.insert(0, helper.make_node("Slice", ["all", "lo", "hi"], [weights.name]))
+    source.graph.node.insert(0, helper.make_node("ConstantOfShape", ["huge"], ["all"]))
+    source.graph.initializer.remove(weights)
+    assert refusal(source).startswith("limit: the constant")
+
+
+def test_a_state_that_is_not_held():
+    source = build()
+    held = last(body(source), "Where")
+    held.input[2] = held.input[1]
+    assert refusal(source) == "masking: a masked step changes a state, where Keras would hold it"
+
+
+def test_a_float_mask():
+    source = build(masking="blend")
+    source.graph.input[1].type.tensor_type.elem_type = TensorProto.FLOAT
+    assert "pass it as a boolean" in refusal(source)
+
+
+def test_an_extra_term():
+    source = build(cell="rnn")
+    squash = last(body(source), "Tanh")
+    squash.op_type = "Mul"
+    squash.input.append(squash.input[0])
+    assert refusal(source).startswith("equation: the state update has a term")
+
+
+def test_an_operator_of_no_cell():
+    source = build()
+    last(body(source), "Tanh").op_type = "Sin"
+    assert refusal(source) == "operator: the cell uses Sin, which no native recurrent operator does"
+
+
+def test_a_loop_that_stops_on_its_data():
+    source = build()
+    graph = body(source)
+    graph.node.append(helper.make_node("ReduceMax", [graph.output[2].name], ["peak"], keepdims=0))
+    graph.node.append(helper.make_node("Cast", ["peak"], ["go on"], to=TensorProto.BOOL))
+    graph.output[0].name = "go on"
+    assert refusal(source) == "trip-count: the loop does not provably run once per time step"
+
+
+def test_a_loop_that_reads_every_other_step():
+    source = build(masking=None)
+    graph = body(source)
+    index, graph.node[0].input[1] = graph.node[0].input[1], "twice"
+    graph.node.insert(0, helper.make_node("Add", [index, index], ["twice"]))
+    assert refusal(source).startswith("sequence: ")
+
+
+def test_a_state_of_the_wrong_rank():
+    source = build(cell="rnn", masking=None, given_state=True)
+    source.graph.input[1].type.tensor_type.shape.dim.add(dim_value=4)
+    assert refusal(source).startswith("shape: ")
+
+
+@pytest.mark.parametrize("form", ["loop", "unrolled"])
+def test_a_gate_that_is_exported(form):
+    source = build(form=form, steps=4)
+    if form == "loop":
+        body(source).output.append(value(last(body(source), "Sigmoid").output[0], None))
+        first(source, "Loop").output.append("gates")
+    source.graph.output.append(value("gates" if form == "loop" else last(source.graph, "Sigmoid").output[0], None))
+    assert re.match(r"inner-value: '\w+' is used elsewhere", refusal(source))
+
+
+def test_a_loop_that_is_no_layer():
+    g = Graph(Spec())
+    step, go = g.inner(), value("go", [], TensorProto.BOOL)
+    results = [go, value(step("Add", "sum", 1.0), None)]
+    graph = helper.make_graph(step.nodes, "step", [value("i", [], TensorProto.INT64), go, value("sum", None)], results)
+    source = model_of(g, [value("x", [2])], [value(g("Loop", 3, "", "x", body=graph), [2])])
+    assert refusal(source).startswith("not-recurrent: ")
+
+
+def test_a_loop_without_a_body_does_not_stop_the_next():
+    source = build(directions=("forward", "backward"))
+    first(source, "Loop").ClearField("attribute")
+    result = maskfuse.fuse(source, check=False)
+    assert [(layer.status, layer.reason_code) for layer in result.report.layers] == [
+        ("kept", "malformed"),
+        ("fused", None),
+    ]
+
+
+def test_cudnn_with_two_layers():
+    g = Graph(Spec())
+    y, *_ = g("CudnnRNN", "x", "h", "h", np.zeros(336), outputs=4)
+    source = model_of(g, [value("x", [None, None, 5]), value("h", [2, None, 4])], [value(y, None)])
+    assert refusal(source).startswith("cudnn: the cuDNN node runs several layers at once")
+
+
+def test_the_portable_target_has_no_final_cell_state():
+    assert refusal(build(outputs=("cell",)), target="portable").startswith("target: a masked LSTM's final cell state")
+
+
+def test_an_opset_that_may_not_be_raised():
+    result = fuse_model(build(opset=10), Options(check=False, may_raise_opset=False))
+    assert [layer.reason for layer in result.report.layers] == [
+        "the rewrite needs opset 11, and the model has opset 10"
+    ]
+    assert "Loop" in ops(result.model)
+
+
+def test_the_manual_has_every_code():
+    documented = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs" / "refusals.md").read_text(), re.MULTILINE)
+    assert sorted(documented) == sorted(typing.get_args(Code))
