@@ -16,7 +16,7 @@ from maskfuse.graph.fold import REDUCTIONS
 from maskfuse.graph.loops import analyse_loop, seen_from_outside, stack_list, with_symbols
 from maskfuse.graph.protos import declared_shape, in_order, names_read, opset_of
 from maskfuse.graph.shapes import ELEMENTWISE, Shapes, Type
-from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.view import SMALL, Node, Scope, Tensor
 
 MAX_NESTING = 16
 
@@ -147,7 +147,7 @@ class _Analysis:
                 dtype = dtype or value.type.tensor_type.elem_type
                 if sizes is None and (stated := declared_shape(value)) is not None:
                     sizes = [None] * len(stated) if tensor.node and tensor.node.bodies else stated
-            if sizes is None and tensor.name in self.implied_ranks:
+            if sizes is None and 0 <= self.implied_ranks.get(tensor.name, -1) <= SMALL:
                 sizes = [None] * self.implied_ranks[tensor.name]
         tensor.dtype, tensor.shape = dtype, None if sizes is None else with_symbols(tensor, sizes)
 
@@ -155,10 +155,10 @@ class _Analysis:
     def implied_ranks(self) -> dict[str, int]:
         """Ranks that tensors must have for a later Transpose to run."""
         ranks: dict[str, int] = {}
-        stored = {tensor.name: len(tensor.dims) for tensor in self.scope.graph.initializer}
+        stored = {tensor.name: list(tensor.dims) for tensor in self.scope.graph.initializer}
         for node in reversed(self.ordered):
             attributes = {attribute.name: attribute for attribute in node.attribute}
-            free = [name for name in node.input if name and stored.get(name) != 0]
+            free = [name for name in node.input if name and stored.get(name) != []]
             rank = ranks.get(node.output[0]) if node.output and node.input and not node.domain else None
             if node.op_type == "Transpose" and "perm" in attributes and free:
                 ranks[free[0]] = len(attributes["perm"].ints)
@@ -168,7 +168,11 @@ class _Analysis:
                 ranks[free[0]] = rank
             elif node.op_type in REDUCTIONS and ("keepdims" not in attributes or attributes["keepdims"].i):
                 ranks[node.input[0]] = rank
-            elif node.op_type == "Gather" and stored.get(node.input[0]) == 2 and rank:
+            elif node.op_type == "Unsqueeze" and "axes" in attributes:
+                ranks[node.input[0]] = rank - len(attributes["axes"].ints)
+            elif node.op_type == "Unsqueeze" and len(stored.get(node.input[-1], ())) == 1:
+                ranks[node.input[0]] = rank - stored[node.input[-1]][0]
+            elif node.op_type == "Gather" and len(stored.get(node.input[0], ())) == 2 and rank:
                 ranks[node.input[-1]] = rank - 1
         return ranks
 

@@ -182,7 +182,8 @@ class Builder:
         if symbol.tensor is None:
             raise ValueError("a loop's iteration number has no value outside it")
         if symbol.axis is None:
-            return self.op("Reshape", self.cast(symbol.tensor.name, TensorProto.INT64), [1])
+            # Only a trip count gets here, and a negative one means no trips.
+            return self.maximum(self.op("Reshape", self.cast(symbol.tensor.name, TensorProto.INT64), [1]), 0)
         return self.axis_size(symbol.tensor.name, symbol.axis)
 
 

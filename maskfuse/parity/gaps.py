@@ -85,7 +85,7 @@ def measure(got: Any, want: Any, tolerance: Tolerance, noise: float = 0.0) -> Ga
     if excess.max() <= 0:
         return Gap(True, float(gaps.max()))
     index = tuple(int(i) for i in np.unravel_index(excess.argmax(), excess.shape))
-    problem = f"is {got[index]:.6g}, not {want[index]:.6g}" if is_float else f"is {got[index]}, not {want[index]}"
+    problem = f"is {got[index]!s}, not {want[index]!s}"
     return Gap(False, float(gaps.max()), problem, index, _rounded_up(float((gaps - relative).max())))
 
 
