@@ -43,8 +43,8 @@ PORTABLE = [
 def test_cpu_is_exact_on_both_sides_of_its_choice(cell, layer):
     source = build(cell=cell, **WIDE, **layer)
     fused = fuse_all(source, target="cpu")
-    assert {"If", "Scan"} == set(ops(fused, CONTROL))
-    assert_same(fused, source, sizes=[(1, 9), (7, 6), (67, 41), (2000, 1), (5, 900)])
+    assert {"If", "Loop"} == set(ops(fused, CONTROL))
+    assert_same(fused, source, sizes=[(1, 9), (7, 6), (97, 41), (3000, 1), (7, 900)])
     again = maskfuse.fuse(fused, check=False, target="cpu")
     assert (again.model, again.report.layers) == (fused, ())
 
@@ -53,7 +53,7 @@ def test_cpu_is_confirmed_and_barely_larger():
     source = build(features=32, units=32, scale=0.2, outputs=("last",))
     result = maskfuse.fuse(source, target="cpu")
     assert result.report.confirmed
-    assert "Scan" in ops(result.model)
+    assert "Loop" in ops(result.model)
     assert result.model.ByteSize() <= 1.2 * fuse_all(source).ByteSize()
 
 

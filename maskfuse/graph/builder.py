@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 from maskfuse.graph.dims import Dim, Symbol, Unknown, members_of, terms_of
 from maskfuse.graph.protos import Array, numpy_type, reachable
@@ -28,7 +28,8 @@ class Builder:
         self.opset, self.names = opset, names
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
-        self._made: dict[object, str] = {}
+        self._constants: dict[object, str] = {}
+        self._nodes: dict[object, list[str]] = {}
 
     def weight(self, array: Array) -> str:
         """An initializer of its own: quantisation tools rewrite a node's weights in place."""
@@ -40,9 +41,9 @@ class Builder:
             return operand
         array = operand if isinstance(operand, np.ndarray) else np.array(operand, np.int64)
         key = (array.dtype.str, array.shape, array.tobytes())
-        if key not in self._made:
-            self._made[key] = self.weight(array)
-        return self._made[key]
+        if key not in self._constants:
+            self._constants[key] = self.weight(array)
+        return self._constants[key]
 
     def node(self, op: str, inputs: Sequence[Operand], wanted: Sequence[bool], **attributes: Any) -> list[str]:
         """A node with several outputs. Those not wanted get the empty name."""
@@ -51,24 +52,30 @@ class Builder:
         self.nodes.append(helper.make_node(op, _trimmed(names), _trimmed(outputs), **attributes))
         return outputs
 
-    def op(self, op: str, *inputs: Operand, **attributes: Any) -> str:
+    def ops(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:
         names = [self.name(operand) for operand in inputs]
         key = (op, *names, repr(attributes))
-        if key not in self._made:
-            (self._made[key],) = self.node(op, names, [True], **attributes)
-        return self._made[key]
+        if key not in self._nodes:
+            self._nodes[key] = self.node(op, names, [True] * count, **attributes)
+        return self._nodes[key]
+
+    def op(self, op: str, *inputs: Operand, **attributes: Any) -> str:
+        return self.ops(op, 1, *inputs, **attributes)[0]
 
     def nested(self) -> Builder:
         """A builder for a subgraph, which may read every name made here."""
         return Builder(self.opset, self.names)
 
-    def graph(self, inputs: Sequence[tuple[str, int]], outputs: Sequence[tuple[str, int]]) -> onnx.GraphProto:
-        """What was built, as a subgraph with these names and element types."""
-        made = {name for node in self.nodes for name in node.output}
-        outputs = [(name if name in made else self.op("Identity", name), dtype) for name, dtype in outputs]
-        ends = [[helper.make_tensor_value_info(name, dtype, None) for name, dtype in end] for end in (inputs, outputs)]
-        nodes, initializers = self.needed_for(name for name, _ in outputs)
-        return helper.make_graph(nodes, next(self.names), ends[0], ends[1], initializers)
+    def graph(self, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> onnx.GraphProto:
+        """What was built, as a subgraph."""
+        # Each output must be made here, and be a tensor of its own.
+        unused, outputs = {name for node in self.nodes for name in node.output}, list(outputs)
+        for position, value in enumerate(outputs):
+            if value.name not in unused:
+                outputs[position] = ValueInfoProto(name=self.node("Identity", [value.name], [True])[0], type=value.type)
+            unused.discard(value.name)
+        nodes, initializers = self.needed_for(value.name for value in outputs)
+        return helper.make_graph(nodes, next(self.names), inputs, outputs, initializers)
 
     def needed_for(self, outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], list[TensorProto]]:
         """Callers build every form that a value might be wanted in, and only what was used is kept."""
@@ -158,6 +165,12 @@ class Builder:
     def grid(self, rows: str, columns: str) -> str:
         """The flat position of each cell of a matrix."""
         return self.op("Add", self.op("Mul", self.unsqueeze(self.count(rows), 1), columns), self.count(columns))
+
+    def positions(self, shape: str) -> str:
+        """As `grid`, in fewer nodes where a Reshape can be told that a size of 0 is meant."""
+        if self.opset < 14:
+            return self.grid(self.op("Gather", shape, [0]), self.op("Gather", shape, [1]))
+        return self.op("Reshape", self.op("Range", 0, self.op("ReduceProd", shape, keepdims=0), 1), shape, allowzero=1)
 
     # Symbolic integers.
 

@@ -43,6 +43,14 @@ class Tap:
     # An operator and a constant that are applied after the merge, to average it.
     scale: tuple[str, float] | None = None
 
+    @property
+    def is_final(self) -> bool:
+        return self.part != "sequence" and self.step < 0
+
+    @property
+    def is_side_by_side(self) -> bool:
+        return len(self.members) == 2 and self.merge == "Concat" and not self.scale
+
 
 @dataclass(eq=False)
 class Block:
@@ -141,13 +149,33 @@ def group(scope: Scope, recurrences: list[Recurrence]) -> tuple[list[Block], dic
         ):
             stage.source = tap
             below.stages.append(stage)
-        block = blocks[stage] = below if below and stage.source else Block([stage], source, _mask(lead))
+        block = blocks[stage] = below if below and stage.source else Block([stage], _before_masking(lead), _mask(lead))
         block.needs_whole_mask |= any(_mask(member) != block.mask for member in stage.recurrences)
     return list(dict.fromkeys(blocks.values())), taps
 
 
 def _input(recurrence: Recurrence) -> Sequence:
     return recurrence.input.mirrored(recurrence.steps) if recurrence.input.reverse else recurrence.input
+
+
+def _before_masking(recurrence: Recurrence) -> Sequence:
+    """Keras' Masking layer zeroes the masked steps of its output. They are never read, so that work can go."""
+    source, mask, steps = _input(recurrence), _mask(recurrence), recurrence.steps
+    if not isinstance(mask, StepMask) or not source.is_whole(steps) or source.first != mask.sequence.first:
+        return source
+    own = reads.Read("mask", mask.tensor, 0, mask.sequence.batch_major)
+    node = source.tensor.node
+    if node and node.op == "Add" and len(nonzero := [t.origin for t in node.reads if t.fill != 0]) == 1:
+        node = nonzero[0].node
+    if not node or mask != StepMask(mask.sequence) or mask.sequence.reverse or not mask.sequence.is_whole(steps):
+        return source
+    pairs = {"Mul": [node.reads, node.reads[::-1]], "Where": [node.reads[:2]]}.get(node.op, [])
+    with contextlib.suppress(*UNKNOWABLE):
+        for flag, data in pairs:
+            is_own = flag.rank == 3 and reads.read_of(reads.Pick(flag, int(source.batch_major), 0)) == own
+            if is_own and data.shape == source.tensor.shape:
+                return replace(source, tensor=data.origin)
+    return source
 
 
 def _mask(recurrence: Recurrence) -> Mask | None:

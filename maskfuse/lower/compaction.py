@@ -1,14 +1,18 @@
 """Moves each row's valid steps to the front. A masked step changes no state, so that is exact for every mask.
 
-    rank  = CumSum(valid)        a valid step's place in its row, from 1; it repeats over masked steps
-    slot  = rank * valid         the same, with 0 at masked steps
-    order = Scatter(slot)        where each place reads from; place 0 takes all the padding, and is dropped
+    rank  = CumSum(valid)         a valid step's place in its row, from 1; it repeats over masked steps
+    slot  = rank * valid          the same, with 0 at masked steps
+    order = Scatter(slot - 1)     where each place reads from; padding lands in the last place, which it leaves free
 
 Outputs go back by a Gather: through `rank` to repeat the previous output, or through `slot` to emit zeros. Nothing is
 multiplied by the mask, so a NaN in the padding goes nowhere.
 """
 
 from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
@@ -27,6 +31,7 @@ class Compaction(Packing):
     def __init__(self, builder: Builder, block: Block, mask: Mask, trim: bool) -> None:
         """With `trim`, steps beyond the longest row are cut, which makes shapes depend on the data."""
         super().__init__(builder, block)
+        self.trim = trim
         self.valid = builder.cast(self._valid_steps(mask), INT64)
         self.rank = builder.op("CumSum", self.valid, 1)
         self.slot = builder.op("Mul", self.rank, self.valid)
@@ -57,7 +62,7 @@ class Compaction(Packing):
                 valid = builder.op("Expand", valid, builder.sizes(block.batch, 1))
         else:
             # Not Squeeze: in ONNX Runtime 1.18 the mask of an empty batch arrives with its last axis unreduced.
-            valid = builder.op("Gather", tensor.name, 0, axis=2) if tensor.rank == 3 else tensor.name
+            valid = builder.op("Reshape", tensor.name, [0, 0]) if tensor.rank == 3 else tensor.name
             if mask.padding:
                 valid = builder.op("Equal", valid, np.array(mask.padding, numpy_type(tensor.dtype)))
                 inverted = not inverted
@@ -86,58 +91,77 @@ class Compaction(Packing):
             table, dtype = lookup[0].name, lookup[1].dtype or INT64
             places = lookup[1].name if lookup[1].dtype else builder.cast(lookup[1].name, dtype)
         else:
-            # A row of zeros goes first, so that the filler's index 0 exists even in an empty input.
+            # One more row, so that the filler's index 0 exists even in an empty input.
             x, dtype = source.tensor.name, INT64
             filler = np.zeros((1, self.block.recurrences[0].cell.input_size), self.zero.dtype)
-            table = builder.concat([filler, builder.op("Flatten", x, axis=2)], 0)
-            places = builder.op("Add", builder.grid(builder.axis_size(x, 0), builder.axis_size(x, 1)), 1)
-        blank = builder.full(builder.op("Add", self.room, [0, 1]), 0, dtype)
-        order = builder.op("ScatterElements", blank, self.slot, self._fit(places, source), axis=1)
-        order = builder.slice(order, [1], builder.op("Add", self.steps, 1), [1])
-        return Stream.indexed(builder, table, builder.swap(order, 2))
+            table = builder.concat([builder.op("Flatten", x, axis=2), filler], 0)
+            is_grid = (source.tensor.shape or ())[:2] == (self.block.batch, self.block.steps)
+            places = builder.positions(self.size if is_grid else builder.slice(builder.op("Shape", x), [0], [2], [0]))
+        targets, blank = builder.op("Sub", self.slot, 1), builder.full(self.room, 0, dtype)
+        order = builder.op("ScatterElements", blank, targets, self._fit(places, source), axis=1)
+        return self.indexed(table, builder.swap(builder.slice(order, [0], self.steps, [1]) if self.trim else order, 2))
+
+    def indexed(self, table: str, index: str) -> Stream:
+        return Stream(self.builder.op("Gather", table, index), table, index)
+
+    def nested(self) -> Compaction:
+        """The same packing, for use in a subgraph."""
+        inner = copy.copy(self)
+        inner.builder = self.builder.nested()
+        return inner
 
     def stream(self, dense: str) -> Stream:
-        return Stream(dense, self.builder.op("Flatten", dense, axis=2), self.builder.grid(self.steps, self.rows))
+        return replace(self._regular(dense, 3, 0, 1), dense=dense)
 
     def directions(self, outputs: str, count: int) -> list[Stream]:
-        builder, table = self.builder, self.builder.op("Flatten", outputs, axis=3)
-        if count == 1:
-            return [Stream(self._direction(outputs, 0, 1), table, builder.grid(self.steps, self.rows))]
-        both = builder.grid(self.steps, builder.op("Mul", self.rows, 2))
-        halves = builder.slice(both, [0], self.rows, [1]), builder.slice(both, self.rows, [END], [1])
-        return [Stream(self._direction(outputs, index, 2), table, half) for index, half in enumerate(halves)]
+        streams = (self._regular(outputs, 4, index, count) for index in range(count))
+        return [replace(stream, dense=self._direction(outputs, index, count)) for index, stream in enumerate(streams)]
+
+    def _regular(self, outputs: str, rank: int, direction: int, count: int) -> Stream:
+        """One direction of outputs that have the same number of rows at every step."""
+        builder, rows = self.builder, self.rows
+        table = builder.op("Flatten", builder.op("Pad", outputs, [1] + [0] * (2 * rank - 1)), axis=rank - 1)
+        stride = builder.op("Mul", rows, count) if count > 1 else rows
+        columns = builder.unsqueeze(builder.count(rows), 1)
+        columns = builder.op("Add", columns, rows) if direction else columns
+        return self.located(table, lambda places: builder.op("Add", builder.op("Mul", places, stride), columns))
+
+    def located(self, table: str, locate: Callable[[str], str]) -> Stream:
+        builder = self.builder
+        places = builder.op("Add", builder.count(self.steps), 1)
+        index = builder.swap(locate(builder.minimum(places, builder.unsqueeze(self.lengths, 1))), 2)
+        return replace(self.indexed(table, index), locate=locate)
 
     def mirrored(self, stream: Stream) -> Stream:
         """With each row's valid steps in the opposite order."""
-        builder = self.builder
+        builder, locate = self.builder, stream.locate
+        if locate:
+            beyond = builder.unsqueeze(builder.op("Add", self.lengths, 1), 1)
+            # The remainder sends place 0 to itself.
+            return self.located(stream.table, lambda p: locate(builder.op("Mod", builder.op("Sub", beyond, p), beyond)))
         places = builder.op("Sub", builder.op("Sub", self.lengths, 1), builder.unsqueeze(builder.count(self.steps), 1))
-        return Stream.indexed(
-            builder, stream.table, builder.op("GatherElements", stream.index, builder.maximum(places, 0))
-        )
+        return self.indexed(stream.table, builder.op("GatherElements", stream.index, builder.maximum(places, 0)))
 
     def sequence(self, tap: Tap, streams: list[Stream]) -> str:
-        builder, member = self.builder, tap.members[0]
-        width = member.cell.hidden_size
-        # The table opens with what a masked step emits when no valid step has run: zeros, or each row's initial state.
-        if tap.emit == "state" and member.initial_hidden:
-            tables, offset, opening = [self.initial(member.initial_hidden)], self.rows, builder.count(self.rows)
-        else:
-            tables, offset = [builder.name(np.zeros((1, width), self.zero.dtype))], builder.name([1])
-            opening = builder.full(self.rows, 0, INT64)
-        places = builder.swap(self._places(tap), 2)
-        indices = []
-        for stream in streams:
-            if stream.table != tables[-1]:
-                offset = offset if len(tables) == 1 else builder.op("Add", offset, builder.axis_size(tables[-1], 0))
-                tables.append(stream.table)
-            located = builder.concat([builder.unsqueeze(opening, 0), builder.op("Add", stream.index, offset)], 0)
-            index = builder.op("GatherElements", located, places)
-            indices.append(builder.swap(index, 2) if tap.batch_major else index)
-        table = builder.concat(tables, 0)
-        if len(indices) == 1:
-            return builder.op("Gather", table, indices[0])
-        both = builder.op("Gather", table, builder.concat([builder.unsqueeze(index, 2) for index in indices], 2))
-        return builder.op("Reshape", both, [0, 0, 2 * width])
+        builder, member, places = self.builder, tap.members[0], self._places(tap)
+
+        def laid_out(grid: str) -> str:
+            return grid if tap.batch_major else builder.swap(grid, 2)
+
+        tables = list(dict.fromkeys(stream.table for stream in streams))
+        indices = [laid_out(stream.locate(places)) for stream in streams if stream.locate]
+        if len(streams) == 2:
+            if len(tables) == 2:
+                indices[1] = builder.op("Add", indices[1], builder.axis_size(tables[0], 0))
+            both = builder.concat([builder.unsqueeze(index, 2) for index in indices], 2)
+            return builder.op("Gather", builder.concat(tables, 0), both)
+        result = builder.op("Gather", tables[0], indices[0])
+        if tap.emit != "state" or not member.initial_hidden:
+            return result
+        has_begun = builder.unsqueeze(builder.cast(laid_out(places), BOOL), 2)
+        return builder.op(
+            "Where", has_begun, result, builder.unsqueeze(self.state(member.initial_hidden), int(tap.batch_major))
+        )
 
     def _places(self, tap: Tap) -> str:
         """For each step of the source, the compact step whose output it shows, from 1; 0 for none."""

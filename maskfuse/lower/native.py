@@ -30,25 +30,39 @@ class Wanted(NamedTuple):
 class Kernel:
     """A native operator with its weights in place. It can be called more than once, also from a subgraph."""
 
-    op: str
+    cells: Sequence[Cell]
     weights: list[str]
     peepholes: str
-    attributes: dict[str, Any]
+    reverse: bool = False
+
+    @property
+    def cell(self) -> Cell:
+        return self.cells[0]
 
     @staticmethod
     def create(builder: Builder, cells: Sequence[Cell], dtype: int, reverse: bool = False) -> Kernel:
         """Two cells make a bidirectional node, the forward one first."""
-        first = cells[0]
         arrays = [np.stack(parts).astype(numpy_type(dtype)) for parts in zip(*map(_arrays, cells), strict=True)]
         kernel, recurrent, bias, peepholes = arrays
-        attributes = node_attributes(cells, reverse)
         weights = [builder.weight(array) for array in (kernel, recurrent, bias)]
-        return Kernel(first.kind, weights, builder.weight(peepholes) if first.has_peepholes else "", attributes)
+        return Kernel(cells, weights, builder.weight(peepholes) if cells[0].has_peepholes else "", reverse)
+
+    def forwards(self, builder: Builder) -> list[Kernel]:
+        """Each direction as a forward node. The file holds the weights once: the runtime cuts them when it loads."""
+
+        def part(name: str, index: int) -> str:
+            return builder.slice(name, [index], [index + 1], [0]) if name and len(self.cells) == 2 else name
+
+        return [
+            Kernel([cell], [part(name, index) for name in self.weights], part(self.peepholes, index))
+            for index, cell in enumerate(self.cells)
+        ]
 
     def call(self, builder: Builder, x: str, lengths: str, initial: States, wanted: Wanted) -> tuple[str, States]:
         """x is [steps, rows, inputs], and states are [directions, rows, hidden]."""
         inputs = [x, *self.weights, lengths, *initial, self.peepholes]
-        sequence, *final = builder.node(self.op, inputs, wanted, name=next(builder.names), **self.attributes)
+        attributes = node_attributes(self.cells, self.reverse)
+        sequence, *final = builder.node(self.cell.kind, inputs, wanted, name=next(builder.names), **attributes)
         return sequence, States(*final)
 
 

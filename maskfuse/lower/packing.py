@@ -7,6 +7,7 @@ The dummies are dropped again from everything that it hands back.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,15 +22,13 @@ from maskfuse.recurrence import Recurrence, State
 
 @dataclass(frozen=True)
 class Stream:
-    """A packed sequence in two forms: `dense` is [steps, rows, width], and equals `Gather(table, index)`."""
+    """A packed sequence. Under a mask, `dense` is [steps, rows, width] and equals `Gather(table, index)`."""
 
     dense: str
     table: str = ""
     index: str = ""
-
-    @staticmethod
-    def indexed(builder: Builder, table: str, index: str) -> Stream:
-        return Stream(builder.op("Gather", table, index), table, index)
+    # For an operator's outputs: maps [rows, any] places, counted from 1, to rows of the table. Place 0 holds zeros.
+    locate: Callable[[str], str] | None = None
 
 
 class Packing(ABC):
@@ -54,7 +53,7 @@ class Packing(ABC):
 
     @abstractmethod
     def sequence(self, tap: Tap, streams: list[Stream]) -> str:
-        """Streams side by side, in the tap's layout but not yet flipped."""
+        """In the tap's layout, but not yet flipped. Under a mask, two streams stay apart on an axis of their own."""
 
     @abstractmethod
     def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None) -> str:

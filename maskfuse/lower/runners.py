@@ -11,7 +11,7 @@ from maskfuse.lower.blocks import Stage
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernel, States, Wanted
 from maskfuse.lower.packing import Packing, Stream
-from maskfuse.recurrence import Cell, Recurrence
+from maskfuse.recurrence import Recurrence
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,17 @@ class Ran:
 
 
 # Runs one cell forwards. The states are [rows, hidden].
-Forward = Callable[[Compaction, Cell, Stream, States, Wanted], Ran]
+Forward = Callable[[Compaction, Kernel, Stream, States, Wanted], Ran]
 
 
 def initial_states(packing: Packing, recurrence: Recurrence) -> States:
     return States(packing.initial(recurrence.initial_hidden), packing.initial(recurrence.initial_cell))
 
 
-def run_as_one_node(packing: Packing, stage: Stage, stream: Stream, wanted: Wanted) -> list[Ran]:
+def run_as_one_node(
+    packing: Packing, kernel: Callable[[Stage], Kernel], stage: Stage, stream: Stream, wanted: Wanted
+) -> list[Ran]:
     builder, members = packing.builder, stage.recurrences
-    kernel = Kernel.create(builder, [m.cell for m in members], packing.block.dtype, members[0].input.reverse)
 
     def stacked(states: tuple[str, ...]) -> str:
         given = max(states)
@@ -44,30 +45,37 @@ def run_as_one_node(packing: Packing, stage: Stage, stream: Stream, wanted: Want
 
     initial = States(*map(stacked, zip(*(initial_states(packing, member) for member in members), strict=True)))
     lengths = packing.lengths and builder.cast(packing.lengths, TensorProto.INT32)
-    outputs, final = kernel.call(builder, stream.dense, lengths, initial, wanted)
+    outputs, final = kernel(stage).call(builder, stream.dense, lengths, initial, wanted)
     streams = packing.directions(outputs, len(members)) if outputs else [Stream("")] * len(members)
     return [Ran(own, States(*(picked(state, index) for state in final))) for index, own in enumerate(streams)]
 
 
-def run_each_forwards(packing: Compaction, stage: Stage, stream: Stream, wanted: Wanted, forward: Forward) -> list[Ran]:
+def run_each_forwards(
+    packing: Compaction, kernels: list[Kernel], stage: Stage, stream: Stream, wanted: Wanted, forward: Forward
+) -> list[Ran]:
     """A backward layer is a forward one over mirrored indices."""
     results = []
-    for member in stage.recurrences:
+    for member, kernel in zip(stage.recurrences, kernels, strict=True):
         backward = member.input.reverse
         source = packing.mirrored(stream) if backward else stream
-        ran = forward(packing, member.cell, source, initial_states(packing, member), wanted)
+        ran = forward(packing, kernel, source, initial_states(packing, member), wanted)
         results.append(Ran(packing.mirrored(ran.stream), ran.final) if backward and wanted.sequence else ran)
     return results
 
 
-def forward_without_lengths(packing: Compaction, cell: Cell, stream: Stream, initial: States, wanted: Wanted) -> Ran:
+def run_without_lengths(packing: Compaction, stage: Stage, stream: Stream, wanted: Wanted) -> list[Ran]:
+    kernels = [Kernel.create(packing.builder, [member.cell], packing.block.dtype) for member in stage.recurrences]
+    return run_each_forwards(packing, kernels, stage, stream, wanted, _forward_without_lengths)
+
+
+def _forward_without_lengths(
+    packing: Compaction, kernel: Kernel, stream: Stream, initial: States, wanted: Wanted
+) -> Ran:
     """Rows run on past their ends, and their final hidden states are read from the outputs."""
     builder = packing.builder
-    kernel = Kernel.create(builder, [cell], packing.block.dtype)
     initial = States(*(state and builder.unsqueeze(state, 0) for state in initial))
     outputs, _ = kernel.call(builder, stream.dense, "", initial, Wanted(True, False, False))
     (result,) = packing.directions(outputs, 1)
-    ends = builder.op(
-        "Add", builder.op("Mul", builder.op("Sub", packing.lengths, 1), packing.rows), builder.count(packing.rows)
-    )
+    assert result.locate is not None
+    ends = builder.squeeze(result.locate(builder.unsqueeze(packing.lengths, 1)), 1)
     return Ran(result, States(builder.op("Gather", result.table, ends)))

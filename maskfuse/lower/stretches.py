@@ -1,16 +1,16 @@
 """Runs only the valid steps, for ONNX Runtime's CPU kernels, which multiply a row for as long as any row lasts.
 
 Rows are sorted by length and time is cut into stretches. Each stretch runs the rows that reach it, from the states
-that the stretch before left. Short stretches also keep the input projection in cache. Small batches, where the
-bookkeeping would cost more than it saves, take one plain call instead; an If chooses at run time.
+that the stretch before left. Short stretches also keep the input projection in cache.
 """
 
 from __future__ import annotations
 
 import numpy as np
-from onnx import GraphProto, TensorProto
+from onnx import GraphProto, TensorProto, helper
 
 from maskfuse.graph.builder import END, Builder
+from maskfuse.lower.blocks import Block
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernel, States, Wanted
 from maskfuse.lower.packing import Stream
@@ -19,103 +19,107 @@ from maskfuse.recurrence import Cell
 
 INT32, INT64, FLOAT = TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT
 
-# Costs are in multiply-adds, which makes them hold across machines better than times would.
+# Costs are in multiply-adds, which hold across machines better than times would.
 # Below this many a step, indexing a step costs about as much as running it.
 MIN_STEP_COST = 6_000
 # Starting one stretch.
-STRETCH_COST = 400_000
-# Sorting the rows and planning the stretches must be won back many times over.
-MIN_BATCH_COST = 8_000_000
+STRETCH_COST = 700_000
 # Handing one row's states from stretch to stretch, as a share of a step.
-HANDOVER_SHARE = 0.1
+HANDOVER_SHARE = 0.06
+# Sorting the rows and planning the stretches pays only in a batch that costs this much.
+MIN_BATCH_COST = 16_000_000
+# The kernel takes about as long for this many rows as for one, so dropping them saves nothing.
+FREE_ROWS = 3
+# Before this opset, a Loop cannot carry the list that collects the outputs.
+LIST_OPSET = 13
 
 
 def step_cost(cell: Cell) -> int:
     return len(cell.gates) * cell.hidden_size * (cell.input_size + cell.hidden_size)
 
 
-def forward_in_stretches(packing: Compaction, cell: Cell, stream: Stream, initial: States, wanted: Wanted) -> Ran:
+def can_stretch(cell: Cell, wanted: Wanted, opset: int) -> bool:
+    return step_cost(cell) >= MIN_STEP_COST and (opset >= LIST_OPSET or not wanted.sequence)
+
+
+def min_avoidable_steps(block: Block) -> int:
+    """How many steps a batch must have beyond its free rows for stretches to pay."""
+    return MIN_BATCH_COST // max(MIN_STEP_COST, *(step_cost(member.cell) for member in block.recurrences))
+
+
+def is_large(packing: Compaction) -> str:
     builder = packing.builder
-    run = _Run(packing, cell, Kernel.create(builder, [cell], packing.block.dtype), stream, initial, wanted)
-    # Steps of the longest row do not count: it has to run them in any case.
-    avoidable = builder.op("Mul", packing.steps, builder.op("Sub", packing.rows, 3))
-    is_large = builder.op("Greater", avoidable, MIN_BATCH_COST // step_cost(cell))
-    branches = {"then_branch": run.in_stretches(builder.nested()), "else_branch": run.at_once(builder.nested())}
-    present = [wanted.sequence, *wanted]
-    results = iter(builder.node("If", [is_large], [True] * sum(present), **branches))
-    table, index, *final = (next(results) if want else "" for want in present)
-    return Ran(Stream.indexed(builder, table, index) if table else Stream(""), States(*final))
+    avoidable = builder.op("Mul", packing.steps, builder.op("Sub", packing.rows, FREE_ROWS))
+    return builder.op("Greater", avoidable, min_avoidable_steps(packing.block))
 
 
-class _Run:
-    """Both branches give what is wanted of a table of outputs, its index, and the final states."""
+def forward_in_stretches(packing: Compaction, kernel: Kernel, stream: Stream, initial: States, wanted: Wanted) -> Ran:
+    builder, steps, rows, cell = packing.builder, packing.steps, packing.rows, kernel.cell
+    lengths, by_length = builder.ops("TopK", 2, packing.lengths, rows)
+    columns = builder.op("ScatterElements", by_length, by_length, builder.count(rows))
+    # Moving whole rows between two Transposes is several times faster than a Gather along the last axis.
+    index = builder.swap(builder.op("Gather", builder.swap(stream.index, 2), by_length), 2)
 
-    def __init__(
-        self, packing: Compaction, cell: Cell, kernel: Kernel, stream: Stream, initial: States, wanted: Wanted
-    ) -> None:
-        self.packing, self.cell, self.kernel, self.stream, self.wanted = packing, cell, kernel, stream, wanted
-        self.initial = initial[: 1 + (cell.kind == "LSTM")]
-        self.dtype = packing.block.dtype
+    span, last = _span(packing, cell), builder.op("Sub", steps, 1)
+    count = builder.op("Add", builder.op("Div", last, span), 1)
+    times = builder.grid(count, span)
+    left = builder.op("Sub", lengths, builder.slice(times, [0], [1], [1]))
+    active = builder.reduce_sum(builder.cast(builder.op("Greater", left, 0), INT64), 1, keepdims=True)
+    schedule = (
+        builder.op("Gather", index, builder.minimum(times, last)),
+        builder.cast(builder.minimum(left, span), INT32),
+        active,
+    )
 
-    def _branch(self, builder: Builder, outputs: str, index: str, final: list[str]) -> GraphProto:
-        table = outputs and builder.op("Flatten", outputs, axis=-1)
-        results = [(table, self.dtype), (index, INT64), *((state, self.dtype) for state in final)]
-        present = [self.wanted.sequence, *self.wanted]
-        return builder.graph([], [result for result, want in zip(results, present, strict=False) if want])
+    zeros = builder.full(builder.concat([[1], rows, [cell.hidden_size]], 0), 0, packing.block.dtype)
+    given = initial[: 1 + (cell.kind == "LSTM")]
+    carried = [builder.unsqueeze(builder.op("Gather", state, by_length), 0) if state else zeros for state in given]
+    if wanted.sequence:
+        carried.append(builder.op("SequenceConstruct", builder.squeeze(zeros, 0)))
+    body = _stretch(builder.nested(), kernel, stream.table, schedule, wanted, packing.block.dtype)
+    results = builder.node("Loop", [builder.squeeze(count, 0), "", *carried], [True] * len(carried), body=body)
 
-    def at_once(self, builder: Builder) -> GraphProto:
-        packing, x = self.packing, builder.op("Gather", self.stream.table, self.stream.index)
-        initial = States(*(state and builder.unsqueeze(state, 0) for state in self.initial))
-        outputs, final = self.kernel.call(builder, x, builder.cast(packing.lengths, INT32), initial, self.wanted)
-        index = builder.grid(packing.steps, packing.rows)
-        return self._branch(builder, outputs, index, [state and builder.squeeze(state, 0) for state in final])
+    final = States(*(builder.op("Gather", builder.squeeze(state, 0), columns) for state in results[: len(given)]))
+    if not wanted.sequence:
+        return Ran(Stream(""), final)
+    widths = builder.op("Reshape", builder.op("Expand", active, span), [-1])
+    offsets = builder.op("CumSum", builder.concat([rows, widths], 0), 0, exclusive=1)
 
-    def in_stretches(self, builder: Builder) -> GraphProto:
-        steps, rows = self.packing.steps, self.packing.rows
-        lengths, by_length = builder.node("TopK", [self.packing.lengths, rows], [True, True])
-        place = builder.op("ScatterElements", by_length, by_length, builder.count(rows))
+    def locate(places: str) -> str:
+        return builder.op("Add", builder.op("Gather", offsets, places), builder.unsqueeze(columns, 1))
 
-        span = self._span(builder)
-        last = builder.op("Sub", steps, 1)
-        times = builder.grid(builder.op("Add", builder.op("Div", last, span), 1), span)
-        index = builder.op(
-            "Gather", builder.op("Gather", self.stream.index, by_length, axis=1), builder.minimum(times, last)
-        )
-        left = builder.op("Sub", lengths, builder.slice(times, [0], [1], [1]))
-        active = builder.reduce_sum(builder.cast(builder.op("Greater", left, 0), INT64), 1, keepdims=True)
-        scanned = [builder.cast(index, INT64), builder.cast(builder.minimum(left, span), INT32), active]
+    return Ran(packing.located(builder.op("ConcatFromSequence", results[-1], axis=0), locate), final)
 
-        zeros = builder.full(builder.concat([[1], rows, [self.cell.hidden_size]], 0), 0, self.dtype)
-        states = [builder.unsqueeze(builder.op("Gather", s, by_length), 0) if s else zeros for s in self.initial]
-        count = len(states) + self.wanted.sequence
-        body = self._stretch(builder.nested())
-        results = builder.node("Scan", [*states, *scanned], [True] * count, body=body, num_scan_inputs=len(scanned))
 
-        final = [builder.op("Gather", builder.squeeze(state, 0), place) for state in results[: len(states)]]
-        located = builder.op("Add", builder.op("Mul", builder.unsqueeze(builder.count(steps), 1), rows), place)
-        return self._branch(builder, results[-1] if self.wanted.sequence else "", located, final)
+def _span(packing: Compaction, cell: Cell) -> str:
+    """The length of a stretch. Each row wastes half a stretch at its end, and each stretch has a price."""
+    builder = packing.builder
+    steps, rows = (builder.cast(size, FLOAT) for size in (packing.steps, packing.rows))
+    start = builder.op("Div", np.array(2 * STRETCH_COST / step_cost(cell), np.float32), rows)
+    price = builder.op("Add", start, np.array(2 * HANDOVER_SHARE, np.float32))
+    return builder.cast(builder.op("Ceil", builder.op("Sqrt", builder.op("Mul", steps, price))), INT64)
 
-    def _span(self, builder: Builder) -> str:
-        """The length of a stretch. Each row wastes half a stretch at its end, and each stretch has a price."""
-        steps, rows = (builder.cast(size, FLOAT) for size in (self.packing.steps, self.packing.rows))
-        start = builder.op("Div", np.array(2 * STRETCH_COST / step_cost(self.cell), np.float32), rows)
-        price = builder.op("Add", start, np.array(2 * HANDOVER_SHARE, np.float32))
-        return builder.cast(builder.op("Ceil", builder.op("Sqrt", builder.op("Mul", steps, price))), INT64)
 
-    def _stretch(self, builder: Builder) -> GraphProto:
-        """Rows that have ended keep their states, and get zeros for outputs: a Scan's shapes may not change."""
-        states = [next(builder.names) for _ in self.initial]
-        index, lengths, active = (next(builder.names) for _ in range(3))
-        x = builder.op("Gather", self.stream.table, builder.slice(index, [0], active, [1]))
-        running = States(*(builder.slice(state, [0], active, [1]) for state in states))
-        wanted = Wanted(self.wanted.sequence, True, len(states) == 2)
-        outputs, final = self.kernel.call(builder, x, builder.slice(lengths, [0], active, [0]), running, wanted)
-        results = [
-            builder.concat([new, builder.slice(old, active, [END], [1])], 1)
-            for new, old in zip(final, states, strict=False)
-        ]
-        if outputs:
-            ended = builder.op("Sub", self.packing.rows, active)
-            results.append(builder.op("Pad", outputs, builder.concat([[0] * 6, ended, [0]], 0)))
-        inputs = [*((state, self.dtype) for state in states), (index, INT64), (lengths, INT32), (active, INT64)]
-        return builder.graph(inputs, [(result, self.dtype) for result in results])
+def _stretch(
+    builder: Builder, kernel: Kernel, table: str, schedule: tuple[str, ...], wanted: Wanted, dtype: int
+) -> GraphProto:
+    """`schedule` has, for each stretch, the index of its inputs, each row's steps in it, and its number of rows."""
+    is_lstm = kernel.cell.kind == "LSTM"
+    number, go, pieces, *states = (next(builder.names) for _ in range(4 + is_lstm))
+    index, lengths, active = (builder.op("Gather", entries, number) for entries in schedule)
+    x = builder.op("Gather", table, builder.slice(index, [0], active, [1]))
+    running = States(*(builder.slice(state, [0], active, [1]) for state in states))
+    lengths = builder.slice(lengths, [0], active, [0])
+    outputs, final = kernel.call(builder, x, lengths, running, Wanted(wanted.sequence, True, is_lstm))
+    # A state that is asked for keeps the rows that have ended. The others shrink with the batch.
+    after = [
+        builder.concat([new, builder.slice(old, active, [END], [1])], 1) if is_wanted else new
+        for new, old, is_wanted in zip(final, states, wanted[1:], strict=False)
+    ]
+    scalars = [helper.make_tensor_value_info(*entry, []) for entry in ((number, INT64), (go, TensorProto.BOOL))]
+    inputs, results = ([helper.make_tensor_value_info(name, dtype, None) for name in end] for end in (states, after))
+    if outputs:
+        more = builder.op("SequenceInsert", pieces, builder.op("Flatten", outputs, axis=3))
+        inputs.append(helper.make_tensor_sequence_value_info(pieces, dtype, None))
+        results.append(helper.make_tensor_sequence_value_info(more, dtype, None))
+    return builder.graph([*scalars, *inputs], [scalars[1], *results])

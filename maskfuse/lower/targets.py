@@ -1,35 +1,17 @@
-"""What differs between targets: how a stage runs, what cannot be done, and what to warn of."""
+"""What each target cannot do, and what it warns of."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from maskfuse.graph.builder import Builder
-from maskfuse.lower import runners, stretches
-from maskfuse.lower.blocks import Block, Stage
-from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.native import Wanted, node_attributes
-from maskfuse.lower.packing import Packing, Stream, Unmasked
+from maskfuse.lower.blocks import Block
+from maskfuse.lower.native import node_attributes
 from maskfuse.recurrence import DEFAULT_ACTIVATIONS, Cell, Recurrence
 from maskfuse.refusal import Refusal
 
 # CumSum, Range and ScatterElements came with opset 11; Where and ConstantOfShape with 9.
 MASKED_OPSET, UNMASKED_OPSET = 11, 9
-
-
-def pack(target: str, builder: Builder, block: Block) -> Packing:
-    return Compaction(builder, block, block.mask, trim=target != "portable") if block.mask else Unmasked(builder, block)
-
-
-def run(target: str, packing: Packing, stage: Stage, stream: Stream, wanted: Wanted) -> list[runners.Ran]:
-    if isinstance(packing, Compaction):
-        if target == "portable":
-            return runners.run_each_forwards(packing, stage, stream, wanted, runners.forward_without_lengths)
-        is_small = packing.block.batch == 1 or stretches.step_cost(stage.recurrences[0].cell) < stretches.MIN_STEP_COST
-        if target == "cpu" and not is_small:
-            return runners.run_each_forwards(packing, stage, stream, wanted, stretches.forward_in_stretches)
-    return runners.run_as_one_node(packing, stage, stream, wanted)
 
 
 def opset_for(recurrence: Recurrence) -> int:

@@ -20,6 +20,7 @@ from maskfuse.graph.protos import Array, copy_without, in_order, numpy_type, set
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.lower import lower
 from maskfuse.lower.blocks import Block
+from maskfuse.lower.stretches import min_avoidable_steps
 from maskfuse.options import Options
 from maskfuse.parity import padding
 from maskfuse.parity.compare import compare, not_run
@@ -58,7 +59,7 @@ class AloneChecker:
             )
         cut = _Cut(block, fresh_names(self.taken))
         source, rewritten = cut.models(self.opset, self.options.target)
-        cases = list(cut.cases())
+        cases = list(cut.cases(self.options.target))
         if not cases:
             return not_run(self.runtime.provider, f"its inputs would have over {MAX_INPUT_ELEMENTS} elements")
         subjects = Subject(source, self.bulk, "the source layer"), Subject(rewritten, self.bulk, "the rewritten layer")
@@ -151,10 +152,13 @@ class _Cut:
         )
         return is_own_symbol or (node.op == "Mul" and tensor.fill == 0 and tensor.shape is not None and tensor.varies)
 
-    def cases(self) -> Iterator[Case]:
+    def cases(self, target: str) -> Iterator[Case]:
         rng = np.random.default_rng(0)
         few_rows = isinstance(self.block.batch, int) and self.block.batch < len(padding.PATTERNS)
         wanted = [(padding.MIXED, 7, 6), ("full", 1, 1), (padding.MIXED, *LARGE_SIZE)]
+        if target == "cpu":  # enough rows for the branch that large batches take
+            steps = max(1, evaluate(self.block.steps, self._bind(*LARGE_SIZE)))
+            wanted.append((padding.MIXED, min_avoidable_steps(self.block) // steps + 8, LARGE_SIZE[1]))
         for pattern, batch, steps in wanted + [(pattern, 1, 9) for pattern in padding.PATTERNS if few_rows]:
             values = self._bind(batch, steps)
             batch, steps = evaluate(self.block.batch, values), evaluate(self.block.steps, values)

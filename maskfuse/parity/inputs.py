@@ -23,7 +23,7 @@ from maskfuse.parity.roles import Role, roles_of
 MAX_INPUT_ELEMENTS = 2**26
 # Batch and steps. Every pattern is run at these two.
 _SMALL_SIZES = ((1, 7), (3, 12))
-# The first is enough for the cpu target to split the batch, the second for convolutions that need long inputs.
+# Mixed patterns are run at these. The second is for convolutions that need long inputs.
 LARGE_SIZE, _LONG_SIZE = (48, 36), (2, 128)
 
 
