@@ -64,6 +64,16 @@ def test_empty_inputs(target, masking, size):
             np.testing.assert_array_equal(state, feeds.get(f"state0_{way}_h", np.zeros((size[0], 80))))
 
 
+@pytest.mark.parametrize("given_state", [False, True])
+@pytest.mark.parametrize("cell", GATES)
+def test_a_batch_of_nothing_but_padding(cell, given_state):
+    source = build(cell=cell, directions=BOTH, given_state=given_state, outputs=(*EVERYTHING, "last"))
+    fused, feeds = session(fuse_all(source)), feeds_for(source)
+    fused.run(None, feeds)  # leaves values in the memory that the next run reuses
+    for mask in np.zeros((7, 6), bool), np.eye(7, 6, dtype=bool):
+        assert_close(fused.run(None, feeds | {"mask": mask}), run(source, feeds | {"mask": mask}))
+
+
 def test_an_unmasked_loop_stays_at_opset_9_and_takes_empty_inputs():
     source = build(masking=None, opset=9, given_state=True, outputs=EVERYTHING)
     fused = fuse_all(source)

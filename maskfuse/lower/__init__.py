@@ -114,8 +114,9 @@ def _gathered(packing: Packing, tap: Tap, results: dict[Recurrence, Ran]) -> str
 
 def _final(packing: Packing, tap: Tap, member: Recurrence, ran: Ran) -> str:
     if tap.part == "cell":
-        return packing.last(tap, member, ran.final.cell, member.initial_cell)
-    return packing.last(tap, member, ran.final.hidden, member.initial_hidden if tap.emit == "state" else None)
+        return packing.last(tap, member, ran.final.cell, member.initial_cell, ran.ran_filler)
+    initial = member.initial_hidden if tap.emit == "state" else None
+    return packing.last(tap, member, ran.final.hidden, initial, ran.ran_filler)
 
 
 def _finished(packing: Packing, tap: Tap, value: str) -> str:

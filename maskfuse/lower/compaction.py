@@ -39,11 +39,11 @@ class Compaction(Packing):
         self.size = builder.op("Shape", self.valid)
         self.room = self.size if self.has_rows and self.has_steps else builder.maximum(self.size, 1)
         self.rows = builder.op("Gather", self.room, [0])
-        # Runtimes disagree on rows of length 0, so such a row runs one step of filler and is restored afterwards.
-        self.lengths = builder.maximum(self.counts, 1)
-        if not self.has_rows:
-            self.lengths = builder.slice(builder.concat([self.lengths, [1]], 0), [0], self.rows, [0])
-        self.steps = builder.op("ReduceMax", self.lengths) if trim else builder.op("Gather", self.room, [1])
+        with_dummy = builder.concat([self.counts, [1]], 0)
+        self.steps = builder.op("ReduceMax", with_dummy) if trim else builder.op("Gather", self.room, [1])
+        self.true_lengths = self.counts if self.has_rows else builder.slice(with_dummy, [0], self.rows, [0])
+        # A row of length 0 runs one step of filler, and is restored afterwards.
+        self.lengths = builder.maximum(self.true_lengths, 1)
 
     def _valid_steps(self, mask: Mask) -> str:
         """As [batch, time] booleans."""
@@ -175,8 +175,10 @@ class Compaction(Packing):
         exists = builder.cast(builder.op("Less", earlier, builder.unsqueeze(self.counts, 1)), INT64)
         return builder.op("Mul", builder.op("Add", earlier, 1), exists)
 
-    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None) -> str:
+    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
         builder = self.builder
+        if tap.emit != "zero" and not ran_filler:
+            return value if self.has_rows else builder.slice(value, [0], builder.op("Shape", self.counts), [0])
         if tap.emit == "zero":
             start, end = (0, 1) if member.input.reverse else (-1, END)
             shown = builder.reduce_sum(builder.slice(self.valid, [start], [end], [1]), 1, keepdims=True)

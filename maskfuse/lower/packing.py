@@ -32,8 +32,8 @@ class Stream:
 
 
 class Packing(ABC):
-    # Each row's number of steps as int64, or the empty name if all rows are full.
-    lengths = ""
+    # Each row's number of steps as int64, raised to at least 1 and as it is. The empty name if all rows are full.
+    lengths = true_lengths = ""
 
     def __init__(self, builder: Builder, block: Block) -> None:
         self.builder, self.block = builder, block
@@ -56,7 +56,7 @@ class Packing(ABC):
         """In the tap's layout, but not yet flipped. Under a mask, two streams stay apart on an axis of their own."""
 
     @abstractmethod
-    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None) -> str:
+    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
         """What the tap holds after the last step, from a final state of [rows, hidden]."""
 
     def state(self, state: State) -> str:
@@ -103,7 +103,7 @@ class Unmasked(Packing):
             result = builder.slice(result, [0, 0], builder.sizes(block.steps, block.batch), [0, 1])
         return builder.swap(result, 3) if tap.batch_major else result
 
-    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None) -> str:
+    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
         builder, block = self.builder, self.block
         if not self.has_rows:
             value = builder.slice(value, [0], builder.sizes(block.batch), [0])

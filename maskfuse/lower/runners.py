@@ -20,6 +20,8 @@ class Ran:
 
     stream: Stream
     final: States
+    # Whether rows without a valid step ran one all the same, so that their final states are not theirs.
+    ran_filler: bool = True
 
 
 # Runs one cell forwards. The states are [rows, hidden].
@@ -44,10 +46,16 @@ def run_as_one_node(
         return state and (builder.squeeze(state, 0) if len(members) == 1 else builder.op("Gather", state, index))
 
     initial = States(*map(stacked, zip(*(initial_states(packing, member) for member in members), strict=True)))
-    lengths = packing.lengths and builder.cast(packing.lengths, TensorProto.INT32)
+    # After no steps, some runtimes give zeros and some the initial state, which is no matter if that is zero too.
+    # ONNX Runtime's RNN gives garbage.
+    needs_filler = any(member.states or member.cell.kind == "RNN" for member in members)
+    lengths = packing.lengths if needs_filler else packing.true_lengths
+    lengths = lengths and builder.cast(lengths, TensorProto.INT32)
     outputs, final = kernel(stage).call(builder, stream.dense, lengths, initial, wanted)
     streams = packing.directions(outputs, len(members)) if outputs else [Stream("")] * len(members)
-    return [Ran(own, States(*(picked(state, index) for state in final))) for index, own in enumerate(streams)]
+    return [
+        Ran(own, States(*(picked(state, index) for state in final)), needs_filler) for index, own in enumerate(streams)
+    ]
 
 
 def run_each_forwards(
