@@ -60,7 +60,7 @@ class Graph:
         if op in ("Squeeze", "Unsqueeze") and self.spec.opset < 13:
             inputs, attributes = inputs[:1], {"axes": inputs[1]}
         names = [next(self.names) for _ in range(outputs or 1)]
-        self.nodes.append(helper.make_node(op, [self.name(value) for value in inputs], names, **attributes))
+        self.nodes.append(helper.make_node(op, [self.name(value) for value in inputs], names, names[0], **attributes))
         return names if outputs else names[0]
 
 

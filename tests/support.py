@@ -26,9 +26,10 @@ def stored(path):
     return [dict(np.load(path.with_suffix(f".{side}.npz"))) for side in ("inputs", "outputs")]
 
 
-def session(model):
+def session(model, reference=False):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.enable_mem_pattern = not reference  # ONNX Runtime 1.18 corrupts later runs of some unfused graphs
     source = str(model) if isinstance(model, Path) else model.SerializeToString()
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
@@ -69,7 +70,7 @@ def assert_close(got, want, tolerance=2e-5):
 
 
 def assert_same(fused, source, sizes=((7, 6), (1, 1), (2, 11)), tolerance=2e-5):
-    sessions = session(fused), session(source)
+    sessions = session(fused), session(source, reference=True)
     for seed, size in enumerate(sizes):
         feeds = feeds_for(source, *size, seed=seed)
         assert_close(*(each.run(None, feeds) for each in sessions), tolerance)

@@ -49,7 +49,8 @@ class Builder:
         """A node with several outputs. Those not wanted get the empty name."""
         names = [self.name(operand) for operand in inputs]
         outputs = [next(self.names) if want else "" for want in wanted]
-        self.nodes.append(helper.make_node(op, _trimmed(names), _trimmed(outputs), **attributes))
+        # ONNX Runtime 1.18 names what it makes from a node after it, and then rejects the equal names of nameless ones.
+        self.nodes.append(helper.make_node(op, _trimmed(names), _trimmed(outputs), max(outputs), **attributes))
         return outputs
 
     def ops(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:

@@ -72,7 +72,8 @@ def _ask_onnx(node: Node) -> list[Type]:
     if node.proto.op_type != node.op or not onnx.defs.has(node.op):
         return []
     names: dict[Dim, str] = {}
-    types, contents = {}, {}
+    # onnx 1.16 looks up a type even for an input that is left out.
+    types, contents = {"": onnx.TypeProto()} if "" in node.proto.input else {}, {}
     for index, tensor in enumerate(node.inputs):
         if tensor is None:
             continue

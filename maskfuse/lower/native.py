@@ -62,7 +62,7 @@ class Kernel:
         """x is [steps, rows, inputs], and states are [directions, rows, hidden]."""
         inputs = [x, *self.weights, lengths, *initial, self.peepholes]
         attributes = node_attributes(self.cells, self.reverse)
-        sequence, *final = builder.node(self.cell.kind, inputs, wanted, name=next(builder.names), **attributes)
+        sequence, *final = builder.node(self.cell.kind, inputs, wanted, **attributes)
         return sequence, States(*final)
 
 

@@ -41,7 +41,7 @@ def compare(
     with contextlib.ExitStack() as sessions:
         try:
             with _blaming(reference):
-                first = sessions.enter_context(runtime.load(reference.model, reference.bulk))
+                first = sessions.enter_context(runtime.load(reference.model, reference.bulk, reference=True))
         except Rejected as error:
             return not_run(runtime.provider, f"ONNX Runtime cannot load {reference.label}: {error}")
         try:

@@ -82,7 +82,9 @@ class Runtime:
         self._cleanup.close()
 
     @contextlib.contextmanager
-    def load(self, skeleton: ModelProto, bulk: Bulk | None = None, profile: bool = False) -> Iterator[Session]:
+    def load(
+        self, skeleton: ModelProto, bulk: Bulk | None = None, profile: bool = False, reference: bool = False
+    ) -> Iterator[Session]:
         """Raises Rejected if ONNX Runtime cannot load the model."""
         path = self._folder / f"model{next(self._numbers)}.onnx"
         try:
@@ -90,7 +92,7 @@ class Runtime:
         except OSError as error:
             raise MaskfuseError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
         cuda = self.provider == "cuda"
-        providers = self.call("load", str(path), cuda, self.threads, profile, self.exact, size=size)
+        providers = self.call("load", str(path), cuda, self.threads, profile, self.exact, reference, size=size)
         if cuda and "CUDAExecutionProvider" not in providers:
             raise MaskfuseError(_NO_CUDA)
         try:

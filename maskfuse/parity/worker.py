@@ -30,12 +30,14 @@ class Worker:
             self.ort.preload_dlls()
         return CUDA in self.ort.get_available_providers()
 
-    def load(self, path: str, cuda: bool, threads: int, profile: bool, exact: bool) -> list[str]:
+    def load(self, path: str, cuda: bool, threads: int, profile: bool, exact: bool, reference: bool) -> list[str]:
         """Returns the providers that the session really has: ONNX Runtime falls back to the CPU in silence."""
         options = self.ort.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, threads
         # A pool that spins while idle would slow the other model of a pair.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # With its memory planner, ONNX Runtime 1.18 gives garbage from the second run of some unfused graphs.
+        options.enable_mem_pattern = not reference
         options.enable_profiling, options.profile_file_prefix = profile, path
         providers = [(CUDA, {"use_tf32": int(not exact)}), CPU] if cuda else [CPU]
         session = self.sessions[path] = self.ort.InferenceSession(path, options, providers=providers)
