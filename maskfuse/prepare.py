@@ -8,7 +8,7 @@ from onnx import ModelProto
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import MAX_NESTING
 from maskfuse.graph.bulk import Bulk
-from maskfuse.graph.protos import CUDNN_OPS, all_graphs, copy_without, set_opset, subgraphs
+from maskfuse.graph.protos import CUDNN_OPS, all_graphs, all_nodes, copy_without, set_opset, subgraphs
 from maskfuse.lower.targets import opset_for
 from maskfuse.options import Options
 from maskfuse.rewrite import Rewrite, rewrite
@@ -84,6 +84,8 @@ def _inline(model: ModelProto, functions: list[tuple[str, str]]) -> ModelProto:
 
 def _with_opset(model: ModelProto, opset: int) -> ModelProto:
     """Only the nodes are taken from the converter, which would also rewrite declared shapes and drop metadata."""
+    if any(node.op_type in ("Resize", "Upsample") for node in all_nodes(model.graph)):
+        raise ValueError("its converter changes what Resize and Upsample compute")
     converted = onnx.version_converter.convert_version(model, opset).graph
     result = copy_without(model)
     set_opset(result, opset)

@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 from maskfuse.graph.analyse import analyse
 from maskfuse.graph.builder import Builder, fresh_names
 from maskfuse.graph.bulk import Bulk
-from maskfuse.graph.protos import all_names, copy_without, in_order, names_read, subgraphs
+from maskfuse.graph.protos import all_graphs, all_names, copy_without, in_order, names_read, subgraphs
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.lower import lower, targets
 from maskfuse.lower.blocks import Block
@@ -117,11 +117,26 @@ def _splice(
     graph.node.extend(nodes)
     graph.initializer.extend([*(tensor for tensor in source.initializer if tensor.name not in unused), *weights])
     graph.value_info.extend(value for value in source.value_info if value.name not in removed)
+    _forget_unproved_sizes(graph, {tensor.name: tensor for block in plan.blocks for tensor in block.inputs})
     return graph
+
+
+def _forget_unproved_sizes(graph: GraphProto, measured: dict[str, Tensor]) -> None:
+    """ONNX Runtime folds a Shape node to the declared sizes, so stale ones would misdirect the new index arithmetic."""
+    for value in graph.value_info:
+        if tensor := measured.get(value.name):
+            for declared, size in zip(value.type.tensor_type.shape.dim, tensor.shape or (), strict=False):
+                if not isinstance(size, int):
+                    declared.ClearField("dim_value")
 
 
 def _list_initializers_as_inputs(graph: GraphProto, source: GraphProto) -> None:
     """Before IR version 4, the inputs had to include every initializer."""
+    for inner in list(all_graphs(graph))[:0:-1]:  # a subgraph's inputs are not ours to add to
+        listed = {value.name for value in inner.input}
+        for tensor in [tensor for tensor in inner.initializer if tensor.name not in listed]:
+            inner.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
+            inner.initializer.remove(tensor)
     before = {tensor.name for tensor in source.initializer}
     inputs = [value for value in source.input if value.name not in before]
     del graph.input[:]

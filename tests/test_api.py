@@ -72,13 +72,14 @@ def test_inspect_describes_each_direction():
     assert seen == [("fusable", "GRU", way, "step < input lengths", "zero") for way in ("forward", "reverse")]
 
 
-def test_a_model_from_before_ir_version_4():
-    source = build(opset=11)
+@pytest.mark.parametrize("target", ["generic", "cpu"])
+def test_a_model_from_before_ir_version_4(target):
+    source = build(opset=11, units=48, scale=0.1, outputs=("hidden",))
     source.ir_version = 3
     source.graph.input.extend(
         onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in source.graph.initializer
     )
-    fused = maskfuse.fuse(source).model
+    fused = maskfuse.fuse(source, target=target).model
     assert first(fused, "LSTM")
     onnx.checker.check_model(fused)
     assert np.array_equal([value.name for value in fused.graph.input[:2]], ["x", "mask"])

@@ -179,6 +179,7 @@ def test_bench(cli):
         ("convert missing.onnx", "No such file"),
         ("convert a.onnx -o a.onnx", "is an input, which is never overwritten"),
         ("convert a.onnx -o nowhere/b.onnx", "the folder nowhere does not exist"),
+        ("convert a.onnx -o new/", "expected the name of a file"),
         ("convert a.onnx -o .", "is a folder"),
         ("bench a.onnx a.onnx --batch 0", "must be at least 1"),
     ],
@@ -262,6 +263,12 @@ def test_the_output_never_replaces_the_data_of_the_input(cli, error, here):
     cli("convert", "a.onnx", "-o", "b.onnx")
     assert contents(here).items() >= before.items()
     assert_works("b.onnx")
+
+
+def test_a_replaced_output_keeps_its_permissions(cli):
+    Path("a.fused.onnx").touch(0o600)
+    cli("convert", "a.onnx", "--no-check")
+    assert Path("a.fused.onnx").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_link_to_the_input_is_the_input(error):

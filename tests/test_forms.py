@@ -188,6 +188,15 @@ def test_an_unrolled_step_with_other_weights_stays_out_of_the_chains():
     assert_same(fused, source)
 
 
+def test_one_huge_bias_does_not_hide_that_the_others_differ():
+    source = build(cell="rnn", form="unrolled", steps=4, masking=None)
+    adds = [node for node in source.graph.node if node.op_type == "Add"][::3]
+    for step, node in enumerate(adds):
+        source.graph.initializer.append(numpy_helper.from_array(np.float32([1e9, step, 0, 0]), f"bias{step}"))
+        node.input[1] = f"bias{step}"
+    assert_same(maskfuse.fuse(source, check=False).model, source)
+
+
 def test_any_unrolled_output_can_be_used_elsewhere():
     source = build(form="unrolled", steps=5, directions=("backward",))
     for node in [node for node in source.graph.node if node.op_type == "Unsqueeze"][2:4]:

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from graphs import Graph, Spec, build, feeds_for
 from onnx import TensorProto, helper, numpy_helper
-from support import EXAMPLE, EXPORTS, ROOT, export_id, first, fuse_all, ops, run
+from support import EXAMPLE, EXPORTS, ROOT, assert_close, export_id, first, fuse_all, ops, run
 from test_forms import model_of, value
 
 import maskfuse
@@ -252,3 +252,38 @@ def test_the_profiler_names_what_ran_on_the_cpu():
         named, others = fallback_warnings(session)
     assert named == f"the LSTM node {first(fused, 'LSTM').name!r} fell back to the CPU"
     assert "1 CumSum" in others
+
+
+@pytest.mark.parametrize("fill", [-1e9, -np.inf])
+def test_a_large_fill_hides_no_difference(fill):
+    def with_banned_unit(seed, banned):
+        source, g = build(seed=seed), Graph(Spec(), names=(f"ban{number}" for number in range(9)))
+        source.graph.output[0].name = g("Where", np.arange(4) == 0, banned, source.graph.output[0].name)
+        source.graph.node.extend(g.nodes)
+        source.graph.initializer.extend(g.stored)
+        return source
+
+    assert maskfuse.fuse(with_banned_unit(0, fill)).report.confirmed
+    assert not maskfuse.check(with_banned_unit(0, fill), with_banned_unit(1, fill)).passed
+    assert not maskfuse.check(with_banned_unit(0, fill), with_banned_unit(0, 5.0)).passed
+
+
+def test_two_token_inputs_are_padded_independently():
+    tower = build(vocabulary=5, form="unrolled", steps=6)
+    towers = [onnx.compose.add_prefix(tower, prefix) for prefix in "ab"]
+    cases = cases_for(onnx.compose.merge_models(*towers, io_map=[]), Options())
+    assert any(((case.feeds["ax"] == 0) != (case.feeds["bx"] == 0)).any() for case in cases)
+
+
+def test_a_case_that_rounding_swamps_is_no_evidence():
+    source = build(cell="rnn", units=32, scale=2, masking=None, steps=200, outputs=("hidden",))
+    report = maskfuse.fuse(source).report
+    assert (report.parity.status, report.confirmed) == ("not_run", False)
+
+
+def test_stale_sizes_on_a_custom_operator_are_not_believed():
+    source = in_front_of(build(), helper.make_node("Gelu", ["x"], ["inner"], domain="com.microsoft"))
+    source.opset_import.add(domain="com.microsoft", version=1)
+    source.graph.value_info.append(value("inner", [1, 6, 3]))
+    feeds = feeds_for(source)
+    assert_close(run(fuse_all(source), feeds), run(source, feeds))

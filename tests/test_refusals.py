@@ -166,3 +166,47 @@ def test_an_opset_that_may_not_be_raised():
 def test_the_manual_has_every_code():
     documented = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs" / "refusals.md").read_text(), re.MULTILINE)
     assert sorted(documented) == sorted(typing.get_args(Code))
+
+
+def test_the_opset_is_not_raised_past_a_resize():
+    source = build(opset=10)
+    source.graph.initializer.append(numpy_helper.from_array(np.float32([1, 1, 0.5]), "scales"))
+    source.graph.node.append(helper.make_node("Resize", ["x", "scales"], ["small"]))
+    source.graph.output.append(value("small", None))
+    assert refusal(source).startswith("opset: ")
+    assert "Resize" in maskfuse.fuse(source).report.warnings[0]
+
+
+def test_an_input_that_is_cast_at_each_step():
+    source = build(masking=None, given_state=True)
+    source.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT16
+    graph = body(source)
+    graph.node.insert(1, helper.make_node("Cast", ["half"], list(graph.node[0].output), to=TensorProto.FLOAT))
+    graph.node[0].output[0] = "half"
+    assert refusal(source).startswith("dtype: the input is cast")
+
+
+def test_an_initial_cell_state_of_one_column():
+    source = build(given_state=True)
+    source.graph.input[-1].type.tensor_type.shape.dim[1].dim_value = 1
+    assert refusal(source).startswith("shape: an initial state has one column")
+
+
+def test_a_negative_trip_count():
+    source = build()
+    loop = first(source, "Loop")
+    source.graph.node.insert(list(source.graph.node).index(loop), helper.make_node("Neg", loop.input[:1], ["minus"]))
+    first(source, "Loop").input[0] = "minus"
+    assert refusal(source).startswith("trip-count: ")
+
+
+def test_a_loop_that_runs_as_often_as_the_outer_one_has():
+    inner = build(cell="gru", masking=None, outputs=("hidden",))
+    first(inner, "Loop").input[0] = "i"
+    go = value("go", [], TensorProto.BOOL)
+    step = helper.make_graph(
+        inner.graph.node, "outer", [value("i", [], TensorProto.INT64), go], [go, *inner.graph.output]
+    )
+    g = Graph(Spec(), names=iter(["three", "y"]), stored=list(inner.graph.initializer))
+    source = model_of(g, inner.graph.input, [value(g("Loop", 3, "", body=step), None)])
+    assert [layer.reason_code for layer in maskfuse.fuse(source).report.layers] == ["not-recurrent", "trip-count"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,6 +29,12 @@ def _shape(text: str) -> tuple[str, list[int]]:
     if not name:
         raise argparse.ArgumentTypeError(f"expected NAME:D,D,..., not {text!r}")
     return name, _sizes(sizes)
+
+
+def _file(text: str) -> Path:
+    if not text or text.endswith(("/", os.sep)):
+        raise argparse.ArgumentTypeError(f"expected the name of a file, not {text!r}")
+    return Path(text)
 
 
 def _add_target(parser: argparse.ArgumentParser) -> None:
@@ -77,7 +84,7 @@ def parser() -> argparse.ArgumentParser:
         "fuse a model, confirm it and write it",
         ("model", "an .onnx, .keras or .h5 file, or a SavedModel folder"),
     )
-    convert.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: a.fused.onnx for a.onnx")
+    convert.add_argument("-o", "--output", type=_file, metavar="OUT", help="default: a.fused.onnx for a.onnx")
     _add_target(convert)
     convert.add_argument("--strict", action="store_true", help="exit 3 and write nothing if any loop is kept")
     convert.add_argument("--no-check", dest="check", action="store_false", help="do not confirm the result")
@@ -95,7 +102,7 @@ def parser() -> argparse.ArgumentParser:
     check = command("check", "compare two models on padded inputs", ("a", "the reference"), ("b", "the model to test"))
     _add_running(check)
     _add_tolerances(check)
-    check.add_argument("--save-inputs", type=Path, metavar="FILE.npz", help="on failure, save the inputs for --inputs")
+    check.add_argument("--save-inputs", type=_file, metavar="FILE.npz", help="on failure, save the inputs for --inputs")
 
     bench = command(
         "bench", "time two models on the same padded inputs", ("a", "the baseline"), ("b", "the model to time")

@@ -8,6 +8,7 @@ import hashlib
 import math
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -45,6 +46,8 @@ def write_bytes(path: Path, data: bytes) -> None:
         with _draft(target) as (file, draft):
             file.write(data)
             _finish(file)
+            with contextlib.suppress(OSError):
+                shutil.copymode(target, draft)
             draft.replace(target)
     except OSError as error:
         raise _cannot_write(path, error) from error

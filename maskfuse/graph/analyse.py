@@ -146,7 +146,8 @@ class _Analysis:
             if (value := self.declared.get(tensor.name)) is not None:
                 dtype = dtype or value.type.tensor_type.elem_type
                 if sizes is None and (stated := declared_shape(value)) is not None:
-                    sizes = [None] * len(stated) if tensor.node and tensor.node.bodies else stated
+                    # Batch and time are often stale, in a model that was made dynamic by hand.
+                    sizes = [size if axis > 1 else None for axis, size in enumerate(stated)]
             if sizes is None and 0 <= self.implied_ranks.get(tensor.name, -1) <= SMALL:
                 sizes = [None] * self.implied_ranks[tensor.name]
         tensor.dtype, tensor.shape = dtype, None if sizes is None else with_symbols(tensor, sizes)

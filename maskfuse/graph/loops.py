@@ -192,7 +192,7 @@ def _trip_count(node: Node, body: Scope, iteration: Symbol) -> Dim | None:
         starts = all(at_least(gate, 1) or at_least(gate, trips) for gate in gates)
         if stops_at_zero and starts and all(allows(bound, trips) for bound in bounds):
             # An expression that may go negative would be a length of less than nothing.
-            is_plain = is_size(trips) or [dim_of(symbol) for symbol in symbols_in([trips])] == [trips]
+            is_plain = is_size(trips) or [dim_of(s) for s in symbols_in([trips]) if s.tensor] == [trips]
             return trips if is_plain and not at_least(trips, ENDLESS) else None
     return None
 

@@ -11,11 +11,12 @@ from onnx import GraphProto, helper
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.view import Tensor
 from maskfuse.lower import runners, stretches
-from maskfuse.lower.blocks import Block, Stage, Tap
+from maskfuse.lower.blocks import Block
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernel, Wanted
 from maskfuse.lower.packing import Packing, Stream, Unmasked
 from maskfuse.lower.runners import Ran
+from maskfuse.lower.taps import Stage, Tap
 from maskfuse.recurrence import Recurrence
 
 # Runs one stage on its input, and gives a result for each of its directions.

@@ -20,8 +20,9 @@ from onnx import TensorProto
 from maskfuse.graph.builder import END, Builder
 from maskfuse.graph.dims import at_least
 from maskfuse.graph.protos import numpy_type
-from maskfuse.lower.blocks import Block, Tap
+from maskfuse.lower.blocks import Block
 from maskfuse.lower.packing import Packing, Stream
+from maskfuse.lower.taps import Tap
 from maskfuse.recurrence import LengthMask, Mask, Recurrence, Sequence, State
 
 INT64, BOOL = TensorProto.INT64, TensorProto.BOOL

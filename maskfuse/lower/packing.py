@@ -16,7 +16,8 @@ from onnx import TensorProto
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.dims import at_least
 from maskfuse.graph.protos import numpy_type
-from maskfuse.lower.blocks import Block, Tap
+from maskfuse.lower.blocks import Block
+from maskfuse.lower.taps import Tap
 from maskfuse.recurrence import Recurrence, State
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from maskfuse.graph.dims import symbols_in
 from maskfuse.graph.view import Node, Scope, Tensor
-from maskfuse.lower.blocks import Block, Tap, group
+from maskfuse.lower.blocks import Block, group
+from maskfuse.lower.taps import Tap
 from maskfuse.recurrence import Recurrence
 from maskfuse.refusal import Kept, Refusal
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from maskfuse.lower.blocks import Stage
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernel, States, Wanted
 from maskfuse.lower.packing import Packing, Stream
+from maskfuse.lower.taps import Stage
 from maskfuse.recurrence import Recurrence
 
 

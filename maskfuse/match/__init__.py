@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from maskfuse.graph.protos import CUDNN_OPS
 from maskfuse.graph.view import Node, Scope
+from maskfuse.match import unrolled
 from maskfuse.match.cudnn import match_cudnn
 from maskfuse.match.loop import match_loop
-from maskfuse.match.unrolled import match_unrolled
 from maskfuse.recurrence import Form, Recurrence
 from maskfuse.refusal import Kept, Refusal
 from maskfuse.text import summary
@@ -29,11 +30,12 @@ def match(scope: Scope) -> list[Finding]:
     """The layers of one graph, without those of its subgraphs, in the order they run."""
     findings: list[Finding] = []
     for node in scope.nodes:
-        form, matcher = _MATCHERS.get(node.proto.op_type if node.proto.op_type in CUDNN_OPS else node.op, (None, None))
-        if form and matcher and not scope.live.isdisjoint(node.outputs):
-            findings += _contained(form, node, lambda node=node, matcher=matcher: matcher(node))  # type: ignore[misc]
-    if scope.nodes:
-        findings += _contained("unrolled", scope.nodes[0], lambda: match_unrolled(scope))
+        entry = _MATCHERS.get(node.proto.op_type if node.proto.op_type in CUDNN_OPS else node.op)
+        if entry and not scope.live.isdisjoint(node.outputs):
+            form, matcher = entry
+            findings += _contained(form, node, functools.partial(matcher, node))
+    for node, search in unrolled.matchers(scope):
+        findings += _contained("unrolled", node, search)
     return sorted(findings, key=lambda finding: finding.node.position)
 
 

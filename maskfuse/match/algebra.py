@@ -18,6 +18,8 @@ from maskfuse.refusal import Refusal
 
 # Two constants are the same if they differ by no more than float32's rounding, as after an exporter's folding.
 ROUNDING = 3e-7
+# Biases beyond this are switches rather than learned values, and lend their neighbours no slack.
+LARGEST_BIAS = 16.0
 # An LSTM with peepholes and coupled gates has five terms of degree three.
 MAX_TERMS, MAX_DEGREE = 32, 6
 LEAF, LINEAR = "leaf", "linear"
@@ -272,5 +274,5 @@ def _close(a: Array, b: Array, floor: bool = False) -> bool:
         return False  # most comparisons end here, without a pass over a matrix
     if (a == b).all():
         return True
-    size = np.abs(a).max() if floor else np.abs(a)
+    size = np.maximum(np.abs(a), min(np.abs(a).max(), LARGEST_BIAS)) if floor else np.abs(a)
     return bool((np.abs(a - b) <= ROUNDING * size).all())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
 
 from onnx import TensorProto
 
@@ -18,6 +17,8 @@ from maskfuse.refusal import Refusal
 
 # Eight layers on one input have about 400. The limit keeps matching linear when a step runs into the next ones.
 MAX_NODES = 2000
+# The next step's gates lie within this many operators of its input. Unmarked, they would be taken for states.
+GATE_DEPTH = 10
 
 _SUMS = ("Add", "Sum", "Sub", "Gemm")
 _AFFINE = RESHAPES | {"Transpose", "Add", "Sub", "Mul", "Div", "Neg", "Split", "Slice", "Cast"}
@@ -59,29 +60,34 @@ class FlatStep(Step):
         self.values.update(seeds)
         self._downstream.update(seeds)
         queue: list[tuple[int, Node]] = []
-        seen: set[Node] = set()
+        # For each queued node, how many operators it lies beyond a tensor that is no part of this step.
+        beyond: dict[Node, int] = {}
 
-        def visit(tensors: Iterable[Tensor]) -> None:
-            for user in (user for tensor in tensors for user in tensor.users if user not in seen):
-                seen.add(user)
-                heapq.heappush(queue, (user.position, user))
+        def visit(tensor: Tensor, distance: int) -> None:
+            for user in tensor.users:
+                if user not in beyond:
+                    heapq.heappush(queue, (user.position, user))
+                beyond[user] = max(distance, beyond.get(user, 0))
 
-        visit(seeds)
-        while queue and len(seen) < MAX_NODES:
-            for output in heapq.heappop(queue)[1].outputs:
-                if output.dtype in FLOATS and output in output.scope.live and self._follow(output):
-                    visit([output])
+        for seed in seeds:
+            visit(seed, 0)
+        while queue and len(beyond) < MAX_NODES:
+            node = heapq.heappop(queue)[1]
+            for output in node.outputs:
+                if output.dtype in FLOATS and output.fill is None and output in output.scope.live:
+                    self._downstream.add(output)
+                    if not beyond[node] and self._follow(output):
+                        visit(output, 0)
+                    elif beyond[node] < GATE_DEPTH:
+                        visit(output, beyond[node] + 1)
 
     def _follow(self, tensor: Tensor) -> bool:
-        self._downstream.add(tensor)
         if tensor.alias or joined_parts(tensor) != [tensor]:
             return True
         try:
             found = self.value(tensor)
         except Refusal as refusal:
             self.refusals.append(refusal)
-            return False
-        if found.true.is_constant and found.false.is_constant:
             return False
         self.computed[tensor] = found
         return True

@@ -14,7 +14,7 @@ from maskfuse.match.step import PRODUCTS, Branches, Step
 from maskfuse.recurrence import LengthMask, Mask, Output, Sequence, StepMask
 
 
-def _consumers(tensor: Tensor) -> list[Node]:
+def consumers(tensor: Tensor) -> list[Node]:
     """The nodes that compute with a tensor, past those that only rename or reshape it."""
     found, pending = [], [tensor]
     while pending:
@@ -33,7 +33,7 @@ class InputStep:
     def __init__(self, tensor: Tensor, read: Read) -> None:
         self.tensor, self.read, self.kernel, self.bias = tensor, read, None, None
         self.width: Dim = (read.tensor.shape or ())[2]
-        users = _consumers(tensor)
+        users = consumers(tensor)
         products = [user for user in users if user.op in (*PRODUCTS, *NATIVE_OPS, "Concat")]
         # A step that goes into the gates without a product was projected before the loop. A Dense layer in front of
         # an ordinary cell looks the same from outside, and is left alone.

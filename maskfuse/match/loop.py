@@ -91,6 +91,8 @@ def match_loop(node: Node) -> list[Recurrence]:
     body = _Body(loop, loop.trips, states)
     layers, read, mask, inverted = _find_layers(body, states)
 
+    if read.tensor.dtype not in (0, body.dtype):
+        raise Refusal("dtype", "the input is cast to another type at each step; cast it before the layer")
     batch = (layers[0].hidden.after.shape or ())[0]
     form: Form = "loop" if node.op == "Loop" else "scan"
     source = sequence_from(read, *body.course(read))
@@ -99,6 +101,8 @@ def match_loop(node: Node) -> list[Recurrence]:
         slots = [slot for slot in (layer.hidden, layer.cell) if slot]
         if any(slot.after.shape != (batch, layer.output.width) or slot.initial.dtype != body.dtype for slot in slots):
             raise Refusal("shape", "the loop's states do not all have one type, and one row per sequence")
+        if any(_initial(slot) and (slot.initial.shape or ())[1:] == (1,) != (layer.output.width,) for slot in slots):
+            raise Refusal("shape", "an initial state has one column, and not one for each unit")
         outputs = list(_Outputs(body, layer, mask, inverted))
         link, next_source = hand_over(node.scope, body.dtype, (loop.trips, batch, layer.output.width), source.reverse)
         recurrences.append(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
 from maskfuse.graph.protos import Array
@@ -10,16 +12,20 @@ from maskfuse.recurrence import DEFAULT_ACTIVATIONS, Cell, Gate
 from maskfuse.refusal import Refusal
 
 GATE_COUNT = {"LSTM": 4, "GRU": 3, "RNN": 1}
+# The steps of an unrolled layer share one copy of each matrix.
+_converted: WeakKeyDictionary[Tensor, Array] = WeakKeyDictionary()
 
 
 def weights_of(tensor: Tensor) -> Array:
     """A constant as float64, in which folding slopes and biases into it rounds nothing that matters."""
-    if tensor.value is None:
-        raise not_constant(tensor)
-    weights = tensor.value.astype(np.float64)
-    if not np.isfinite(weights).all():
-        raise Refusal("weights", f"the weights {tensor.origin.name!r} hold a NaN or an infinity")
-    return weights
+    if (tensor := tensor.origin) not in _converted:
+        if tensor.value is None:
+            raise not_constant(tensor)
+        weights = tensor.value.astype(np.float64)
+        if not np.isfinite(weights).all():
+            raise Refusal("weights", f"the weights {tensor.name!r} hold a NaN or an infinity")
+        _converted[tensor] = weights
+    return _converted[tensor]
 
 
 def not_constant(tensor: Tensor) -> Refusal:

@@ -158,7 +158,7 @@ class _Tally:
                 "not_run", detail=f"{label} rejected the inputs ({self.rejections[0]}); pass --inputs or --shape"
             )
         elif largest is None:
-            parity = Parity("not_run", detail=f"{label} gave no finite output to compare; pass --inputs")
+            parity = Parity("not_run", detail=f"{label} gave no finite, stable output to compare; pass --inputs")
         else:
             skipped = f"{len(self.rejections)} cases were skipped, since {label} rejects their sizes"
             parity = Parity("passed", largest, skipped if self.rejections else None)

@@ -13,6 +13,8 @@ from maskfuse.options import Options
 
 # atol and rtol, by the coarsest float type that a model computes in.
 _FLOAT32, _FLOAT16 = (1e-5, 1e-4), (1e-2, 1e-2)
+# An allowance of this share of an output's size would let a wrong model through.
+_SWAMPED = 0.1
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def as_array(output: Any) -> Array:
 
 
 def measure(got: Any, want: Any, tolerance: Tolerance, noise: float = 0.0) -> Gap:
-    """Elements that are not finite in `want` say nothing: a Loop spreads a NaN where the native operators do not."""
+    """`noise` is a further allowance for float outputs. Where it swamps the output, passing measures nothing."""
     got, want = as_array(got), as_array(want)
     if got.size == want.size == 0:  # a Loop that never runs leaves the other axes unspecified
         return Gap(True)
@@ -71,22 +73,28 @@ def measure(got: Any, want: Any, tolerance: Tolerance, noise: float = 0.0) -> Ga
         return Gap(False, None, f"is {got.dtype.name}{list(got.shape)}, not {want.dtype.name}{list(want.shape)}")
     if want.dtype.kind not in "biuf":
         got, want = (got != want).astype(int), np.zeros(want.shape, int)
-    is_float, known = want.dtype.kind == "f", np.isfinite(want)
+    is_float, known = want.dtype.kind == "f", _comparable(want)
     if not known.any():
         return Gap(True)
     with np.errstate(all="ignore"):
-        size = np.where(known, np.abs(want.astype(np.float64)), 0)
-        gaps = np.where(known, np.abs(got.astype(np.float64) - want), 0)
+        size = np.where(np.isfinite(want), np.abs(want.astype(np.float64)), 0)
+        gaps = np.where(known & (got != want), np.abs(got.astype(np.float64) - want), 0)
         gaps = np.where(np.isnan(gaps), np.inf, gaps)
-        # A small element beside large ones, as in a growing relu state, carries their rounding.
-        scale = 1 if tolerance.exact or not size.ndim else np.maximum(1, size.max(axis=-1, keepdims=True))
         relative = tolerance.rtol * size * is_float
-        excess = gaps - relative - (tolerance.atol * scale + noise) * (is_float or tolerance.exact)
+        excess = gaps - relative - (tolerance.atol + noise) * (is_float or tolerance.exact)
     if excess.max() <= 0:
-        return Gap(True, float(gaps.max()))
+        return Gap(True, None if noise > _SWAMPED * size.max() else float(gaps.max()))
     index = tuple(int(i) for i in np.unravel_index(excess.argmax(), excess.shape))
     problem = f"is {got[index]!s}, not {want[index]!s}"
     return Gap(False, float(gaps.max()), problem, index, _rounded_up(float((gaps - relative).max())))
+
+
+def _comparable(want: Array) -> Array:
+    """A Loop spreads a NaN where the native operators do not. An infinity counts, unless it comes of an overflow."""
+    finite: Array = np.isfinite(want)
+    if finite.all() or np.isnan(want).any() or np.abs(want[finite]).max(initial=0) > np.sqrt(np.finfo(want.dtype).max):
+        return finite
+    return np.ones_like(finite)
 
 
 def _rounded_up(value: float) -> float | None:

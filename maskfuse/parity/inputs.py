@@ -96,8 +96,9 @@ class Generator:
     ) -> Case:
         if self.elements(batch, steps) > MAX_INPUT_ELEMENTS:
             raise NoInputs(f"generated inputs would have over {MAX_INPUT_ELEMENTS} elements; pass --inputs")
-        # Inputs of one size share their padding, as a sequence and its mask must.
-        valid_for = functools.cache(lambda rows, columns: choose_valid(rows, columns, rng))
+        # A sequence and its mask share their padding. Sequences that each mark their own do not.
+        valid_for = functools.cache(lambda rows, columns, owner=None: choose_valid(rows, columns, rng))
+        independent = [role.name for role in self.roles if role.marks_own_padding][1:]
         has_own_mask = any(
             role.is_lengths or (role.is_sequence and role.dtype == TensorProto.BOOL) for role in self.roles
         )
@@ -109,7 +110,8 @@ class Generator:
             if role.is_lengths:
                 values = valid_for(math.prod(shape), steps).sum(axis=1).reshape(shape)
             elif role.is_sequence and (role.padding is not None or role.dtype not in FLOATS or not has_own_mask):
-                valid = valid_for(*shape[1::-1]).T if role.time_axis == 0 else valid_for(*shape[:2])
+                owner = [role.name] if role.name in independent else []
+                valid = valid_for(*shape[1::-1], *owner).T if role.time_axis == 0 else valid_for(*shape[:2], *owner)
                 values[~valid] = role.padding or 0
             feeds[role.name] = values.astype(numpy_type(role.dtype))
         return Case(pattern, feeds, batch, steps)

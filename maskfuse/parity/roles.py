@@ -42,6 +42,11 @@ class Role:
         is_marked = self.padding is not None or self.vocabulary is not None or self.dtype not in FLOATS
         return is_marked or len(self.sizes) > 2 or self.sizes[1] is None
 
+    @property
+    def marks_own_padding(self) -> bool:
+        """Token ids or masked features, as opposed to a mask for another input."""
+        return self.padding is not None and (self.vocabulary is not None or len(self.sizes or ()) > 2)
+
 
 class _Trace(NamedTuple):
     role: Role
