@@ -117,12 +117,14 @@ def runner(model: onnx.ModelProto) -> Callable[[Any], Any]:
 
 def race(runs: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
     def once(run: Callable[[], Any], repeats: int) -> float:
+        if repeats > 1:
+            run()  # a short run would otherwise pay for the caches that the form before it emptied
         start = time.perf_counter()
         for _ in range(repeats):
             run()
         return (time.perf_counter() - start) / repeats
 
-    repeats = {name: max(1, int(0.005 / min(once(run, 1), once(run, 1)))) for name, run in runs.items()}
+    repeats = {name: max(1, int(0.02 / min(once(run, 1), once(run, 1)))) for name, run in runs.items()}
     rounds: list[list[float]] = []
     end = time.perf_counter() + seconds
     while len(rounds) < 5 or time.perf_counter() < end:

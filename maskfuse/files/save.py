@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import filecmp
+import gc
 import hashlib
 import math
 import os
@@ -24,6 +25,7 @@ from maskfuse.graph.protos import numpy_type
 _MIN_EXTERNAL_ELEMENTS = 256
 # Runtimes map data straight from the file if it starts on a page.
 _PAGE = 4096
+_LARGE_BYTES = 10**8
 
 
 def require_writable(path: Path, protected: Iterable[Path]) -> None:
@@ -56,6 +58,8 @@ def write_bytes(path: Path, data: bytes) -> None:
 def save_model(model: ModelProto, path: Path, external: bool) -> None:
     """With `external`, or over 2 GB, the weights go into a second file beside the model."""
     size = sum(math.prod(t.dims) * numpy_type(t.data_type).itemsize for t in model.graph.initializer if t.data_type)
+    if size > _LARGE_BYTES:
+        gc.collect()  # the view of the source model is cyclic, and would keep its weights in memory meanwhile
     if not external and size < 0.95 * PROTOBUF_LIMIT:
         write_bytes(path, model.SerializeToString())
         return

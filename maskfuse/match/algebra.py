@@ -76,7 +76,8 @@ class Value:
 
     @staticmethod
     def constant(value: float | Array, width: int) -> Value:
-        return _sum(width, [((), np.full(width, value, np.float64))])
+        offset = np.full(width, value, np.float64)
+        return Value(width, {(): offset} if offset.any() else {})
 
     @property
     def is_constant(self) -> bool:
@@ -110,6 +111,8 @@ class Value:
             if (other == 1).all() if isinstance(other, np.ndarray) else other == 1:
                 return self
             return _sum(self.width, [(product, weight * other) for product, weight in self.terms.items()])
+        if not other.terms or not self.terms:
+            return other if self.terms else self
         if other.is_constant or self.is_constant:
             return self * other.offset if other.is_constant else other * self.offset
         pairs = itertools.product(self._factors(), other._factors())
@@ -232,11 +235,13 @@ def from_products(width: int, terms: list[tuple[Product, Array]]) -> Value:
 
 def _sum(width: int, terms: list[tuple[Product, Array]]) -> Value:
     total: dict[Product, Array] = {}
-    for product, weight in itertools.starmap(_absorbed, terms):
+    for product, weight in terms:
+        if len(product) > 1:
+            product, weight = _absorbed(product, weight)
         if (other := total.get(product)) is not None:
             weight = weight + other if weight.ndim == other.ndim else _as_matrix(weight) + _as_matrix(other)
         total[product] = weight
-    if len(total) > MAX_TERMS or any(len(product) > MAX_DEGREE for product in total):
+    if len(total) > MAX_TERMS or max(map(len, total), default=0) > MAX_DEGREE:
         raise Refusal("equation", "the cell computes more than an LSTM, a GRU or a simple RNN does")
     # Looking at one element first spares a pass over a matrix.
     return Value(width, {p: w for p, w in total.items() if w.size and (w.flat[0] or w.any())})

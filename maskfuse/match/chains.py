@@ -62,6 +62,7 @@ class Steps:
                     cell, before, h, stride = seed
                     if links := self._chain(cell, before, h, stride):
                         self.claimed.update(t for link in links for t in (*link.outputs, *inner_tensors(link)))
+                        self.claimed.update(t for link in links[1:] for t in _dependents(link))
                         if len(links) > 1:
                             yield cell, links
 
@@ -186,6 +187,12 @@ def _emits(link: Link, before: Link | None, masked: Value) -> set[Emit]:
     if before:
         return before.outputs.get(held, set()) - {"zero"}
     return {"state"} if held is link.h else set()
+
+
+def _dependents(link: Link) -> Iterator[Tensor]:
+    """What else the step computes from the chain's own state, which no other chain can be made of."""
+    state = link.step.states[link.h] if link.h else None
+    return (t for t, found in link.step.computed.items() if state in found.oriented(link.inverted)[0].leaves())
 
 
 def inner_tensors(link: Link) -> set[Tensor]:

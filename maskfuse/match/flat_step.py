@@ -11,7 +11,7 @@ from maskfuse.graph.fold import RESHAPES
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.match import reads
-from maskfuse.match.algebra import Atom
+from maskfuse.match.algebra import LEAF, Atom
 from maskfuse.match.step import PRODUCTS, Branches, Step, joined_parts
 from maskfuse.refusal import Refusal
 
@@ -84,6 +84,12 @@ class FlatStep(Step):
     def _follow(self, tensor: Tensor) -> bool:
         if tensor.alias or joined_parts(tensor) != [tensor]:
             return True
+        if (
+            tensor.node
+            and tensor.op in PRODUCTS
+            and any(map(self._is_output, joined_parts(tensor.node.input(0).origin)))
+        ):
+            return False  # the next step, or the next layer, begins here
         try:
             found = self.value(tensor)
         except Refusal as refusal:
@@ -91,6 +97,12 @@ class FlatStep(Step):
             return False
         self.computed[tensor] = found
         return True
+
+    def _is_output(self, tensor: Tensor) -> bool:
+        """Within a cell, only the input and a gated state go into a product."""
+        found = self.computed.get(tensor.origin)
+        products = (*found.true.terms, *found.false.terms) if found else ()
+        return any(product and all(atom.kind != LEAF for atom in product) for product in products)
 
     def is_step(self, position: Dim) -> bool:
         return isinstance(position, int)

@@ -152,7 +152,7 @@ class Step:
         lone = sum(not (tensor.compute and tensor.size == 1) for tensor in tensors) == 1
         operands = [self.value(t, node) if lone or _is_row_constant(t) else self._rows(t, node) for t in tensors]
         width = max(operand.true.width for operand in operands)
-        widened = [lift(functools.partial(_widen, width=width), operand) for operand in operands]
+        widened = [o if o.true.width == width else lift(functools.partial(_widen, width=width), o) for o in operands]
         result = lift(functools.partial(_combine, node.op), *widened)
         if node.op in ("Mul", "Div") and any(tensor.compute for tensor in tensors):
             return lift(lambda value: value.rounded(numpy_type(self.dtype)), result)
