@@ -1,5 +1,6 @@
 """The public surface, which every later release has to keep."""
 
+import gc
 import inspect
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from graphs import build
 from support import EXAMPLE, assert_same, first
 
 import maskfuse
+from maskfuse.graph.view import Tensor
 
 RUNNING = "provider inputs shapes atol rtol progress"
 
@@ -64,6 +66,16 @@ def test_large_initializers_come_through_whole():
     assert result.report.confirmed
     assert source.graph.initializer[0] in result.model.graph.initializer
     assert_same(result.model, source)
+
+
+def test_nothing_of_the_source_stays_in_memory():
+    def views():
+        gc.collect()
+        return sum(type(item) is Tensor for item in gc.get_objects())
+
+    before = views()
+    maskfuse.fuse(EXAMPLE, check=False)
+    assert views() <= before
 
 
 def test_inspect_describes_each_direction():

@@ -192,7 +192,7 @@ def _follow_decided_branch(node: Node) -> None:
         return
     branch = node.bodies["then_branch" if condition.uniform else "else_branch"]
     for output, result in zip(node.outputs, branch.outputs, strict=True):
-        dims = [*(result.shape or ()), *(() if result.symbolic is None else result.symbolic.flat)]
+        dims = [*(result.shape or ()), *(result.dims or ())]
         if result.origin.scope is not branch:
             contents.make_alias(output, result)
         elif result.elements is not None and not any(symbol.scope is branch for symbol in symbols_in(dims)):

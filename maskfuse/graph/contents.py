@@ -26,7 +26,7 @@ def make_alias(tensor: Tensor, source: Tensor) -> None:
 
 def copy_facts(tensor: Tensor, source: Tensor) -> None:
     tensor.dtype, tensor.shape, tensor.varies = source.dtype, source.shape, source.varies
-    tensor.symbolic, tensor.fill, tensor.negatives = source.symbolic, source.fill, source.negatives
+    tensor.dims, tensor.fill, tensor.negatives = source.dims, source.fill, source.negatives
     origin, tensor.parts = source.origin, source.parts
     tensor.compute = (lambda: origin.value) if source.compute else None
 
@@ -46,7 +46,7 @@ def set_elements(tensor: Tensor, elements: Array) -> None:
     """Symbolic elements that all turn out to be numbers make a constant."""
     tensor.shape = elements.shape
     if any(isinstance(element, Linear) for element in elements.flat):
-        tensor.symbolic = elements
+        tensor.dims = tuple(elements.flat)
     else:
         constant = elements.astype(numpy_type(tensor.dtype))
         tensor.compute = lambda: constant

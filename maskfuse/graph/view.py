@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 import onnx
 
 from maskfuse.graph.dims import Dim, Linear, Shape, Symbol, dim_of
@@ -31,8 +32,9 @@ class Tensor:
     alias: Tensor | None = None
     # Set for constants.
     compute: Callable[[], Array | None] | None = None
-    # Small integer tensors with symbolic elements, as an array of `Dim` objects.
-    symbolic: Array | None = None
+    # The elements of a small integer tensor, if some are symbolic. Not an array: the garbage collector cannot see
+    # into one, so the view and the model behind it would never be freed.
+    dims: Shape | None = None
     # The value of every element, where the shape need not be known.
     fill: Dim | float | None = None
     # For a one-element bool: it is true exactly when all of these are negative.
@@ -60,6 +62,11 @@ class Tensor:
             return None
         return math.prod(dim for dim in self.shape if isinstance(dim, int))
 
+    @property
+    def symbolic(self) -> Array | None:
+        sizes = [size for size in self.shape or () if isinstance(size, int)]
+        return None if self.dims is None else np.array(self.dims, object).reshape(sizes)
+
     @cached_property
     def value(self) -> Array | None:
         if self.compute is None or self.size is None or self.size > MAX_FOLDED_ELEMENTS:
@@ -69,7 +76,7 @@ class Tensor:
     @property
     def elements(self) -> Array | None:
         """A small tensor's contents, constant or symbolic."""
-        if self.symbolic is not None:
+        if self.dims:
             return self.symbolic
         return self.value if self.compute and self.size is not None and self.size <= SMALL else None
 
@@ -78,8 +85,8 @@ class Tensor:
         """The one value that all elements share."""
         if self.fill is not None:
             return self.fill
-        known = self.symbolic if self.symbolic is not None else self.value
-        if known is None or not known.size or (known.dtype.kind not in "biuf" and self.symbolic is None):
+        known = self.symbolic if self.dims else self.value
+        if known is None or not known.size or (known.dtype.kind not in "biuf" and not self.dims):
             return None
         first = known.flat[0]
         if not (known == first).all():
@@ -138,7 +145,7 @@ class Node:
             return None
         if tensor.elements is None and tensor.value is None:
             raise ValueError(f"the {name} of {self.op} are not known")
-        known = tensor.symbolic if tensor.symbolic is not None else tensor.value
+        known = tensor.symbolic if tensor.dims else tensor.value
         return None if known is None else list(known.reshape(-1).tolist())
 
 

@@ -147,9 +147,7 @@ class _Cut:
             return not tensor.compute and not tensor.alias
         if node.op == "Shape":
             return tensor.elements is not None and node.reads[0] not in self.data
-        is_own_symbol = tensor.symbolic is not None and any(
-            s.tensor is tensor for s in symbols_in(tensor.symbolic.flat)
-        )
+        is_own_symbol = any(symbol.tensor is tensor for symbol in symbols_in(tensor.dims or ()))
         return is_own_symbol or (node.op == "Mul" and tensor.fill == 0 and tensor.shape is not None and tensor.varies)
 
     def cases(self, target: str) -> Iterator[Case]:
