@@ -79,7 +79,7 @@ def report4_feeds() -> Feeds:
 
 
 def report1_first_row(keras: Any) -> Any:
-    """tf2onnx issue 1871."""
+    """The first row of a masked sequence, as reported to tf2onnx."""
     ids = keras.Input((4,), dtype="int32", name="tokens")
     embedded = keras.layers.Embedding(5, 5, mask_zero=True)(ids)
     return keras.Model(ids, keras.layers.LSTM(3, return_sequences=True)(embedded)[0])
