@@ -2,6 +2,7 @@
 
 import onnx
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, RuntimeException
 from support import CONTROL, EXPORTS, NATIVE, ROOT, TARGETS, assert_close, export_id, ops, run, stored
 
 import maskfuse
@@ -119,4 +120,9 @@ def test_an_empty_batch_gives_what_the_loop_gave():
         is_dynamic = not source.graph.input[0].type.tensor_type.shape.dim[0].dim_value
         # A native node in the source aborts on an empty batch by itself, and there is no first row to take.
         if is_dynamic and not ops(source, NATIVE | {"CudnnRNNV3"}) and "first_row" not in path.stem:
-            assert_close(run(maskfuse.fuse(source, check=False).model, feeds), run(source, feeds))
+            try:
+                run(source, feeds)
+            except (InvalidArgument, RuntimeException):
+                continue  # in ONNX Runtime 1.18, the mask that Masking makes of no rows has the wrong shape
+            got, keras = run(maskfuse.fuse(source, check=False).model, feeds), stored(path)[1]
+            assert [array.shape for array in got] == [keras[value.name][:0].shape for value in source.graph.output]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,9 @@ INSTALL = 'pip install ".[tf]"'
 
 
 def python(code, *arguments):
-    return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=120)
+    # Not in the checkout's root, where `maskfuse/` would hide an installed wheel and its `rewriters`.
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=120)
 
 
 def test_importing_maskfuse_imports_no_tensorflow():
