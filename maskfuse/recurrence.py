@@ -59,6 +59,10 @@ class Cell:
         return any(gate.peephole is not None for gate in self.gates)
 
 
+def _last(first: Dim, steps: Dim, reverse: bool) -> Dim:
+    return first + (steps - 1) * (-1 if reverse else 1)
+
+
 @dataclass(frozen=True)
 class Sequence:
     """A tensor whose first two axes are time and batch, in either order, read one step at a time from `first`."""
@@ -78,15 +82,14 @@ class Sequence:
 
     def start(self, steps: Dim) -> Dim:
         """The lowest index that is read."""
-        return self.first - steps + 1 if self.reverse else self.first
+        return _last(self.first, steps, self.reverse) if self.reverse else self.first
 
     def is_whole(self, steps: Dim) -> bool:
         return self.length == steps and self.start(steps) == 0
 
     def mirrored(self, steps: Dim) -> Sequence:
         """The same steps in the opposite order."""
-        last = self.first + (steps - 1) * (-1 if self.reverse else 1)
-        return replace(self, first=last, reverse=not self.reverse)
+        return replace(self, first=_last(self.first, steps, self.reverse), reverse=not self.reverse)
 
 
 @dataclass(frozen=True)
@@ -115,8 +118,7 @@ class LengthMask:
     inverted: bool = False
 
     def mirrored(self, steps: Dim) -> LengthMask:
-        last = self.first + (steps - 1) * (-1 if self.reverse else 1)
-        return replace(self, first=last, reverse=not self.reverse)
+        return replace(self, first=_last(self.first, steps, self.reverse), reverse=not self.reverse)
 
 
 Mask = StepMask | LengthMask

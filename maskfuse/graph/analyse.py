@@ -73,10 +73,12 @@ class _Analysis:
     def ordered(self) -> list[onnx.NodeProto]:
         return in_order(list(self.scope.graph.node))
 
-    def _define(self, name: str, node: Node | None = None) -> Tensor:
-        tensor = Tensor(name, self.scope, node)
-        if name and self.scope.tensors.setdefault(name, tensor) is not tensor:
-            raise MaskfuseError(f"the model is not valid ONNX: it defines {name!r} twice")
+    def _define(self, name: str) -> Tensor:
+        return self._register(Tensor(name, self.scope))
+
+    def _register(self, tensor: Tensor) -> Tensor:
+        if tensor.name and self.scope.tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise MaskfuseError(f"the model is not valid ONNX: it defines {tensor.name!r} twice")
         return tensor
 
     def _find(self, name: str) -> Tensor:
@@ -103,8 +105,7 @@ class _Analysis:
                 tensor.users.append(node)
         varies = any(tensor.varies for tensor in node.reads) or node.op.startswith("Random")
         for index, tensor in enumerate(node.outputs):
-            if tensor.name and self.scope.tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise MaskfuseError(f"the model is not valid ONNX: it defines {tensor.name!r} twice")
+            self._register(tensor)
             tensor.varies = varies
             self._set_type(tensor, types[index] if index < len(types) else (0, None))
         with contextlib.suppress(*contents.UNKNOWABLE):
