@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from maskfuse.engine import contained, fuse_model, inspect_model
+from maskfuse.errors import contained
 from maskfuse.files.load import Source, load
 from maskfuse.options import Inputs, Options, Progress, Shapes
-from maskfuse.pairs import bench_models, check_models
+from maskfuse.pipeline.bench import bench_models
+from maskfuse.pipeline.compare import check_models
+from maskfuse.pipeline.fuse import fuse_model, inspect_model
 from maskfuse.report import Benchmark, Comparison, Inspection, Result
 
 

@@ -1,9 +1,13 @@
-"""The exceptions that callers see."""
+"""The exceptions that callers see, and what becomes of those that they should not."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator
+
+from maskfuse._text import one_line, summary
 from maskfuse.report import Report
-from maskfuse.text import one_line
 
 
 class MaskfuseError(Exception):
@@ -22,3 +26,26 @@ class ParityError(MaskfuseError):
 
     def __reduce__(self) -> tuple[type[ParityError], tuple[str, Report]]:
         return type(self), (str(self), self.report)
+
+
+def own_up_to(error: Exception) -> str:
+    """Words for a fault in maskfuse itself. With MASKFUSE_DEBUG=1 the error is raised instead, traceback and all."""
+    if os.environ.get("MASKFUSE_DEBUG") == "1":
+        raise error
+    return (
+        f"a fault in maskfuse ({type(error).__name__}: {summary(error)}); "
+        "please report it, with the traceback that MASKFUSE_DEBUG=1 gives"
+    )
+
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """Whatever goes wrong, the caller is owed one clear error."""
+    try:
+        yield
+    except MaskfuseError:
+        raise
+    except MemoryError as error:
+        raise MaskfuseError("there is not enough memory for this model") from error
+    except Exception as error:
+        raise MaskfuseError(own_up_to(error)) from error

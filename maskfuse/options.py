@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from maskfuse.errors import MaskfuseError
+from maskfuse.targets import TARGETS
 
-TARGETS = ("generic", "cpu", "cuda", "portable")
 PROVIDERS = ("cpu", "cuda")
 PADDINGS = ("end", "front", "holes", "full")
 
@@ -45,6 +45,6 @@ class Options:
             self.progress(message)
 
 
-def require_one_of(name: str, value: str, allowed: Sequence[str]) -> None:
+def require_one_of(name: str, value: str, allowed: Collection[str]) -> None:
     if value not in allowed:
         raise MaskfuseError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")

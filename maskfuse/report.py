@@ -55,7 +55,7 @@ class Layer:
     """One direction of one recurrent layer, or a loop that turned out to be something else."""
 
     name: str
-    form: Literal["loop", "scan", "unrolled", "cudnn", "native"]
+    form: str
     status: Literal["fused", "fusable", "kept", "native"]
     cell: str | None = None
     input_size: int | None = None

@@ -7,13 +7,13 @@ import logging
 
 from tf2onnx.graph import Graph
 
-from maskfuse.engine import fuse_model
+from maskfuse._text import one_line, summary
 from maskfuse.errors import MaskfuseError, ParityError
 from maskfuse.keras.export import finished
 from maskfuse.options import Options
-from maskfuse.pairs import check_models
+from maskfuse.pipeline.compare import check_models
+from maskfuse.pipeline.fuse import fuse_model
 from maskfuse.report import Layer, Parity, Report, Result
-from maskfuse.text import one_line, summary
 
 from . import _bridge
 

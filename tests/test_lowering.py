@@ -194,3 +194,12 @@ def test_quantize_dynamic_finds_the_weights(tmp_path):
     assert "DynamicQuantizeLSTM" in ops(onnx.load(tmp_path / "small.onnx"))
     feeds = feeds_for(source)
     assert_close(session(tmp_path / "small.onnx").run(None, feeds), run(source, feeds), tolerance=0.02)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_new_nodes_are_named_after_their_layer(target):
+    old = {node.name for node in onnx.load(EXAMPLE).graph.node}
+    new = [node.name for node in fuse_all(EXAMPLE, target=target).graph.node if node.name not in old]
+    assert "functional/lstm/LSTM" in new
+    assert all(name.startswith("functional/lstm/") for name in new)
+    assert len(set(new)) == len(new)

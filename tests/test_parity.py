@@ -13,9 +13,9 @@ from test_forms import model_of, value
 import maskfuse
 from maskfuse.lower import native
 from maskfuse.options import Options
-from maskfuse.parity import runtime
 from maskfuse.parity.compare import fallback_warnings
 from maskfuse.parity.inputs import cases_for
+from maskfuse.runtime import session as runtime
 
 
 @pytest.fixture

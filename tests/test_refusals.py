@@ -11,9 +11,9 @@ from support import ROOT, body, first, ops, refusal
 from test_forms import matrices, model_of, value
 
 import maskfuse
-from maskfuse.engine import fuse_model
+from maskfuse.ir.refusal import Code
 from maskfuse.options import Options
-from maskfuse.refusal import Code
+from maskfuse.pipeline.fuse import fuse_model
 
 
 def last(graph, op):

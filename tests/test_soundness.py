@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper
 from support import EXPORTS, assert_close, export_id, nodes, stored
 
 import maskfuse
-from maskfuse.parity import runtime
-from maskfuse.parity.child import Crashed
+from maskfuse.runtime import session as runtime
+from maskfuse.runtime.child import Crashed
 
 NAMES = ("lstm_embedding", "report3", "backwards", "bidirectional", "states", "hard_sigmoid", "cells", "unrolled")
 SOURCES = [path for path in EXPORTS if any(name in path.stem for name in NAMES) and "cudnn" not in path.stem]
@@ -110,6 +110,9 @@ class Mutant:
 CHANGES = [Mutant.operator, Mutant.operand, Mutant.a_constant, Mutant.axis, Mutant.counter_start, Mutant.counter_stride]
 CHANGES += [Mutant.trip_count, Mutant.polarity, Mutant.time_index, Mutant.unmasked_state, Mutant.inner_value]
 
+# These leave no recurrent layer that runs once over its sequence.
+NEVER_FUSED = [Mutant.counter_start, Mutant.counter_stride, Mutant.trip_count]
+
 
 def outputs(model, feeds, child):
     with child.load(model) as session:
@@ -118,8 +121,7 @@ def outputs(model, feeds, child):
 
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
 def test_a_mutant_is_kept_or_still_equal(change, monkeypatch):
-    monkeypatch.setattr(runtime, "TIME_LIMIT_SECONDS", 10)
-    rng, tried = random.Random(change.__name__), 0
+    rng, tried, fused = random.Random(change.__name__), 0, 0
     with contextlib.ExitStack() as stack:
         child = stack.enter_context(runtime.Runtime(threads=1))
         for _ in range(400):
@@ -127,7 +129,9 @@ def test_a_mutant_is_kept_or_still_equal(change, monkeypatch):
             model, feeds = onnx.load(path), stored(path)[0]
             try:
                 change(Mutant(model, rng))
-                want = outputs(model, feeds, child)
+                with monkeypatch.context() as patch:
+                    patch.setattr(runtime, "TIME_LIMIT_SECONDS", 1)  # some mutants loop for ever
+                    want = outputs(model, feeds, child)
             except (IndexError, runtime.Rejected):
                 continue
             except Crashed:
@@ -135,10 +139,14 @@ def test_a_mutant_is_kept_or_still_equal(change, monkeypatch):
                 continue
             if all(np.isfinite(array).all() and np.abs(array).max(initial=0) < 1e3 for array in want):
                 print(export_id(path))
-                assert_close(outputs(maskfuse.fuse(model, check=False).model, feeds, child), want)
+                result = maskfuse.fuse(model, check=False)
+                assert_close(outputs(result.model, feeds, child), want)
+                fused += any(layer.status == "fused" for layer in result.report.layers)
                 if (tried := tried + 1) == 30:
                     break
     assert tried >= 10
+    # A matcher that kept everything would agree with every mutant.
+    assert fused or change in NEVER_FUSED
 
 
 def damage(model, rng):

@@ -10,11 +10,11 @@ import sys
 import threading
 from collections.abc import Sequence
 
+from maskfuse._text import summary
 from maskfuse.cli.arguments import parser
 from maskfuse.cli.exits import BAD_INPUT, INTERRUPTED, fail
-from maskfuse.errors import MaskfuseError
-from maskfuse.parity.child import started_early
-from maskfuse.text import summary
+from maskfuse.errors import MaskfuseError, own_up_to
+from maskfuse.runtime.child import started_early
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,5 +43,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         # An extension module that is interrupted while it loads reports an ImportError.
         if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
             return fail("interrupted", INTERRUPTED)
-        return fail(f"{type(error).__name__}: {summary(error)}", BAD_INPUT)
+        return fail(summary(error) if isinstance(error, (OSError, MemoryError)) else own_up_to(error), BAD_INPUT)
     return status

@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from maskfuse._version import __version__
 from maskfuse.errors import MaskfuseError
-from maskfuse.options import PADDINGS, PROVIDERS, TARGETS
+from maskfuse.options import PADDINGS, PROVIDERS
+from maskfuse.targets import TARGETS
 
 
 class _Parser(argparse.ArgumentParser):

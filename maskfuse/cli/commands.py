@@ -10,13 +10,13 @@ from typing import Any
 from maskfuse import api
 from maskfuse.cli import render
 from maskfuse.cli.exits import BAD_INPUT, DONE, KEPT, PARITY_FAILED, fail
-from maskfuse.engine import fuse_model
 from maskfuse.errors import MaskfuseError, ParityError
 from maskfuse.files.load import load
 from maskfuse.files.save import require_writable, save_model, write_bytes
 from maskfuse.keras import convert_saved
 from maskfuse.options import Options
-from maskfuse.parity.given import npz_bytes
+from maskfuse.parity.user_inputs import npz_bytes
+from maskfuse.pipeline.fuse import fuse_model
 from maskfuse.report import Report, Result
 
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")

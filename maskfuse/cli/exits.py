@@ -2,7 +2,7 @@
 
 import sys
 
-from maskfuse.text import one_line
+from maskfuse._text import one_line
 
 DONE, PARITY_FAILED, BAD_INPUT, KEPT, INTERRUPTED = 0, 1, 2, 3, 130
 

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from maskfuse._text import printable
 from maskfuse.options import Progress
 from maskfuse.report import Benchmark, Comparison, Inspection, Layer, Parity, Report
-from maskfuse.text import printable
 
 _STYLES = {
     "fused": "green",

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph import contents
+from maskfuse.graph.defects import axis_defect, constant_defect, is_data_type, node_defect
 from maskfuse.graph.dims import symbols_in
 from maskfuse.graph.fold import REDUCTIONS
 from maskfuse.graph.loops import analyse_loop, seen_from_outside, stack_list, with_symbols
@@ -29,17 +30,19 @@ _INFERENCE_ERRORS = (
 )
 
 
-def analyse(model: onnx.ModelProto, bulk: Mapping[str, TensorProto] | None = None) -> Scope:
-    """The view of the main graph. `bulk` holds the data of initializers that are only stubs in the model."""
+def analyse(model: onnx.ModelProto, large_weights: Mapping[str, TensorProto] | None = None) -> Scope:
+    """The view of the main graph. `large_weights` holds the data of initializers that are only stubs in the model."""
     scope = Scope(model.graph, opset_of(model))
     # Before IR version 4 every initializer had to be listed as an input, and runtimes treat it as a constant.
-    _Analysis(scope, Shapes(), bulk or {}, overridable=model.ir_version >= 4).run(lambda *_: None)
+    _Analysis(scope, Shapes(), large_weights or {}, overridable=model.ir_version >= 4).run(lambda *_: None)
     return scope
 
 
 class _Analysis:
-    def __init__(self, scope: Scope, shapes: Shapes, bulk: Mapping[str, TensorProto], overridable: bool = True) -> None:
-        self.scope, self.shapes, self.bulk, self.overridable = scope, shapes, bulk, overridable
+    def __init__(
+        self, scope: Scope, shapes: Shapes, large_weights: Mapping[str, TensorProto], overridable: bool = True
+    ) -> None:
+        self.scope, self.shapes, self.large_weights, self.overridable = scope, shapes, large_weights, overridable
         self.declared = {value.name: value for value in (*scope.graph.output, *scope.graph.value_info)}
 
     def run(self, describe_inputs: Callable[[Scope, list[Tensor]], None]) -> None:
@@ -55,10 +58,12 @@ class _Analysis:
             )
         describe_inputs(scope, inputs)
         for proto in graph.initializer:
+            if defect := constant_defect(proto):
+                raise MaskfuseError(f"the model is not valid ONNX: its initializer {proto.name!r} {defect}")
             if proto.name not in scope.tensors:
-                contents.set_constant(self._define(proto.name), self.bulk.get(proto.name, proto))
+                contents.set_constant(self._define(proto.name), self.large_weights.get(proto.name, proto))
             elif not self.overridable:
-                contents.set_constant(scope.tensors[proto.name], self.bulk.get(proto.name, proto))
+                contents.set_constant(scope.tensors[proto.name], self.large_weights.get(proto.name, proto))
             elif not scope.parent:
                 scope.tensors[proto.name].varies = False
         for sparse in graph.sparse_initializer:
@@ -95,10 +100,11 @@ class _Analysis:
     def _add(self, proto: onnx.NodeProto) -> None:
         inputs = [self._find(name) if name else None for name in proto.input]
         node = Node(proto, self.scope, len(self.scope.nodes), inputs, [self._find(n) for n in names_read(proto)])
+        node.defect = node_defect(proto, self.scope.opset) or axis_defect(node)
         node.outputs = [Tensor(name, self.scope, node) for name in proto.output]
         types: list[Type] = []
         with contextlib.suppress(*_INFERENCE_ERRORS):
-            types = self._types(node)
+            types = [] if node.defect else self._types(node)
         self.scope.nodes.append(node)
         for tensor in dict.fromkeys(node.reads):
             if tensor.scope is self.scope:
@@ -126,6 +132,8 @@ class _Analysis:
         return [] if node.op == "Constant" else self.shapes.infer(node)
 
     def _contents(self, node: Node) -> None:
+        if node.defect:
+            return
         if node.op == "Constant":
             if (proto := contents.constant_of(node)) is not None:
                 contents.set_constant(node.outputs[0], proto)
@@ -135,7 +143,7 @@ class _Analysis:
             stack_list(node)
         elif node.loop:
             for slot in node.loop.slots:
-                if slot.role == "invariant" and slot.final:
+                if slot.kind == "invariant" and slot.final:
                     contents.make_alias(slot.final, slot.initial)
         else:
             contents.infer_contents(node)
@@ -143,6 +151,7 @@ class _Analysis:
     def _set_type(self, tensor: Tensor, inferred: Type) -> None:
         """What inference could not tell, as after a custom operator, comes from declarations or from later use."""
         dtype, sizes = inferred
+        dtype = dtype if is_data_type(dtype) else 0
         if (not dtype or sizes is None) and tensor.op != "Constant":
             if (value := self.declared.get(tensor.name)) is not None:
                 dtype = dtype or value.type.tensor_type.elem_type

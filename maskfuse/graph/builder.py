@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,33 @@ import onnx
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 from maskfuse.graph.dims import Dim, Symbol, Unknown, members_of, terms_of
-from maskfuse.graph.protos import Array, numpy_type, reachable
+from maskfuse.graph.protos import Array, numpy_type, reachable, subgraphs
 
 # A tensor's name, or the integers or array for a constant. The empty name leaves an optional input out.
 Operand = str | int | Sequence[int] | Array
 END = 2**63 - 1
 
 
-def fresh_names(taken: set[str]) -> Iterator[str]:
-    return (name for number in itertools.count() if (name := f"mf.{number}") not in taken)
+class Names:
+    """Names that the model does not have yet. Nodes are named after their layer, which errors then show."""
+
+    def __init__(self, taken: set[str]) -> None:
+        self.layer = "maskfuse"
+        self._taken = taken
+        self._numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+
+    def tensor(self) -> str:
+        return next(name for number in self._numbers[""] if (name := f"mf.{number}") not in self._taken)
+
+    def node(self, op: str) -> str:
+        plain = f"{self.layer}/{op}"
+        candidates = (f"{plain}_{number}" if number else plain for number in self._numbers[plain])
+        return next(name for name in candidates if name not in self._taken)
 
 
 class Builder:
-    def __init__(self, opset: int, names: Iterator[str]) -> None:
-        self.opset, self.names = opset, names
+    def __init__(self, opset: int, names: Names, operators: Collection[str]) -> None:
+        self.opset, self.names, self.operators = opset, names, operators
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
         self._constants: dict[object, str] = {}
@@ -33,7 +47,7 @@ class Builder:
 
     def weight(self, array: Array) -> str:
         """An initializer of its own: quantisation tools rewrite a node's weights in place."""
-        self.initializers.append(numpy_helper.from_array(array, next(self.names)))
+        self.initializers.append(numpy_helper.from_array(array, self.names.tensor()))
         return str(self.initializers[-1].name)
 
     def name(self, operand: Operand) -> str:
@@ -48,9 +62,8 @@ class Builder:
     def node(self, op: str, inputs: Sequence[Operand], wanted: Sequence[bool], **attributes: Any) -> list[str]:
         """A node with several outputs. Those not wanted get the empty name."""
         names = [self.name(operand) for operand in inputs]
-        outputs = [next(self.names) if want else "" for want in wanted]
-        # ONNX Runtime 1.18 names what it makes from a node after it, and then rejects the equal names of nameless ones.
-        self.nodes.append(helper.make_node(op, _trimmed(names), _trimmed(outputs), max(outputs), **attributes))
+        outputs = [self.names.tensor() if want else "" for want in wanted]
+        self.nodes.append(helper.make_node(op, _trimmed(names), _trimmed(outputs), self.names.node(op), **attributes))
         return outputs
 
     def ops(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:
@@ -65,7 +78,7 @@ class Builder:
 
     def nested(self) -> Builder:
         """A builder for a subgraph, which may read every name made here."""
-        return Builder(self.opset, self.names)
+        return Builder(self.opset, self.names, self.operators)
 
     def graph(self, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> onnx.GraphProto:
         """What was built, as a subgraph."""
@@ -76,13 +89,32 @@ class Builder:
                 outputs[position] = ValueInfoProto(name=self.node("Identity", [value.name], [True])[0], type=value.type)
             unused.discard(value.name)
         nodes, initializers = self.needed_for(value.name for value in outputs)
-        return helper.make_graph(nodes, next(self.names), inputs, outputs, initializers)
+        return helper.make_graph(nodes, self.names.tensor(), inputs, outputs, initializers)
 
     def needed_for(self, outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], list[TensorProto]]:
         """Callers build every form that a value might be wanted in, and only what was used is kept."""
         live = reachable(self.nodes, outputs)
         nodes = [node for node in self.nodes if not live.isdisjoint(node.output)]
+        assert {node.op_type for node in nodes} <= set(self.operators), "the target may not use all these operators"
         return nodes, [tensor for tensor in self.initializers if tensor.name in live]
+
+    def adopt(self, produced: dict[str, str]) -> tuple[list[onnx.NodeProto], list[onnx.TensorProto]]:
+        """What was built, with the results under the names of the tensors that they replace."""
+        nodes, initializers = self.needed_for(produced.values())
+        made = {name for node in nodes for name in node.output}
+        renamed: dict[str, str] = {}
+        for name, new in produced.items():
+            if new in made and new not in renamed:
+                renamed[new] = name
+            else:
+                nodes.append(helper.make_node("Identity", [new], [name], self.names.node("Identity")))
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            node.input[:] = [renamed.get(name, name) for name in node.input]
+            node.output[:] = [renamed.get(name, name) for name in node.output]
+            pending += [inner for graph in subgraphs(node) for inner in graph.node]
+        return nodes, initializers
 
     # Operators whose spelling depends on the opset.
 

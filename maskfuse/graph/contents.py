@@ -15,8 +15,8 @@ from maskfuse.graph.protos import FLOATS, INDEX_TYPES, Array, numpy_type
 from maskfuse.graph.shapes import shape_window, takes_all
 from maskfuse.graph.view import SMALL, Node, Tensor
 
-# What a malformed node, or one whose arguments are unknown, raises in a rule. Nothing is then known of its outputs.
-UNKNOWABLE = (ValueError, IndexError, KeyError, TypeError, ArithmeticError, AttributeError)
+# What a rule raises on arguments that are unknown or out of range. Nothing is then known of the node's outputs.
+UNKNOWABLE = (ValueError, IndexError, ArithmeticError)
 
 
 def make_alias(tensor: Tensor, source: Tensor) -> None:
@@ -165,12 +165,16 @@ def _fold_symbols(node: Node) -> None:
     values = [tensor.elements for tensor in node.reads if tensor.elements is not None]
     if result.size is None or result.size > SMALL:
         return
+    if op in ("Gather", "Tile", "Slice") and any(tensor.dims for tensor in node.reads[1:]):
+        return  # which elements move is not known
     if op in MOVES or op in ("Concat", "Where"):
         for index, output in enumerate(node.outputs):
             set_elements(output, fold(node, values, index))
     elif op == "Cast" and result.dtype in INDEX_TYPES | FLOATS:
         # Exporters compare counters as floats. That is exact for any length that the float type can count.
-        set_elements(result, values[0])
+        numbers = [number for number in values[0].flat if not isinstance(number, Linear)]
+        if result.dtype != TensorProto.INT32 or all(-(2**31) <= number < 2**31 for number in numbers):
+            set_elements(result, values[0])
     elif op in REDUCTIONS and values[0].size == 1:
         set_elements(result, values[0].reshape([1] * (result.rank or 0)))
     elif op in _SYMBOLIC and all(value.dtype.kind in "iO" for value in values) and node.input(0).dtype in INDEX_TYPES:
@@ -227,7 +231,8 @@ def _fill(node: Node) -> Dim | float | None:
         return None
     fills = [_cheap_uniform(tensor) for tensor in node.reads]
     if node.op == "Cast":
-        keeps_integers = node.outputs[0].dtype in INDEX_TYPES and node.input(0).dtype in INDEX_TYPES
+        fits = not isinstance(fills[0], int) or abs(fills[0]) < 2**31
+        keeps_integers = fits and node.outputs[0].dtype in INDEX_TYPES and node.input(0).dtype in INDEX_TYPES
         return fills[0] if keeps_integers or fills[0] in (0, 1) else None
     # `x * 0` is how old exporters spell zeros_like. It differs from zero only for a NaN, which Keras never sees there.
     if node.op in ("Mul", "MatMul"):

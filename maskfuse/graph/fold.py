@@ -14,7 +14,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from maskfuse.graph.protos import Array, numpy_type
-from maskfuse.graph.view import Node
+from maskfuse.graph.view import Node, NotKnown
 
 # These only move elements of their data inputs, so they work on symbols as well as on numbers.
 RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
@@ -55,6 +55,8 @@ _OTHERS = {
     "DequantizeLinear",
     "QuantizeLinear",
 }
+_NUMPY_TYPES = {TensorProto.BOOL, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
+_NUMPY_TYPES |= {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
 FOLDABLE = MOVES | {*REDUCTIONS, *_UNARY, *_FOLDED, *_OTHERS}
 
 
@@ -68,7 +70,8 @@ def fold(node: Node, values: list[Array], output: int) -> Array:
         return first.transpose(node.attributes.get("perm"))
     if op == "Slice":
         ranges = slice_ranges(node)
-        return first[tuple(slice(*ranges[axis]) if axis in ranges else slice(None) for axis in range(first.ndim))]
+        cuts = {axis: python_slice(first.shape[axis], *bounds) for axis, bounds in ranges.items()}
+        return first[tuple(cuts.get(axis, slice(None)) for axis in range(first.ndim))]
     if op == "Split":
         axis, start = split_start(node, output)
         return first[(slice(None),) * axis + (slice(start, start + shape[axis]),)]
@@ -82,6 +85,9 @@ def fold(node: Node, values: list[Array], output: int) -> Array:
         return np.concatenate(values, axis=node.attributes["axis"])
     if op == "Where":
         return np.where(*values)
+    is_stored_narrow = op == "DequantizeLinear"
+    if not {result.dtype, *(tensor.dtype for tensor in node.reads if not is_stored_narrow)} <= _NUMPY_TYPES:
+        raise NotKnown("numpy does not round or saturate this type as ONNX does")
     with np.errstate(all="ignore"):
         return np.asarray(_arithmetic(node, values, shape)).astype(numpy_type(result.dtype)).reshape(shape)
 
@@ -107,9 +113,15 @@ def _arithmetic(node: Node, values: list[Array], shape: list[int]) -> Any:
         return np.full(shape, fill_of(node))
     if op in ("DequantizeLinear", "QuantizeLinear"):
         return _requantize(node, values)
-    if TensorProto.BFLOAT16 in (node.input(0).dtype, node.outputs[0].dtype) or first.dtype.kind not in "biuf":
-        raise ValueError("numpy does not round this type as ONNX does")
-    return first
+    return _castable(first, numpy_type(node.outputs[0].dtype))
+
+
+def _castable(values: Array, target: np.dtype[Any]) -> Array:
+    if values.dtype.kind == "f" and target.kind in "iu":
+        limits = np.iinfo(target)
+        if not ((values > limits.min - 1.0) & (values < limits.max + 1.0)).all():
+            raise NotKnown("a float beyond an integer type saturates on some machines and wraps on others")
+    return values
 
 
 def _requantize(node: Node, values: list[Array]) -> Array:
@@ -131,11 +143,18 @@ def fill_of(node: Node) -> Any:
     return numpy_helper.to_array(node.attributes["value"]).item() if "value" in node.attributes else 0.0
 
 
+def python_slice(size: int, start: int, end: int, step: int) -> slice:
+    """ONNX's bounds as Python's. Going backwards from before the start, ONNX still takes the first element."""
+    if step < 0 and end in (2**31 - 1, 2**63 - 1):
+        raise NotKnown("ONNX Runtime reads this end as the axis' start, and the standard as its end")
+    return slice(max(start, -size) if step < 0 else start, end, step)
+
+
 def slice_ranges(node: Node) -> dict[int, tuple[Any, Any, Any]]:
     """`axis: (start, end, step)` of a Slice. The bounds may be symbolic."""
     starts, ends, rank = node.integers("starts", 1), node.integers("ends", 2), node.input(0).rank
     if starts is None or ends is None or not rank:
-        raise ValueError("the Slice has no bounds, or its input no known rank")
+        raise NotKnown("the Slice has no bounds, or its input no known rank")
     axes = node.integers("axes", 3) or range(len(starts))
     steps = node.integers("steps", 4) or [1] * len(starts)
     bounds = zip(starts, ends, steps, strict=True)
@@ -148,5 +167,5 @@ def split_start(node: Node, output: int) -> tuple[int, int]:
     sizes = node.integers("split", 1)
     start = sum(sizes[:output]) if sizes else (node.outputs[0].shape or ())[axis] * output
     if not isinstance(start, int):
-        raise ValueError("the sizes of the Split are not known")
+        raise NotKnown("the sizes of the Split are not known")
     return axis, start

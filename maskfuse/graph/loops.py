@@ -15,7 +15,7 @@ from maskfuse.graph.protos import INDEX_TYPES, all_nodes
 from maskfuse.graph.shapes import ENDLESS, Sizes, Type
 from maskfuse.graph.view import Loop, Node, Scanned, Scope, Slot, Tensor
 
-Role = Literal["invariant", "counter", "state"]
+SlotKind = Literal["invariant", "counter", "state"]
 # Builds the view of a body, after a callback has said what is known of its inputs.
 Enter = Callable[[onnx.GraphProto, Callable[[Scope, list[Tensor]], None]], Scope]
 
@@ -26,10 +26,11 @@ def analyse_loop(node: Node, enter: Enter) -> tuple[Loop, list[Type]]:
     is_scan = node.op == "Scan"
     extra_inputs, extra_outputs = (0, 0) if is_scan else (2, 1)
     count = len(node.inputs) - (node.attributes["num_scan_inputs"] if is_scan else 2)
-    if len(graph.input) != len(node.inputs) or not 0 <= count <= len(graph.output) - extra_outputs >= len(node.outputs):
+    result_count = len(graph.output) - extra_outputs
+    if len(graph.input) != len(node.inputs) or count < 0 or result_count < max(count, len(node.outputs)):
         raise ValueError("the body does not fit its node")
     initials = [node.input(extra_inputs + index) for index in range(count)]
-    roles = [_role(graph, node, extra_inputs + i, extra_outputs + i, initials[i]) for i in range(count)]
+    kinds = [_slot_kind(graph, node, extra_inputs + i, extra_outputs + i, initials[i]) for i in range(count)]
     iteration: list[Symbol] = []
     scanned: list[Scanned] = []
 
@@ -43,14 +44,14 @@ def analyse_loop(node: Node, enter: Enter) -> tuple[Loop, list[Type]]:
                 inputs[0].dtype, inputs[1].dtype = TensorProto.INT64, TensorProto.BOOL
                 set_integer(inputs[0], step)
                 set_elements(inputs[1], np.full([1] * (inputs[1].rank or 0), True, object))
-            for inside, initial, role, shape in zip(inputs[extra_inputs:], initials, roles, shapes, strict=False):
-                if role == "invariant":
+            for inside, initial, kind, shape in zip(inputs[extra_inputs:], initials, kinds, shapes, strict=False):
+                if kind == "invariant":
                     make_alias(inside, initial)
                     continue
                 inside.dtype = initial.dtype or inside.dtype
                 if shape is not None:
                     inside.shape = with_symbols(inside, shape)
-                if role == "counter":
+                if kind == "counter":
                     set_integer(inside, step + (initial.integer or 0))
 
         return enter(graph, describe)
@@ -61,7 +62,7 @@ def analyse_loop(node: Node, enter: Enter) -> tuple[Loop, list[Type]]:
 
     # A state's shape is assumed and then confirmed by the step. It may widen once, when a lone row is broadcast.
     # Viewing nested loops again would take exponential time, so those assume nothing from the start.
-    unknown: list[Sizes] = [t.shape if role == "counter" else None for t, role in zip(initials, roles, strict=True)]
+    unknown: list[Sizes] = [t.shape if kind == "counter" else None for t, kind in zip(initials, kinds, strict=True)]
     nested = any(inner.op_type in ("Loop", "Scan") for inner in all_nodes(graph))
     body = view_body(unknown if nested else [initial.shape for initial in initials])
     if not nested and unsettled(body):
@@ -71,7 +72,7 @@ def analyse_loop(node: Node, enter: Enter) -> tuple[Loop, list[Type]]:
 
     results = body.outputs[extra_outputs:]
     slots = [
-        Slot(roles[i], initials[i], body.tensors[graph.input[extra_inputs + i].name], results[i], final)
+        Slot(kinds[i], initials[i], body.tensors[graph.input[extra_inputs + i].name], results[i], final)
         for i in range(count)
         for final in [node.outputs[i] if i < len(node.outputs) else None]
     ]
@@ -97,7 +98,7 @@ def seen_from_outside(shape: Sequence[Dim] | None, body: Scope) -> list[Dim | No
     return None if shape is None else [None if is_inside(dim, body) else dim for dim in shape]
 
 
-def _role(graph: onnx.GraphProto, node: Node, before: int, after: int, initial: Tensor) -> Role:
+def _slot_kind(graph: onnx.GraphProto, node: Node, before: int, after: int, initial: Tensor) -> SlotKind:
     producers = {inner.output[0]: inner for inner in graph.node if inner.output and not inner.domain}
 
     def source(name: str) -> str:
@@ -112,10 +113,8 @@ def _role(graph: onnx.GraphProto, node: Node, before: int, after: int, initial: 
         if name in producers and producers[name].op_type == "Constant":
             stored = [attribute.t for attribute in producers[name].attribute if attribute.name == "value"]
         if stored:
-            return len(stored[0].dims) <= (initial.rank or 0) and onnx.numpy_helper.to_array(stored[0]).tolist() in (
-                1,
-                [1],
-            )
+            keeps_rank = len(stored[0].dims) <= (initial.rank or 0)
+            return keeps_rank and onnx.numpy_helper.to_array(stored[0]).tolist() in (1, [1])
         local = name in producers or any(value.name == name for value in graph.input)
         outer = None if local else node.scope.find(name)
         return outer is not None and outer.integer == 1 and (outer.rank or 0) <= (initial.rank or 0)

@@ -6,6 +6,7 @@ integers, and broadcasting, where it must be remembered which sizes met.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +14,10 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from maskfuse.graph.dims import Dim, Linear, Shape, broadcast_shapes, is_size, size_symbols
-from maskfuse.graph.fold import slice_ranges
+from maskfuse.graph.dims import Dim, Linear, Shape, broadcast_shapes, is_size, size_symbols, without_ones
+from maskfuse.graph.fold import python_slice, slice_ranges
 from maskfuse.graph.protos import CUDNN_OPS
-from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.view import Node, NotKnown, Tensor
 
 # A size of None is not known, and will get a symbol of its own.
 Sizes = Sequence[Dim | None] | None
@@ -44,6 +45,8 @@ class Shapes:
             return _cudnn(node)
         if node.op in _RULES:
             return [_RULES[node.op](node)]
+        if node.op == "Squeeze" and _has_no_axes(node):
+            return [_squeeze_all(node)]
         key = (
             node.op,
             len(node.outputs),
@@ -147,6 +150,17 @@ def _expand(node: Node) -> Type:
     return data.dtype, sizes
 
 
+def _has_no_axes(node: Node) -> bool:
+    axes = node.optional(1)
+    return axes.size == 0 if axes else not node.attributes.get("axes")
+
+
+def _squeeze_all(node: Node) -> Type:
+    """ONNX Runtime takes an empty list of axes for none. An unknown size may be 1, which leaves the rank unknown."""
+    data = node.input(0)
+    return data.dtype, None if data.size is None else without_ones(data.shape or ())
+
+
 def _tile(node: Node) -> Type:
     data, repeats = node.input(0), _as_sizes(node.input(1))
     if data.shape is None or repeats is None:
@@ -208,7 +222,9 @@ def _slice(node: Node) -> Type:
     for axis, bounds in ranges.items():
         size = data.shape[axis]
         if isinstance(size, int) and all(isinstance(bound, int) for bound in bounds):
-            sizes[axis] = len(range(size)[slice(*bounds)])
+            sizes[axis] = None
+            with contextlib.suppress(NotKnown):
+                sizes[axis] = len(range(size)[python_slice(size, *bounds)])
         elif not takes_all(size, *bounds):
             sizes[axis] = None
     return data.dtype, sizes

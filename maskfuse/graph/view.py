@@ -20,6 +20,10 @@ MAX_FOLDED_ELEMENTS = 2**27
 SMALL = 64
 
 
+class NotKnown(ValueError):
+    """A fact that a rule needs depends on the model's inputs, or is not in the graph."""
+
+
 @dataclass(eq=False, repr=False)
 class Tensor:
     name: str
@@ -116,11 +120,15 @@ class Node:
     outputs: list[Tensor] = field(default_factory=list)
     bodies: dict[str, Scope] = field(default_factory=dict)
     loop: Loop | None = None
+    # How the node is invalid ONNX, if it is.
+    defect: str | None = None
 
     @cached_property
     def op(self) -> str:
-        """The operator's name; one from another domain carries that domain, so it matches no standard rule."""
+        """The operator's name. One that is invalid, or from another domain, says so and matches no standard rule."""
         proto = self.proto
+        if self.defect:
+            return f"invalid {proto.op_type}"
         return str(proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}.{proto.op_type}")
 
     @cached_property
@@ -133,7 +141,7 @@ class Node:
     def input(self, index: int) -> Tensor:
         tensor = self.optional(index)
         if tensor is None:
-            raise ValueError(f"{self.op} lacks input {index}")
+            raise NotKnown(f"{self.op} lacks input {index}")
         return tensor
 
     def integers(self, name: str, index: int) -> list[Any] | None:
@@ -144,7 +152,7 @@ class Node:
         if tensor is None:
             return None
         if tensor.elements is None and tensor.value is None:
-            raise ValueError(f"the {name} of {self.op} are not known")
+            raise NotKnown(f"the {name} of {self.op} are not known")
         known = tensor.symbolic if tensor.dims else tensor.value
         return None if known is None else list(known.reshape(-1).tolist())
 
@@ -173,6 +181,9 @@ class Scope:
             for body in node.bodies.values():
                 yield from body.all_nodes()
 
+    def live_nodes(self) -> Iterator[Node]:
+        return (node for node in self.nodes if not self.live.isdisjoint(node.outputs))
+
     @cached_property
     def live(self) -> set[Tensor]:
         """The tensors that the outputs depend on."""
@@ -187,7 +198,7 @@ class Scope:
 class Slot:
     """A loop-carried value: outside before the loop, inside before and after a step, and outside after the loop."""
 
-    role: Literal["invariant", "counter", "state"]
+    kind: Literal["invariant", "counter", "state"]
     initial: Tensor
     before: Tensor
     after: Tensor

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from maskfuse.graph.bulk import detach
+from maskfuse._text import summary
 from maskfuse.graph.protos import CUDNN_OPS, Array, all_nodes
+from maskfuse.graph.skeleton import detach
 from maskfuse.keras.trace import Arrays
 from maskfuse.options import Options
 from maskfuse.parity.compare import failure_of
-from maskfuse.parity.gaps import Gap, Tolerance, measure
 from maskfuse.parity.inputs import Case, NoInputs, cases_for
 from maskfuse.parity.rounding import Subject, noise_of
-from maskfuse.parity.runtime import Rejected, Runtime
+from maskfuse.parity.tolerance import Deviation, Tolerance, measure
 from maskfuse.report import Parity
-from maskfuse.text import summary
+from maskfuse.runtime.session import Rejected, Runtime
 
 RunKeras = Callable[[Arrays, bool], list[Any]]
 Expectation = tuple[Case, list[Array]]
@@ -85,16 +85,18 @@ def _is_random(run_keras: RunKeras, expectation: Expectation, tolerance: Toleran
 def _compare(runtime: Runtime, model: ModelProto, expected: Sequence[Expectation], tolerance: Tolerance) -> Parity:
     subject, differences = Subject(*detach(model), "the model"), []
     try:
-        with runtime.load(subject.model, subject.bulk) as session:
+        with runtime.load(subject.model, subject.large_weights) as session:
             for case, wanted in expected:
                 got = session.run(case.feeds)
-                gaps = _gaps(got, wanted, tolerance, [0.0] * len(got))
-                if not tolerance.exact and not all(gap.passed for gap in gaps):
-                    gaps = _gaps(got, wanted, tolerance, noise_of(runtime, subject, case.feeds, got))
-                for name, gap, output in zip(subject.outputs, gaps, wanted, strict=True):
-                    if not gap.passed:
-                        return Parity("failed", gap.largest, failure_of(case, name, gap, output.shape).message)
-                differences += [gap.largest for gap in gaps if gap.largest is not None]
+                deviations = _deviations(got, wanted, tolerance, [0.0] * len(got))
+                if not tolerance.exact and not all(deviation.passed for deviation in deviations):
+                    deviations = _deviations(got, wanted, tolerance, noise_of(runtime, subject, case.feeds, got))
+                for name, deviation, output in zip(subject.outputs, deviations, wanted, strict=True):
+                    if not deviation.passed:
+                        return Parity(
+                            "failed", deviation.largest, failure_of(case, name, deviation, output.shape).message
+                        )
+                differences += [deviation.largest for deviation in deviations if deviation.largest is not None]
     except Rejected as error:
         return Parity("failed", detail=f"ONNX Runtime cannot run it: {error}")
     if not differences:
@@ -102,10 +104,14 @@ def _compare(runtime: Runtime, model: ModelProto, expected: Sequence[Expectation
     return Parity("passed", max(differences))
 
 
-def _gaps(got: list[Any], wanted: list[Array], tolerance: Tolerance, noises: list[float]) -> list[Gap]:
-    def gap_of(ours: Array, theirs: Array, noise: float) -> Gap:
-        gap = measure(ours, theirs, tolerance, noise)
-        is_decision = theirs.dtype.kind != "f" and gap.index is not None
-        return Gap(True, 0.0) if is_decision and not tolerance.exact and np.mean(ours != theirs) <= _TIES else gap
+def _deviations(got: list[Any], wanted: list[Array], tolerance: Tolerance, noises: list[float]) -> list[Deviation]:
+    def deviation_of(ours: Array, theirs: Array, noise: float) -> Deviation:
+        deviation = measure(ours, theirs, tolerance, noise)
+        is_decision = theirs.dtype.kind != "f" and deviation.index is not None
+        return (
+            Deviation(True, 0.0)
+            if is_decision and not tolerance.exact and np.mean(ours != theirs) <= _TIES
+            else deviation
+        )
 
-    return [gap_of(*each) for each in zip(got, wanted, noises, strict=True)]
+    return [deviation_of(*each) for each in zip(got, wanted, noises, strict=True)]

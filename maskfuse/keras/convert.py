@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from maskfuse.engine import fuse_model
+from maskfuse._text import one_line
 from maskfuse.errors import ParityError
 from maskfuse.keras.agreement import compare_with_keras
 from maskfuse.keras.export import export, require_no_cudnn, require_usable_opset
@@ -17,8 +17,8 @@ from maskfuse.keras.frameworks import silence
 from maskfuse.keras.load import require_saved, trace_saved
 from maskfuse.keras.trace import Arrays, Traced, trace_model
 from maskfuse.options import Inputs, Options, Progress, Shapes
+from maskfuse.pipeline.fuse import fuse_model
 from maskfuse.report import Parity, Result
-from maskfuse.text import one_line
 
 Surroundings = Callable[[], contextlib.AbstractContextManager[None]]
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
+from maskfuse._text import summary
 from maskfuse.errors import MaskfuseError
-from maskfuse.text import summary
 
 _INSTALL = 'run pip install ".[tf]" in a checkout of maskfuse'
 

@@ -20,10 +20,9 @@ from onnx import TensorProto
 from maskfuse.graph.builder import END, Builder
 from maskfuse.graph.dims import at_least
 from maskfuse.graph.protos import numpy_type
-from maskfuse.lower.blocks import Block
-from maskfuse.lower.packing import Packing, Stream
-from maskfuse.lower.taps import Tap
-from maskfuse.recurrence import LengthMask, Mask, Recurrence, Sequence, State
+from maskfuse.ir.block import Block, BlockOutput
+from maskfuse.ir.recurrence import LengthMask, Mask, Recurrence, Sequence, State
+from maskfuse.lower.packing import PackedSequence, Packing
 
 INT64, BOOL = TensorProto.INT64, TensorProto.BOOL
 
@@ -86,7 +85,7 @@ class Compaction(Packing):
             grid = builder.op("Expand", grid, builder.sizes(batch, steps))
         return grid
 
-    def input(self) -> Stream:
+    def input(self) -> PackedSequence:
         builder, source = self.builder, self.block.input
         if lookup := self.block.lookup:
             table, dtype = lookup[0].name, lookup[1].dtype or INT64
@@ -102,8 +101,8 @@ class Compaction(Packing):
         order = builder.op("ScatterElements", blank, targets, self._fit(places, source), axis=1)
         return self.indexed(table, builder.swap(builder.slice(order, [0], self.steps, [1]) if self.trim else order, 2))
 
-    def indexed(self, table: str, index: str) -> Stream:
-        return Stream(self.builder.op("Gather", table, index), table, index)
+    def indexed(self, table: str, index: str) -> PackedSequence:
+        return PackedSequence(self.builder.op("Gather", table, index), table, index)
 
     def nested(self) -> Compaction:
         """The same packing, for use in a subgraph."""
@@ -111,14 +110,14 @@ class Compaction(Packing):
         inner.builder = self.builder.nested()
         return inner
 
-    def stream(self, dense: str) -> Stream:
+    def stream(self, dense: str) -> PackedSequence:
         return replace(self._regular(dense, 3, 0, 1), dense=dense)
 
-    def directions(self, outputs: str, count: int) -> list[Stream]:
+    def directions(self, outputs: str, count: int) -> list[PackedSequence]:
         streams = (self._regular(outputs, 4, index, count) for index in range(count))
         return [replace(stream, dense=self._direction(outputs, index, count)) for index, stream in enumerate(streams)]
 
-    def _regular(self, outputs: str, rank: int, direction: int, count: int) -> Stream:
+    def _regular(self, outputs: str, rank: int, direction: int, count: int) -> PackedSequence:
         """One direction of outputs that have the same number of rows at every step."""
         builder, rows = self.builder, self.rows
         table = builder.op("Flatten", builder.op("Pad", outputs, [1] + [0] * (2 * rank - 1)), axis=rank - 1)
@@ -127,13 +126,13 @@ class Compaction(Packing):
         columns = builder.op("Add", columns, rows) if direction else columns
         return self.located(table, lambda places: builder.op("Add", builder.op("Mul", places, stride), columns))
 
-    def located(self, table: str, locate: Callable[[str], str]) -> Stream:
+    def located(self, table: str, locate: Callable[[str], str]) -> PackedSequence:
         builder = self.builder
         places = builder.op("Add", builder.count(self.steps), 1)
         index = builder.swap(locate(builder.minimum(places, builder.unsqueeze(self.lengths, 1))), 2)
         return replace(self.indexed(table, index), locate=locate)
 
-    def mirrored(self, stream: Stream) -> Stream:
+    def mirrored(self, stream: PackedSequence) -> PackedSequence:
         """With each row's valid steps in the opposite order."""
         builder, locate = self.builder, stream.locate
         if locate:
@@ -143,11 +142,11 @@ class Compaction(Packing):
         places = builder.op("Sub", builder.op("Sub", self.lengths, 1), builder.unsqueeze(builder.count(self.steps), 1))
         return self.indexed(stream.table, builder.op("GatherElements", stream.index, builder.maximum(places, 0)))
 
-    def sequence(self, tap: Tap, streams: list[Stream]) -> str:
-        builder, member, places = self.builder, tap.members[0], self._places(tap)
+    def sequence(self, output: BlockOutput, streams: list[PackedSequence]) -> str:
+        builder, member, places = self.builder, output.members[0], self._places(output)
 
         def laid_out(grid: str) -> str:
-            return grid if tap.batch_major else builder.swap(grid, 2)
+            return grid if output.batch_major else builder.swap(grid, 2)
 
         tables = list(dict.fromkeys(stream.table for stream in streams))
         indices = [laid_out(stream.locate(places)) for stream in streams if stream.locate]
@@ -157,30 +156,30 @@ class Compaction(Packing):
             both = builder.concat([builder.unsqueeze(index, 2) for index in indices], 2)
             return builder.op("Gather", builder.concat(tables, 0), both)
         result = builder.op("Gather", tables[0], indices[0])
-        if tap.emit != "state" or not member.initial_hidden:
+        if output.emit != "state" or not member.initial_hidden:
             return result
         has_begun = builder.unsqueeze(builder.cast(laid_out(places), BOOL), 2)
         return builder.op(
-            "Where", has_begun, result, builder.unsqueeze(self.state(member.initial_hidden), int(tap.batch_major))
+            "Where", has_begun, result, builder.unsqueeze(self.state(member.initial_hidden), int(output.batch_major))
         )
 
-    def _places(self, tap: Tap) -> str:
+    def _places(self, output: BlockOutput) -> str:
         """For each step of the source, the compact step whose output it shows, from 1; 0 for none."""
         builder = self.builder
-        if tap.emit == "zero":
+        if output.emit == "zero":
             return self.slot
-        if not tap.members[0].input.reverse:
+        if not output.members[0].input.reverse:
             return self.rank
         # Going backwards, a masked step repeats the valid step after it, if there is one.
         earlier = builder.op("Sub", self.rank, self.valid)
         exists = builder.cast(builder.op("Less", earlier, builder.unsqueeze(self.counts, 1)), INT64)
         return builder.op("Mul", builder.op("Add", earlier, 1), exists)
 
-    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
+    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
         builder = self.builder
-        if tap.emit != "zero" and not ran_filler:
+        if output.emit != "zero" and not ran_filler:
             return value if self.has_rows else builder.slice(value, [0], builder.op("Shape", self.counts), [0])
-        if tap.emit == "zero":
+        if output.emit == "zero":
             start, end = (0, 1) if member.input.reverse else (-1, END)
             shown = builder.reduce_sum(builder.slice(self.valid, [start], [end], [1]), 1, keepdims=True)
         else:

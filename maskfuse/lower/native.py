@@ -10,7 +10,8 @@ import numpy as np
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.protos import Array, numpy_type
-from maskfuse.recurrence import DEFAULT_ACTIVATIONS, Cell
+from maskfuse.ir.block import NeededOutputs
+from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell
 
 
 class States(NamedTuple):
@@ -18,12 +19,6 @@ class States(NamedTuple):
 
     hidden: str = ""
     cell: str = ""
-
-
-class Wanted(NamedTuple):
-    sequence: bool
-    hidden: bool
-    cell: bool
 
 
 @dataclass(frozen=True)
@@ -58,11 +53,13 @@ class Kernel:
             for index, cell in enumerate(self.cells)
         ]
 
-    def call(self, builder: Builder, x: str, lengths: str, initial: States, wanted: Wanted) -> tuple[str, States]:
+    def call(
+        self, builder: Builder, x: str, lengths: str, initial: States, needed: NeededOutputs
+    ) -> tuple[str, States]:
         """x is [steps, rows, inputs], and states are [directions, rows, hidden]."""
         inputs = [x, *self.weights, lengths, *initial, self.peepholes]
         attributes = node_attributes(self.cells, self.reverse)
-        sequence, *final = builder.node(self.cell.kind, inputs, wanted, **attributes)
+        sequence, *final = builder.node(self.cell.kind, inputs, needed, **attributes)
         return sequence, States(*final)
 
 

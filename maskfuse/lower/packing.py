@@ -16,13 +16,12 @@ from onnx import TensorProto
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.dims import at_least
 from maskfuse.graph.protos import numpy_type
-from maskfuse.lower.blocks import Block
-from maskfuse.lower.taps import Tap
-from maskfuse.recurrence import Recurrence, State
+from maskfuse.ir.block import Block, BlockOutput
+from maskfuse.ir.recurrence import Recurrence, State
 
 
 @dataclass(frozen=True)
-class Stream:
+class PackedSequence:
     """A packed sequence. Under a mask, `dense` is [steps, rows, width] and equals `Gather(table, index)`."""
 
     dense: str
@@ -42,29 +41,29 @@ class Packing(ABC):
         self.zero = np.zeros((), numpy_type(block.dtype))
 
     @abstractmethod
-    def input(self) -> Stream:
+    def input(self) -> PackedSequence:
         """The block's input."""
 
     @abstractmethod
-    def stream(self, dense: str) -> Stream: ...
+    def stream(self, dense: str) -> PackedSequence: ...
 
     @abstractmethod
-    def directions(self, outputs: str, count: int) -> list[Stream]:
+    def directions(self, outputs: str, count: int) -> list[PackedSequence]:
         """From a native node's [steps, directions, rows, hidden]."""
 
     @abstractmethod
-    def sequence(self, tap: Tap, streams: list[Stream]) -> str:
-        """In the tap's layout, but not yet flipped. Under a mask, two streams stay apart on an axis of their own."""
+    def sequence(self, output: BlockOutput, streams: list[PackedSequence]) -> str:
+        """In the output's layout, but not yet flipped. Under a mask, two streams stay apart on an axis of their own."""
 
     @abstractmethod
-    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
-        """What the tap holds after the last step, from a final state of [rows, hidden]."""
+    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
+        """What the output holds after the last step, from a final state of [rows, hidden]."""
 
     def state(self, state: State) -> str:
         """As [batch, hidden]."""
         builder, value, shape = self.builder, state.tensor.name, state.tensor.shape or ()
-        if state.pick:
-            axis, index = state.pick
+        if state.slice_at:
+            axis, index = state.slice_at
             value, shape = builder.op("Gather", value, index, axis=axis), shape[:axis] + shape[axis + 1 :]
         if shape[:1] == (self.block.batch,):
             return value
@@ -82,33 +81,33 @@ class Packing(ABC):
 
 
 class Unmasked(Packing):
-    def input(self) -> Stream:
+    def input(self) -> PackedSequence:
         builder, block, source = self.builder, self.block, self.block.input
         x = builder.swap(source.tensor.name, 3) if source.batch_major else source.tensor.name
         if not source.is_whole(block.steps):
             x = builder.slice(x, builder.sizes(source.first), builder.sizes(source.first + block.steps), [0])
         if source.batch != block.batch or not at_least(source.length, source.first + block.steps):
             x = builder.op("Expand", x, builder.sizes(block.steps, block.batch, 1))
-        return Stream(x if self.has_rows and self.has_steps else builder.pad_if_empty(x, 3, block.dtype))
+        return PackedSequence(x if self.has_rows and self.has_steps else builder.pad_if_empty(x, 3, block.dtype))
 
-    def stream(self, dense: str) -> Stream:
-        return Stream(dense)
+    def stream(self, dense: str) -> PackedSequence:
+        return PackedSequence(dense)
 
-    def directions(self, outputs: str, count: int) -> list[Stream]:
-        return [Stream(self._direction(outputs, index, count)) for index in range(count)]
+    def directions(self, outputs: str, count: int) -> list[PackedSequence]:
+        return [PackedSequence(self._direction(outputs, index, count)) for index in range(count)]
 
-    def sequence(self, tap: Tap, streams: list[Stream]) -> str:
+    def sequence(self, output: BlockOutput, streams: list[PackedSequence]) -> str:
         builder, block = self.builder, self.block
         result = builder.concat([stream.dense for stream in streams], 2)
         if not (self.has_rows and self.has_steps):
             result = builder.slice(result, [0, 0], builder.sizes(block.steps, block.batch), [0, 1])
-        return builder.swap(result, 3) if tap.batch_major else result
+        return builder.swap(result, 3) if output.batch_major else result
 
-    def last(self, tap: Tap, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
+    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
         builder, block = self.builder, self.block
         if not self.has_rows:
             value = builder.slice(value, [0], builder.sizes(block.batch), [0])
         if self.has_steps:
             return value
-        ran = builder.cast(builder.name(builder.sizes(block.steps)), TensorProto.BOOL)
-        return builder.op("Where", ran, value, self.state(initial) if initial else self.zero)
+        result = builder.cast(builder.name(builder.sizes(block.steps)), TensorProto.BOOL)
+        return builder.op("Where", result, value, self.state(initial) if initial else self.zero)

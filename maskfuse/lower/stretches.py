@@ -10,12 +10,12 @@ import numpy as np
 from onnx import GraphProto, TensorProto, helper
 
 from maskfuse.graph.builder import END, Builder
-from maskfuse.lower.blocks import Block
+from maskfuse.ir.block import Block, NeededOutputs
+from maskfuse.ir.recurrence import Cell
 from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.native import Kernel, States, Wanted
-from maskfuse.lower.packing import Stream
-from maskfuse.lower.runners import Ran
-from maskfuse.recurrence import Cell
+from maskfuse.lower.native import Kernel, States
+from maskfuse.lower.packing import PackedSequence
+from maskfuse.lower.stages import DirectionResult
 
 INT32, INT64, FLOAT = TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT
 
@@ -38,8 +38,8 @@ def step_cost(cell: Cell) -> int:
     return len(cell.gates) * cell.hidden_size * (cell.input_size + cell.hidden_size)
 
 
-def can_stretch(cell: Cell, wanted: Wanted, opset: int) -> bool:
-    return step_cost(cell) >= MIN_STEP_COST and (opset >= LIST_OPSET or not wanted.sequence)
+def can_stretch(cell: Cell, needed: NeededOutputs, opset: int) -> bool:
+    return step_cost(cell) >= MIN_STEP_COST and (opset >= LIST_OPSET or not needed.sequence)
 
 
 def min_avoidable_steps(block: Block) -> int:
@@ -53,7 +53,9 @@ def is_large(packing: Compaction) -> str:
     return builder.op("Greater", avoidable, min_avoidable_steps(packing.block))
 
 
-def forward_in_stretches(packing: Compaction, kernel: Kernel, stream: Stream, initial: States, wanted: Wanted) -> Ran:
+def forward_in_stretches(
+    packing: Compaction, kernel: Kernel, stream: PackedSequence, initial: States, needed: NeededOutputs
+) -> DirectionResult:
     builder, steps, rows, cell = packing.builder, packing.steps, packing.rows, kernel.cell
     lengths, by_length = builder.ops("TopK", 2, packing.lengths, rows)
     columns = builder.op("ScatterElements", by_length, by_length, builder.count(rows))
@@ -74,21 +76,21 @@ def forward_in_stretches(packing: Compaction, kernel: Kernel, stream: Stream, in
     zeros = builder.full(builder.concat([[1], rows, [cell.hidden_size]], 0), 0, packing.block.dtype)
     given = initial[: 1 + (cell.kind == "LSTM")]
     carried = [builder.unsqueeze(builder.op("Gather", state, by_length), 0) if state else zeros for state in given]
-    if wanted.sequence:
+    if needed.sequence:
         carried.append(builder.op("SequenceConstruct", builder.squeeze(zeros, 0)))
-    body = _stretch(builder.nested(), kernel, stream.table, schedule, wanted, packing.block.dtype)
+    body = _stretch(builder.nested(), kernel, stream.table, schedule, needed, packing.block.dtype)
     results = builder.node("Loop", [builder.squeeze(count, 0), "", *carried], [True] * len(carried), body=body)
 
     final = States(*(builder.op("Gather", builder.squeeze(state, 0), columns) for state in results[: len(given)]))
-    if not wanted.sequence:
-        return Ran(Stream(""), final)
+    if not needed.sequence:
+        return DirectionResult(PackedSequence(""), final)
     widths = builder.op("Reshape", builder.op("Expand", active, span), [-1])
     offsets = builder.op("CumSum", builder.concat([rows, widths], 0), 0, exclusive=1)
 
     def locate(places: str) -> str:
         return builder.op("Add", builder.op("Gather", offsets, places), builder.unsqueeze(columns, 1))
 
-    return Ran(packing.located(builder.op("ConcatFromSequence", results[-1], axis=0), locate), final)
+    return DirectionResult(packing.located(builder.op("ConcatFromSequence", results[-1], axis=0), locate), final)
 
 
 def _span(packing: Compaction, cell: Cell) -> str:
@@ -101,20 +103,20 @@ def _span(packing: Compaction, cell: Cell) -> str:
 
 
 def _stretch(
-    builder: Builder, kernel: Kernel, table: str, schedule: tuple[str, ...], wanted: Wanted, dtype: int
+    builder: Builder, kernel: Kernel, table: str, schedule: tuple[str, ...], needed: NeededOutputs, dtype: int
 ) -> GraphProto:
     """`schedule` has, for each stretch, the index of its inputs, each row's steps in it, and its number of rows."""
     is_lstm = kernel.cell.kind == "LSTM"
-    number, go, pieces, *states = (next(builder.names) for _ in range(4 + is_lstm))
+    number, go, pieces, *states = (builder.names.tensor() for _ in range(4 + is_lstm))
     index, lengths, active = (builder.op("Gather", entries, number) for entries in schedule)
     x = builder.op("Gather", table, builder.slice(index, [0], active, [1]))
     running = States(*(builder.slice(state, [0], active, [1]) for state in states))
     lengths = builder.slice(lengths, [0], active, [0])
-    outputs, final = kernel.call(builder, x, lengths, running, Wanted(wanted.sequence, True, is_lstm))
+    outputs, final = kernel.call(builder, x, lengths, running, NeededOutputs(needed.sequence, True, is_lstm))
     # A state that is asked for keeps the rows that have ended. The others shrink with the batch.
     after = [
-        builder.concat([new, builder.slice(old, active, [END], [1])], 1) if is_wanted else new
-        for new, old, is_wanted in zip(final, states, wanted[1:], strict=False)
+        builder.concat([new, builder.slice(old, active, [END], [1])], 1) if is_needed else new
+        for new, old, is_needed in zip(final, states, needed[1:], strict=False)
     ]
     scalars = [helper.make_tensor_value_info(*entry, []) for entry in ((number, INT64), (go, TensorProto.BOOL))]
     inputs, results = ([helper.make_tensor_value_info(name, dtype, None) for name in end] for end in (states, after))

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from maskfuse.graph.protos import Array
-from maskfuse.refusal import Refusal
+from maskfuse.ir.refusal import Refusal
 
 # Two constants are the same if they differ by no more than float32's rounding, as after an exporter's folding.
 ROUNDING = 3e-7

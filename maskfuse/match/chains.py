@@ -11,14 +11,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from maskfuse.graph import layout
 from maskfuse.graph.view import Tensor
-from maskfuse.match import cells, reads
+from maskfuse.ir.recurrence import Cell, Emit
+from maskfuse.ir.refusal import Refusal
+from maskfuse.match import cells
 from maskfuse.match.algebra import Atom, Value
 from maskfuse.match.flat_step import FlatStep, Landmarks
 from maskfuse.match.reads import Read
 from maskfuse.match.step import Branches
-from maskfuse.recurrence import Cell, Emit
-from maskfuse.refusal import Refusal
 
 EMITS: tuple[Emit, ...] = ("state", "previous", "zero")
 
@@ -181,7 +182,10 @@ def _emits(link: Link, before: Link | None, masked: Value) -> set[Emit]:
     if not link.mask:
         return set(EMITS)
     if not masked.terms:
-        return {"zero"} if before else {"zero", "previous"} if link.h else set(EMITS)
+        if before:
+            return {"zero"}
+        # At the first step the previous output is zero, and so is a state that was not given.
+        return {"zero", "previous"} if link.h else set(EMITS)
     if (held := _held_tensor(masked)) is None:
         return set()
     if before:
@@ -204,4 +208,4 @@ def inner_tensors(link: Link) -> set[Tensor]:
         if tensor not in inner and tensor.node and (tensor in link.step.computed or tensor.op == "Concat"):
             inner.add(tensor)
             pending.extend(tensor.node.reads)
-    return {tensor for tensor in inner if tensor in link.step.computed and not reads.only_moves_unit_axes(tensor)}
+    return {tensor for tensor in inner if tensor in link.step.computed and not layout.only_moves_unit_axes(tensor)}

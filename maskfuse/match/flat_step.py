@@ -6,14 +6,14 @@ import heapq
 
 from onnx import TensorProto
 
+from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.fold import RESHAPES
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Scope, Tensor
-from maskfuse.match import reads
+from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import LEAF, Atom
 from maskfuse.match.step import PRODUCTS, Branches, Step, joined_parts
-from maskfuse.refusal import Refusal
 
 # Eight layers on one input have about 400. The limit keeps matching linear when a step runs into the next ones.
 MAX_NODES = 2000
@@ -114,7 +114,7 @@ class FlatStep(Step):
             return None
         if tensor in self.landmarks.flags:
             return self.flag(tensor)
-        if reads.pick_of(reads.before_reshapes(tensor)) and reads.before_reshapes(tensor).rank == 3:
+        if layout.step_slice_of(layout.before_reshapes(tensor)) and layout.before_reshapes(tensor).rank == 3:
             raise Refusal("sequence", "a step reads more than one slice of a sequence")
         if consumer and self._is_begun_work(tensor, consumer):
             return None
@@ -129,7 +129,7 @@ class FlatStep(Step):
         if node is None:
             return False
         if tensor.rank != 2:
-            return reads.only_moves_unit_axes(tensor)
+            return layout.only_moves_unit_axes(tensor)
         is_summed = consumer.op in _SUMS and (consumer.op != "Gemm" or consumer.input(0).origin is not tensor)
         if tensor in projections:
             # Under a product it is a GRU's reset if the gates have used its state already, and else a state itself.

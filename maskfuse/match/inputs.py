@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim, Shape
 from maskfuse.graph.protos import NATIVE_OPS
 from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.ir.recurrence import LengthMask, Mask, Output, Sequence, StepMask
 from maskfuse.match import reads
 from maskfuse.match.algebra import Value
 from maskfuse.match.reads import Read
 from maskfuse.match.step import PRODUCTS, Branches, Step
-from maskfuse.recurrence import LengthMask, Mask, Output, Sequence, StepMask
 
 
 def consumers(tensor: Tensor) -> list[Node]:
@@ -19,7 +20,7 @@ def consumers(tensor: Tensor) -> list[Node]:
     found, pending = [], [tensor]
     while pending:
         for user in pending.pop().users:
-            passes = len(user.outputs) == 1 and (user.outputs[0].alias or reads.only_moves_unit_axes(user.outputs[0]))
+            passes = len(user.outputs) == 1 and (user.outputs[0].alias or layout.only_moves_unit_axes(user.outputs[0]))
             if passes:
                 pending.append(user.outputs[0])
             else:

@@ -15,16 +15,18 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
+from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.fold import slice_ranges, split_start
+from maskfuse.graph.layout import StepSlice
 from maskfuse.graph.protos import FLOATS, NATIVE_OPS, numpy_type, type_name
 from maskfuse.graph.shapes import takes_all
 from maskfuse.graph.view import Node, Tensor
+from maskfuse.ir.refusal import Refusal
 from maskfuse.match import cells, reads
 from maskfuse.match.algebra import LEAF, Atoms, Value
-from maskfuse.match.native import not_constant, plain_cell, weights_of
-from maskfuse.match.reads import Pick, Read
-from maskfuse.refusal import Refusal
+from maskfuse.match.reads import Read
+from maskfuse.match.weights import not_constant, plain_cell, weights_of
 
 # Real cells are about 25 operators deep.
 MAX_DEPTH = 120
@@ -107,9 +109,14 @@ class Step:
     def flag(self, tensor: Tensor) -> Branches | None:
         """The tensor as this step of a mask."""
         tests = [test for test in reads.length_tests(tensor) if self.is_step(test[0].index)]
-        pick, width = reads.pick_of(tensor), 1
-        if pick and self.is_step(pick.position) and (read := reads.read_of(pick)) and read.kind == "mask":
-            return mask_branches(read, pick)
+        step_slice, width = layout.step_slice_of(tensor), 1
+        if (
+            step_slice
+            and self.is_step(step_slice.position)
+            and (read := reads.read_of(step_slice))
+            and read.kind == "mask"
+        ):
+            return mask_branches(read, step_slice)
         if (padded := reads.padding_test(tensor)) and self.is_step(padded[0].position):
             tests.append((reads.padded_read(*padded[:2]), padded[2]))
         if not tests:
@@ -122,7 +129,7 @@ class Step:
         if node is None:
             raise not_constant(tensor)
         op = node.op
-        if reads.only_moves_unit_axes(tensor):
+        if layout.only_moves_unit_axes(tensor):
             return self.value(node.input(0), node)
         if op in _ARITHMETIC or op in ("Or", "Div", "Where", "Min", "Max"):
             return self._elementwise(node)
@@ -230,8 +237,8 @@ class Step:
         raise Refusal("dtype", f"the cell rounds its values to {type_name(dtype)}, which no native operator does")
 
 
-def mask_branches(read: Read, pick: Pick) -> Branches:
-    width = ((pick.sequence.shape or ())[2:] or (1,))[0]
+def mask_branches(read: Read, step_slice: StepSlice) -> Branches:
+    width = ((step_slice.sequence.shape or ())[2:] or (1,))[0]
     if not isinstance(width, int):
         raise Refusal("shape", "the mask's last axis has no fixed size")
     return Branches(Value.constant(1, width), Value.constant(0, width), read)

@@ -10,12 +10,12 @@ from typing import Any
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.protos import NATIVE_OPS, Array, all_nodes, numpy_type, required_inputs
-from maskfuse.parity.child import Crashed
-from maskfuse.parity.gaps import Gap, Tolerance, as_array, measure
 from maskfuse.parity.inputs import Case
 from maskfuse.parity.rounding import Subject, follows_a_tie, noise_of
-from maskfuse.parity.runtime import Rejected, Runtime, Session
+from maskfuse.parity.tolerance import Deviation, Tolerance, as_array, measure
 from maskfuse.report import Comparison, Difference, Failure, Parity
+from maskfuse.runtime.child import Crashed
+from maskfuse.runtime.session import Rejected, Runtime, Session
 
 _RANDOM_OPS = {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Multinomial", "Bernoulli"}
 
@@ -41,11 +41,13 @@ def compare(
     with contextlib.ExitStack() as sessions:
         try:
             with _blaming(reference):
-                first = sessions.enter_context(runtime.load(reference.model, reference.bulk, reference=True))
+                first = sessions.enter_context(runtime.load(reference.model, reference.large_weights, reference=True))
         except Rejected as error:
-            return not_run(runtime.provider, f"ONNX Runtime cannot load {reference.label}: {error}")
+            return not_run(runtime.provider, f"{runtime.title} cannot load {reference.label}: {error}")
         try:
-            second = sessions.enter_context(runtime.load(candidate.model, candidate.bulk, runtime.provider == "cuda"))
+            second = sessions.enter_context(
+                runtime.load(candidate.model, candidate.large_weights, runtime.provider == "cuda")
+            )
         except (Rejected, Crashed) as error:
             return Comparison(runtime.provider, Parity("failed", detail=f"cannot load {candidate.label}: {error}"))
         for number, case in enumerate(cases, 1):
@@ -89,7 +91,7 @@ def feeds_for(subject: Subject, reference: Subject, feeds: dict[str, Array]) -> 
 class _Tally:
     def __init__(self, runtime: Runtime, reference: Subject, candidate: Subject, tolerance: Tolerance) -> None:
         self.runtime, self.reference, self.candidate, self.tolerance = runtime, reference, candidate, tolerance
-        self.gaps: dict[tuple[str, str], list[Gap]] = {}
+        self.deviations: dict[tuple[str, str], list[Deviation]] = {}
         self.failure: Failure | None = None
         self.rejections: list[str] = []
         self.warnings: list[str] = []
@@ -107,49 +109,51 @@ class _Tally:
             got = second.run(feeds_for(self.candidate, self.reference, case.feeds))
         except (Rejected, Crashed) as error:
             for name in names:
-                self._record(case, name, Gap(False, problem=f"was not computed by {self.candidate.label}: {error}"), ())
+                self._record(
+                    case, name, Deviation(False, problem=f"was not computed by {self.candidate.label}: {error}"), ()
+                )
             return isinstance(error, Rejected)
         if set(names) == set(self.candidate.outputs):
             got = [got[self.candidate.outputs.index(name)] for name in names]
-        gaps = [measure(*pair, self.tolerance) for pair in zip(got, want, strict=True)]
-        if not self.tolerance.exact and not self.failure and not all(gap.passed for gap in gaps):
-            gaps = self._allow_for_rounding(case, got, want)
-        for name, gap, output in zip(names, gaps, want, strict=True):
-            self._record(case, name, gap, as_array(output).shape)
+        deviations = [measure(*pair, self.tolerance) for pair in zip(got, want, strict=True)]
+        if not self.tolerance.exact and not self.failure and not all(deviation.passed for deviation in deviations):
+            deviations = self._allow_for_rounding(case, got, want)
+        for name, deviation, output in zip(names, deviations, want, strict=True):
+            self._record(case, name, deviation, as_array(output).shape)
         return True
 
-    def _allow_for_rounding(self, case: Case, got: list[Any], want: list[Any]) -> list[Gap]:
-        noises, gaps = noise_of(self.runtime, self.reference, case.feeds, want), []
+    def _allow_for_rounding(self, case: Case, got: list[Any], want: list[Any]) -> list[Deviation]:
+        noises, deviations = noise_of(self.runtime, self.reference, case.feeds, want), []
         for name, *pair, noise in zip(self.reference.outputs, got, want, noises, strict=True):
-            gap = measure(pair[0], pair[1], self.tolerance, noise)
-            if gap.passed and not measure(pair[0], pair[1], self.tolerance).passed:
+            deviation = measure(pair[0], pair[1], self.tolerance, noise)
+            if deviation.passed and not measure(pair[0], pair[1], self.tolerance).passed:
                 self.warnings.append(f"output {name!r} magnifies rounding, and was allowed its own sensitivity")
-            elif not gap.passed and follows_a_tie(
+            elif not deviation.passed and follows_a_tie(
                 self.runtime, (self.reference, self.candidate), case.feeds, name, self.tolerance
             ):
                 self.warnings.append(f"output {name!r} differed after a near tie between values that agree")
-                gap = Gap(True, 0.0)
-            gaps.append(gap)
-        return gaps
+                deviation = Deviation(True, 0.0)
+            deviations.append(deviation)
+        return deviations
 
-    def _record(self, case: Case, output: str, gap: Gap, shape: tuple[int, ...]) -> None:
-        self.gaps.setdefault((case.pattern, output), []).append(gap)
-        if not gap.passed and not self.failure:
-            self.failure = failure_of(case, output, gap, shape)
+    def _record(self, case: Case, output: str, deviation: Deviation, shape: tuple[int, ...]) -> None:
+        self.deviations.setdefault((case.pattern, output), []).append(deviation)
+        if not deviation.passed and not self.failure:
+            self.failure = failure_of(case, output, deviation, shape)
 
     def result(self) -> Comparison:
         grid = tuple(
-            Difference(pattern, output, _largest(gaps), all(gap.passed for gap in gaps))
-            for (pattern, output), gaps in self.gaps.items()
+            Difference(pattern, output, _largest(deviations), all(deviation.passed for deviation in deviations))
+            for (pattern, output), deviations in self.deviations.items()
         )
-        every = [gap for gaps in self.gaps.values() for gap in gaps]
+        every = [deviation for deviations in self.deviations.values() for deviation in deviations]
         failure, largest, label = self.failure, _largest(every), self.reference.label
         if failure:
             # The tolerance to report is the one that every case would have passed.
-            needed = [gap.passing_atol for gap in every if not gap.passed]
+            needed = [deviation.passing_atol for deviation in every if not deviation.passed]
             atol = None if None in needed else max(atol for atol in needed if atol)
             if atol is not None:
-                atol = max(atol, *(gap.largest or 0 for gap in every if gap.passed), 0)
+                atol = max(atol, *(deviation.largest or 0 for deviation in every if deviation.passed), 0)
             advice = f"; --atol {atol:g} would have passed" if atol else ""
             failure = dataclasses.replace(failure, passing_atol=atol, message=failure.message + advice)
             parity = Parity("failed", largest, failure.message)
@@ -165,18 +169,18 @@ class _Tally:
         return Comparison(self.runtime.provider, parity, grid, failure, tuple(dict.fromkeys(self.warnings)))
 
 
-def _largest(gaps: list[Gap]) -> float | None:
-    return max((gap.largest for gap in gaps if gap.largest is not None), default=None)
+def _largest(deviations: list[Deviation]) -> float | None:
+    return max((deviation.largest for deviation in deviations if deviation.largest is not None), default=None)
 
 
-def failure_of(case: Case, output: str, gap: Gap, shape: tuple[int, ...]) -> Failure:
+def failure_of(case: Case, output: str, deviation: Deviation, shape: tuple[int, ...]) -> Failure:
     row = step = None
-    if index := gap.index:
+    if index := deviation.index:
         if shape[:2] == (case.steps, case.batch) != (case.batch, case.steps):
             step, row = index[:2]
         elif shape[0] == case.batch:
             row, step = index[0], index[1] if shape[1:2] == (case.steps,) else None
     place = "".join(f", {what} {number}" for what, number in (("row", row), ("step", step)) if number is not None)
-    where = f" at {list(gap.index)}" if gap.index else ""
-    message = f"pattern {case.pattern!r}, output {output!r}{place}: the value{where} {gap.problem}"
-    return Failure(case.pattern, output, message, gap.index, row, step, gap.passing_atol, case.feeds)
+    where = f" at {list(deviation.index)}" if deviation.index else ""
+    message = f"pattern {case.pattern!r}, output {output!r}{place}: the value{where} {deviation.problem}"
+    return Failure(case.pattern, output, message, deviation.index, row, step, deviation.passing_atol, case.feeds)

@@ -12,13 +12,13 @@ from onnx import ModelProto, TensorProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import analyse
-from maskfuse.graph.bulk import detach
 from maskfuse.graph.protos import FLOATS, Array, numpy_type, type_name
+from maskfuse.graph.skeleton import detach
 from maskfuse.graph.view import Scope
 from maskfuse.options import Options, Shapes
 from maskfuse.parity import padding
-from maskfuse.parity.given import describe_sizes, fits, given_inputs
-from maskfuse.parity.roles import Role, roles_of
+from maskfuse.parity.input_usage import InputUsage, input_usages
+from maskfuse.parity.user_inputs import describe_sizes, fits, given_inputs
 
 MAX_INPUT_ELEMENTS = 2**26
 # Batch and steps. Every pattern is run at these two.
@@ -47,14 +47,16 @@ class Generator:
     """Checks the user's inputs and shapes at once, so that a mistake in them shows before any work is done."""
 
     def __init__(self, scope: Scope, options: Options) -> None:
-        self.roles = roles_of(scope)
+        self.usages = input_usages(scope)
         self.given = None if options.inputs is None else given_inputs(options.inputs, scope.graph)
-        _apply_shapes(self.roles, options.shapes or {})
+        _apply_shapes(self.usages, options.shapes or {})
 
     def given_case(self) -> Case | None:
         if self.given is None:
             return None
-        sizes = (_batch_and_steps(role, list(self.given[role.name].shape)) for role in self.roles if role.is_sequence)
+        sizes = (
+            _batch_and_steps(usage, list(self.given[usage.name].shape)) for usage in self.usages if usage.is_sequence
+        )
         return Case("given", self.given, *next(sizes, (None, None)))
 
     def cases(self) -> list[Case]:
@@ -73,18 +75,18 @@ class Generator:
 
     def settled(self, batch: int, steps: int) -> tuple[int, int]:
         """The sizes, unless a sequence input fixes its own."""
-        fixed = [_batch_and_steps(role, role.sizes or []) for role in self.roles if role.is_sequence]
+        fixed = [_batch_and_steps(usage, usage.sizes or []) for usage in self.usages if usage.is_sequence]
         return next((b for b, _ in fixed if b), batch), next((t for _, t in fixed if t), steps)
 
-    def _shape(self, role: Role, batch: int, steps: int) -> list[int]:
-        if role.sizes is None:
-            raise NoInputs(f"input {role.name!r} declares no shape; pass --shape or --inputs")
+    def _shape(self, usage: InputUsage, batch: int, steps: int) -> list[int]:
+        if usage.sizes is None:
+            raise NoInputs(f"input {usage.name!r} declares no shape; pass --shape or --inputs")
         batch, steps = self.settled(batch, steps)
-        batch_axis = int(role.is_sequence and role.time_axis == 0)
-        return [size or (batch if axis == batch_axis else steps) for axis, size in enumerate(role.sizes)]
+        batch_axis = int(usage.is_sequence and usage.time_axis == 0)
+        return [size or (batch if axis == batch_axis else steps) for axis, size in enumerate(usage.sizes)]
 
     def elements(self, batch: int, steps: int) -> int:
-        return sum(math.prod(self._shape(role, batch, steps)) for role in self.roles)
+        return sum(math.prod(self._shape(usage, batch, steps)) for usage in self.usages)
 
     def case(
         self,
@@ -98,57 +100,57 @@ class Generator:
             raise NoInputs(f"generated inputs would have over {MAX_INPUT_ELEMENTS} elements; pass --inputs")
         # A sequence and its mask share their padding. Sequences that each mark their own do not.
         valid_for = functools.cache(lambda rows, columns, owner=None: choose_valid(rows, columns, rng))
-        independent = [role.name for role in self.roles if role.marks_own_padding][1:]
+        independent = [usage.name for usage in self.usages if usage.marks_own_padding][1:]
         has_own_mask = any(
-            role.is_lengths or (role.is_sequence and role.dtype == TensorProto.BOOL) for role in self.roles
+            usage.is_lengths or (usage.is_sequence and usage.dtype == TensorProto.BOOL) for usage in self.usages
         )
         batch, steps = self.settled(batch, steps)
         feeds = {}
-        for role in self.roles:
-            shape = self._shape(role, batch, steps)
-            values = _random(role, shape, rng)
-            if role.is_lengths:
+        for usage in self.usages:
+            shape = self._shape(usage, batch, steps)
+            values = _random(usage, shape, rng)
+            if usage.is_lengths:
                 values = valid_for(math.prod(shape), steps).sum(axis=1).reshape(shape)
-            elif role.is_sequence and (role.padding is not None or role.dtype not in FLOATS or not has_own_mask):
-                owner = [role.name] if role.name in independent else []
-                valid = valid_for(*shape[1::-1], *owner).T if role.time_axis == 0 else valid_for(*shape[:2], *owner)
-                values[~valid] = role.padding or 0
-            feeds[role.name] = values.astype(numpy_type(role.dtype))
+            elif usage.is_sequence and (usage.padding is not None or usage.dtype not in FLOATS or not has_own_mask):
+                owner = [usage.name] if usage.name in independent else []
+                valid = valid_for(*shape[1::-1], *owner).T if usage.time_axis == 0 else valid_for(*shape[:2], *owner)
+                values[~valid] = usage.padding or 0
+            feeds[usage.name] = values.astype(numpy_type(usage.dtype))
         return Case(pattern, feeds, batch, steps)
 
 
-def _batch_and_steps(role: Role, sizes: list[int | None]) -> tuple[int | None, int | None]:
-    return (sizes[1], sizes[0]) if role.time_axis == 0 else (sizes[0], sizes[1])
+def _batch_and_steps(usage: InputUsage, sizes: list[int | None]) -> tuple[int | None, int | None]:
+    return (sizes[1], sizes[0]) if usage.time_axis == 0 else (sizes[0], sizes[1])
 
 
-def _random(role: Role, shape: list[int], rng: np.random.Generator) -> Array:
-    if not role.dtype or numpy_type(role.dtype).kind not in "biuf":
-        kind = f"of type {type_name(role.dtype)}" if role.dtype else "not a tensor"
-        raise NoInputs(f"input {role.name!r} is {kind}, which cannot be generated; pass --inputs")
-    if role.dtype in FLOATS and role.vocabulary is None:
+def _random(usage: InputUsage, shape: list[int], rng: np.random.Generator) -> Array:
+    if not usage.dtype or numpy_type(usage.dtype).kind not in "biuf":
+        kind = f"of type {type_name(usage.dtype)}" if usage.dtype else "not a tensor"
+        raise NoInputs(f"input {usage.name!r} is {kind}, which cannot be generated; pass --inputs")
+    if usage.dtype in FLOATS and usage.vocabulary is None:
         return np.asarray(rng.standard_normal(shape, np.float32))
-    if role.dtype == TensorProto.BOOL:
-        return np.full(shape, role.is_sequence)
+    if usage.dtype == TensorProto.BOOL:
+        return np.full(shape, usage.is_sequence)
     # Ids avoid the padding value. An integer that indexes nothing known is 1, which suits a mask as well.
-    ids = np.asarray(rng.integers(0, role.vocabulary or 2, shape))
-    marker = role.padding or 0
-    return np.where(ids == marker, (marker + 1) % (role.vocabulary or 2), ids)
+    ids = np.asarray(rng.integers(0, usage.vocabulary or 2, shape))
+    marker = usage.padding or 0
+    return np.where(ids == marker, (marker + 1) % (usage.vocabulary or 2), ids)
 
 
-def _apply_shapes(roles: list[Role], shapes: Shapes) -> None:
-    by_name = {role.name: role for role in roles}
+def _apply_shapes(usages: list[InputUsage], shapes: Shapes) -> None:
+    by_name = {usage.name: usage for usage in usages}
     for name, shape in shapes.items():
         if name not in by_name:
             raise MaskfuseError(f"a shape was given for {name!r}, but the model's inputs are {list(by_name)}")
-        role, sizes = by_name[name], list(shape)
+        usage, sizes = by_name[name], list(shape)
         if not all(isinstance(size, (int, np.integer)) and size > 0 for size in sizes):
             raise MaskfuseError(f"the shape for {name!r} must be positive whole numbers, not {sizes}")
-        declared = role.sizes
+        declared = usage.sizes
         if declared is not None and not fits(sizes, declared):
             raise MaskfuseError(f"the shape for {name!r} is {sizes}, but the model takes {describe_sizes(declared)}")
         if math.prod(sizes) > MAX_INPUT_ELEMENTS:
             raise MaskfuseError(
                 f"the shape for {name!r} has over {MAX_INPUT_ELEMENTS} elements, the limit for generated inputs"
             )
-        role.padding = 0 if role.is_sequence and role.padding is None and len(sizes) == 2 else role.padding
-        role.sizes = [int(size) for size in sizes]
+        usage.padding = 0 if usage.is_sequence and usage.padding is None and len(sizes) == 2 else usage.padding
+        usage.sizes = [int(size) for size in sizes]

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from maskfuse.graph.bulk import Bulk
 from maskfuse.graph.contents import ORDERINGS
 from maskfuse.graph.protos import Array, all_graphs, copy_without, in_order, reachable
-from maskfuse.parity.gaps import Tolerance, as_array, measure
-from maskfuse.parity.runtime import Rejected, Runtime
+from maskfuse.graph.skeleton import LargeWeights
+from maskfuse.parity.tolerance import Tolerance, as_array, measure
+from maskfuse.runtime.session import Rejected, Runtime
 
 # How many times its own response to a nudge of the weights a model may differ from its rewrite.
 NOISE_MARGIN = 16
@@ -41,7 +41,7 @@ class Subject:
     """A model to run: its skeleton, its large initializers, and what to call it in messages."""
 
     model: ModelProto
-    bulk: Bulk
+    large_weights: LargeWeights
     label: str
 
     @property
@@ -62,13 +62,20 @@ def noise_of(runtime: Runtime, subject: Subject, feeds: Mapping[str, Array], out
                 tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
                 and 1 < math.prod(tensor.dims) <= _MAX_NUDGED_ELEMENTS
             ):
-                array = numpy_helper.to_array(subject.bulk.get(tensor.name, tensor) if tensor.external_data else tensor)
+                array = numpy_helper.to_array(
+                    subject.large_weights.get(tensor.name, tensor) if tensor.external_data else tensor
+                )
                 if array.min() != array.max():
                     factor = 1 + np.finfo(array.dtype).eps * rng.choice([-1, 1], array.shape)
                     tensor.CopyFrom(numpy_helper.from_array((array * factor).astype(array.dtype), tensor.name))
-    with contextlib.suppress(Rejected), runtime.load(nudged, subject.bulk) as session:
-        gaps = [measure(*pair, Tolerance(0, 0, exact=True)) for pair in zip(session.run(feeds), outputs, strict=True)]
-        return [NOISE_MARGIN * gap.largest if gap.largest and math.isfinite(gap.largest) else 0.0 for gap in gaps]
+    with contextlib.suppress(Rejected), runtime.load(nudged, subject.large_weights) as session:
+        deviations = [
+            measure(*pair, Tolerance(0, 0, exact=True)) for pair in zip(session.run(feeds), outputs, strict=True)
+        ]
+        return [
+            NOISE_MARGIN * deviation.largest if deviation.largest and math.isfinite(deviation.largest) else 0.0
+            for deviation in deviations
+        ]
     return [0.0] * len(outputs)
 
 
@@ -109,7 +116,7 @@ def _probe(runtime: Runtime, subject: Subject, names: list[str], feeds: Mapping[
     for name in names:
         if name not in subject.outputs:
             probed.graph.output.add(name=name)
-    with runtime.load(probed, subject.bulk) as session:
+    with runtime.load(probed, subject.large_weights) as session:
         return {
             value.name: as_array(array) for value, array in zip(probed.graph.output, session.run(feeds), strict=True)
         }

@@ -7,7 +7,7 @@ import pytest
 
 import maskfuse
 from maskfuse import MaskfuseError
-from maskfuse.options import TARGETS
+from maskfuse.targets import TARGETS
 
 from .support import (
     IS_KERAS_3,

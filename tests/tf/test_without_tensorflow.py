@@ -11,7 +11,7 @@ INSTALL = 'pip install ".[tf]"'
 
 
 def python(code, *arguments):
-    # Not in the checkout's root, where `maskfuse/` would hide an installed wheel and its `rewriters`.
+    # Not in the checkout's root, where `maskfuse/` would hide an installed wheel.
     command = [sys.executable, "-c", code, *arguments]
     return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=120)
 

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from maskfuse.ir.recurrence import Cell
+from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import LEAF, LINEAR, Atom, Value
 from maskfuse.match.cells import gru, lstm, rnn
-from maskfuse.recurrence import Cell
-from maskfuse.refusal import Refusal
 
 
 @dataclass(frozen=True)

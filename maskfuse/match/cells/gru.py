@@ -13,9 +13,9 @@ import itertools
 from collections.abc import Iterator
 
 from maskfuse.graph.protos import Array
+from maskfuse.ir.recurrence import Cell, Gate
 from maskfuse.match.algebra import Atom, Value
 from maskfuse.match.cells.parts import activate, apply, guess_activation, guess_complemented, guess_factors, guess_gate
-from maskfuse.recurrence import Cell, Gate
 
 
 def advance(cell: Cell, x: Value, h: Value) -> Value:

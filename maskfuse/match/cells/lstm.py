@@ -14,6 +14,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from maskfuse.ir.recurrence import Activation, Cell
 from maskfuse.match.algebra import Atom, Value, uniform
 from maskfuse.match.cells.parts import (
     activate,
@@ -24,7 +25,6 @@ from maskfuse.match.cells.parts import (
     guess_gate,
     leading_scale,
 )
-from maskfuse.recurrence import Activation, Cell
 
 
 def advance(cell: Cell, x: Value, h: Value, c: Value) -> tuple[Value, Value]:

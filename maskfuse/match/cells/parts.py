@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from maskfuse.ir.recurrence import Activation, Gate
 from maskfuse.match.algebra import LEAF, LINEAR, Atom, Value, uniform
-from maskfuse.recurrence import Activation, Gate
 
 IDENTITY = Activation("Affine", 1.0, 0.0)
 

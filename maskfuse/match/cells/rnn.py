@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from maskfuse.ir.recurrence import Cell
 from maskfuse.match.algebra import Atom, Value
 from maskfuse.match.cells.parts import activate, apply, guess_activation, guess_gate
-from maskfuse.recurrence import Cell
 
 
 def advance(cell: Cell, x: Value, h: Value) -> Value:

@@ -1,0 +1,111 @@
+"""A block is what is lowered, and checked, as one rewrite.
+
+A stage is one layer: a recurrence, or a forward and a backward one over the same input. A block is a stack of stages
+under one mask, which stays compact from the first to the last. Within a block, time runs as it does in the block's
+input tensor, and a stage's directions are relative to that.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from maskfuse.graph.dims import Dim, symbols_in
+from maskfuse.graph.view import Tensor
+from maskfuse.ir.recurrence import Emit, Mask, Recurrence, Sequence, StepMask
+
+
+class NeededOutputs(NamedTuple):
+    """Which of a stage's results something reads."""
+
+    sequence: bool
+    hidden: bool
+    cell: bool
+
+
+@dataclass(eq=False)
+class Stage:
+    # The forward one first.
+    recurrences: list[Recurrence]
+    # The earlier stage's sequence that this one reads, unless it reads the block's input.
+    source: BlockOutput | None = None
+
+
+@dataclass(frozen=True)
+class BlockOutput:
+    """A result of a stage in the form that one tensor of the source graph has it. See `Output`."""
+
+    stage: Stage
+    # One of the stage's recurrences, or both, joined by `merge`.
+    members: tuple[Recurrence, ...]
+    part: Literal["sequence", "step", "cell"]
+    emit: Emit
+    batch_major: bool
+    flipped: bool
+    step: int
+    stack_axis: int | None
+    merge: str = "Concat"
+    # An operator and a constant that are applied after the merge, to average it.
+    scale: tuple[str, float] | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.part != "sequence" and self.step < 0
+
+    @property
+    def is_side_by_side(self) -> bool:
+        return len(self.members) == 2 and self.merge == "Concat" and not self.scale
+
+
+@dataclass(eq=False)
+class Block:
+    stages: list[Stage]
+    input: Sequence
+    mask: Mask | None
+    # The directions read the mask from opposite ends, which is one window only if it is as long as the input.
+    needs_whole_mask: bool = False
+    # The tensors that the block is to produce.
+    outputs: dict[Tensor, BlockOutput] = field(default_factory=dict)
+
+    @property
+    def recurrences(self) -> list[Recurrence]:
+        return [recurrence for stage in self.stages for recurrence in stage.recurrences]
+
+    @property
+    def steps(self) -> Dim:
+        return self.stages[0].recurrences[0].steps
+
+    @property
+    def batch(self) -> Dim:
+        return self.stages[0].recurrences[0].batch
+
+    @property
+    def dtype(self) -> int:
+        return self.stages[0].recurrences[0].dtype
+
+    @property
+    def lookup(self) -> tuple[Tensor, Tensor] | None:
+        """The table and the ids, if the input is an embedding. Compacting the ids moves the features only once."""
+        node = self.input.tensor.node
+        if not self.mask or not node or node.op != "Gather" or node.attributes.get("axis") or len(node.reads) != 2:
+            return None
+        table, ids = node.reads
+        return (table, ids) if table.rank == 2 and ids.rank == 2 and not table.varies else None
+
+    @property
+    def data_inputs(self) -> list[Tensor]:
+        states = (state.tensor for recurrence in self.recurrences for state in recurrence.states)
+        return [*(self.lookup or [self.input.tensor]), *([self.mask.tensor] if self.mask else []), *states]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """Every tensor that the lowering may read, for its data or for its size."""
+        dims = [self.steps, self.batch, self.input.first]
+        if self.mask:
+            dims.append(self.mask.sequence.first if isinstance(self.mask, StepMask) else self.mask.first)
+        return [*self.data_inputs, *(symbol.tensor for symbol in symbols_in(dims) if symbol.tensor)]
+
+    def needed_of(self, stage: Stage) -> NeededOutputs:
+        asked = [*self.outputs.values(), *(later.source for later in self.stages if later.source)]
+        parts = {"sequence" if output.step >= 0 else output.part for output in asked if output.stage is stage}
+        return NeededOutputs("sequence" in parts, "step" in parts, "cell" in parts)

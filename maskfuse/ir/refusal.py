@@ -1,0 +1,58 @@
+"""Why a layer stays as it was. Codes are part of the JSON report, and each has an entry in docs/refusals.md."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from maskfuse.errors import own_up_to
+from maskfuse.graph.view import Node
+from maskfuse.ir.recurrence import Form, Recurrence
+
+Code = Literal[
+    "not-recurrent",
+    "trip-count",
+    "sequence",
+    "operator",
+    "activation",
+    "equation",
+    "weights",
+    "masking",
+    "inner-value",
+    "dtype",
+    "shape",
+    "cudnn",
+    "opset",
+    "target",
+    "limit",
+    "malformed",
+    "internal",
+]
+
+
+class Refusal(Exception):
+    """Raised anywhere in a match, to end it with a reason that the user can act on."""
+
+    def __init__(self, code: Code, reason: str) -> None:
+        super().__init__(reason)
+        self.code, self.reason = code, reason
+
+
+def internal_fault(error: Exception) -> Refusal:
+    if isinstance(error, MemoryError):
+        return Refusal("limit", "there is not enough memory to rewrite it")
+    return Refusal("internal", f"it met {own_up_to(error)}")
+
+
+@dataclass(frozen=True)
+class Kept:
+    """`recurrence` is there if the layer was understood, and still could not be rewritten."""
+
+    form: Form
+    node: Node
+    refusal: Refusal
+    recurrence: Recurrence | None = None
+
+    @staticmethod
+    def despite(recurrence: Recurrence, refusal: Refusal) -> Kept:
+        return Kept(recurrence.form, recurrence.node, refusal, recurrence)

@@ -1,0 +1,102 @@
+"""Raw cuDNN nodes, which Keras leaves in an export made on a machine with a GPU.
+
+The parameter blob holds every direction's input and recurrent matrices, one row per unit, and then every
+direction's two sets of biases. cuDNN emits zeros at padded steps.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from maskfuse.graph.dims import broadcast
+from maskfuse.graph.protos import CUDNN_OPS, Array
+from maskfuse.graph.view import Node, Scope
+from maskfuse.ir.recurrence import Activation, Cell, LengthMask, Output, Recurrence, Sequence, State
+from maskfuse.ir.refusal import Refusal
+from maskfuse.match.search import Search
+from maskfuse.match.step import require_kernel
+from maskfuse.match.weights import cell_from_rows, weights_of
+
+# The native operator, and cuDNN's gates in that operator's order. cuDNN has i, f, c, o and r, z, h.
+_MODES = {
+    b"lstm": ("LSTM", [0, 3, 1, 2]),
+    b"gru": ("GRU", [1, 0, 2]),
+    b"rnn_tanh": ("RNN", [0]),
+    b"rnn_relu": ("RNN", [0]),
+}
+_ADVICE = "export the model with use_cudnn=False"
+
+
+def searches(scope: Scope) -> Iterator[Search]:
+    for node in scope.live_nodes():
+        if node.proto.op_type in CUDNN_OPS:
+            yield Search("cudnn", node, functools.partial(_match, node))
+
+
+def _match(node: Node) -> list[Recurrence]:
+    attributes, x, state = node.attributes, node.input(0).origin, node.input(1)
+    mode, batch_major = attributes.get("rnn_mode", b"lstm"), not attributes.get("time_major", 1)
+    directions = 2 if attributes.get("direction") == b"bidirectional" else 1
+    if (
+        mode not in _MODES
+        or attributes.get("input_mode", b"linear_input") != b"linear_input"
+        or attributes.get("num_proj")
+    ):
+        raise Refusal("cudnn", f"the cuDNN node skips or adds a projection, which no native operator does; {_ADVICE}")
+    if x.rank != 3 or not x.shape or state.rank != 3 or not state.shape or not isinstance(state.shape[2], int):
+        raise Refusal("shape", f"the sizes of the cuDNN node are not fixed in the graph; {_ADVICE}")
+    if state.shape[batch_major] != directions:
+        raise Refusal("cudnn", f"the cuDNN node runs several layers at once; {_ADVICE}")
+    require_kernel(x.dtype)
+    steps, batch = x.shape[batch_major], broadcast(x.shape[not batch_major], state.shape[not batch_major])
+    lengths = node.optional(4) if node.proto.op_type == "CudnnRNNV3" else None
+    if lengths and lengths.rank != 1:
+        raise Refusal("shape", f"the cuDNN node's lengths are not known to be a vector; {_ADVICE}")
+    mask = LengthMask(lengths.origin) if lengths and lengths.uniform != steps else None
+    forward = Sequence(x, batch_major, first=0, reverse=False)
+
+    recurrences = []
+    for direction, cell in enumerate(_cells(mode, weights_of(node.input(3)), state.shape[2], directions)):
+        initial = [node.input(index) for index in (1, 2)[: 1 + (cell.kind == "LSTM")]]
+        hidden, *rest = (None if t.uniform == 0 else State(t.origin, (int(batch_major), direction)) for t in initial)
+        outputs = [Output(node.outputs[0], "sequence", "zero", batch_major, reverse=bool(direction))]
+        for tensor, part in zip(node.outputs[1:], ("step", "cell")[: len(initial)], strict=False):
+            outputs.append(Output(tensor, "cell" if part == "cell" else "step", stack_axis=int(batch_major)))
+        recurrences.append(
+            Recurrence(
+                form="cudnn",
+                node=node,
+                cell=cell,
+                dtype=x.dtype,
+                input=forward.mirrored(steps) if direction else forward,
+                steps=steps,
+                batch=batch,
+                mask=mask and (mask.mirrored(steps) if direction else mask),
+                initial_hidden=hidden,
+                initial_cell=rest[0] if rest else None,
+                outputs=tuple(outputs),
+                interior=frozenset(node.outputs),
+                source_runs=False,
+            )
+        )
+    return recurrences
+
+
+def _cells(mode: bytes, blob: Array, units: int, directions: int) -> list[Cell]:
+    kind, order = _MODES[mode]
+    rows = len(order) * units
+    inputs, remainder = divmod(blob.size - directions * rows * (units + 2), directions * rows)
+    if remainder or inputs < 1:
+        raise Refusal("cudnn", f"the cuDNN node's parameters do not have the size that its shapes imply; {_ADVICE}")
+    matrices, biases = np.split(blob.reshape(-1), [directions * rows * (inputs + units)])
+    cells = []
+    for own, bias in zip(np.split(matrices, directions), np.split(biases, directions), strict=True):
+        kernels, recurrents = (part.reshape(len(order), units, -1)[order] for part in np.split(own, [rows * inputs]))
+        cell = cell_from_rows(
+            kind, kernels, recurrents, bias.reshape(2, len(order), units)[:, order], resets_after=True
+        )
+        cells.append(Cell(kind, cell.gates, (Activation("Relu"),)) if mode == b"rnn_relu" else cell)
+    return cells

@@ -1,0 +1,122 @@
+"""Works out what each input of a model is for, by following it through the graph.
+
+Random floats never hit a padding value, so inputs made without this would never exercise a mask.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnx import TensorProto
+
+from maskfuse.graph.contents import ORDERINGS, UNKNOWABLE
+from maskfuse.graph.dims import symbols_in
+from maskfuse.graph.fold import MOVES
+from maskfuse.graph.protos import CUDNN_OPS, FLOATS, NATIVE_OPS, declared_shape, required_inputs
+from maskfuse.graph.shapes import ELEMENTWISE
+from maskfuse.graph.view import Node, Scope, Tensor
+
+_KEEPS_VALUES = MOVES | {"Cast", "ReverseSequence", "Concat"}
+
+
+@dataclass
+class InputUsage:
+    name: str
+    dtype: int
+    sizes: list[int | None] | None
+    # The value that the model compares it with to make a mask.
+    padding: float | None = None
+    # The number of rows in the smallest table that it indexes.
+    vocabulary: int | None = None
+    is_lengths: bool = False
+    time_axis: int | None = None
+
+    @property
+    def is_sequence(self) -> bool:
+        """A float matrix of fixed width is a state or a feature vector, unless it is masked or looked up."""
+        if self.sizes is None or len(self.sizes) < 2 or self.is_lengths:
+            return False
+        is_marked = self.padding is not None or self.vocabulary is not None or self.dtype not in FLOATS
+        return is_marked or len(self.sizes) > 2 or self.sizes[1] is None
+
+    @property
+    def marks_own_padding(self) -> bool:
+        """Token ids or masked features, as opposed to a mask for another input."""
+        return self.padding is not None and (self.vocabulary is not None or len(self.sizes or ()) > 2)
+
+
+class _Trace(NamedTuple):
+    usage: InputUsage
+    # Whether the tensor still holds the input's own values.
+    same_values: bool = True
+    # Whether its first two axes are the input's, swapped; None once that is lost.
+    swapped: bool | None = False
+
+
+def input_usages(scope: Scope) -> list[InputUsage]:
+    usages = [InputUsage(v.name, v.type.tensor_type.elem_type, declared_shape(v)) for v in required_inputs(scope.graph)]
+    traces = {scope.tensors[usage.name]: [_Trace(usage)] for usage in usages}
+    for node in scope.all_nodes():
+        for position, tensor in enumerate(node.inputs):
+            for trace in traces.get(tensor, traces.get(tensor.origin, [])) if tensor else []:
+                with contextlib.suppress(*UNKNOWABLE):
+                    _learn(trace, node, position)
+                    if onward := _onward(trace, node, position):
+                        for output in node.outputs:
+                            known = traces.setdefault(output, [])
+                            known += [] if any(t.usage is trace.usage for t in known) else [onward]
+    return usages
+
+
+def _learn(trace: _Trace, node: Node, position: int) -> None:
+    usage, op = trace.usage, node.op
+    is_column = usage.sizes is not None and usage.sizes[1:] in ([], [1])
+    if op == "Gather" and position == 1 and (shape := node.input(0).shape):
+        rows = shape[node.attributes.get("axis", 0)]
+        usage.vocabulary = min(rows, usage.vocabulary or rows) if isinstance(rows, int) else usage.vocabulary
+    elif op == "OneHot" and position == 0 and isinstance(depth := node.input(1).integer, int):
+        usage.vocabulary = usage.vocabulary or depth
+    elif (op in NATIVE_OPS or node.proto.op_type in CUDNN_OPS) and position == 4 and is_column:
+        usage.is_lengths = True
+    elif trace.same_values:
+        other = node.inputs[1 - position] if op in ("Equal", *ORDERINGS) else None
+        if op in (*ORDERINGS, "ReverseSequence") and is_column and usage.dtype != TensorProto.BOOL:
+            usage.is_lengths |= usage.dtype not in FLOATS or not (other and other.compute)
+        elif op == "Equal" and other and isinstance(other.uniform, (int, float)) and usage.padding is None:
+            usage.padding = other.uniform
+        elif op == "IsNaN":
+            usage.padding = math.nan
+        elif op == "Cast" and node.outputs[0].dtype == TensorProto.BOOL and usage.padding is None:
+            usage.padding = 0
+    if usage.time_axis is None and trace.swapped is not None and (axis := _stepped_axis(node, position)) is not None:
+        usage.time_axis = axis ^ trace.swapped if axis in (0, 1) else None
+
+
+def _stepped_axis(node: Node, position: int) -> int | None:
+    """The axis of an operand that a recurrent node goes along."""
+    if node.op in NATIVE_OPS and position == 0:
+        return int(node.attributes.get("layout", 0))
+    if node.op == "Gather" and position == 0 and (index := node.input(1).integer) is not None:
+        return node.attributes.get("axis", 0) if any(s.tensor is None for s in symbols_in([index])) else None
+    scanned = node.loop.scanned if node.loop else []
+    return next((entry.axis for entry in scanned if entry.whole is node.inputs[position]), None)
+
+
+def _onward(trace: _Trace, node: Node, position: int) -> _Trace | None:
+    source, result = node.input(position), node.outputs[0]
+    is_lookup = node.op == "Gather" and position == 1
+    keeps_values = node.op in _KEEPS_VALUES and (position == 0 or node.op == "Concat")
+    if not (keeps_values or is_lookup or node.op in ELEMENTWISE):
+        return None
+    return _Trace(trace.usage, trace.same_values and keeps_values, _still_swapped(trace.swapped, node, source, result))
+
+
+def _still_swapped(swapped: bool | None, node: Node, source: Tensor, result: Tensor) -> bool | None:
+    if swapped is None or not source.shape or not result.shape:
+        return None
+    if node.op == "Transpose":
+        return {(1, 0): not swapped, (0, 1): swapped}.get(tuple(node.attributes.get("perm", ())[:2]))
+    return swapped if source.shape[:2] == result.shape[:2] else None

@@ -1,0 +1,87 @@
+"""Inputs that the user supplies or saves: a plain `.npz` with one array for each input name."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, TensorProto, ValueInfoProto
+
+from maskfuse._text import summary
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.protos import Array, declared_shape, numpy_type, required_inputs, type_name
+from maskfuse.options import Inputs
+
+
+def given_inputs(inputs: Inputs, graph: GraphProto) -> dict[str, Array]:
+    arrays = dict(inputs) if isinstance(inputs, Mapping) else _read(Path(os.fspath(inputs)))
+    declared = {value.name: value for value in graph.input}
+    required = [value.name for value in required_inputs(graph)]
+    missing, unknown = (
+        [name for name in required if name not in arrays],
+        [name for name in arrays if name not in declared],
+    )
+    if missing or unknown:
+        faults = [f"{what} {names}" for what, names in (("lack", missing), ("have unknown", unknown)) if names]
+        raise MaskfuseError(f"the given inputs {' and '.join(faults)}; the model's inputs are {required}")
+    return {name: _fitted(array, declared[name]) for name, array in arrays.items()}
+
+
+def describe_sizes(sizes: Sequence[int | None]) -> str:
+    return "[" + ", ".join(str(size or "?") for size in sizes) + "]"
+
+
+def npz_bytes(feeds: Mapping[str, Array]) -> bytes:
+    """Not `np.savez`, which cannot store an input called `file`, and would pickle strings."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in feeds.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, array.astype(str) if array.dtype == object else array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise MaskfuseError(f"{path} is not an .npz file; save the inputs by name with numpy.savez")
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as archive:
+                return {name: archive[name] for name in archive.files}
+    except OSError as error:
+        raise MaskfuseError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise MaskfuseError(f"{path} holds pickled objects, which are never loaded; save plain arrays") from error
+        raise MaskfuseError(f"{path} is damaged: {summary(error)}") from error
+
+
+def _fitted(given: Any, value: ValueInfoProto) -> Array:
+    name, dtype, sizes = value.name, value.type.tensor_type.elem_type, declared_shape(value)
+    if not dtype:
+        raise MaskfuseError(f"input {name!r} is not a tensor, so it cannot be given as an array")
+    try:
+        # Lists have no type of their own to get wrong.
+        array = np.asarray(given, numpy_type(dtype) if isinstance(given, (list, tuple, int, float)) else None)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise MaskfuseError(f"input {name!r} is not an array of {type_name(dtype)}: {summary(error)}") from error
+    if dtype == TensorProto.STRING and array.dtype.kind in "SUO":
+        array = (np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array).astype(object)
+    elif array.dtype.newbyteorder("=") != numpy_type(dtype):
+        raise MaskfuseError(f"input {name!r} is {array.dtype.name}, but the model takes {type_name(dtype)}")
+    if sizes is not None and not fits(array.shape, sizes):
+        raise MaskfuseError(
+            f"input {name!r} has shape {list(array.shape)}, but the model takes {describe_sizes(sizes)}"
+        )
+    return array.astype(numpy_type(dtype), copy=False)
+
+
+def fits(shape: Sequence[int], sizes: Sequence[int | None]) -> bool:
+    return len(shape) == len(sizes) and all(size in (None, given) for given, size in zip(shape, sizes, strict=True))

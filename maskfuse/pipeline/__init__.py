@@ -1,0 +1,1 @@
+"""The order of the steps: prepare, match, plan, lower, splice, confirm and describe."""

@@ -1,0 +1,55 @@
+"""Whether two models agree."""
+
+from __future__ import annotations
+
+from onnx import ModelProto
+
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.analyse import analyse
+from maskfuse.graph.protos import required_inputs
+from maskfuse.graph.skeleton import detach
+from maskfuse.options import Options
+from maskfuse.parity.compare import compare, not_run
+from maskfuse.parity.input_usage import input_usages
+from maskfuse.parity.inputs import Generator, NoInputs
+from maskfuse.parity.rounding import Subject
+from maskfuse.parity.tolerance import Tolerance
+from maskfuse.parity.user_inputs import describe_sizes
+from maskfuse.report import Comparison
+from maskfuse.runtime.session import Runtime
+
+
+def prepare_pair(a: ModelProto, b: ModelProto, options: Options) -> tuple[Subject, Subject, Generator]:
+    """Inputs must suit both models, and only one of the two may show where its padding is."""
+    first, second = Subject(*detach(a), "model A"), Subject(*detach(b), "model B")
+    inputs = [required_inputs(model.graph) for model in (a, b)]
+    if len(inputs[0]) != len(inputs[1]):
+        names = [[value.name for value in values] for values in inputs]
+        raise MaskfuseError(f"the models take different inputs: A has {names[0]}, and B has {names[1]}")
+    generator = Generator(analyse(first.model, first.large_weights), options)
+    others = input_usages(analyse(second.model, second.large_weights))
+    if (by_name := {usage.name: usage for usage in others}).keys() == {usage.name for usage in generator.usages}:
+        others = [by_name[usage.name] for usage in generator.usages]
+    for usage, other in zip(generator.usages, others, strict=True):
+        usage.padding = other.padding if usage.padding is None else usage.padding
+        usage.vocabulary = min(filter(None, (usage.vocabulary, other.vocabulary)), default=None)
+        if usage.sizes is not None and other.sizes is not None:
+            pairs = list(zip(usage.sizes, other.sizes, strict=False))
+            if len(usage.sizes) != len(other.sizes) or any(x and y and x != y for x, y in pairs):
+                shapes = describe_sizes(usage.sizes), describe_sizes(other.sizes)
+                raise MaskfuseError(f"input {usage.name!r} is {shapes[0]} for model A, but {shapes[1]} for model B")
+            usage.sizes = [x or y for x, y in pairs]
+    return first, second, generator
+
+
+def check_models(a: ModelProto, b: ModelProto, options: Options) -> Comparison:
+    first, second, generator = prepare_pair(a, b, options)
+    if len(first.outputs) != len(second.outputs):
+        raise MaskfuseError(f"the models give different outputs: A has {first.outputs}, and B has {second.outputs}")
+    with Runtime(options.provider) as runtime:
+        try:
+            cases = generator.cases()
+        except NoInputs as error:
+            return not_run(options.provider, str(error))
+        tolerance = Tolerance.choose(options, first.model, second.model)
+        return compare(runtime, first, second, cases, tolerance, lambda text: options.announce(f"checking {text}"))

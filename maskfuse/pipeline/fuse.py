@@ -1,0 +1,54 @@
+"""The one engine behind the CLI, the Python API and the tf2onnx plugin: rewrite, confirm, report."""
+
+from __future__ import annotations
+
+from onnx import ModelProto
+
+from maskfuse.errors import ParityError, contained
+from maskfuse.graph.protos import count_nodes, opset_of
+from maskfuse.graph.skeleton import attach, detach
+from maskfuse.options import Options
+from maskfuse.pipeline.confirm import confirm
+from maskfuse.pipeline.describe import layers_of
+from maskfuse.pipeline.prepare import best_rewrite
+from maskfuse.report import Inspection, Parity, Report, Result
+from maskfuse.targets import target_named
+
+
+def inspect_model(model: ModelProto, options: Options) -> Inspection:
+    with contained():
+        rewrite, _ = best_rewrite(*detach(model), options)
+        layers = layers_of(rewrite, target_named(options.target), "fusable", {})
+    return Inspection(options.target, tuple(layers), count_nodes(model), opset_of(model))
+
+
+def fuse_model(model: ModelProto, options: Options) -> Result:
+    with contained():
+        skeleton, large_weights = detach(model)
+        rewrite, warnings = best_rewrite(skeleton, large_weights, options)
+        skipped = Parity("not_run", detail="nothing was rewritten" if options.check else "the check was turned off")
+        checks, whole = dict.fromkeys(rewrite.blocks, skipped), skipped
+        if options.check:
+            comparisons, whole_model = confirm(skeleton, large_weights, rewrite, options)
+            checks = {block: comparison.parity for block, comparison in comparisons.items()}
+            whole = whole_model.parity if whole_model else skipped
+            # Where the whole model ran, its warnings are the ones about tensors that the user knows.
+            telling = [whole_model] if whole_model and whole_model.grid else comparisons.values()
+            warnings += dict.fromkeys(warning for comparison in telling for warning in comparison.warnings)
+        layers = layers_of(rewrite, target_named(options.target), "fused", checks)
+        warnings += [f"{layer.name}: {text}" for layer in layers if layer.status == "native" for text in layer.warnings]
+        report = Report(
+            target=options.target,
+            provider=options.provider,
+            layers=tuple(layer for layer in layers if layer.status != "native"),
+            nodes_before=count_nodes(skeleton),
+            nodes_after=count_nodes(rewrite.model),
+            opset_before=opset_of(skeleton),
+            opset_after=opset_of(rewrite.model),
+            parity=whole,
+            warnings=tuple(warnings),
+        )
+        for name, parity in (*((f"layer {x.name!r}", x.parity) for x in report.layers), ("the whole model", whole)):
+            if parity and parity.status == "failed":
+                raise ParityError(f"parity failed for {name}: {parity.detail}", report)
+        return Result(attach(rewrite.model, large_weights), report)

@@ -1,0 +1,88 @@
+"""Matches, plans and lowers every graph of a model, and splices the results into a copy of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnx import GraphProto, ModelProto, NodeProto
+
+from maskfuse.graph.analyse import analyse
+from maskfuse.graph.builder import Builder, Names
+from maskfuse.graph.protos import all_names, copy_without, names_read
+from maskfuse.graph.skeleton import LargeWeights
+from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.ir.block import Block
+from maskfuse.ir.recurrence import Recurrence
+from maskfuse.ir.refusal import Kept, Refusal, internal_fault
+from maskfuse.match import match
+from maskfuse.pipeline.splice import list_initializers_as_inputs, splice
+from maskfuse.plan import Plan, make_plan
+from maskfuse.targets.base import Target
+
+
+@dataclass
+class Rewrite:
+    """`source` and `model` are skeletons, and are the same object if nothing was fused."""
+
+    source: ModelProto
+    model: ModelProto
+    scope: Scope
+    blocks: list[Block] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
+
+
+def rewrite(source: ModelProto, large_weights: LargeWeights, target: Target) -> Rewrite:
+    result = Rewrite(source, source, analyse(source, large_weights))
+    graph = _rewrite_graph(result.scope, result, target, Names(all_names(source.graph)))
+    if graph is not None:
+        result.model = copy_without(source, ["graph"])
+        result.model.graph.CopyFrom(graph)
+        if source.ir_version < 4:
+            list_initializers_as_inputs(result.model.graph, source.graph)
+    return result
+
+
+def _rewrite_graph(scope: Scope, result: Rewrite, target: Target, names: Names) -> GraphProto | None:
+    """Subgraphs go first, since what they capture afterwards decides what stays alive out here."""
+    changed: dict[Node, NodeProto] = {}
+    for node in scope.nodes:
+        for attribute, body in node.bodies.items() if not scope.live.isdisjoint(node.outputs) else ():
+            if (graph := _rewrite_graph(body, result, target, names)) is not None:
+                proto = changed.setdefault(node, copy_without(node.proto))
+                next(entry for entry in proto.attribute if entry.name == attribute).g.CopyFrom(graph)
+    reads = {node: [t for name in names_read(proto) if (t := scope.find(name))] for node, proto in changed.items()}
+
+    findings = match(scope)
+    recurrences = [finding for finding in findings if isinstance(finding, Recurrence)]
+    plan, builder, produced = _plan_and_lower(scope, recurrences, reads, target, names)
+    result.blocks += plan.blocks
+    result.kept += [*(finding for finding in findings if isinstance(finding, Kept)), *plan.kept]
+    if not plan.blocks and not changed:
+        return None
+    for node in plan.measured:
+        sizes = node.outputs[0].elements
+        produced[node.outputs[0]] = builder.name(builder.sizes(*(() if sizes is None else sizes.tolist())))
+    return splice(scope, plan, changed, *builder.adopt({tensor.name: name for tensor, name in produced.items()}))
+
+
+def _plan_and_lower(
+    scope: Scope, recurrences: list[Recurrence], reads: dict[Node, list[Tensor]], target: Target, names: Names
+) -> tuple[Plan, Builder, dict[Tensor, str]]:
+    """A fault in lowering one block keeps its layers, and the others are planned again without them."""
+    faults: dict[Recurrence, Refusal] = {}
+
+    def veto(block: Block, recurrence: Recurrence) -> Refusal | None:
+        return faults.get(recurrence) or target.veto(scope.opset, block, recurrence)
+
+    while True:
+        plan, builder = make_plan(scope, recurrences, reads, veto), Builder(scope.opset, names, target.operators)
+        produced: dict[Tensor, str] = {}
+        for block in plan.blocks:
+            names.layer = block.recurrences[0].name
+            try:
+                produced |= target.lower(builder, block)
+            except Exception as error:
+                faults |= dict.fromkeys(block.recurrences, internal_fault(error))
+                break
+        else:
+            return plan, builder, produced

@@ -1,0 +1,64 @@
+"""Puts new nodes into a copy of a graph, and takes out what they leave dead."""
+
+from __future__ import annotations
+
+import onnx
+from onnx import GraphProto, NodeProto, helper
+
+from maskfuse.graph.protos import all_graphs, copy_without, in_order, names_read
+from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.plan import Plan
+
+
+def splice(
+    scope: Scope, plan: Plan, changed: dict[Node, NodeProto], new: list[NodeProto], weights: list[onnx.TensorProto]
+) -> GraphProto:
+    """Only what the rewrite leaves dead is removed. A node that was dead before stays, unless its inputs are gone."""
+    replaced, gone = plan.replaced, scope.live - plan.live
+    staying = []
+    for node in scope.nodes:
+        was_live = not scope.live.isdisjoint(node.outputs)
+        is_live = any(tensor in plan.live and tensor not in replaced for tensor in node.outputs)
+        if is_live or (not was_live and not any(tensor in gone and tensor.scope is scope for tensor in node.reads)):
+            staying.append(changed.get(node, node.proto))
+        else:
+            gone.update(tensor for tensor in node.outputs if tensor not in replaced)
+    nodes = in_order([*staying, *new])
+
+    source = scope.graph
+    used = {*(name for node in nodes for name in names_read(node)), *(value.name for value in source.output)}
+    inputs = {value.name for value in source.input if not scope.tensors[value.name].compute or scope.parent}
+    unused = {t.name for t in source.initializer if scope.tensors[t.name].users and t.name not in used} - inputs
+    defined = {name for node in nodes for name in node.output}
+    removed = unused | {name for node in scope.nodes for name in node.proto.output if name not in defined}
+
+    graph = copy_without(source, ["node", "initializer", "value_info"])
+    graph.node.extend(nodes)
+    graph.initializer.extend([*(tensor for tensor in source.initializer if tensor.name not in unused), *weights])
+    graph.value_info.extend(value for value in source.value_info if value.name not in removed)
+    _forget_unproved_sizes(graph, {tensor.name: tensor for block in plan.blocks for tensor in block.inputs})
+    return graph
+
+
+def _forget_unproved_sizes(graph: GraphProto, measured: dict[str, Tensor]) -> None:
+    """ONNX Runtime folds a Shape node to the declared sizes, so stale ones would misdirect the new index arithmetic."""
+    for value in graph.value_info:
+        if tensor := measured.get(value.name):
+            for declared, size in zip(value.type.tensor_type.shape.dim, tensor.shape or (), strict=False):
+                if not isinstance(size, int):
+                    declared.ClearField("dim_value")
+
+
+def list_initializers_as_inputs(graph: GraphProto, source: GraphProto) -> None:
+    """Before IR version 4, the inputs had to include every initializer."""
+    for inner in list(all_graphs(graph))[:0:-1]:  # a subgraph's inputs are not ours to add to
+        listed = {value.name for value in inner.input}
+        for tensor in [tensor for tensor in inner.initializer if tensor.name not in listed]:
+            inner.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
+            inner.initializer.remove(tensor)
+    before = {tensor.name for tensor in source.initializer}
+    inputs = [value for value in source.input if value.name not in before]
+    del graph.input[:]
+    graph.input.extend(
+        [*inputs, *(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)]
+    )

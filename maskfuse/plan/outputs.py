@@ -1,0 +1,75 @@
+"""Finds the tensors of the source graph that are results of a layer, in whatever layout or merge they have."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from maskfuse.graph import layout
+from maskfuse.graph.contents import UNKNOWABLE
+from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.ir.block import BlockOutput, Stage
+
+
+def find_outputs(scope: Scope, stages: list[Stage]) -> dict[Tensor, BlockOutput]:
+    outputs: dict[Tensor, BlockOutput] = {}
+    for stage in stages:
+        for member in stage.recurrences:
+            for result in member.outputs:
+                flipped = result.reverse != member.input.reverse
+                other = outputs.get(result.tensor)
+                members = (*other.members, member) if other and other.stage is stage else (member,)
+                details = (result.part, result.emit, result.batch_major, flipped, result.step, result.stack_axis)
+                outputs[result.tensor] = BlockOutput(stage, members, *details)
+    for node in scope.nodes:
+        with contextlib.suppress(*UNKNOWABLE):
+            if len(node.outputs) == 1 and node.outputs[0] not in outputs and (output := _derived(node, outputs)):
+                outputs[node.outputs[0]] = output
+    return outputs
+
+
+def _derived(node: Node, outputs: dict[Tensor, BlockOutput]) -> BlockOutput | None:
+    """Follows a sequence through what exporters put after it, so that it can be written in its final form at once."""
+    tensor = node.outputs[0]
+    cut = layout.before_reshapes(tensor) if tensor.rank == 2 else tensor
+    operands = [outputs.get(read) for read in (cut.node.reads if cut.node else ())]
+    sequences = [output for output in operands if output and output.part == "sequence"]
+    if not sequences:
+        return None
+    output, lead = sequences[0], sequences[0].members[0]
+    time_axis = int(output.batch_major)
+    if tensor.rank == 2:
+        last = lead.steps - 1 if output.flipped == lead.input.reverse else 0
+        step_slice = layout.step_slice_of(cut)
+        is_last = (
+            step_slice and step_slice[1:] == (time_axis, last) and tensor.shape == (lead.batch, lead.cell.hidden_size)
+        )
+        return replace(output, part="step") if is_last and len(output.members) == 1 and operands[0] is output else None
+    if tensor.rank != 3:
+        return None
+    if (change := layout.layout_change_of(tensor)) and operands[0] is output:
+        if change.flips not in (None, time_axis):
+            return None
+        return replace(
+            output, batch_major=output.batch_major != change.swaps, flipped=output.flipped != (change.flips is not None)
+        )
+    return _merged(node, sequences) if len(node.reads) == 2 else None
+
+
+def _merged(node: Node, sequences: list[BlockOutput]) -> BlockOutput | None:
+    """The merge modes of Bidirectional. They commute with expansion only where masked steps emit zero."""
+    first, last = sequences[0], sequences[-1]
+    if len(sequences) == 1:
+        factor = node.reads[1]
+        number = factor.uniform if factor.size == 1 and factor.compute else None
+        averages = node.op in ("Mul", "Div") and len(first.members) == 2 and not first.scale
+        return (
+            replace(first, scale=(node.op, number))
+            if averages and isinstance(number, float) and 0 < number < 4
+            else None
+        )
+    joins = node.op in ("Add", "Mul") or (node.op == "Concat" and node.attributes.get("axis") in (2, -1))
+    members = (*first.members, *last.members)
+    pair = len(members) == len(set(members)) == 2 and replace(last, members=first.members) == first
+    silent = first.emit == "zero" or not members[0].mask
+    return replace(first, members=members, merge=node.op) if joins and pair and silent else None

@@ -1,0 +1,56 @@
+"""ONNX Runtime, on its CPU or CUDA provider."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from maskfuse.runtime.protocol import ModelFile, Settings, Unavailable
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_NO_CUDA = (
+    "ONNX Runtime's CUDA provider is not available; it needs an NVIDIA GPU and "
+    "`pip uninstall -y onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+)
+
+
+class Runner:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.on_cuda = settings, settings.provider == "cuda"
+        onnxruntime.set_default_logger_severity(4)
+        if self.on_cuda and CUDA not in onnxruntime.get_available_providers():
+            raise Unavailable(_NO_CUDA)
+        if self.on_cuda and hasattr(onnxruntime, "preload_dlls"):
+            onnxruntime.preload_dlls()
+
+    def load(self, model: ModelFile) -> Session:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, self.settings.threads
+        # A pool that spins while idle would slow the other model of a pair.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # With its memory planner, ONNX Runtime 1.18 gives garbage from the second run of some unfused graphs.
+        options.enable_mem_pattern = not model.reference
+        options.enable_profiling, options.profile_file_prefix = model.profile, model.path
+        providers = [(CUDA, {"use_tf32": int(not self.settings.exact)}), CPU] if self.on_cuda else [CPU]
+        session = onnxruntime.InferenceSession(model.path, options, providers=providers)
+        session.disable_fallback()
+        # It falls back to the CPU in silence.
+        if self.on_cuda and CUDA not in session.get_providers():
+            raise Unavailable(_NO_CUDA)
+        return Session(session)
+
+
+class Session:
+    def __init__(self, session: Any) -> None:
+        self.session = session
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        return list(self.session.run(None, feeds))
+
+    def ran_on_cpu(self) -> list[tuple[str, str]]:
+        events = json.loads(Path(self.session.end_profiling()).read_text(encoding="utf-8", errors="replace"))
+        on_cpu = (event for event in events if event.get("args", {}).get("provider") == CPU)
+        return sorted({(event["args"]["op_name"], event["name"].removesuffix("_kernel_time")) for event in on_cpu})

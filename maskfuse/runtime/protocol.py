@@ -1,0 +1,42 @@
+"""What the child process asks of a runtime. Whatever one raises comes back as its refusal of the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class Settings:
+    provider: str = "cpu"
+    # 0 leaves the choice to the runtime.
+    threads: int = 0
+    # Whether to turn off arithmetic that trades digits for speed, such as TF32.
+    exact: bool = True
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    # Whether `ran_on_cpu` will be asked.
+    profile: bool = False
+    # Whether its results are the ones that another model's are judged by.
+    reference: bool = False
+
+
+class Unavailable(Exception):
+    """The runtime cannot run any model here. The message says what to install."""
+
+
+class LoadedModel(Protocol):
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        """The outputs, in the model's order."""
+
+    def ran_on_cpu(self) -> list[tuple[str, str]]:
+        """The operator and name of each node that an accelerator left to the CPU."""
+
+
+class Runner(Protocol):
+    def __init__(self, settings: Settings) -> None: ...
+
+    def load(self, model: ModelFile) -> LoadedModel: ...

@@ -1,0 +1,116 @@
+"""A runtime in a child process, so that a model which crashes or hangs it cannot take the caller along."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from maskfuse._text import summary
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.protos import Array
+from maskfuse.graph.skeleton import LargeWeights, spill
+from maskfuse.runtime import REFERENCE, RUNTIMES
+from maskfuse.runtime.child import Child
+from maskfuse.runtime.protocol import ModelFile, Settings
+
+# For loading a model or running it once. It grows by a second for each megabyte of model or input.
+TIME_LIMIT_SECONDS = 60.0
+
+
+class Rejected(Exception):
+    """The runtime raised an error, and can be used again."""
+
+
+@dataclass(frozen=True)
+class Session:
+    runtime: Runtime
+    path: str
+    size: int
+
+    def run(self, feeds: Mapping[str, Array]) -> list[Any]:
+        size = self.size + sum(array.nbytes for array in feeds.values())
+        return list(self.runtime.call("run", self.path, dict(feeds), size=size))
+
+    def time(self, repeats: int) -> float:
+        """Seconds for one run on the last inputs, averaged over `repeats`."""
+        return float(self.runtime.call("time", self.path, repeats, size=self.size))
+
+    def ran_on_cpu(self) -> list[tuple[str, str]]:
+        """For a profiled session: the operator and name of each node that ran on the CPU provider."""
+        return list(self.runtime.call("ran_on_cpu", self.path))
+
+
+class Runtime:
+    """Use it in a `with` block. See `Settings` for the arguments."""
+
+    def __init__(self, provider: str = "cpu", threads: int = 0, exact: bool = True, name: str = REFERENCE) -> None:
+        self.name, self.title, self.provider = name, RUNTIMES[name].title, provider
+        self._settings = Settings(provider, threads, exact)
+        self._numbers = itertools.count()
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Runtime:
+        with contextlib.ExitStack() as stack:
+            try:
+                scratch = tempfile.TemporaryDirectory(prefix="maskfuse-", ignore_cleanup_errors=True)
+                self._folder = Path(stack.enter_context(scratch))
+            except OSError as error:
+                raise MaskfuseError(f"cannot make a scratch folder: {error}") from error
+            self._child = Child.take(self.name)
+            stack.callback(self._child.stop)
+            try:
+                self.call("start", self._settings)
+            except Rejected as error:
+                raise MaskfuseError(f"cannot start {self.title}: {error}") from error
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @contextlib.contextmanager
+    def load(
+        self,
+        skeleton: ModelProto,
+        large_weights: LargeWeights | None = None,
+        profile: bool = False,
+        reference: bool = False,
+    ) -> Iterator[Session]:
+        """Raises Rejected if the runtime cannot load the model."""
+        path = self._folder / f"model{next(self._numbers)}.onnx"
+        try:
+            size = path.write_bytes(skeleton.SerializeToString()) + spill(skeleton, large_weights or {}, self._folder)
+        except OSError as error:
+            raise MaskfuseError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
+        self.call("load", ModelFile(str(path), profile, reference), size=size)
+        try:
+            yield Session(self, str(path), size)
+        finally:
+            if self._child.is_running and sys.exc_info()[0] in (None, Rejected):
+                self.call("unload", str(path))
+
+    def call(self, method: str, *arguments: object, size: int = 0) -> Any:
+        outcome, reply = self._child.ask((method, arguments), TIME_LIMIT_SECONDS + size / 1e6)
+        if outcome == "unavailable":
+            raise MaskfuseError(reply)
+        if outcome == "rejected":
+            raise Rejected(_essence(reply, self._folder))
+        return reply
+
+
+def _essence(message: str, folder: Path) -> str:
+    """ONNX Runtime's message without its status code, its source locations and our scratch files."""
+    message = re.sub(rf"Load model from {re.escape(str(folder))}\S+ failed: ?", "", message)
+    message = re.sub(
+        r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[^()]{0,200}\([^()]*\) ?)?", "", message
+    )
+    return summary(message)

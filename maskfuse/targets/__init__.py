@@ -1,0 +1,22 @@
+"""What maskfuse writes for. Importing this is cheap, so that the command line can list the names."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from maskfuse.targets.base import Target
+
+# Each name, and the class in the module of that name.
+TARGETS = {
+    "generic": "Generic",
+    "cpu": "Cpu",
+    "cuda": "Cuda",
+    "portable": "Portable",
+}
+
+
+def target_named(name: str) -> Target:
+    target: Target = getattr(importlib.import_module(f"{__name__}.{name}"), TARGETS[name])()
+    return target
