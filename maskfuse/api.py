@@ -17,25 +17,52 @@ def fuse(
     model: Source,
     check: bool = True,
     *,
-    target: str = "generic",
+    target: str | None = None,
     provider: str = "cpu",
     inputs: Inputs | None = None,
     shapes: Shapes | None = None,
     atol: float | None = None,
     rtol: float | None = None,
     progress: Progress | None = None,
+    runtime: str = "onnxruntime",
+    fix: Shapes | None = None,
+    assume_binary: Sequence[str] = (),
+    repair: bool = False,
+    stream: bool = False,
+    tune: bool = False,
+    batch: int | None = None,
+    threads: int | None = None,
 ) -> Result:
     """Rewrites the recurrent layers of a model, or of the file at a path, as native operators.
 
     The argument is not changed. Raises ParityError if the result disagrees with it, and MaskfuseError on bad input.
     """
-    options = Options(check, target, provider, inputs, shapes, atol, rtol, progress)
+    options = Options(
+        check,
+        target,
+        provider,
+        inputs,
+        shapes,
+        atol,
+        rtol,
+        progress,
+        runtime=runtime,
+        fix=fix,
+        assume_binary=assume_binary,
+        repair=repair,
+        stream=stream,
+        tune=tune,
+        batch=batch,
+        threads=threads,
+    )
     return fuse_model(load(model).model, options)
 
 
-def inspect(model: Source, *, target: str = "generic") -> Inspection:
+def inspect(
+    model: Source, *, target: str = "generic", fix: Shapes | None = None, assume_binary: Sequence[str] = ()
+) -> Inspection:
     """Lists each recurrent layer, and whether it would fuse. Nothing is run or written."""
-    options = Options(target=target)
+    options = Options(target=target, fix=fix, assume_binary=assume_binary)
     return inspect_model(load(model).model, options)
 
 
@@ -49,9 +76,12 @@ def check(
     atol: float | None = None,
     rtol: float | None = None,
     progress: Progress | None = None,
+    runtime: str = "onnxruntime",
 ) -> Comparison:
     """Compares model `b` with the reference `a` on padded inputs. A disagreement is returned, not raised."""
-    options = Options(provider=provider, inputs=inputs, shapes=shapes, atol=atol, rtol=rtol, progress=progress)
+    options = Options(
+        provider=provider, inputs=inputs, shapes=shapes, atol=atol, rtol=rtol, progress=progress, runtime=runtime
+    )
     with contained():
         return check_models(load(a).model, load(b).model, options)
 
@@ -69,8 +99,9 @@ def bench(
     inputs: Inputs | None = None,
     shapes: Shapes | None = None,
     progress: Progress | None = None,
+    runtime: str = "onnxruntime",
 ) -> Benchmark:
     """Times two models in turns on the same padded inputs, for at least `seconds` at each batch size."""
-    options = Options(provider=provider, inputs=inputs, shapes=shapes, progress=progress)
+    options = Options(provider=provider, inputs=inputs, shapes=shapes, progress=progress, runtime=runtime)
     with contained():
         return bench_models(load(a).model, load(b).model, options, batches, steps, padding, threads, seconds)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maskfuse.errors import MaskfuseError
+from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.targets import TARGETS
 
 PROVIDERS = ("cpu", "cuda")
@@ -22,7 +23,8 @@ Progress = Callable[[str], None]
 @dataclass(frozen=True)
 class Options:
     check: bool = True
-    target: str = "generic"
+    # None leaves the choice to `target_name`.
+    target: str | None = None
     provider: str = "cpu"
     inputs: Inputs | None = None
     shapes: Shapes | None = None
@@ -30,15 +32,40 @@ class Options:
     rtol: float | None = None
     progress: Progress | None = None
     may_raise_opset: bool = True
+    runtime: str = REFERENCE
+    fix: Shapes | None = None
+    assume_binary: Sequence[str] = ()
+    repair: bool = False
+    stream: bool = False
+    tune: bool = False
+    # What `tune` times, if there are no inputs.
+    batch: int | None = None
+    threads: int | None = None
 
     def __post_init__(self) -> None:
-        require_one_of("target", self.target, TARGETS)
+        require_one_of("runtime", self.runtime, RUNTIMES)
+        require_one_of("target", self.target_name, TARGETS)
         require_one_of("provider", self.provider, PROVIDERS)
         for name, value in (("atol", self.atol), ("rtol", self.rtol)):
             if value is not None and not (math.isfinite(value) and value >= 0):
                 raise MaskfuseError(f"{name} must be zero or a positive number, not {value}")
         if self.inputs is not None and self.shapes:
             raise MaskfuseError("give inputs or shapes, not both: shapes only apply to generated inputs")
+        if self.runtime != REFERENCE and self.provider != "cpu":
+            raise MaskfuseError(f"provider {self.provider} is for ONNX Runtime; {self.runtime} is run on the CPU")
+        if isinstance(self.assume_binary, str):
+            raise MaskfuseError(f"assume_binary takes a list of input names, such as [{self.assume_binary!r}]")
+        for name, count in (("batch", self.batch), ("threads", self.threads)):
+            if count is not None and not (self.tune and count >= 1):
+                raise MaskfuseError(f"{name} is for tune, and must be at least 1")
+
+    @property
+    def target_name(self) -> str:
+        if self.target is not None:
+            return self.target
+        if self.runtime != REFERENCE:
+            return "portable"
+        return self.provider if self.tune else "generic"
 
     def announce(self, message: str) -> None:
         if self.progress:

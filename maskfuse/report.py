@@ -70,6 +70,15 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """One way to write the model, and its median time while tuning."""
+
+    lowering: str
+    ms: float
+    chosen: bool
+
+
+@dataclass(frozen=True)
 class Report(_Document):
     """What a conversion did. `parity` is the check of the whole model; `keras` is set by `from_keras` alone."""
 
@@ -86,6 +95,15 @@ class Report(_Document):
     parity: Parity
     keras: Parity | None = None
     warnings: tuple[str, ...] = ()
+    runtime: str = "onnxruntime"
+    # Recurrent layers that needed no rewrite.
+    other_layers: tuple[Layer, ...] = ()
+    assumed_binary: tuple[str, ...] = ()
+    # The names of the layers whose results were changed on purpose.
+    repaired: tuple[str, ...] = ()
+    # The inputs that streaming added.
+    states: tuple[str, ...] = ()
+    tuning: tuple[Trial, ...] = ()
 
     @property
     def confirmed(self) -> bool:
@@ -145,6 +163,7 @@ class Comparison(_Document):
     grid: tuple[Difference, ...] = ()
     failure: Failure | None = None
     warnings: tuple[str, ...] = ()
+    runtime: str = "onnxruntime"
 
     @property
     def passed(self) -> bool:
@@ -173,3 +192,4 @@ class Benchmark(_Document):
     threads: int
     padding: str
     timings: tuple[Timing, ...]
+    runtime: str = "onnxruntime"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tf2onnx.graph import Graph, Node
 
 from maskfuse.options import Inputs, Options, Shapes
@@ -22,14 +24,27 @@ class Rewriter:
         self,
         *,
         check: bool = True,
-        target: str = "generic",
+        target: str | None = None,
         provider: str = "cpu",
         inputs: Inputs | None = None,
         shapes: Shapes | None = None,
         atol: float | None = None,
         rtol: float | None = None,
+        runtime: str = "onnxruntime",
+        assume_binary: Sequence[str] = (),
     ) -> None:
-        self._options = Options(check, target, provider, inputs, shapes, atol, rtol, may_raise_opset=False)
+        self._options = Options(
+            check,
+            target,
+            provider,
+            inputs,
+            shapes,
+            atol,
+            rtol,
+            may_raise_opset=False,
+            runtime=runtime,
+            assume_binary=assume_binary,
+        )
         self.report: Report | None = None
         self.__name__ = "maskfuse"  # tf2onnx's debug mode takes a rewriter for a function
 

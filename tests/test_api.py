@@ -14,7 +14,8 @@ from support import EXAMPLE, assert_same, first
 import maskfuse
 from maskfuse.graph.view import Tensor
 
-RUNNING = "provider inputs shapes atol rtol progress"
+RUNNING = "provider inputs shapes atol rtol progress runtime"
+CONVERTING = f"check target {RUNNING} fix assume_binary repair stream tune batch threads"
 
 
 def test_public_names():
@@ -27,11 +28,11 @@ def test_public_names():
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [
-        ("fuse", f"model check target {RUNNING}"),
-        ("inspect", "model target"),
+        ("fuse", f"model {CONVERTING}"),
+        ("inspect", "model target fix assume_binary"),
         ("check", f"a b {RUNNING}"),
-        ("bench", "a b batches steps padding threads seconds provider inputs shapes progress"),
-        ("from_keras", f"model input_signature opset expose_states check target {RUNNING}"),
+        ("bench", "a b batches steps padding threads seconds provider inputs shapes progress runtime"),
+        ("from_keras", f"model input_signature opset expose_states {CONVERTING}"),
     ],
 )
 def test_arguments(function, arguments):

@@ -17,12 +17,19 @@ from maskfuse.errors import MaskfuseError, own_up_to
 from maskfuse.runtime.child import started_early
 
 
+def _clean_up_on_signals() -> None:
+    """As after Ctrl-C, drafts and scratch files are removed. A signal that is ignored, as under nohup, stays so."""
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     if argv is None and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts and scratch files are removed
+        _clean_up_on_signals()
     try:
         args = parser().parse_args(argv)
         runs_models = args.command != "inspect" and getattr(args, "check", True)

@@ -10,6 +10,7 @@ from typing import NoReturn
 from maskfuse._version import __version__
 from maskfuse.errors import MaskfuseError
 from maskfuse.options import PADDINGS, PROVIDERS
+from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.targets import TARGETS
 
 
@@ -38,21 +39,23 @@ def _file(text: str) -> Path:
     return Path(text)
 
 
-def _add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", choices=TARGETS, default="generic", help="what to write for (default: generic)")
+def _add_shapes(parser: argparse.ArgumentParser, flag: str, meaning: str) -> None:
+    parser.add_argument(flag, type=_shape, action="append", default=[], metavar="NAME:D,D,...", help=meaning)
+
+
+def _add_rewriting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", choices=TARGETS, help="what to write for (default: generic)")
+    _add_shapes(parser, "--fix", "pin an input's sizes in the model")
+    parser.add_argument(
+        "--assume-binary", action="append", default=[], metavar="NAME", help="promise that an input holds only 0 and 1"
+    )
 
 
 def _add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--inputs", type=Path, metavar="FILE.npz", help="use these inputs in place of generated ones")
-    parser.add_argument(
-        "--shape",
-        type=_shape,
-        action="append",
-        default=[],
-        metavar="NAME:D,D,...",
-        help="fix a generated input's shape",
-    )
+    _add_shapes(parser, "--shape", "set a generated input's shape")
     parser.add_argument("--provider", choices=PROVIDERS, default="cpu", help="where ONNX Runtime runs (default: cpu)")
+    parser.add_argument("--runtime", choices=RUNTIMES, default=REFERENCE, help="where to run (default: onnxruntime)")
 
 
 def _add_tolerances(parser: argparse.ArgumentParser) -> None:
@@ -86,17 +89,26 @@ def parser() -> argparse.ArgumentParser:
         ("model", "an .onnx, .keras or .h5 file, or a SavedModel folder"),
     )
     convert.add_argument("-o", "--output", type=_file, metavar="OUT", help="default: a.fused.onnx for a.onnx")
-    _add_target(convert)
+    _add_rewriting(convert)
     convert.add_argument("--strict", action="store_true", help="exit 3 and write nothing if any loop is kept")
     convert.add_argument("--no-check", dest="check", action="store_false", help="do not confirm the result")
     _add_running(convert)
     _add_tolerances(convert)
+    convert.add_argument(
+        "--repair", action="store_true", help="rewrite sequence_lens = sum(mask) to what Keras computes"
+    )
+    convert.add_argument("--stream", action="store_true", help="make the states inputs and outputs, to run in chunks")
+    convert.add_argument(
+        "--tune", action="store_true", help="time each lowering on this machine, and write the fastest"
+    )
+    convert.add_argument("--batch", type=int, metavar="N", help="the batch size to tune for (default: 32)")
+    convert.add_argument("--threads", type=int, metavar="N", help="the threads to tune for (default: 1)")
     convert.add_argument("--opset", type=int, metavar="N", help="the opset to export a Keras model or SavedModel at")
     convert.add_argument(
         "--expose-states", action="store_true", help="make a stateful Keras model's states inputs and outputs"
     )
 
-    _add_target(
+    _add_rewriting(
         command("inspect", "list a model's recurrent layers and whether they would fuse", ("model", "an .onnx file"))
     )
 

@@ -14,7 +14,7 @@ from maskfuse.errors import MaskfuseError, ParityError
 from maskfuse.files.load import load
 from maskfuse.files.save import require_writable, save_model, write_bytes
 from maskfuse.keras import convert_saved
-from maskfuse.options import Options
+from maskfuse.options import Options, Progress
 from maskfuse.parity.user_inputs import npz_bytes
 from maskfuse.pipeline.fuse import fuse_model
 from maskfuse.report import Report, Result
@@ -31,7 +31,14 @@ def _print_json(document: dict[str, Any]) -> None:
 
 
 def _running(args: Namespace) -> dict[str, Any]:
-    return {"provider": args.provider, "inputs": args.inputs, "shapes": dict(args.shape)}
+    return {"provider": args.provider, "inputs": args.inputs, "shapes": dict(args.shape), "runtime": args.runtime}
+
+
+def _options(args: Namespace, progress: Progress) -> Options:
+    plain = ("check", "target", "atol", "rtol", "assume_binary", "repair", "stream", "tune", "batch", "threads")
+    return Options(
+        **{name: getattr(args, name) for name in plain}, **_running(args), fix=dict(args.fix), progress=progress
+    )
 
 
 def _default_output(model: Path) -> Path:
@@ -44,7 +51,7 @@ def _fuse(args: Namespace, output: Path) -> tuple[Result, bool]:
     """The result, and whether the source kept its data in files of their own."""
     inputs = [args.model, *([args.inputs] if args.inputs else [])]
     with render.progress() as progress:
-        options = Options(args.check, args.target, atol=args.atol, rtol=args.rtol, progress=progress, **_running(args))
+        options = _options(args, progress)
         if args.model.is_dir() or args.model.suffix.lower() in _KERAS_SUFFIXES:
             require_writable(output, [*inputs, *args.model.glob("*.pb"), *args.model.glob("variables/*")])
             return convert_saved(args.model, args.opset, args.expose_states, options), False
@@ -79,7 +86,9 @@ def _convert(args: Namespace) -> int:
 
 
 def _inspect(args: Namespace) -> int:
-    result = api.inspect(args.model, target=args.target)
+    result = api.inspect(
+        args.model, target=args.target or "generic", fix=dict(args.fix), assume_binary=args.assume_binary
+    )
     if args.json:
         _print_json(result.to_dict())
     else:

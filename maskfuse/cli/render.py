@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterable, Iterator
 
@@ -13,6 +14,7 @@ from rich.text import Text
 from maskfuse._text import printable
 from maskfuse.options import Progress
 from maskfuse.report import Benchmark, Comparison, Inspection, Layer, Parity, Report
+from maskfuse.runtime import RUNTIMES
 
 _STYLES = {
     "fused": "green",
@@ -68,6 +70,10 @@ def _parity(parity: Parity) -> Text:
     return verdict + _text(f": {parity.detail}") if parity.detail else verdict
 
 
+def _place(result: Report | Comparison | Benchmark) -> str:
+    return f"in {RUNTIMES[result.runtime].title} on {result.provider}"
+
+
 def _layer(layer: Layer) -> None:
     facts: list[str] = [layer.form] if layer.form != "native" else []
     if layer.cell:
@@ -98,9 +104,22 @@ def _warnings(warnings: Iterable[str], indent: int = 0) -> None:
 
 
 def report(result: Report, written: str | None) -> None:
-    _layers(result.layers, "no recurrent loops found")
+    # The warnings of the other layers are among the report's own.
+    others = (dataclasses.replace(layer, warnings=()) for layer in result.other_layers)
+    _layers((*result.layers, *others), "no recurrent loops found")
+    for name in result.repaired:
+        _print(
+            _text("repaired ", "yellow"), f"{name}: its results now differ from the source's unless padded at the end"
+        )
+    if result.assumed_binary:
+        _print(f"assumed to hold only 0 and 1: {', '.join(result.assumed_binary)}")
+    if result.states:
+        _print(f"states to feed, zeros at first and then their _out outputs: {', '.join(result.states)}")
+    if result.tuning:
+        rows = ([_text(t.lowering), _text(f"{t.ms:.3f}"), _text("chosen" * t.chosen, "green")] for t in result.tuning)
+        _print_table(["lowering", "ms", ""], rows)
     _print(f"nodes: {result.nodes_before} -> {result.nodes_after}")
-    _print(f"whole model on {result.provider}: parity ", _parity(result.parity))
+    _print(f"whole model {_place(result)}: parity ", _parity(result.parity))
     if result.keras:
         _print("against Keras: parity ", _parity(result.keras))
     _warnings(result.warnings)
@@ -125,7 +144,7 @@ def comparison(result: Comparison, saved: str | None) -> None:
 
     if cells:
         _print_table(["padding", *outputs], ([_text(p), *(cell(p, output) for output in outputs)] for p in patterns))
-    _print(f"parity on {result.provider} ", _parity(result.parity))
+    _print(f"parity {_place(result)} ", _parity(result.parity))
     _warnings(result.warnings)
     if saved:
         _print(f"saved the failing inputs to {saved}")
@@ -144,5 +163,5 @@ def benchmark(result: Benchmark) -> None:
     )
     _print_table(["batch", "steps", "A ms (spread)", "B ms (spread)", "speed-up"], rows)
     _print(
-        f"{result.provider}, threads: {result.threads}, padding: {result.padding}; medians, with interquartile ranges"
+        f"{_place(result)}, threads: {result.threads}, padding: {result.padding}; medians, with interquartile ranges"
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +30,21 @@ def from_keras(
     *,
     expose_states: bool = False,
     check: bool = True,
-    target: str = "generic",
+    target: str | None = None,
     provider: str = "cpu",
     inputs: Inputs | None = None,
     shapes: Shapes | None = None,
     atol: float | None = None,
     rtol: float | None = None,
     progress: Progress | None = None,
+    runtime: str = "onnxruntime",
+    fix: Shapes | None = None,
+    assume_binary: Sequence[str] = (),
+    repair: bool = False,
+    stream: bool = False,
+    tune: bool = False,
+    batch: int | None = None,
+    threads: int | None = None,
 ) -> Result:
     """Export a Keras model, fuse its recurrent layers, and compare the result with Keras on padded inputs.
 
@@ -47,7 +55,24 @@ def from_keras(
     Raises `ParityError` if a check fails, saying whether the export or the rewrite is at fault, and
     `MaskfuseError` if the model cannot be exported.
     """
-    options = Options(check, target, provider, inputs, shapes, atol, rtol, progress)
+    options = Options(
+        check,
+        target,
+        provider,
+        inputs,
+        shapes,
+        atol,
+        rtol,
+        progress,
+        runtime=runtime,
+        fix=fix,
+        assume_binary=assume_binary,
+        repair=repair,
+        stream=stream,
+        tune=tune,
+        batch=batch,
+        threads=threads,
+    )
 
     def trace() -> Traced:
         traced = trace_model(model, input_signature, expose_states)

@@ -59,8 +59,8 @@ class LayerChecker:
                 self.runtime.provider, "it was not compared with the cuDNN node, which ONNX Runtime cannot run"
             )
         cut = _Excerpt(block, Names(self.taken))
-        source, rewritten = cut.models(self.opset, target_named(self.options.target))
-        cases = list(cut.cases(target_named(self.options.target)))
+        source, rewritten = cut.models(self.opset, target_named(self.options.target_name))
+        cases = list(cut.cases(target_named(self.options.target_name)))
         if not cases:
             return not_run(self.runtime.provider, f"its inputs would have over {MAX_INPUT_ELEMENTS} elements")
         subjects = (

@@ -18,8 +18,8 @@ from maskfuse.targets import target_named
 def inspect_model(model: ModelProto, options: Options) -> Inspection:
     with contained():
         rewrite, _ = best_rewrite(*detach(model), options)
-        layers = layers_of(rewrite, target_named(options.target), "fusable", {})
-    return Inspection(options.target, tuple(layers), count_nodes(model), opset_of(model))
+        layers = layers_of(rewrite, target_named(options.target_name), "fusable", {})
+    return Inspection(options.target_name, tuple(layers), count_nodes(model), opset_of(model))
 
 
 def fuse_model(model: ModelProto, options: Options) -> Result:
@@ -35,10 +35,10 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
             # Where the whole model ran, its warnings are the ones about tensors that the user knows.
             telling = [whole_model] if whole_model and whole_model.grid else comparisons.values()
             warnings += dict.fromkeys(warning for comparison in telling for warning in comparison.warnings)
-        layers = layers_of(rewrite, target_named(options.target), "fused", checks)
+        layers = layers_of(rewrite, target_named(options.target_name), "fused", checks)
         warnings += [f"{layer.name}: {text}" for layer in layers if layer.status == "native" for text in layer.warnings]
         report = Report(
-            target=options.target,
+            target=options.target_name,
             provider=options.provider,
             layers=tuple(layer for layer in layers if layer.status != "native"),
             nodes_before=count_nodes(skeleton),
@@ -47,6 +47,9 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
             opset_after=opset_of(rewrite.model),
             parity=whole,
             warnings=tuple(warnings),
+            runtime=options.runtime,
+            other_layers=tuple(layer for layer in layers if layer.status == "native"),
+            assumed_binary=tuple(options.assume_binary),
         )
         for name, parity in (*((f"layer {x.name!r}", x.parity) for x in report.layers), ("the whole model", whole)):
             if parity and parity.status == "failed":

@@ -20,7 +20,7 @@ _RECURRENT_PARTS = {"Loop", "Scan", "MatMul", "Gemm", "Sigmoid", "Tanh", *CUDNN_
 
 def best_rewrite(skeleton: ModelProto, large_weights: LargeWeights, options: Options) -> tuple[Rewrite, list[str]]:
     """The rewrite, and warnings about what was done, or could not be done, to get it."""
-    target = target_named(options.target)
+    target = target_named(options.target_name)
     best, warnings = rewrite(skeleton, large_weights, target), []
 
     if functions := _recurrent_functions(skeleton):
