@@ -10,6 +10,7 @@ from typing import Any
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.protos import NATIVE_OPS, Array, all_nodes, numpy_type, required_inputs
+from maskfuse.parity.elsewhere import conformed
 from maskfuse.parity.inputs import Case
 from maskfuse.parity.rounding import Subject, follows_a_tie, noise_of
 from maskfuse.parity.tolerance import Deviation, Tolerance, as_array, measure
@@ -31,8 +32,12 @@ def compare(
     cases: Sequence[Case],
     tolerance: Tolerance,
     announce: Callable[[str], None] = lambda _: None,
+    away: Runtime | None = None,
 ) -> Comparison:
-    """Cases that the reference rejects are skipped. If it crashes or hangs, nothing can be said, and that raises."""
+    """Cases that the reference rejects are skipped. If it crashes or hangs, nothing can be said, and that raises.
+
+    The candidate runs in `away`, if that is given.
+    """
     if random := _RANDOM_OPS.intersection(node.op_type for node in all_nodes(reference.model.graph)):
         return not_run(
             runtime.provider, f"{reference.label} draws random numbers ({min(random)}); export it with training=False"
@@ -46,7 +51,7 @@ def compare(
             return not_run(runtime.provider, f"{runtime.title} cannot load {reference.label}: {error}")
         try:
             second = sessions.enter_context(
-                runtime.load(candidate.model, candidate.large_weights, runtime.provider == "cuda")
+                (away or runtime).load(candidate.model, candidate.large_weights, runtime.provider == "cuda")
             )
         except (Rejected, Crashed) as error:
             return Comparison(runtime.provider, Parity("failed", detail=f"cannot load {candidate.label}: {error}"))
@@ -115,6 +120,8 @@ class _Tally:
             return isinstance(error, Rejected)
         if set(names) == set(self.candidate.outputs):
             got = [got[self.candidate.outputs.index(name)] for name in names]
+        if second.runtime is not first.runtime:
+            got = [conformed(*pair) for pair in zip(got, want, strict=True)]
         deviations = [measure(*pair, self.tolerance) for pair in zip(got, want, strict=True)]
         if not self.tolerance.exact and not self.failure and not all(deviation.passed for deviation in deviations):
             deviations = self._allow_for_rounding(case, got, want)

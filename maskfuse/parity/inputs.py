@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import analyse
-from maskfuse.graph.protos import FLOATS, Array, numpy_type, type_name
+from maskfuse.graph.protos import FLOATS, Array, declared_shape, numpy_type, type_name
 from maskfuse.graph.skeleton import detach
 from maskfuse.graph.view import Scope
 from maskfuse.options import Options, Shapes
@@ -50,6 +50,21 @@ class Generator:
         self.usages = input_usages(scope)
         self.given = None if options.inputs is None else given_inputs(options.inputs, scope.graph)
         _apply_shapes(self.usages, options.shapes or {})
+
+    def narrow_to(self, model: ModelProto) -> None:
+        """Takes on the sizes that a rewrite of the model has fixed."""
+        fixed = {value.name: declared_shape(value) for value in model.graph.input}
+        for usage in self.usages:
+            sizes = fixed.get(usage.name)
+            if sizes is None:
+                continue
+            chosen = list(self.given[usage.name].shape) if self.given else usage.sizes or sizes
+            if len(chosen) != len(sizes) or any(x and y and x != y for x, y in zip(chosen, sizes, strict=True)):
+                raise MaskfuseError(
+                    f"input {usage.name!r} is fixed to {describe_sizes(sizes)}, "
+                    f"so it cannot be checked with {describe_sizes(chosen)}"
+                )
+            usage.sizes = [x or y for x, y in zip(sizes, usage.sizes or sizes, strict=True)]
 
     def given_case(self) -> Case | None:
         if self.given is None:

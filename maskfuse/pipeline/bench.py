@@ -16,6 +16,7 @@ from maskfuse.parity.compare import feeds_for
 from maskfuse.parity.inputs import Case, NoInputs
 from maskfuse.pipeline.compare import prepare_pair
 from maskfuse.report import Benchmark, Timing
+from maskfuse.runtime import RUNTIMES
 from maskfuse.runtime.session import Rejected, Runtime, Session
 
 _MIN_ROUNDS, _ROUND_SECONDS = 5, 0.005
@@ -50,7 +51,7 @@ def bench_models(
             else [generator.case(pattern, *size, choose_valid, np.random.default_rng(0)) for size in sizes]
         )
         with (
-            Runtime(options.provider, threads, exact=False) as runtime,
+            Runtime(options.provider, threads, exact=False, name=options.runtime) as runtime,
             runtime.load(first.model, first.large_weights) as session_a,
             runtime.load(second.model, second.large_weights) as session_b,
         ):
@@ -62,8 +63,9 @@ def bench_models(
     except NoInputs as error:
         raise MaskfuseError(str(error)) from error
     except Rejected as error:
-        raise MaskfuseError(f"ONNX Runtime cannot run both models on these inputs: {error}") from error
-    return Benchmark(options.provider, threads, "given" if given else pattern, tuple(timings))
+        title = RUNTIMES[options.runtime].title
+        raise MaskfuseError(f"{title} cannot run both models on these inputs: {error}") from error
+    return Benchmark(options.provider, threads, "given" if given else pattern, tuple(timings), options.runtime)
 
 
 def _race(case: Case, sessions: list[Session], seconds: float) -> Timing:

@@ -10,13 +10,13 @@ from maskfuse.graph.protos import required_inputs
 from maskfuse.graph.skeleton import detach
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare, not_run
+from maskfuse.parity.elsewhere import runtimes_for, with_advice
 from maskfuse.parity.input_usage import input_usages
 from maskfuse.parity.inputs import Generator, NoInputs
 from maskfuse.parity.rounding import Subject
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.parity.user_inputs import describe_sizes
 from maskfuse.report import Comparison
-from maskfuse.runtime.session import Runtime
 
 
 def prepare_pair(a: ModelProto, b: ModelProto, options: Options) -> tuple[Subject, Subject, Generator]:
@@ -46,10 +46,11 @@ def check_models(a: ModelProto, b: ModelProto, options: Options) -> Comparison:
     first, second, generator = prepare_pair(a, b, options)
     if len(first.outputs) != len(second.outputs):
         raise MaskfuseError(f"the models give different outputs: A has {first.outputs}, and B has {second.outputs}")
-    with Runtime(options.provider) as runtime:
+    with runtimes_for(options) as (home, away):
         try:
             cases = generator.cases()
         except NoInputs as error:
-            return not_run(options.provider, str(error))
+            return with_advice(not_run(options.provider, str(error)), b, options)
         tolerance = Tolerance.choose(options, first.model, second.model)
-        return compare(runtime, first, second, cases, tolerance, lambda text: options.announce(f"checking {text}"))
+        result = compare(home, first, second, cases, tolerance, lambda text: options.announce(f"checking {text}"), away)
+    return with_advice(result, b, options)

@@ -1,6 +1,8 @@
-"""Checks a rewrite: each block alone, and then the whole model."""
+"""Checks a rewrite: each block alone in ONNX Runtime, and then the whole model where the user will run it."""
 
 from __future__ import annotations
+
+import dataclasses
 
 from onnx import ModelProto
 
@@ -10,25 +12,30 @@ from maskfuse.graph.skeleton import LargeWeights
 from maskfuse.ir.block import Block
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare, not_run
-from maskfuse.parity.inputs import Generator, NoInputs
+from maskfuse.parity.elsewhere import runtimes_for, with_advice
+from maskfuse.parity.inputs import Case, Generator, NoInputs
 from maskfuse.parity.layer import LayerChecker
 from maskfuse.parity.rounding import Subject
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.pipeline.rewrite import Rewrite
-from maskfuse.report import Comparison
-from maskfuse.runtime.session import Runtime
+from maskfuse.report import Comparison, Parity
+from maskfuse.runtime import REFERENCE
+from maskfuse.runtime.child import Crashed
+from maskfuse.runtime.session import Rejected, Runtime
 
 
 def confirm(
     skeleton: ModelProto, large_weights: LargeWeights, rewrite: Rewrite, options: Options
 ) -> tuple[dict[Block, Comparison], Comparison | None]:
     generator = Generator(rewrite.scope if rewrite.source is skeleton else analyse(skeleton, large_weights), options)
-    if not rewrite.blocks and options.provider == "cpu":
+    generator.narrow_to(rewrite.model)
+    has_work = bool(rewrite.blocks) or options.runtime != REFERENCE
+    if not has_work and options.provider == "cpu":
         return {}, None
-    with Runtime(options.provider) as runtime:
-        if not rewrite.blocks:
+    with runtimes_for(options) as (home, away):
+        if not has_work:
             return {}, None
-        checker = LayerChecker(runtime, large_weights, options, rewrite.scope.opset, all_names(rewrite.source.graph))
+        checker = LayerChecker(home, large_weights, options, rewrite.scope.opset, all_names(rewrite.source.graph))
         stopped = not_run(options.provider, "an earlier check failed")
         comparisons = dict.fromkeys(rewrite.blocks, stopped)
         for number, block in enumerate(rewrite.blocks, 1):
@@ -36,19 +43,38 @@ def confirm(
             comparisons[block] = checker.check(block)
             if comparisons[block].parity.status == "failed":
                 return comparisons, stopped
-        if not all(recurrence.source_runs for block in rewrite.blocks for recurrence in block.recurrences):
-            return comparisons, not_run(
-                options.provider, "the source model has cuDNN nodes, which ONNX Runtime cannot run"
-            )
-        try:
-            cases = generator.cases()
-        except NoInputs as error:
-            return comparisons, not_run(options.provider, str(error))
-        subjects = (
-            Subject(skeleton, large_weights, "the source model"),
-            Subject(rewrite.model, large_weights, "the fused model"),
-        )
-        tolerance = Tolerance.choose(options, skeleton)
-        return comparisons, compare(
-            runtime, *subjects, cases, tolerance, lambda text: options.announce(f"checking the whole model, {text}")
-        )
+        source = Subject(skeleton, large_weights, "the source model")
+        whole = _check_whole(home, away, source, rewrite, generator, options)
+    return comparisons, with_advice(whole, rewrite.model, options)
+
+
+def _check_whole(
+    home: Runtime, away: Runtime, source: Subject, rewrite: Rewrite, generator: Generator, options: Options
+) -> Comparison:
+    fused = Subject(rewrite.model, source.large_weights, "the fused model")
+    tolerance, cases, obstacle = Tolerance.choose(options, source.model), list[Case](), None
+
+    def announce(text: str) -> None:
+        options.announce(f"checking the whole model, {text}")
+
+    try:
+        cases = generator.cases()
+    except NoInputs as error:
+        obstacle = str(error)
+    if not all(recurrence.source_runs for block in rewrite.blocks for recurrence in block.recurrences):
+        obstacle = "the source model has cuDNN nodes, which ONNX Runtime cannot run"
+    if obstacle:
+        result = not_run(options.provider, obstacle)
+    else:
+        result = compare(home, source, fused, cases, tolerance, announce, away)
+    if away is home or result.parity.status != "not_run":
+        return result
+
+    # With no source to go by nothing can be confirmed, but the user's runtime can still refuse or misread the result.
+    try:
+        with away.load(fused.model, fused.large_weights):
+            pass
+    except (Rejected, Crashed) as error:
+        return dataclasses.replace(result, parity=Parity("failed", detail=f"cannot load {fused.label}: {error}"))
+    itself = compare(home, fused, fused, cases, tolerance, announce, away)
+    return itself if itself.parity.status == "failed" else result

@@ -15,4 +15,9 @@ class RuntimeEntry(NamedTuple):
 REFERENCE = "onnxruntime"
 RUNTIMES = {
     REFERENCE: RuntimeEntry("ONNX Runtime", "ort"),
+    # Each of these is also the name of the extra that installs it.
+    "openvino": RuntimeEntry("OpenVINO", "openvino"),
+    "opencv": RuntimeEntry("OpenCV", "opencv"),
+    "tract": RuntimeEntry("tract", "tract"),
+    "mnn": RuntimeEntry("MNN", "mnn"),
 }

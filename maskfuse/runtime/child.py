@@ -30,15 +30,18 @@ class Crashed(MaskfuseError):
 class Child:
     def __init__(self, runtime: str) -> None:
         self._title, self._has_greeted = RUNTIMES[runtime].title, False
+        # Absolute, since the child changes its working directory.
+        search_path = [str(Path(entry).absolute()) for entry in (*sys.path, str(Path(__file__).parents[2]))]
         try:
             # A file, since a pipe that nobody reads would block the child once it is full.
             self._errors = tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, runtime, *map(str, sys.path), str(Path(__file__).parents[2])],
+                [sys.executable, "-c", _BOOT, runtime, *search_path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
-                env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+                # A backtrace would push the reason for a crash out of its last words.
+                env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", "RUST_BACKTRACE": "0"},
             )
         except OSError as error:
             raise MaskfuseError(f"cannot start {self._title}: {error}") from error

@@ -18,6 +18,9 @@ class Settings:
 @dataclass(frozen=True)
 class ModelFile:
     path: str
+    # Names, in the model's order. Inputs that have a default are left out.
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
     # Whether `ran_on_cpu` will be asked.
     profile: bool = False
     # Whether its results are the ones that another model's are judged by.
@@ -30,10 +33,11 @@ class Unavailable(Exception):
 
 class LoadedModel(Protocol):
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        """The outputs, in the model's order."""
+        """The outputs, in the model's order. Their types and their axes of size 1 may be the runtime's own."""
 
     def ran_on_cpu(self) -> list[tuple[str, str]]:
         """The operator and name of each node that an accelerator left to the CPU."""
+        return []
 
 
 class Runner(Protocol):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from onnx import ModelProto
 
 from maskfuse._text import summary
 from maskfuse.errors import MaskfuseError
-from maskfuse.graph.protos import Array
+from maskfuse.graph.protos import Array, required_inputs
 from maskfuse.graph.skeleton import LargeWeights, spill
 from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.runtime.child import Child
@@ -62,13 +63,13 @@ class Runtime:
         with contextlib.ExitStack() as stack:
             try:
                 scratch = tempfile.TemporaryDirectory(prefix="maskfuse-", ignore_cleanup_errors=True)
-                self._folder = Path(stack.enter_context(scratch))
+                self._folder = Path(stack.enter_context(scratch)).absolute()
             except OSError as error:
                 raise MaskfuseError(f"cannot make a scratch folder: {error}") from error
             self._child = Child.take(self.name)
             stack.callback(self._child.stop)
             try:
-                self.call("start", self._settings)
+                self.call("start", self._settings, str(self._folder))
             except Rejected as error:
                 raise MaskfuseError(f"cannot start {self.title}: {error}") from error
             self._cleanup = stack.pop_all()
@@ -91,7 +92,9 @@ class Runtime:
             size = path.write_bytes(skeleton.SerializeToString()) + spill(skeleton, large_weights or {}, self._folder)
         except OSError as error:
             raise MaskfuseError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
-        self.call("load", ModelFile(str(path), profile, reference), size=size)
+        inputs = tuple(value.name for value in required_inputs(skeleton.graph))
+        outputs = tuple(value.name for value in skeleton.graph.output)
+        self.call("load", ModelFile(str(path), inputs, outputs, profile, reference), size=size)
         try:
             yield Session(self, str(path), size)
         finally:
@@ -108,9 +111,10 @@ class Runtime:
 
 
 def _essence(message: str, folder: Path) -> str:
-    """ONNX Runtime's message without its status code, its source locations and our scratch files."""
+    """A runtime's message without its status code, its source locations and our scratch files."""
     message = re.sub(rf"Load model from {re.escape(str(folder))}\S+ failed: ?", "", message)
     message = re.sub(
         r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[^()]{0,200}\([^()]*\) ?)?", "", message
     )
-    return summary(message)
+    message = re.sub(r"Exception from \S+:\d+:|(?: at |^OpenCV\S* )\S+:\d+:|Stack backtrace:(?s:.*)", "", message)
+    return summary(message.replace(f"{folder}{os.sep}", ""))

@@ -13,7 +13,7 @@ import time
 from types import ModuleType
 from typing import Any
 
-from maskfuse.runtime import RUNTIMES
+from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.runtime.protocol import LoadedModel, ModelFile, Runner, Settings, Unavailable
 
 # The replies follow this line. Python may have printed before it, as a `sitecustomize` can make it.
@@ -32,8 +32,14 @@ class Worker:
         self.models: dict[str, LoadedModel] = {}
         self.feeds: dict[str, Any] = {}
 
-    def start(self, settings: Settings) -> None:
-        self.runner = _module(self.runtime).Runner(settings)
+    def start(self, settings: Settings, folder: str) -> None:
+        os.chdir(folder)  # some runtimes leave files in the working directory
+        try:
+            self.runner = _module(self.runtime).Runner(settings)
+        except ImportError as error:
+            package = "onnxruntime" if self.runtime == REFERENCE else f"'maskfuse[{self.runtime}]'"
+            title = RUNTIMES[self.runtime].title
+            raise Unavailable(f"cannot import {title} ({error}); install it with `pip install {package}`") from error
 
     def load(self, model: ModelFile) -> None:
         self.models[model.path] = self.runner.load(model)

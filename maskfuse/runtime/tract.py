@@ -1,0 +1,25 @@
+"""tract, which runs on one thread."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tract
+
+from maskfuse.runtime.protocol import LoadedModel, ModelFile, Settings
+
+
+class Runner:
+    def __init__(self, settings: Settings) -> None:
+        self.loader = tract.onnx()
+
+    def load(self, model: ModelFile) -> Session:
+        return Session(self.loader.load(model.path).into_model().into_runnable(), model.inputs)
+
+
+class Session(LoadedModel):
+    def __init__(self, runnable: Any, inputs: tuple[str, ...]) -> None:
+        self.runnable, self.inputs = runnable, inputs
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        return [tensor.to_numpy() for tensor in self.runnable.run([feeds[name] for name in self.inputs])]
