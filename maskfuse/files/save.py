@@ -70,9 +70,14 @@ def save_model(model: ModelProto, path: Path, external: bool) -> None:
 
 
 def _save_with_data(model: ModelProto, path: Path) -> None:
-    """The model is renamed into place last, and its data never replaces a file that another model may need."""
-    skeleton, digest = without_initializers(model), hashlib.sha256()
-    with _draft(path) as (file, draft):
+    """The model is renamed into place last, and its data never replaces a file that another model may need.
+
+    A runtime looks for the data beside the path that it is given. If that can be a link or the file in another folder
+    that the link leads to, both get a copy: onnx refuses data that is a link itself.
+    """
+    skeleton, digest, target = without_initializers(model), hashlib.sha256(), path.resolve()
+    folders = list(dict.fromkeys([target.parent, path.parent.resolve()]))
+    with _draft(target) as (file, draft):
         for tensor in model.graph.initializer:
             if math.prod(tensor.dims) < _MIN_EXTERNAL_ELEMENTS or not has_plain_bytes(tensor):
                 skeleton.graph.initializer.append(tensor)
@@ -83,25 +88,30 @@ def _save_with_data(model: ModelProto, path: Path) -> None:
             file.write(data)
             digest.update(data)
         _finish(file)
-        names = [f"{path.name}.data", f"{path.name}.{digest.hexdigest()[:12]}.data"] if draft.stat().st_size else [""]
-        candidates = (path.with_name(name) if name else draft for name in names)
-        data_path = next(
-            (p for p in candidates if not os.path.lexists(p) or filecmp.cmp(p, draft, shallow=False)), None
-        )
-        if data_path is None:
+        names = [f"{target.name}.data", f"{target.name}.{digest.hexdigest()[:12]}.data"]
+        folders = folders if draft.stat().st_size else []
+        name = next((name for name in names if all(_may_hold(folder / name, draft) for folder in folders)), None)
+        if name is None:
             raise MaskfuseError(f"cannot write {path}: other files have the names {names} for its data")
         for tensor in skeleton.graph.initializer:
             if tensor.external_data:
-                tensor.external_data[0].value = data_path.name
-        is_new = not data_path.exists()
+                tensor.external_data[0].value = name
+        new = [folder / name for folder in folders if not (folder / name).exists()]
         try:
-            if is_new:
-                draft.replace(data_path)
+            for data_path in reversed(new):
+                if data_path.parent == draft.parent:
+                    draft.replace(data_path)
+                else:
+                    shutil.copyfile(draft, data_path)
             write_bytes(path, skeleton.SerializeToString())
         except BaseException:
-            if is_new:
+            for data_path in new:
                 data_path.unlink(missing_ok=True)
             raise
+
+
+def _may_hold(path: Path, draft: Path) -> bool:
+    return not os.path.lexists(path) or (path.exists() and filecmp.cmp(path, draft, shallow=False))
 
 
 @contextlib.contextmanager
