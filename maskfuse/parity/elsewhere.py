@@ -12,7 +12,7 @@ from onnx import ModelProto
 
 from maskfuse.graph.protos import NATIVE_OPS, Array, all_nodes, declared_shape, required_inputs
 from maskfuse.options import Options
-from maskfuse.parity.tolerance import as_array
+from maskfuse.parity.deviation import as_array
 from maskfuse.report import Comparison
 from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.runtime.session import Runtime

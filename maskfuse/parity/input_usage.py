@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx import TensorProto
@@ -18,11 +18,12 @@ from maskfuse.graph.fold import MOVES
 from maskfuse.graph.protos import CUDNN_OPS, FLOATS, NATIVE_OPS, declared_shape, required_inputs
 from maskfuse.graph.shapes import ELEMENTWISE
 from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.parity.centring import Centring, centring_of
 
 _KEEPS_VALUES = MOVES | {"Cast", "ReverseSequence", "Concat"}
 
 
-@dataclass
+@dataclass(eq=False)
 class InputUsage:
     name: str
     dtype: int
@@ -33,6 +34,36 @@ class InputUsage:
     vocabulary: int | None = None
     is_lengths: bool = False
     time_axis: int | None = None
+    # The names that the model gives its dynamic axes.
+    axis_names: list[str] = field(default_factory=list)
+    # Whether the user says that it holds only 0 and 1.
+    is_binary: bool = False
+    # Whether it turns dropout on, after which no two runs agree.
+    is_training: bool = False
+    # Whole numbers that its values are compared with.
+    landmarks: set[int] = field(default_factory=set)
+    centring: Centring = field(default_factory=Centring)
+
+    @property
+    def time_name(self) -> str:
+        return self.axis_names[self.time_axis != 0] if self.is_sequence and len(self.axis_names) > 1 else ""
+
+    @property
+    def is_exact_mask(self) -> bool:
+        return self.is_sequence and (self.dtype == TensorProto.BOOL or self.is_binary)
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether it only says which steps of another input are valid."""
+        is_plain_matrix = self.is_sequence and self.vocabulary is None and len(self.sizes or ()) == 2
+        return self.is_exact_mask or (is_plain_matrix and self.padding is not None)
+
+    @property
+    def is_flag(self) -> bool:
+        """A switch for the whole batch, or for each row."""
+        is_tested = self.padding is not None and self.vocabulary is None and float(self.padding).is_integer()
+        is_switch = self.dtype == TensorProto.BOOL or is_tested
+        return is_switch and not (self.is_sequence or self.is_lengths or self.is_training)
 
     @property
     def is_sequence(self) -> bool:
@@ -45,6 +76,8 @@ class InputUsage:
     @property
     def marks_own_padding(self) -> bool:
         """Token ids or masked features, as opposed to a mask for another input."""
+        if self.is_exact_mask:
+            return False
         return self.padding is not None and (self.vocabulary is not None or len(self.sizes or ()) > 2)
 
 
@@ -58,6 +91,10 @@ class _Trace(NamedTuple):
 
 def input_usages(scope: Scope) -> list[InputUsage]:
     usages = [InputUsage(v.name, v.type.tensor_type.elem_type, declared_shape(v)) for v in required_inputs(scope.graph)]
+    for usage, value in zip(usages, required_inputs(scope.graph), strict=True):
+        usage.axis_names = [dim.dim_param for dim in value.type.tensor_type.shape.dim]
+        if usage.dtype in FLOATS - {TensorProto.BFLOAT16}:
+            usage.centring = centring_of(scope.tensors[usage.name])
     traces = {scope.tensors[usage.name]: [_Trace(usage)] for usage in usages}
     for node in scope.all_nodes():
         for position, tensor in enumerate(node.inputs):
@@ -81,8 +118,12 @@ def _learn(trace: _Trace, node: Node, position: int) -> None:
         usage.vocabulary = usage.vocabulary or depth
     elif (op in NATIVE_OPS or node.proto.op_type in CUDNN_OPS) and position == 4 and is_column:
         usage.is_lengths = True
+    elif op == "Dropout" and position == 2:
+        usage.is_training = True
     elif trace.same_values:
         other = node.inputs[1 - position] if op in ("Equal", *ORDERINGS) else None
+        if other and isinstance(landmark := other.integer, int):
+            usage.landmarks.add(landmark)
         if op in (*ORDERINGS, "ReverseSequence") and is_column and usage.dtype != TensorProto.BOOL:
             usage.is_lengths |= usage.dtype not in FLOATS or not (other and other.compute)
         elif op == "Equal" and other and isinstance(other.uniform, (int, float)) and usage.padding is None:

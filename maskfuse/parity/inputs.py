@@ -1,42 +1,55 @@
-"""Inputs for a whole model: the user's own, or seeded ones that really contain padding."""
+"""Inputs for a whole model: the user's own, or seeded ones that really contain padding and reach the edges."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import analyse
-from maskfuse.graph.protos import FLOATS, Array, declared_shape, numpy_type, type_name
+from maskfuse.graph.protos import FLOATS, Array, declared_shape, numpy_type
 from maskfuse.graph.skeleton import detach
 from maskfuse.graph.view import Scope
 from maskfuse.options import Options, Shapes
 from maskfuse.parity import padding
+from maskfuse.parity.budget import MAX_INPUT_ELEMENTS, Footprint, shrunk
 from maskfuse.parity.input_usage import InputUsage, input_usages
 from maskfuse.parity.user_inputs import describe_sizes, fits, given_inputs
+from maskfuse.parity.values import NoInputs as NoInputs
+from maskfuse.parity.values import Style, values_for
 
-MAX_INPUT_ELEMENTS = 2**26
-# Batch and steps. Every pattern is run at these two.
-_SMALL_SIZES = ((1, 7), (3, 12))
-# Mixed patterns are run at these. The second is for convolutions that need long inputs.
-LARGE_SIZE, _LONG_SIZE = (48, 36), (2, 128)
+ChooseValid = Callable[[int, int, np.random.Generator], Array]
+
+# Batch and steps.
+LARGE_SIZE = (48, 36)
+# Past 512, the largest limit that a converter is likely to have built in.
+_SEVERAL_HUNDRED = 520
+_PLAIN = Style()
 
 
-class NoInputs(Exception):
-    """Inputs cannot be generated for this model. The message says what to pass."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     pattern: str
     feeds: dict[str, Array]
     batch: int | None = None
     steps: int | None = None
+    # Whether its sequences differ in length, which a model need not accept.
+    uneven: bool = False
+
+
+class _Wish(NamedTuple):
+    pattern: str
+    batch: int
+    steps: int
+    style: Style = Style(flags=None)
+    # Whether the case is only there for its sizes.
+    for_size: bool = False
 
 
 def cases_for(model: ModelProto, options: Options) -> list[Case]:
@@ -47,8 +60,11 @@ class Generator:
     """Checks the user's inputs and shapes at once, so that a mistake in them shows before any work is done."""
 
     def __init__(self, scope: Scope, options: Options) -> None:
-        self.usages = input_usages(scope)
+        self.usages, self.footprint = input_usages(scope), Footprint(scope)
         self.given = None if options.inputs is None else given_inputs(options.inputs, scope.graph)
+        for usage in self.usages:
+            if usage.name in options.assume_binary:
+                usage.is_binary, usage.is_lengths, usage.padding = True, False, 0
         _apply_shapes(self.usages, options.shapes or {})
 
     def narrow_to(self, model: ModelProto) -> None:
@@ -77,79 +93,112 @@ class Generator:
     def cases(self) -> list[Case]:
         if given := self.given_case():
             return [given]
-        wanted = [(pattern, *size) for size in _SMALL_SIZES for pattern in padding.PATTERNS]
-        wanted += [(padding.MIXED, *size) for size in (LARGE_SIZE, _LONG_SIZE)]
         rng, budget = np.random.default_rng(0), 4 * MAX_INPUT_ELEMENTS
         cases: list[Case] = []
-        for pattern, batch, steps in wanted:
-            elements = self.elements(batch, steps)
+        for wish in self._wishes():
+            batch, steps = self.settled(*shrunk(wish.batch, wish.steps, self._largest_tensor))
+            if wish.for_size and (cases[-1].batch, cases[-1].steps) == (batch, steps):
+                continue
+            elements = self.elements(batch, steps, wish.style.stagger)
             if not cases or elements <= min(budget, MAX_INPUT_ELEMENTS):
                 budget -= elements
-                cases.append(self.case(pattern, batch, steps, functools.partial(padding.valid_steps, pattern), rng))
+                choose_valid = functools.partial(padding.valid_steps, wish.pattern)
+                cases.append(self.case(padding.label(wish.pattern), batch, steps, choose_valid, rng, wish.style))
         return cases
+
+    def _wishes(self) -> Iterator[_Wish]:
+        yield from (_Wish(pattern, 1, 7, Style(flags=False)) for pattern in padding.PATTERNS)
+        yield from (_Wish(pattern, 3, 12, Style(flags=True)) for pattern in padding.PATTERNS)
+        mixed, busy = (functools.partial(_Wish, pattern) for pattern in (padding.MIXED, padding.BUSY))
+        yield mixed(*LARGE_SIZE)
+        yield busy(8, 16, Style(flags=None, edges=True))
+        # A convolution may need long inputs, and refuse the longest for the size of a table.
+        yield busy(2, 128, Style(flags=None, edges=True, centred=False))
+        sequences = [usage for usage in self.usages if usage.is_sequence and not usage.is_mask]
+        if len(set(self._places(sequences).values())) > 1:
+            yield from (busy(7, 14, Style(flags=None, stagger=stagger)) for stagger in (3, -3))
+        yield busy(2, _SEVERAL_HUNDRED, for_size=True)
+        yield mixed(_SEVERAL_HUNDRED, 5, for_size=True)
+        # Axes of one size can be taken for each other.
+        steps = self.settled(9, 9)[1]
+        widths = [width for usage in sequences for width in (usage.sizes or [])[2:] if width and width <= LARGE_SIZE[0]]
+        yield from (busy(size, size, for_size=True) for size in dict.fromkeys([steps, *widths[:1]]))
+        if self.settled(1, 1)[1] == 1:
+            yield from (_Wish("empty row", 2, 1), _Wish("full", 1, 1))
 
     def settled(self, batch: int, steps: int) -> tuple[int, int]:
         """The sizes, unless a sequence input fixes its own."""
         fixed = [_batch_and_steps(usage, usage.sizes or []) for usage in self.usages if usage.is_sequence]
         return next((b for b, _ in fixed if b), batch), next((t for _, t in fixed if t), steps)
 
-    def _shape(self, usage: InputUsage, batch: int, steps: int) -> list[int]:
+    @staticmethod
+    def _places(usages: list[InputUsage]) -> dict[str, int]:
+        """Numbers inputs in their order. Those that give their time axes one name share a number."""
+        axes = {usage.name: usage.time_name or usage.name for usage in usages}
+        distinct = list(dict.fromkeys(axes.values()))
+        return {name: distinct.index(axis) for name, axis in axes.items()}
+
+    def _steps_of(self, usage: InputUsage, steps: int, stagger: int) -> int:
+        """The second mask, and the second input of lengths, go with the second sequence."""
+        if not stagger:
+            return steps
+        peers = [peer for peer in self.usages if peer.is_sequence and not peer.is_mask]
+        twin = next((peer for peer in peers if usage.time_name and peer.time_name == usage.time_name), usage)
+        if twin not in peers:
+            peers = [u for u in self.usages if (u.is_mask, u.is_lengths) == (usage.is_mask, usage.is_lengths)]
+        return max(2, steps + stagger * self._places(peers)[twin.name])
+
+    def _shape(self, usage: InputUsage, batch: int, steps: int, stagger: int = 0) -> list[int]:
         if usage.sizes is None:
             raise NoInputs(f"input {usage.name!r} declares no shape; pass --shape or --inputs")
         batch, steps = self.settled(batch, steps)
-        batch_axis = int(usage.is_sequence and usage.time_axis == 0)
+        batch_axis, steps = int(usage.is_sequence and usage.time_axis == 0), self._steps_of(usage, steps, stagger)
         return [size or (batch if axis == batch_axis else steps) for axis, size in enumerate(usage.sizes)]
 
-    def elements(self, batch: int, steps: int) -> int:
-        return sum(math.prod(self._shape(usage, batch, steps)) for usage in self.usages)
+    def elements(self, batch: int, steps: int, stagger: int = 0) -> int:
+        return sum(math.prod(self._shape(usage, batch, steps, stagger)) for usage in self.usages)
+
+    def _largest_tensor(self, batch: int, steps: int) -> int:
+        shapes = {usage.name: self._shape(usage, batch, steps) for usage in self.usages}
+        return self.footprint.elements(shapes, math.prod(self.settled(batch, steps)))
 
     def case(
         self,
         pattern: str,
         batch: int,
         steps: int,
-        choose_valid: Callable[[int, int, np.random.Generator], Array],
+        choose_valid: ChooseValid,
         rng: np.random.Generator,
+        style: Style = _PLAIN,
     ) -> Case:
-        if self.elements(batch, steps) > MAX_INPUT_ELEMENTS:
+        if self.elements(batch, steps, style.stagger) > MAX_INPUT_ELEMENTS:
             raise NoInputs(f"generated inputs would have over {MAX_INPUT_ELEMENTS} elements; pass --inputs")
-        # A sequence and its mask share their padding. Sequences that each mark their own do not.
-        valid_for = functools.cache(lambda rows, columns, owner=None: choose_valid(rows, columns, rng))
-        independent = [usage.name for usage in self.usages if usage.marks_own_padding][1:]
-        has_own_mask = any(
-            usage.is_lengths or (usage.is_sequence and usage.dtype == TensorProto.BOOL) for usage in self.usages
+        # A sequence and its mask share their padding. Sequences that each mark their own do not, and nor do two masks.
+        valid_for = functools.cache(lambda rows, columns, owner: choose_valid(rows, columns, rng))
+        kinds = (
+            [usage.name for usage in self.usages if usage.marks_own_padding],
+            [usage.name for usage in self.usages if usage.is_mask],
+            [usage.name for usage in self.usages if usage.is_lengths],
         )
+        owners = {name: place for names in kinds for place, name in enumerate(names)}
+        has_own_mask = any(usage.is_lengths or usage.is_exact_mask for usage in self.usages)
         batch, steps = self.settled(batch, steps)
         feeds = {}
         for usage in self.usages:
-            shape = self._shape(usage, batch, steps)
-            values = _random(usage, shape, rng)
+            shape, owner = self._shape(usage, batch, steps, style.stagger), owners.get(usage.name, 0)
+            values = values_for(usage, shape, style, rng)
             if usage.is_lengths:
-                values = valid_for(math.prod(shape), steps).sum(axis=1).reshape(shape)
+                columns = self._steps_of(usage, steps, style.stagger)
+                values = valid_for(math.prod(shape), columns, owner).sum(axis=1).reshape(shape)
             elif usage.is_sequence and (usage.padding is not None or usage.dtype not in FLOATS or not has_own_mask):
-                owner = [usage.name] if usage.name in independent else []
-                valid = valid_for(*shape[1::-1], *owner).T if usage.time_axis == 0 else valid_for(*shape[:2], *owner)
+                valid = valid_for(*shape[1::-1], owner).T if usage.time_axis == 0 else valid_for(*shape[:2], owner)
                 values[~valid] = usage.padding or 0
             feeds[usage.name] = values.astype(numpy_type(usage.dtype))
-        return Case(pattern, feeds, batch, steps)
+        return Case(pattern, feeds, batch, steps, uneven=bool(style.stagger))
 
 
 def _batch_and_steps(usage: InputUsage, sizes: list[int | None]) -> tuple[int | None, int | None]:
     return (sizes[1], sizes[0]) if usage.time_axis == 0 else (sizes[0], sizes[1])
-
-
-def _random(usage: InputUsage, shape: list[int], rng: np.random.Generator) -> Array:
-    if not usage.dtype or numpy_type(usage.dtype).kind not in "biuf":
-        kind = f"of type {type_name(usage.dtype)}" if usage.dtype else "not a tensor"
-        raise NoInputs(f"input {usage.name!r} is {kind}, which cannot be generated; pass --inputs")
-    if usage.dtype in FLOATS and usage.vocabulary is None:
-        return np.asarray(rng.standard_normal(shape, np.float32))
-    if usage.dtype == TensorProto.BOOL:
-        return np.full(shape, usage.is_sequence)
-    # Ids avoid the padding value. An integer that indexes nothing known is 1, which suits a mask as well.
-    ids = np.asarray(rng.integers(0, usage.vocabulary or 2, shape))
-    marker = usage.padding or 0
-    return np.where(ids == marker, (marker + 1) % (usage.vocabulary or 2), ids)
 
 
 def _apply_shapes(usages: list[InputUsage], shapes: Shapes) -> None:

@@ -8,10 +8,14 @@ from maskfuse.graph.protos import Array
 
 PATTERNS = ("end", "front", "holes", "empty row", "full", "one step")
 MIXED = "mixed"
+# Mixed, under a first row with just one hole. Even a batch of one then has many valid steps.
+BUSY = "busy"
 
 
 def valid_steps(pattern: str, batch: int, steps: int, rng: np.random.Generator) -> Array:
     """As [batch, steps] booleans. Unless the pattern is "full", every row has padding if there is room for any."""
+    if pattern == BUSY:
+        return np.concatenate([[np.arange(steps) != 1], valid_steps(MIXED, batch, steps, rng)[1:]])
     if pattern == MIXED:
         first = rng.integers(len(PATTERNS))
         rows = [valid_steps(PATTERNS[(first + row) % len(PATTERNS)], 1, steps, rng) for row in range(batch)]
@@ -25,6 +29,11 @@ def valid_steps(pattern: str, batch: int, steps: int, rng: np.random.Generator) 
     if pattern == "holes" and steps > 2:
         valid[0, :3] = True, False, True  # a shuffle can leave a short row in one piece
     return valid
+
+
+def label(pattern: str) -> str:
+    """What reports call it."""
+    return MIXED if pattern == BUSY else pattern
 
 
 def place(pattern: str, lengths: Array, steps: int, rng: np.random.Generator) -> Array:

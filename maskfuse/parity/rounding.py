@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
 from maskfuse.graph.contents import ORDERINGS
-from maskfuse.graph.protos import Array, all_graphs, copy_without, in_order, reachable
-from maskfuse.graph.skeleton import LargeWeights
-from maskfuse.parity.tolerance import Tolerance, as_array, measure
+from maskfuse.graph.protos import Array, all_graphs, all_nodes, copy_without, in_order, reachable
+from maskfuse.parity.deviation import as_array, measure
+from maskfuse.parity.elsewhere import conformed
+from maskfuse.parity.subject import Subject, feeds_for
+from maskfuse.parity.tolerance import Limit, Spread, Tolerance
 from maskfuse.runtime.session import Rejected, Runtime
 
 # How many times its own response to a nudge of the weights a model may differ from its rewrite.
@@ -36,42 +37,18 @@ _DECISIONS = {
 _DECISIONS |= {"DynamicQuantizeLinear"}
 
 
-@dataclass(frozen=True)
-class Subject:
-    """A model to run: its skeleton, its large initializers, and what to call it in messages."""
-
-    model: ModelProto
-    large_weights: LargeWeights
-    label: str
-
-    @property
-    def outputs(self) -> list[str]:
-        return [value.name for value in self.model.graph.output]
-
-
 def noise_of(runtime: Runtime, subject: Subject, feeds: Mapping[str, Array], outputs: list[Any]) -> list[float]:
     """How far each output may be off, going by how far it moves when the weights change in their last digit."""
     nudged, rng = copy_without(subject.model), np.random.default_rng(0)
-    for graph in all_graphs(nudged.graph):
-        constants = (
-            a.t for node in graph.node if node.op_type == "Constant" for a in node.attribute if a.name == "value"
+    for tensor in _weights(nudged.graph):
+        array = numpy_helper.to_array(
+            subject.large_weights.get(tensor.name, tensor) if tensor.external_data else tensor
         )
-        for tensor in (*graph.initializer, *constants):
-            # Scalars are left alone: one may be the padding value.
-            if (
-                tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16)
-                and 1 < math.prod(tensor.dims) <= _MAX_NUDGED_ELEMENTS
-            ):
-                array = numpy_helper.to_array(
-                    subject.large_weights.get(tensor.name, tensor) if tensor.external_data else tensor
-                )
-                if array.min() != array.max():
-                    factor = 1 + np.finfo(array.dtype).eps * rng.choice([-1, 1], array.shape)
-                    tensor.CopyFrom(numpy_helper.from_array((array * factor).astype(array.dtype), tensor.name))
+        if array.min() != array.max():
+            factor = 1 + np.finfo(array.dtype).eps * rng.choice(np.array([-1, 1], array.dtype), array.shape)
+            tensor.CopyFrom(numpy_helper.from_array((array * factor).astype(array.dtype), tensor.name))
     with contextlib.suppress(Rejected), runtime.load(nudged, subject.large_weights) as session:
-        deviations = [
-            measure(*pair, Tolerance(0, 0, exact=True)) for pair in zip(session.run(feeds), outputs, strict=True)
-        ]
+        deviations = [measure(*pair, Limit(0, 0, exact=True)) for pair in zip(session.run(feeds), outputs, strict=True)]
         return [
             NOISE_MARGIN * deviation.largest if deviation.largest and math.isfinite(deviation.largest) else 0.0
             for deviation in deviations
@@ -79,8 +56,26 @@ def noise_of(runtime: Runtime, subject: Subject, feeds: Mapping[str, Array], out
     return [0.0] * len(outputs)
 
 
+def _weights(graph: GraphProto) -> list[TensorProto]:
+    """The matrices, if there are any. A scalar may be the padding value.
+
+    A vector may be a large mean. The source subtracts that exactly, so its last digit is no measure of rounding.
+    """
+    stored = [tensor for inner in all_graphs(graph) for tensor in inner.initializer]
+    stored += [
+        a.t for node in all_nodes(graph) if node.op_type == "Constant" for a in node.attribute if a.name == "value"
+    ]
+    floats = [tensor for tensor in stored if tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16)]
+    arrays = [tensor for tensor in floats if 1 < math.prod(tensor.dims) <= _MAX_NUDGED_ELEMENTS]
+    return [tensor for tensor in arrays if max(tensor.dims) < math.prod(tensor.dims)] or arrays
+
+
 def follows_a_tie(
-    runtime: Runtime, subjects: tuple[Subject, Subject], feeds: Mapping[str, Array], output: str, tolerance: Tolerance
+    runtimes: tuple[Runtime, Runtime],
+    subjects: tuple[Subject, Subject],
+    feeds: Mapping[str, Array],
+    output: str,
+    tolerance: Tolerance,
 ) -> bool:
     """Whether an ArgMax, threshold or the like before the output decided differently on values that agree."""
     nodes = in_order(list(subjects[0].model.graph.node))
@@ -93,16 +88,18 @@ def follows_a_tie(
     if not names:
         return False
     try:
-        want, got = (_probe(runtime, subject, names, feeds) for subject in subjects)
+        want = _probe(runtimes[0], subjects[0], names, feeds)
+        got = _probe(runtimes[1], subjects[1], names, feeds_for(subjects[1], subjects[0], feeds))
     except Rejected:
         return False
 
+    def agrees(name: str) -> bool:
+        return measure(conformed(got[name], want[name]), want[name], tolerance.limit(name, Spread(want[name]))).passed
+
     def is_tie(node: NodeProto) -> bool:
-        operands = [name for name in node.input if name]
         if node.op_type == "Cast" and want[node.output[0]].dtype.kind == "f":
             return False
-        agree = all(measure(got[name], want[name], tolerance).passed for name in operands)
-        return agree and any(not measure(got[name], want[name], tolerance).passed for name in node.output if name)
+        return all(map(agrees, filter(None, node.input))) and not all(map(agrees, filter(None, node.output)))
 
     return any(map(is_tie, decisions))
 
@@ -112,11 +109,5 @@ def _identity(node: NodeProto) -> tuple[object, ...]:
 
 
 def _probe(runtime: Runtime, subject: Subject, names: list[str], feeds: Mapping[str, Array]) -> dict[str, Array]:
-    probed = copy_without(subject.model)
-    for name in names:
-        if name not in subject.outputs:
-            probed.graph.output.add(name=name)
-    with runtime.load(probed, subject.large_weights) as session:
-        return {
-            value.name: as_array(array) for value, array in zip(probed.graph.output, session.run(feeds), strict=True)
-        }
+    with runtime.load(subject.showing(names).model, subject.large_weights) as session:
+        return dict(zip(names, map(as_array, session.run(feeds)), strict=True))

@@ -1,105 +1,166 @@
-"""How far one output is from another, and whether rounding can account for it."""
+"""How far an output may be from its reference. That follows its own precision, and how much the inputs move it."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from maskfuse.graph.protos import Array, all_graphs
+from maskfuse.graph.analyse import analyse
+from maskfuse.graph.fold import MOVES
+from maskfuse.graph.protos import FLOATS, Array, all_graphs
+from maskfuse.graph.view import Node, Tensor
 from maskfuse.options import Options
+from maskfuse.parity.subject import counterparts
 
-# atol and rtol, by the coarsest float type that a model computes in.
-_FLOAT32, _FLOAT16 = (1e-5, 1e-4), (1e-2, 1e-2)
-# An allowance of this share of an output's size would let a wrong model through.
-_SWAMPED = 0.1
+
+class _Precision(NamedTuple):
+    atol: float
+    rtol: float
+    # The finer bound: this share of the output's spread, and this much of each value for its last digits.
+    share: float
+    last_digits: float
+
+
+_FLOAT32 = _Precision(1e-5, 1e-4, 2e-4, 2e-6)
+_FLOAT16 = _Precision(1e-2, 1e-2, 3e-2, 2e-3)
+# Another runtime, or Keras, approximates exp and tanh in its own way.
+_FLOAT32_ELSEWHERE = _Precision(1e-5, 1e-4, 1e-2, 2e-5)
+# Runtimes compute these to a fixed number of decimals, however small the result.
+_SQUASHING_OPS, _SQUASHING_ERROR = {"Sigmoid", "Softplus", "Elu", "Selu", "Erf"}, 5e-7
+# Fewer rows than this may lie close together by chance.
+_MIN_ROWS = 4
+# An output shows a fault only if the inputs move it by this many times its limit.
+_TELLING = 10
+
+
+@dataclass(frozen=True)
+class Limit:
+    """`|got - want|` must be within `atol + rtol * |want|`, and within the finer bound of the same form."""
+
+    atol: float
+    rtol: float
+    # Whether the user set it. It then holds for integers too, and nothing more is allowed for rounding.
+    exact: bool = False
+    fine_atol: float = math.inf
+    fine_rtol: float = 0.0
+
+    def at(self, size: Array) -> Array:
+        allowed: Array = np.minimum(self.atol + self.rtol * size, self.fine_atol + self.fine_rtol * size)
+        return allowed
+
+
+class Spread:
+    """How far the inputs seen so far have moved an output. Each column goes alone, since a bias is no movement."""
+
+    def __init__(self, *outputs: Array) -> None:
+        self.rows, self.is_float = 0, False
+        self._low, self._high = np.zeros(0), np.zeros(0)
+        self._widest = self._largest = 0.0
+        for output in outputs:
+            self.add(output)
+
+    def add(self, output: Array) -> None:
+        if not output.size or output.dtype.kind not in "biuf":
+            return
+        self.is_float = output.dtype.kind == "f"
+        # The last axis of a matrix of labels is time.
+        table = output.reshape(-1, output.shape[-1] if output.ndim > 1 and self.is_float else 1)
+        table, finite = table if self.is_float else table.astype(float), np.isfinite(table)
+        low = table.min(axis=0, where=finite, initial=np.inf).astype(float)
+        high = table.max(axis=0, where=finite, initial=-np.inf).astype(float)
+        if low.shape == self._low.shape:
+            low, high = np.minimum(low, self._low), np.maximum(high, self._high)
+        self._low, self._high, self.rows = low, high, self.rows + len(table)
+        self._widest = max(self._widest, (high - low).max())
+        self._largest = max(self._largest, high.max(), -low.min())
+
+    @property
+    def scale(self) -> float:
+        """Infinite while nothing is known."""
+        return (self._widest if self.rows >= _MIN_ROWS else 0.0) or self._largest or math.inf
+
+    def is_weak(self, limit: Limit) -> bool:
+        """Whether a wrong model could stay within the limit, since the inputs barely move the output."""
+        seen = self._high >= self._low
+        if self.rows < _MIN_ROWS or not seen.any():
+            return False
+        low, high = self._low[seen], self._high[seen]
+        least = _TELLING * limit.at(np.maximum(high, -low)) if self.is_float else 0.0
+        return not np.any(high - low > least)
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`|got - want| <= atol + rtol * |want|`. Unless the user set either, there are allowances for rounding."""
+    """Gives each output its `Limit`. `atol` and `rtol` are the user's, and outputs go by the reference's names."""
 
-    atol: float
-    rtol: float
-    exact: bool = False
+    atol: float | None = None
+    rtol: float | None = None
+    in_float16: frozenset[str] = frozenset()
+    squashed: frozenset[str] = frozenset()
+    # Whether the two sides are computed by different libraries.
+    elsewhere: bool = False
 
     @staticmethod
-    def choose(options: Options, *models: ModelProto) -> Tolerance:
-        atol, rtol = _FLOAT16 if any(map(_uses_float16, models)) else _FLOAT32
-        return Tolerance(
-            atol if options.atol is None else options.atol,
-            rtol if options.rtol is None else options.rtol,
-            exact=options.atol is not None or options.rtol is not None,
-        )
+    def choose(options: Options, reference: ModelProto, *others: ModelProto, elsewhere: bool = False) -> Tolerance:
+        names = [value.name for value in reference.graph.output]
+        in_float16: set[str] = set()
+        for model in (reference, *others):
+            own, rounded = counterparts(names, [value.name for value in model.graph.output]), _float16_tensors(model)
+            in_float16.update(name for name, other in zip(names, own, strict=True) if other in rounded)
+        in_float16.update(_float16_tensors(reference))
+        return Tolerance(options.atol, options.rtol, frozenset(in_float16), _squashed_tensors(reference), elsewhere)
+
+    @property
+    def exact(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+    def limit(self, name: str, spread: Spread) -> Limit:
+        usual = _FLOAT16 if name in self.in_float16 else _FLOAT32_ELSEWHERE if self.elsewhere else _FLOAT32
+        if self.exact:
+            atol, rtol = usual.atol if self.atol is None else self.atol, usual.rtol if self.rtol is None else self.rtol
+            return Limit(atol, rtol, exact=True)
+        fine_atol = usual.share * spread.scale + _SQUASHING_ERROR * (name in self.squashed)
+        return Limit(usual.atol, usual.rtol, False, fine_atol, usual.last_digits)
 
 
-def _uses_float16(model: ModelProto) -> bool:
+def _squashed_tensors(model: ModelProto) -> frozenset[str]:
+    names: set[str] = set()
+    for node in model.graph.node:
+        passes_on = node.op_type in MOVES or node.op_type in ("Cast", "Concat")
+        if node.op_type in _SQUASHING_OPS or (passes_on and not names.isdisjoint(node.input)):
+            names.update(node.output)
+    return frozenset(names)
+
+
+def _float16_tensors(model: ModelProto) -> set[str]:
+    """The tensors that come of a result rounded to float16. Inputs, weights and masks of that type are exact."""
+    if not _mentions_float16(model):
+        return set()
+    scope, rounded = analyse(model), set[Tensor]()
+    for node in scope.nodes:
+        inner = (each for body in node.bodies.values() for each in body.all_nodes())
+        follows = node.op not in ("Shape", "Size") and not rounded.isdisjoint(node.reads)
+        if follows or any(map(_rounds_to_float16, (node, *inner))):
+            rounded.update(node.outputs)
+    return {tensor.name for tensor in rounded}
+
+
+def _rounds_to_float16(node: Node) -> bool:
+    if not any(tensor.dtype == TensorProto.FLOAT16 and tensor.varies for tensor in node.outputs):
+        return False
+    if node.op == "Cast":
+        return node.input(0).dtype in FLOATS or not node.input(0).dtype
+    return node.op not in MOVES
+
+
+def _mentions_float16(model: ModelProto) -> bool:
     for graph in all_graphs(model.graph):
         casts = (a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute if a.name == "to")
         values = (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
-        if TensorProto.FLOAT16 in (*casts, *values):
+        if TensorProto.FLOAT16 in (*casts, *values, *(tensor.data_type for tensor in graph.initializer)):
             return True
     return False
-
-
-@dataclass(frozen=True)
-class Deviation:
-    """`largest` is None where nothing could be measured. The other fields describe a failure."""
-
-    passed: bool
-    largest: float | None = None
-    problem: str = ""
-    index: tuple[int, ...] | None = None
-    passing_atol: float | None = None
-
-
-def as_array(output: Any) -> Array:
-    """Sequences and maps are compared as the numbers in them."""
-    if isinstance(output, dict):
-        return np.array(list(output.values()))
-    if isinstance(output, list):
-        return np.concatenate([as_array(item).reshape(-1) for item in output]) if output else np.zeros(0)
-    return np.asarray(output)
-
-
-def measure(got: Any, want: Any, tolerance: Tolerance, noise: float = 0.0) -> Deviation:
-    """`noise` is a further allowance for float outputs. Where it swamps the output, passing measures nothing."""
-    got, want = as_array(got), as_array(want)
-    if got.size == want.size == 0:  # a Loop that never runs leaves the other axes unspecified
-        return Deviation(True)
-    if got.shape != want.shape or got.dtype != want.dtype:
-        return Deviation(False, None, f"is {got.dtype.name}{list(got.shape)}, not {want.dtype.name}{list(want.shape)}")
-    if want.dtype.kind not in "biuf":
-        got, want = (got != want).astype(int), np.zeros(want.shape, int)
-    is_float, known = want.dtype.kind == "f", _comparable(want)
-    if not known.any():
-        return Deviation(True)
-    with np.errstate(all="ignore"):
-        size = np.where(np.isfinite(want), np.abs(want.astype(np.float64)), 0)
-        deviations = np.where(known & (got != want), np.abs(got.astype(np.float64) - want), 0)
-        deviations = np.where(np.isnan(deviations), np.inf, deviations)
-        relative = tolerance.rtol * size * is_float
-        excess = deviations - relative - (tolerance.atol + noise) * (is_float or tolerance.exact)
-    if excess.max() <= 0:
-        return Deviation(True, None if noise > _SWAMPED * size.max() else float(deviations.max()))
-    index = tuple(int(i) for i in np.unravel_index(excess.argmax(), excess.shape))
-    problem = f"is {got[index]!s}, not {want[index]!s}"
-    return Deviation(False, float(deviations.max()), problem, index, _rounded_up(float((deviations - relative).max())))
-
-
-def _comparable(want: Array) -> Array:
-    """A Loop spreads a NaN where the native operators do not. An infinity counts, unless it comes of an overflow."""
-    finite: Array = np.isfinite(want)
-    if finite.all() or np.isnan(want).any() or np.abs(want[finite]).max(initial=0) > np.sqrt(np.finfo(want.dtype).max):
-        return finite
-    return np.ones_like(finite)
-
-
-def _rounded_up(value: float) -> float | None:
-    """To two digits, so that it still passes when it is typed back in."""
-    if not np.isfinite(value) or value <= 0:
-        return None
-    unit = 10.0 ** (np.floor(np.log10(value)) - 1)
-    return float(f"{(np.floor(value / unit) + 1) * unit:.2g}")

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Iterator
+
 from onnx import ModelProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import analyse
-from maskfuse.graph.protos import required_inputs
+from maskfuse.graph.protos import declared_shape, required_inputs
 from maskfuse.graph.skeleton import detach
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare, not_run
 from maskfuse.parity.elsewhere import runtimes_for, with_advice
 from maskfuse.parity.input_usage import input_usages
 from maskfuse.parity.inputs import Generator, NoInputs
-from maskfuse.parity.rounding import Subject
+from maskfuse.parity.subject import Subject, counterparts
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.parity.user_inputs import describe_sizes
 from maskfuse.report import Comparison
@@ -33,6 +36,7 @@ def prepare_pair(a: ModelProto, b: ModelProto, options: Options) -> tuple[Subjec
     for usage, other in zip(generator.usages, others, strict=True):
         usage.padding = other.padding if usage.padding is None else usage.padding
         usage.vocabulary = min(filter(None, (usage.vocabulary, other.vocabulary)), default=None)
+        usage.landmarks |= other.landmarks
         if usage.sizes is not None and other.sizes is not None:
             pairs = list(zip(usage.sizes, other.sizes, strict=False))
             if len(usage.sizes) != len(other.sizes) or any(x and y and x != y for x, y in pairs):
@@ -53,4 +57,17 @@ def check_models(a: ModelProto, b: ModelProto, options: Options) -> Comparison:
             return with_advice(not_run(options.provider, str(error)), b, options)
         tolerance = Tolerance.choose(options, first.model, second.model)
         result = compare(home, first, second, cases, tolerance, lambda text: options.announce(f"checking {text}"), away)
+    result = dataclasses.replace(result, warnings=(*_narrower_inputs(first, second), *result.warnings))
     return with_advice(result, b, options)
+
+
+def _narrower_inputs(first: Subject, second: Subject) -> Iterator[str]:
+    """The check keeps to the shapes that both models take, so it says nothing of the others."""
+    ours, theirs = ({value.name: declared_shape(value) for value in s.model.graph.input} for s in (first, second))
+    for name, other in zip(first.inputs, counterparts(first.inputs, second.inputs), strict=True):
+        wide, narrow = ours[name], theirs[other]
+        if wide and narrow and any(y and not x for x, y in zip(wide, narrow, strict=True)):
+            yield (
+                f"model B takes fewer shapes than model A: input {name!r} is {describe_sizes(narrow)}, "
+                f"not {describe_sizes(wide)}"
+            )

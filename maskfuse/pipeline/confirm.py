@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from onnx import ModelProto
 
 from maskfuse.graph.analyse import analyse
-from maskfuse.graph.protos import all_names
 from maskfuse.graph.skeleton import LargeWeights
 from maskfuse.ir.block import Block
 from maskfuse.options import Options
-from maskfuse.parity.compare import compare, not_run
+from maskfuse.parity.compare import compare, failed, not_run
 from maskfuse.parity.elsewhere import runtimes_for, with_advice
 from maskfuse.parity.inputs import Case, Generator, NoInputs
 from maskfuse.parity.layer import LayerChecker
-from maskfuse.parity.rounding import Subject
+from maskfuse.parity.subject import Subject
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.pipeline.rewrite import Rewrite
-from maskfuse.report import Comparison, Parity
+from maskfuse.report import Comparison
 from maskfuse.runtime import REFERENCE
 from maskfuse.runtime.child import Crashed
 from maskfuse.runtime.session import Rejected, Runtime
@@ -35,7 +32,7 @@ def confirm(
     with runtimes_for(options) as (home, away):
         if not has_work:
             return {}, None
-        checker = LayerChecker(home, large_weights, options, rewrite.scope.opset, all_names(rewrite.source.graph))
+        checker = LayerChecker(home, rewrite.source, rewrite.model, large_weights, options)
         stopped = not_run(options.provider, "an earlier check failed")
         comparisons = dict.fromkeys(rewrite.blocks, stopped)
         for number, block in enumerate(rewrite.blocks, 1):
@@ -75,6 +72,6 @@ def _check_whole(
         with away.load(fused.model, fused.large_weights):
             pass
     except (Rejected, Crashed) as error:
-        return dataclasses.replace(result, parity=Parity("failed", detail=f"cannot load {fused.label}: {error}"))
+        return failed(options.provider, f"cannot load {fused.label}: {error}")
     itself = compare(home, fused, fused, cases, tolerance, announce, away)
     return itself if itself.parity.status == "failed" else result

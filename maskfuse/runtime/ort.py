@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
-from maskfuse.runtime.protocol import ModelFile, Settings, Unavailable
+from maskfuse.runtime.protocol import LoadedModel, ModelFile, Settings, Unavailable
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _NO_CUDA = (
@@ -26,7 +29,15 @@ class Runner:
         if self.on_cuda and hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()
 
-    def load(self, model: ModelFile) -> Session:
+    def load(self, model: ModelFile) -> LoadedModel:
+        plain = Session(self._session(model))
+        if self.on_cuda and model.capture:
+            # It refuses to capture a model that has control flow, or a node on the CPU.
+            with contextlib.suppress(Exception):
+                return CapturedSession(self._session(model, enable_cuda_graph=1), plain, model.outputs)
+        return plain
+
+    def _session(self, model: ModelFile, **cuda_options: int) -> Any:
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, self.settings.threads
         # A pool that spins while idle would slow the other model of a pair.
@@ -34,13 +45,13 @@ class Runner:
         # With its memory planner, ONNX Runtime 1.18 gives garbage from the second run of some unfused graphs.
         options.enable_mem_pattern = not model.reference
         options.enable_profiling, options.profile_file_prefix = model.profile, model.path
-        providers = [(CUDA, {"use_tf32": int(not self.settings.exact)}), CPU] if self.on_cuda else [CPU]
+        providers = [(CUDA, {"use_tf32": int(not self.settings.exact), **cuda_options}), CPU] if self.on_cuda else [CPU]
         session = onnxruntime.InferenceSession(model.path, options, providers=providers)
         session.disable_fallback()
         # It falls back to the CPU in silence.
         if self.on_cuda and CUDA not in session.get_providers():
             raise Unavailable(_NO_CUDA)
-        return Session(session)
+        return session
 
 
 class Session:
@@ -54,3 +65,31 @@ class Session:
         events = json.loads(Path(self.session.end_profiling()).read_text(encoding="utf-8", errors="replace"))
         on_cpu = (event for event in events if event.get("args", {}).get("provider") == CPU)
         return sorted({(event["args"]["op_name"], event["name"].removesuffix("_kernel_time")) for event in on_cpu})
+
+
+class CapturedSession(LoadedModel):
+    """A CUDA graph replays on the memory that it was recorded with, so new inputs are copied into that."""
+
+    def __init__(self, session: Any, plain: Session, outputs: tuple[str, ...]) -> None:
+        self.session, self.plain, self.names = session, plain, outputs
+        self.binding = session.io_binding()
+        self.inputs: dict[str, Any] = {}
+        self.outputs: list[Any] = []
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        if not self.outputs:
+            self._bind(feeds)
+        for name, value in self.inputs.items():
+            value.update_inplace(np.require(feeds[name], requirements="C"))
+        self.session.run_with_iobinding(self.binding)
+        return [value.numpy() for value in self.outputs]
+
+    def _bind(self, feeds: dict[str, Any]) -> None:
+        on_gpu = functools.partial(onnxruntime.OrtValue.ortvalue_from_numpy, device_type="cuda", device_id=0)
+        self.inputs = {name: on_gpu(array) for name, array in feeds.items()}
+        # A plain run gives the outputs' shapes and types.
+        self.outputs = [on_gpu(array) for array in self.plain.run(feeds)]
+        for name, value in self.inputs.items():
+            self.binding.bind_ortvalue_input(name, value)
+        for name, value in zip(self.names, self.outputs, strict=True):
+            self.binding.bind_ortvalue_output(name, value)

@@ -25,6 +25,8 @@ class ModelFile:
     profile: bool = False
     # Whether its results are the ones that another model's are judged by.
     reference: bool = False
+    # Whether its inputs keep their shapes, so that an accelerator may record one run and replay it.
+    capture: bool = False
 
 
 class Unavailable(Exception):

@@ -78,6 +78,10 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    @property
+    def is_running(self) -> bool:
+        return self._child.is_running
+
     @contextlib.contextmanager
     def load(
         self,
@@ -85,8 +89,9 @@ class Runtime:
         large_weights: LargeWeights | None = None,
         profile: bool = False,
         reference: bool = False,
+        capture: bool = False,
     ) -> Iterator[Session]:
-        """Raises Rejected if the runtime cannot load the model."""
+        """Raises Rejected if the runtime cannot load the model. See `ModelFile` for the flags."""
         path = self._folder / f"model{next(self._numbers)}.onnx"
         try:
             size = path.write_bytes(skeleton.SerializeToString()) + spill(skeleton, large_weights or {}, self._folder)
@@ -94,11 +99,11 @@ class Runtime:
             raise MaskfuseError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
         inputs = tuple(value.name for value in required_inputs(skeleton.graph))
         outputs = tuple(value.name for value in skeleton.graph.output)
-        self.call("load", ModelFile(str(path), inputs, outputs, profile, reference), size=size)
+        self.call("load", ModelFile(str(path), inputs, outputs, profile, reference, capture), size=size)
         try:
             yield Session(self, str(path), size)
         finally:
-            if self._child.is_running and sys.exc_info()[0] in (None, Rejected):
+            if self.is_running and sys.exc_info()[0] in (None, Rejected):
                 self.call("unload", str(path))
 
     def call(self, method: str, *arguments: object, size: int = 0) -> Any:

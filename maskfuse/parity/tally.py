@@ -1,0 +1,152 @@
+"""Turns pairs of outputs into a verdict, wherever they were computed: passed, failed, or could not tell."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from maskfuse.graph.protos import Array
+from maskfuse.parity.deviation import Deviation, as_array, comparable, measure
+from maskfuse.parity.inputs import Case
+from maskfuse.parity.tolerance import Spread, Tolerance
+from maskfuse.report import Comparison, Difference, Failure, Parity
+
+
+class Tally:
+    """Call `add`, `skip` or `refuse` for each case, and then `result`. The labels name the two sides in messages."""
+
+    def __init__(
+        self, outputs: Sequence[str], tolerance: Tolerance, provider: str, reference: str, candidate: str
+    ) -> None:
+        self.outputs, self.tolerance, self.provider = list(outputs), tolerance, provider
+        self.reference, self.candidate = reference, candidate
+        self.failure: Failure | None = None
+        self.warnings: list[str] = []
+        self._spreads = {name: Spread() for name in outputs}
+        self._deviations: dict[tuple[str, str], list[Deviation]] = {}
+        self._rejections: list[str] = []
+        # For each output: its values, those that were not compared, and those of them that the candidate has.
+        self._counts = {name: np.zeros(3, int) for name in outputs}
+
+    def add(
+        self,
+        case: Case,
+        got: Sequence[Any],
+        want: Sequence[Any],
+        noises: Callable[[], Sequence[float]] | None = None,
+        is_tie: Callable[[int], bool] | None = None,
+    ) -> None:
+        """The last two are asked only after a difference: how far rounding can move each output (see `noise_of`), and
+        whether the output at a position follows a near tie.
+        """
+        allowances: Sequence[float] | None = None
+        may_allow = not self.tolerance.exact and not self.failure
+        for position, (name, *pair) in enumerate(zip(self.outputs, got, want, strict=True)):
+            ours, theirs = map(as_array, pair)
+            self._spreads[name].add(theirs)
+            self._count(name, ours, theirs)
+            limit = self.tolerance.limit(name, self._spreads[name])
+            deviation = measure(ours, theirs, limit)
+            if not deviation.passed and may_allow and noises:
+                allowances = allowances or noises()
+                deviation = measure(ours, theirs, limit, allowances[position])
+                if deviation.passed:
+                    self.warnings.append(f"output {name!r} magnifies rounding, and was allowed its own sensitivity")
+            if not deviation.passed and may_allow and is_tie and is_tie(position):
+                self.warnings.append(f"output {name!r} differed after a near tie between values that agree")
+                deviation = Deviation(True, 0.0)
+            self._record(case, name, deviation, theirs.shape)
+
+    def skip(self, case: Case, reason: str) -> None:
+        """The reference does not take the case."""
+        if not case.uneven:
+            self._rejections.append(reason)
+
+    def refuse(self, case: Case, reason: str) -> None:
+        """The reference takes the case, and the candidate does not."""
+        if case.uneven:
+            self.warnings.append(
+                f"{self.candidate} takes fewer shapes than {self.reference}: it refuses inputs whose lengths differ"
+            )
+            return
+        for name in self.outputs:
+            self._record(case, name, Deviation(False, problem=f"was not computed by {self.candidate}: {reason}"), ())
+
+    def weak_outputs(self) -> list[str]:
+        """Those that the inputs barely moved, so that their agreement proves little."""
+        return [name for name, spread in self._spreads.items() if spread.is_weak(self.tolerance.limit(name, spread))]
+
+    def coarse_outputs(self) -> list[str]:
+        """Labels and other decisions, which hide any difference that does not tip them."""
+        return [name for name, spread in self._spreads.items() if spread.rows and not spread.is_float]
+
+    def warn_of_weakness(self, outputs: Sequence[str]) -> None:
+        self.warnings += [f"the check of output {name!r} was weak: the inputs barely change it" for name in outputs]
+
+    def _count(self, name: str, got: Array, want: Array) -> None:
+        if want.dtype.kind == got.dtype.kind == "f" and got.shape == want.shape:
+            unknown = ~comparable(want)
+            self._counts[name] += want.size, np.count_nonzero(unknown), np.count_nonzero(np.isfinite(got[unknown]))
+
+    def _record(self, case: Case, output: str, deviation: Deviation, shape: tuple[int, ...]) -> None:
+        self._deviations.setdefault((case.pattern, output), []).append(deviation)
+        if not deviation.passed and not self.failure:
+            self.failure = _failure_of(case, output, deviation, shape)
+
+    def result(self) -> Comparison:
+        grid = tuple(
+            Difference(pattern, output, _largest(deviations), all(deviation.passed for deviation in deviations))
+            for (pattern, output), deviations in self._deviations.items()
+        )
+        every = [deviation for deviations in self._deviations.values() for deviation in deviations]
+        failure, largest, label = self.failure, _largest(every), self.reference
+        if failure:
+            failure = _with_passing_atol(failure, every)
+            parity = Parity("failed", largest, failure.message)
+        elif not every and self._rejections:
+            parity = Parity(
+                "not_run", detail=f"{label} rejected the inputs ({self._rejections[0]}); pass --inputs or --shape"
+            )
+        elif largest is None:
+            parity = Parity("not_run", detail=f"{label} gave no finite, stable output to compare; pass --inputs")
+        else:
+            skipped = f"{len(self._rejections)} cases were skipped, since {label} rejects their sizes"
+            parity = Parity("passed", largest, skipped if self._rejections else None)
+        uncompared = [
+            f"{unknown} of {total} values of output {name!r} were not compared: {label} gives NaN or overflows there"
+            + (f", and {self.candidate} gives numbers for {numbers} of them" if numbers else "")
+            for name, (total, unknown, numbers) in self._counts.items()
+            if unknown
+        ]
+        return Comparison(self.provider, parity, grid, failure, tuple(dict.fromkeys([*self.warnings, *uncompared])))
+
+
+def _largest(deviations: list[Deviation]) -> float | None:
+    return max((deviation.largest for deviation in deviations if deviation.largest is not None), default=None)
+
+
+def _with_passing_atol(failure: Failure, every: list[Deviation]) -> Failure:
+    """The tolerance to report is the one that every case would have passed."""
+    needed = [deviation.passing_atol for deviation in every if not deviation.passed]
+    if None in needed:
+        return dataclasses.replace(failure, passing_atol=None)
+    atol = max(filter(None, [*needed, *(deviation.largest for deviation in every if deviation.passed)]))
+    return dataclasses.replace(
+        failure, passing_atol=atol, message=f"{failure.message}; --atol {atol:g} would have passed"
+    )
+
+
+def _failure_of(case: Case, output: str, deviation: Deviation, shape: tuple[int, ...]) -> Failure:
+    row = step = None
+    if index := deviation.index:
+        if shape[:2] == (case.steps, case.batch) != (case.batch, case.steps):
+            step, row = index[:2]
+        elif shape[0] == case.batch:
+            row, step = index[0], index[1] if shape[1:2] == (case.steps,) else None
+    place = "".join(f", {what} {number}" for what, number in (("row", row), ("step", step)) if number is not None)
+    where = f" at {list(deviation.index)}" if deviation.index else ""
+    message = f"pattern {case.pattern!r}, output {output!r}{place}: the value{where} {deviation.problem}"
+    return Failure(case.pattern, output, message, deviation.index, row, step, deviation.passing_atol, case.feeds)
