@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from maskfuse.errors import MaskfuseError
+from maskfuse.files.links import file_beside
 from maskfuse.graph.protos import all_graphs, subgraphs
 
 Source = ModelProto | str | os.PathLike[str]
@@ -28,6 +30,8 @@ _LOOKALIKES = (
     (rb"\x80[\x02-\x05]", "a Python pickle"),
     (rb"(?s)[\t\n\r -~]+\Z", "a text file"),
 )
+# The other types have their width in their name.
+_BITS = {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8}
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,12 @@ def load(source: Source) -> Loaded:
     model = _parse(path)
     external = [tensor for tensor in _tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
     return Loaded(model, frozenset(_load_data(tensor, path) for tensor in external))
+
+
+def data_files_of(path: Path) -> set[Path]:
+    """The files that a model names for its external data, which is not read."""
+    entries = (entry for tensor in _tensors(_parse(path)) for entry in tensor.external_data)
+    return {path.parent / entry.value for entry in entries if entry.key == "location"}
 
 
 def _parse(path: Path) -> ModelProto:
@@ -94,19 +104,15 @@ def _tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def _load_data(tensor: TensorProto, model_path: Path) -> Path:
-    """A model names its data files itself, so it could name any file. Only those in its own folder are read."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     what = f"the external data {location!r} of {model_path}"
     try:
-        folder = model_path.parent.resolve()
-        path = (folder / location).resolve()
-        if not path.is_relative_to(folder):
-            raise MaskfuseError(f"{what} lies outside the model's folder, and is not read")
+        path = file_beside(model_path, location, what)
         if not path.is_file():
             raise MaskfuseError(f"{what} is missing; it must stay beside the model")
         size, offset = path.stat().st_size, int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
+        length = int(entries.get("length", 0)) or _byte_count(tensor)
         if not 0 <= offset <= offset + length <= size:
             raise MaskfuseError(f"{what} is truncated: {tensor.name!r} ends at byte {offset + length} of {size}")
         with path.open("rb") as file:
@@ -117,3 +123,13 @@ def _load_data(tensor: TensorProto, model_path: Path) -> Path:
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
     return path
+
+
+def _byte_count(tensor: TensorProto) -> int:
+    """The length is optional, and other tensors may follow this one in its file."""
+    type_name = TensorProto.DataType.Name(tensor.data_type)
+    width = re.search(r"\d+", type_name)
+    bits = int(width.group()) if width else _BITS.get(type_name)
+    if bits is None:
+        raise ValueError(f"{tensor.name!r} is of type {type_name}, which has no raw bytes")
+    return (math.prod(tensor.dims) * bits + 7) // 8
