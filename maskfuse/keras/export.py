@@ -9,7 +9,8 @@ import onnx
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.protos import CUDNN_OPS, all_nodes
-from maskfuse.keras.frameworks import failing_as, tensorflow, tf2onnx
+from maskfuse.keras import blame
+from maskfuse.keras.frameworks import tensorflow, tf2onnx
 from maskfuse.keras.trace import Traced
 from maskfuse.report import Result
 
@@ -23,11 +24,26 @@ def require_usable_opset(opset: int | None) -> None:
 
 
 def export(traced: Traced, opset: int | None) -> onnx.ModelProto:
+    blame.require_no_bfloat16(traced)
+    try:
+        model, chosen_opset = _through_tf2onnx(traced, opset)
+    except MaskfuseError:
+        raise
+    except Exception as error:
+        raise blame.failed(traced, error) from error
+    # tf2onnx copies an op that it cannot convert into the model, where no runtime can load it.
+    foreign = (node for node in all_nodes(model.graph) if not (node.domain or onnx.defs.has(node.op_type)))
+    if unconverted := [node for node in foreign if node.op_type not in CUDNN_OPS]:
+        raise blame.unconverted(traced, unconverted, chosen_opset)
+    return model
+
+
+def _through_tf2onnx(traced: Traced, opset: int | None) -> tuple[onnx.ModelProto, int]:
     """The steps of tf2onnx.convert, whose `from_keras` fails on some Keras 3 models and `from_function` on tables."""
     tf = tensorflow()
     inputs = [tensor.name for tensor in traced.function.inputs[: len(traced.inputs)]]  # captured values follow
     outputs = [tensor.name for tensor in traced.function.outputs]
-    with failing_as(f"tf2onnx cannot export {traced.name}"), tf.device("/cpu:0"):
+    with tf.device("/cpu:0"):
         frozen, tables = tf2onnx("tf_loader").from_trackable(traced.owner, traced.function, inputs, outputs, False)
         with tf.Graph().as_default() as tf_graph:
             tf.import_graph_def(frozen, name="")
@@ -40,12 +56,7 @@ def export(traced: Traced, opset: int | None) -> onnx.ModelProto:
                 tensors_to_rename=dict(zip(inputs + outputs, traced.inputs + traced.outputs, strict=True)),
                 initialized_tables=tables,
             )
-            model = finished(graph, f"converted from {traced.name}")
-    # tf2onnx copies an op that it cannot convert into the model, where no runtime can load it.
-    foreign = {node.op_type for node in all_nodes(model.graph) if not (node.domain or onnx.defs.has(node.op_type))}
-    if unconverted := sorted(foreign - set(CUDNN_OPS)):
-        raise MaskfuseError(f"tf2onnx cannot convert these ops at opset {graph.opset}: {', '.join(unconverted)}")
-    return model
+            return finished(graph, f"converted from {traced.name}"), graph.opset
 
 
 def finished(graph: Any, description: str) -> onnx.ModelProto:

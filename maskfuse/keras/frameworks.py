@@ -38,14 +38,18 @@ def tf2onnx(module: str) -> Any:
     return _imported(f"tf2onnx.{module}")
 
 
-def keras_for(major_version: int | None) -> Any:
-    """The installed Keras that is closest to the one that wrote a file."""
+def keras_for(major_version: int, saved_by: str) -> Any:
+    """Keras 2 and 3 mean different things by the same file, so neither stands in for the other."""
     tensorflow()
-    return _imported("tf_keras" if major_version == 2 and find_spec("tf_keras") else "keras")
-
-
-def major_version(keras: Any) -> int:
-    return 3 if hasattr(keras, "ops") else 2
+    keras = _imported("keras")
+    if major_version == (3 if hasattr(keras, "ops") else 2):
+        return keras
+    if major_version == 3:
+        raise MaskfuseError(f"{saved_by}, and this TensorFlow has Keras 2: use TensorFlow 2.16 or later")
+    if not find_spec("tf_keras"):
+        release = tensorflow().__version__.rpartition(".")[0]
+        raise MaskfuseError(f'{saved_by}, and only tf-keras loads such files: run pip install "tf-keras=={release}.*"')
+    return _imported("tf_keras")
 
 
 @contextlib.contextmanager
@@ -56,10 +60,10 @@ def failing_as(what: str) -> Iterator[None]:
     except MaskfuseError:
         raise
     except Exception as error:
-        raise MaskfuseError(f"{what}: {_gist(error)}") from error
+        raise MaskfuseError(f"{what}: {gist(error)}") from error
 
 
-def _gist(error: Exception) -> str:
+def gist(error: Exception) -> str:
     """Keras wraps the cause in tracebacks, configs and argument lists."""
     text = re.sub(r"\x1b\[[01]m", "", str(error))
     if text.startswith("in user code:"):

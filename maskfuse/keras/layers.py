@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from maskfuse.keras.frameworks import tensorflow
 
+# The classes that Keras 3.16 keeps from passing a mask on.
+MASK_DROPPERS = ("RNN", "Bidirectional", "TimeDistributed")
 
-def _all_layers(model: Any) -> list[Any]:
+
+def all_layers(model: Any) -> list[Any]:
     """Unlike `model.layers`, this reaches into wrappers, nested models and custom layers."""
     return list(model._flatten_layers())
 
@@ -17,22 +21,77 @@ def _all_layers(model: Any) -> list[Any]:
 @contextlib.contextmanager
 def _set_for_now(layer: Any, name: str, value: Any) -> Iterator[None]:
     # Keras' own __setattr__ would track the values, and so change the layer's list of weights.
-    original = getattr(layer, name)
+    original, was_own = getattr(layer, name), name in vars(layer)
     object.__setattr__(layer, name, value)
     try:
         yield
     finally:
         object.__setattr__(layer, name, original)
+        if not was_own:
+            vars(layer).pop(name, None)
 
 
 @contextlib.contextmanager
 def without_cudnn(model: Any) -> Iterator[None]:
     """Where there is a GPU, Keras 3 traces cuDNN nodes even under tf.device("/cpu:0")."""
     with contextlib.ExitStack() as undo:
-        for layer in _all_layers(model):
+        for layer in all_layers(model):
             if hasattr(layer, "use_cudnn"):
                 undo.enter_context(_set_for_now(layer, "use_cudnn", False))
         yield
+
+
+def _is_keras_3(layer: Any, *class_names: str) -> bool:
+    """Whether it is one of these layers of Keras 3, or derived from one."""
+    is_keras_3 = hasattr(layer, "_call_has_mask_arg")
+    return is_keras_3 and any(base.__name__ in class_names for base in type(layer).__mro__)
+
+
+def mask_droppers(model: Any) -> list[Any]:
+    """The layers that return a sequence without its mask, where every Keras but 3.16 passes it on."""
+    candidates = (layer for layer in all_layers(model) if _is_keras_3(layer, *MASK_DROPPERS))
+    return [layer for layer in candidates if not layer.supports_masking and getattr(layer, "return_sequences", True)]
+
+
+@contextlib.contextmanager
+def passing_masks_on(layers: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for layer in layers:
+            undo.enter_context(_set_for_now(layer, "supports_masking", True))
+        yield
+
+
+@contextlib.contextmanager
+def with_steps_as_rows(model: Any) -> Iterator[None]:
+    """Over a dynamic number of steps, Keras 3 traces a TimeDistributed into a vectorised map, which exports wrongly.
+
+    Keras 2's way takes its place. Fixed steps are left to Keras, so an eager call still tells if the two differ.
+    """
+    with contextlib.ExitStack() as undo:
+        for layer in all_layers(model):
+            if _is_keras_3(layer, "TimeDistributed") and type(layer).call.__module__.startswith("keras."):
+                undo.enter_context(_set_for_now(layer, "call", partial(_call_on_rows, layer.layer, layer.call)))
+        yield
+
+
+def _call_on_rows(inner: Any, call: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    tf = tensorflow()
+    if inputs.shape[1] is not None:
+        return call(inputs, training=training, mask=mask)
+
+    def sizes(tensor: Any) -> list[Any]:
+        return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
+
+    batch, steps = sizes(inputs)[:2]
+
+    def as_rows(tensor: Any) -> Any:
+        return tf.reshape(tensor, [batch * steps, *sizes(tensor)[2:]])
+
+    arguments = {"training": training} if inner._call_has_training_arg else {}
+    if inner._call_has_mask_arg and mask is not None:
+        arguments["mask"] = as_rows(mask)
+    rows = inner.call(as_rows(inputs), **arguments)
+    return tf.reshape(rows, [batch, steps, *sizes(rows)[1:]])
 
 
 class State:
@@ -51,7 +110,7 @@ class State:
 
 def stateful_layers(model: Any) -> list[Any]:
     """A Bidirectional counts as its two halves."""
-    return [layer for layer in _all_layers(model) if hasattr(layer, "cell") and getattr(layer, "stateful", False)]
+    return [layer for layer in all_layers(model) if hasattr(layer, "cell") and getattr(layer, "stateful", False)]
 
 
 def state_variables(layer: Any) -> list[Any]:

@@ -26,7 +26,7 @@ class Signature:
 
 def signature_of(model: Any, given: Any) -> Signature:
     tf = tensorflow()
-    declared = _declared_inputs(model)
+    declared = declared_inputs(model)
     if given is None and declared is None:
         raise MaskfuseError(f"the model {model.name} does not declare its inputs: pass, for example, {_EXAMPLE}")
     arguments = [declared] if given is None else _arguments(model, given, declared)
@@ -74,7 +74,7 @@ def _attribute(model: Any, name: str) -> Any:
         return None
 
 
-def _declared_inputs(model: Any) -> Any:
+def declared_inputs(model: Any) -> Any:
     """The symbolic inputs, nested as the model takes them. A subclassed model has none."""
     flat = _attribute(model, "inputs")
     if not flat:

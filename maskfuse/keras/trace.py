@@ -13,6 +13,11 @@ from maskfuse.keras.signature import distinct, output_names, signature_of
 
 Arrays = Mapping[str, Any]
 
+_NOTHING_TO_EXPOSE = (
+    "expose_states (--expose-states) found nothing to expose, as no layer has stateful=True. To run any model in "
+    "chunks, use stream=True (--stream)"
+)
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -35,7 +40,7 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool) -> Traced
     specs = list(signature.specs.values())
 
     def call(*inputs: Any) -> Any:
-        with layers.without_cudnn(model):
+        with layers.without_cudnn(model), layers.with_steps_as_rows(model):
             return model(*signature.nested(inputs), training=False)
 
     with failing_as(f"Keras cannot trace the model {model.name}"), tf.device("/cpu:0"):
@@ -53,7 +58,12 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool) -> Traced
             return [*tf.nest.flatten(outputs), *(state.value for state in states if expose_states)]
 
         state_specs = [tf.TensorSpec(value.shape, value.dtype) for value in present if expose_states]
-        function = tf.function(forward).get_concrete_function(*specs, *state_specs)
+
+        def trace() -> Any:
+            return tf.function(forward).get_concrete_function(*specs, *state_specs)
+
+        function = trace()
+        droppers = _losing_masks(model, function, trace)
 
     state_names = _state_names(stateful) if expose_states else []
     inputs = distinct([*signature.specs, *state_names])
@@ -64,8 +74,46 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool) -> Traced
             results = (forward if eagerly else function)(*(tf.constant(feeds[name]) for name in inputs))
         return [value.numpy() for value in results]
 
-    warnings = () if expose_states else tuple(_frozen_state_warning(layer.name) for layer in stateful)
-    return Traced(model.name, model, function, inputs, outputs, run, warnings)
+    warnings = [] if expose_states else [_frozen_state_warning(layer.name) for layer in stateful]
+    if expose_states and not stateful:
+        warnings.append(_NOTHING_TO_EXPOSE)
+    if droppers:
+        warnings.append(_lost_mask_warning(droppers))
+    return Traced(model.name, model, function, inputs, outputs, run, tuple(warnings))
+
+
+def _losing_masks(model: Any, function: Any, trace_again: Callable[[], Any]) -> list[str]:
+    """The layers that drop a mask, if anything would use it: then more operations lead to the outputs."""
+    droppers = layers.mask_droppers(model)
+    if not droppers:
+        return []
+    try:
+        with layers.passing_masks_on(droppers):
+            with_masks = trace_again()
+    except Exception:  # a layer rejects the mask, so the model cannot have been meant to keep it
+        return []
+    if _operation_count(with_masks) == _operation_count(function):
+        return []
+    halves = [getattr(layer, side, None) for layer in droppers for side in ("forward_layer", "backward_layer")]
+    return [layer.name for layer in droppers if layer not in halves]
+
+
+def _operation_count(function: Any) -> int:
+    seen, pending = set(), list(function.outputs)
+    while pending:
+        operation = pending.pop().op
+        if operation not in seen:
+            seen.add(operation)
+            pending += operation.inputs
+    return len(seen)
+
+
+def _lost_mask_warning(droppers: list[str]) -> str:
+    return (
+        f"Keras 3.16 does not pass the mask on from {', '.join(droppers)}, so a later layer reads the padding, and the "
+        "result does the same. If the weights were trained with another Keras, convert the file that it saved, or set "
+        "supports_masking = True on each such layer and call from_keras"
+    )
 
 
 def _require_tensorflow_keras(model: Any) -> None:

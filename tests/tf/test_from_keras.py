@@ -158,8 +158,40 @@ def test_a_fault_of_the_rewrite_is_named_as_one(monkeypatch):
 def test_an_op_that_tf2onnx_lacks_is_named():
     x = keras.Input((3,))
     model = keras.Model(x, layers.Lambda(tf.math.digamma, output_shape=(3,))(x))
-    with pytest.raises(MaskfuseError, match=r"tf2onnx cannot convert these ops at opset \d+: Digamma"):
+    with pytest.raises(MaskfuseError, match=r"tf2onnx cannot convert these ops at opset \d+: Digamma, in layer lambda"):
         maskfuse.from_keras(model)
+
+
+def spectrum(x):
+    return tf.math.real(tf.signal.fft(tf.cast(x, tf.complex64)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "make", "remedy"),
+    [
+        ("string", lambda: layers.TextVectorization(vocabulary=["a"], name="culprit"), "token ids outside the model"),
+        ("float32", lambda: layers.Dense(2, dtype="mixed_bfloat16", name="culprit"), "the float32 dtype policy"),
+        ("float32", lambda: layers.Lambda(spectrum, output_shape=(1,), name="culprit"), "spectrum outside the model"),
+    ],
+    ids=["text", "bfloat16", "fft"],
+)
+def test_what_cannot_be_exported_names_the_layer_and_the_next_step(dtype, make, remedy):
+    layer = make()
+    model = keras.Sequential([keras.Input((1,), dtype=dtype), layer])
+    with pytest.raises(MaskfuseError, match=rf"in layer culprit \({type(layer).__name__}\): .*{remedy}"):
+        maskfuse.from_keras(model)
+
+
+@pytest.mark.parametrize("inner", [lambda: layers.Dense(2), lambda: layers.GRU(2)], ids=["dense", "gru"])
+def test_time_distributed_over_dynamic_steps(inner):
+    x, wrapper = keras.Input((None, 3, 2), name="x"), layers.TimeDistributed(inner())
+    model = keras.Model(x, wrapper(layers.Masking()(x)))
+    attributes = set(vars(wrapper))
+    result = maskfuse.from_keras(model)
+    assert result.report.keras.status == "passed"
+    feeds = {"x": definitions.floats(4, 5, 3, 2) * (definitions.floats(4, 5, 3, 1, seed=1) > 0)}
+    assert_close(run(result.model, feeds), keras_outputs(model, feeds))
+    assert "call" not in set(vars(wrapper)) - attributes
 
 
 @pytest.mark.parametrize(

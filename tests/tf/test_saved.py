@@ -6,10 +6,9 @@ import sys
 import zipfile
 from importlib.util import find_spec
 
+import numpy as np
 import onnx
 import pytest
-
-from maskfuse.cli import main
 
 from .support import (
     IS_KERAS_3,
@@ -30,27 +29,6 @@ def save_folder(model, path):
         model.export(str(path))
     else:
         model.save(path)
-
-
-@pytest.fixture
-def convert(capfd, tmp_path):
-    def converted(path, *arguments):
-        capfd.readouterr()
-        assert main(["convert", str(path), "-o", str(tmp_path / "out.onnx"), "--json", *arguments]) == 0
-        return onnx.load(tmp_path / "out.onnx"), json.loads(capfd.readouterr().out)
-
-    return converted
-
-
-@pytest.fixture
-def refusal(capfd, tmp_path):
-    def refused(path, *arguments):
-        capfd.readouterr()
-        assert main(["convert", str(path), "-o", str(tmp_path / "out.onnx"), *arguments]) == 2
-        assert not (tmp_path / "out.onnx").exists()
-        return capfd.readouterr().err.splitlines()[-1]
-
-    return refused
 
 
 def test_a_fresh_process_prints_only_the_report(tmp_path):
@@ -132,7 +110,36 @@ def test_a_custom_layer_is_named(tmp_path, refusal):
     reference("keep_extra_term")[0].save(tmp_path / "model.keras")
     message = refusal(tmp_path / "model.keras")
     assert "cannot load" in message
-    assert "LeakyCell" in message
+    assert "LeakyCell: pass the code that defines it as --import" in message
+
+
+@pytest.fixture
+def unzipped(tmp_path):
+    """What zipped=False writes, with a vocabulary among its assets."""
+    lookup, word = keras.layers.StringLookup(), keras.Input((1,), dtype="string", name="word")
+    lookup.adapt(["a", "b"])
+    model = keras.Model(word, keras.layers.Embedding(3, 2)(lookup(word)))
+    feeds = {"word": np.array([["a"], ["b"], ["?"]], dtype=object)}
+    model.save(tmp_path / "model.keras")
+    with zipfile.ZipFile(tmp_path / "model.keras") as archive:
+        archive.extractall(tmp_path / "folder")
+    return tmp_path / "folder", feeds, keras_outputs(model, feeds)
+
+
+def test_a_keras_folder_of_links_into_a_download_cache(unzipped, tmp_path, convert):
+    folder, feeds, wanted = unzipped
+    (tmp_path / "blobs").mkdir()
+    for index, file in enumerate([path for path in folder.rglob("*") if path.is_file()]):
+        file.symlink_to(file.rename(tmp_path / "blobs" / str(index)))
+    assert_close(run(convert(folder, "--no-check")[0], feeds), wanted)
+
+
+def test_a_link_in_a_keras_folder_brings_no_other_file_into_the_output(unzipped, tmp_path, refusal):
+    folder = unzipped[0]
+    [vocabulary] = folder.rglob("vocabulary.txt")
+    vocabulary.symlink_to(vocabulary.rename(tmp_path / "private.txt"))
+    assert "private.txt, outside the model's folder" in refusal(folder)
+    assert "is an input" in refusal(folder, "-o", str(folder / "model.weights.h5"))
 
 
 def test_files_that_are_no_models(tmp_path, refusal):

@@ -58,3 +58,9 @@ def test_chunks_with_exposed_states_match_keras(build, states):
         padded = {"x": chunk["x"] * (np.arange(10) < np.array(valid)[:, None])[..., None]}
         output, *carried = run(result.model, padded | dict(zip(states, carried, strict=True)))
         assert_close([output], keras_outputs(model, padded))
+
+
+def test_a_model_with_no_state_to_expose_is_pointed_to_stream():
+    with pytest.warns(UserWarning, match="found nothing to expose.*--stream"):
+        result = maskfuse.from_keras(reference("rnn_unmasked")[0], expose_states=True, check=False)
+    assert len(result.model.graph.input) == 1

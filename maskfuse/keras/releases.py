@@ -1,0 +1,115 @@
+"""Where Keras releases differ in what becomes of a mask, which no file records. The installed Keras is made to follow
+the rules of the one that saved a file, for as long as that model is loaded, traced or run.
+
+    before 3.4    a layer with a list of inputs passes no mask on, and Add and its like ignore their inputs' masks
+    before 3.10   Softmax, and so MultiHeadAttention, spreads a row that is all masked evenly, where it now gives zeros
+    before 3.11   a mask that is given as `mask=` is used by that layer, but not passed on
+    before 3.16   Attention does with such a row what Softmax once did
+    3.16          RNN, Bidirectional and TimeDistributed pass no mask on
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from maskfuse.keras.frameworks import tensorflow
+from maskfuse.keras.layers import MASK_DROPPERS
+from maskfuse.keras.stored import Stored, records, release_of
+
+
+@contextlib.contextmanager
+def masking_as_saved(keras: Any, stored: Stored) -> Iterator[None]:
+    """The classes are changed, not the layers, because loading a model already works out its masks."""
+    with contextlib.ExitStack() as undo:
+
+        def replace(owner: type, name: str, value: Any) -> None:
+            undo.enter_context(mock.patch.object(owner, name, value))
+
+        if stored.release >= (3, 0) and stored.version != keras.__version__:
+            installed = release_of(keras.__version__)
+            passes_on = property(lambda _: stored.release != (3, 16), lambda _, value: None)
+            for name in MASK_DROPPERS:
+                replace(getattr(keras.layers, name), "supports_masking", passes_on)
+            if stored.release < (3, 16) <= installed:
+                attention = keras.layers.Attention
+                replace(attention, "_apply_scores", _lowering_masked_scores(attention._apply_scores))
+            if stored.release < (3, 10) <= installed:
+                replace(keras.layers.Softmax, "call", _lowering_masked_inputs(keras.layers.Softmax.call))
+            if stored.release < min((3, 11), installed):
+                attach = _passing_on_attached_masks(keras.Layer._set_mask_metadata, of_lists=stored.release >= (3, 4))
+                replace(keras.Layer, "_set_mask_metadata", attach)
+            if stored.release < (3, 4) <= installed:
+                merge = keras.layers.Add.__base__
+                replace(merge, "call", _blind_to_masks(merge.call))
+        yield
+
+
+def _passing_on_attached_masks(set_masks: Any, of_lists: bool) -> Any:
+    nest = tensorflow().nest
+
+    def set_attached_masks(layer: Any, inputs: Any, outputs: Any, mask: Any) -> None:
+        if nest.is_nested(inputs) and not of_lists:
+            mask = None
+        elif layer._call_has_mask_arg:
+            mask = nest.map_structure(lambda tensor: getattr(tensor, "_keras_mask", None), inputs)
+        set_masks(layer, inputs, outputs, mask)
+
+    return set_attached_masks
+
+
+def _blind_to_masks(call: Any) -> Any:
+    @functools.wraps(call)
+    def call_on_copies(layer: Any, inputs: Any) -> Any:
+        return call(layer, [tensorflow().identity(tensor) for tensor in inputs])
+
+    return call_on_copies
+
+
+def _lowered(scores: Any, mask: Any) -> Any:
+    """So low where masked that a softmax all but ignores them."""
+    tf = tensorflow()
+    drop = 3e4 if scores.dtype == tf.float16 else 1e9
+    return scores - drop * (1 - tf.cast(mask, scores.dtype))
+
+
+def _lowering_masked_inputs(call: Any) -> Any:
+    @functools.wraps(call)
+    def softmax(layer: Any, inputs: Any, mask: Any = None) -> Any:
+        return call(layer, inputs if mask is None else _lowered(inputs, mask))
+
+    return softmax
+
+
+def _lowering_masked_scores(apply_scores: Any) -> Any:
+    def attend(layer: Any, scores: Any, value: Any, scores_mask: Any = None, training: bool = False) -> Any:
+        if scores_mask is not None:
+            for_each_query = scores_mask[:, None] if len(scores_mask.shape) == 2 else scores_mask
+            scores = _lowered(scores, for_each_query)
+        return apply_scores(layer, scores, value, None, training)
+
+    return attend
+
+
+def restore_padded_outputs(keras: Any, stored: Stored, model: Any) -> None:
+    """Keras apart from TensorFlow, which ended with 2.3, had a Bidirectional repeat its output at a masked step.
+
+    tf.keras, whose versions overlap with those, has it emit zeros. Only tf.keras writes `time_major`.
+    """
+    if stored.release <= (2, 3) and not any("time_major" in record for record in records(stored.config)):
+        for layer in model._flatten_layers():
+            if isinstance(layer, keras.layers.Bidirectional):
+                layer.forward_layer.zero_output_for_mask = layer.backward_layer.zero_output_for_mask = False
+
+
+def doubts(keras: Any, stored: Stored) -> list[str]:
+    """What may still differ from the Keras that saved the file."""
+    if stored.release < (3, 0) or stored.release <= release_of(keras.__version__):
+        return []
+    return [
+        f"Keras {stored.version} saved the file, and the older Keras {keras.__version__} loaded it, which may treat "
+        f"masks differently: run pip install keras=={stored.version}"
+    ]

@@ -1,0 +1,107 @@
+"""What a Keras once wrote and a later one no longer reads. The repairs are made to a copy, never to the user's file."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from maskfuse.keras.stored import Stored, records
+
+Record = dict[str, Any]
+
+_OP_MODULES = [f"keras.src.ops.{name}" for name in ("numpy", "nn", "math", "core", "linalg", "image")]
+_OLD_LAYER_LIST = "_layer_checkpoint_dependencies"
+
+
+def _say_reset_before(record: Record) -> None:
+    """A GRU from before `reset_after` existed did not do so, but the default is now True."""
+    if record["class_name"] in ("GRU", "GRUCell"):
+        record["config"].setdefault("reset_after", False)
+
+
+def _rename_initializer(record: Record) -> None:
+    if record["class_name"] in ("OrthogonalInitializer", "IdentityInitializer", "STFTInitializer"):
+        record["class_name"] = record["class_name"].removesuffix("Initializer")
+
+
+def _locate_operation(record: Record) -> None:
+    """The loader takes an operation such as NotEqual for a layer: an unknown one, or for Add, the wrong one."""
+    is_layer = "trainable" in record["config"]
+    if "inbound_nodes" in record and not is_layer:
+        for module in _OP_MODULES:
+            if hasattr(importlib.import_module(module), record["class_name"]):
+                record.setdefault("module", module)
+
+
+def _keep_arguments(record: Record) -> None:
+    """Unless a layer has a module, as in a .keras file, the loader drops an `axis` that is not one number, and takes
+    a word such as the "dot" of an Attention for a function."""
+    layers, config = importlib.import_module("keras").layers, record["config"]
+    axis = config.get("axis", 0)
+    is_one_axis = isinstance(axis, int) or (isinstance(axis, list) and len(axis) == 1)
+    if (not is_one_axis or "score_mode" in config) and hasattr(layers, record["class_name"]):
+        record.setdefault("module", "keras.layers")
+
+
+def _unwrap_output(record: Record) -> None:
+    """A single output was written as a list of one, which a nested model now hands on as a list."""
+    outputs = record["config"].get("output_layers")
+    if isinstance(outputs, list) and len(outputs) == 1:
+        record["config"]["output_layers"] = outputs[0]
+
+
+# Which files, and what is done to each object in their configuration.
+_REPAIRS: tuple[tuple[Callable[[Stored], bool], Callable[[Record], None]], ...] = (
+    (lambda stored: stored.release < (3, 0), _say_reset_before),
+    (lambda stored: stored.release >= (3, 0), _rename_initializer),
+    (lambda stored: stored.release >= (3, 0) and stored.is_hdf5, _locate_operation),
+    (lambda stored: stored.release >= (3, 0) and stored.is_hdf5, _keep_arguments),
+    (lambda stored: (3, 0) <= stored.release < (3, 12), _unwrap_output),
+)
+
+
+def repair_config(stored: Stored, custom_names: Collection[str]) -> None:
+    for record in records(stored.config):
+        is_object = isinstance(record.get("class_name"), str) and isinstance(record.get("config"), dict)
+        if is_object and record["class_name"] not in custom_names:
+            for applies, repair in _REPAIRS:
+                if applies(stored):
+                    repair(record)
+
+
+def repair_weights(stored: Stored, weights: Path) -> None:
+    """Move each layer's variables in a .keras archive to where today's Keras looks for them."""
+    import h5py
+
+    if stored.is_hdf5:
+        return
+    with h5py.File(weights, "r+") as file:
+        paths: list[str] = []
+        file.visit(paths.append)
+        # On Windows, Keras joined the parts of a path with backslashes.
+        groups = {path: tuple(re.split(r"[\\/]", path)[:-1]) for path in paths if path.endswith("/vars")}
+        names = _names_in_old_lists(groups.values())
+        for path, parts in groups.items():
+            renamed = [names.get(parts[: depth + 1], part) for depth, part in enumerate(parts)]
+            separator = os.sep if stored.release < (3, 0) else "/"
+            file.move(path, f"{separator.join(renamed)}/vars")
+
+
+def _names_in_old_lists(paths: Collection[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
+    """Before 2.15, the list of layers had another name, and counted one with weights twice: dense, dense_2, dense_4."""
+    numbered: dict[tuple[tuple[str, ...], str], dict[int, str]] = defaultdict(dict)
+    for parts in paths:
+        for depth, part in enumerate(parts[1:], start=1):
+            if parts[depth - 1] == _OLD_LAYER_LIST:
+                kind, _, count = part.rpartition("_") if re.search(r"_\d+$", part) else (part, "", "0")
+                numbered[parts[:depth], kind][int(count)] = part
+    names = {layer_list: "layers" for layer_list, _ in numbered}
+    for (layer_list, kind), layers in numbered.items():
+        for position, number in enumerate(sorted(layers)):
+            names[(*layer_list, layers[number])] = f"{kind}_{position}" if position else kind
+    return names
