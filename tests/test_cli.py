@@ -19,6 +19,7 @@ from test_parity import sum_of_mask, swapped_gates  # noqa: F401
 import maskfuse
 from maskfuse.cli import main
 from maskfuse.files import save
+from maskfuse.files.load import load
 
 
 @pytest.fixture
@@ -181,6 +182,12 @@ def test_bench(cli):
         ("convert a.onnx -o nowhere/b.onnx", "the folder nowhere does not exist"),
         ("convert a.onnx -o new/", "expected the name of a file"),
         ("convert a.onnx -o .", "is a folder"),
+        ("convert a.onnx b.onnx -o c.onnx", "with several models, -o names a folder"),
+        ("convert a.onnx b.onnx --atol -1", "atol must be zero or a positive number"),
+        ("convert a.onnx --import json", "--import is for Keras models"),
+        ("check a.onnx a.onnx --import json", "--import is for Keras models"),
+        ("convert a.keras --import no_such_module", "cannot import no_such_module: ModuleNotFoundError"),
+        ("check a.keras a.onnx --import missing.py", "there is no such Python file"),
         ("bench a.onnx a.onnx --batch 0", "must be at least 1"),
     ],
 )
@@ -287,6 +294,135 @@ def test_external_data_outside_the_folder_is_not_read(error, here, route):
             entry.value = {"parent": "../weights.bin", "absolute": str(here / "weights.bin"), "link": "link.bin"}[route]
     Path("inner/b.onnx").write_bytes(model.SerializeToString())
     assert "outside the model's folder" in error("convert", "inner/b.onnx")
+
+
+def test_external_data_with_offsets_and_no_lengths(cli):
+    with_external_data()
+    model = onnx.load("a.onnx", load_external_data=False)
+    for tensor in model.graph.initializer:
+        del tensor.external_data[2:]
+        assert [entry.key for entry in tensor.external_data] in ([], ["location", "offset"])
+    Path("a.onnx").write_bytes(model.SerializeToString())
+    cli("convert", "a.onnx", "--no-check")
+    assert_works("a.fused.onnx")
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [("INT4", 2), ("BOOL", 3), ("BFLOAT16", 6), ("FLOAT8E5M2", 3), ("DOUBLE", 24)]
+)
+def test_the_length_of_external_data_follows_from_its_type(here, kind, size):
+    model = onnx.load("a.onnx")
+    kind = getattr(onnx.TensorProto, kind)
+    tensor = model.graph.initializer.add(name="t", dims=[3], data_type=kind, data_location="EXTERNAL")
+    tensor.external_data.add(key="location", value="t.bin")
+    Path("t.bin").write_bytes(bytes(range(99)))
+    Path("a.onnx").write_bytes(model.SerializeToString())
+    assert load("a.onnx").model.graph.initializer[-1].raw_data == bytes(range(size))
+
+
+def as_links(model_target, data_target):
+    """Moves a model and its data to these places, and links to them from a snapshot folder."""
+    with_external_data()
+    snapshot = Path("cache/repository/snapshots/1")
+    snapshot.mkdir(parents=True)
+    for name, target in (("a.onnx", Path(model_target)), ("weights.bin", Path(data_target))):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        Path(name).rename(target)
+        if target.parent != snapshot:
+            (snapshot / name).symlink_to(os.path.relpath(target, snapshot))
+    return snapshot / "a.onnx"
+
+
+@pytest.mark.parametrize("shared_store", [False, True])
+def test_links_into_a_download_cache(cli, shared_store):
+    data = Path("cache/repository/blobs", "b" * 64)
+    model = as_links(data.with_name("a" * 40), data)
+    if shared_store:
+        Path("cache/blobs/cc").mkdir(parents=True)
+        data.symlink_to(data.rename(Path("cache/blobs/cc", "c" * 64)).resolve())
+    cli("convert", model, "-o", "out.onnx", "--no-check")
+    assert_works("out.onnx")
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        ("home/unpacked.onnx", "home/.netrc"),
+        ("cache/repository/blobs/a", "home/.netrc"),
+        ("cache/repository/blobs/a", "cache/private/blobs/" + "b" * 64),
+        ("cache/repository/snapshots/1/a.onnx", "cache/repository/blobs/" + "b" * 64),
+    ],
+)
+def test_links_that_lead_anywhere_else(error, model, data):
+    assert "outside the model's folder, and is not read: if that" in error("convert", as_links(model, data))
+
+
+def test_a_cache_is_no_way_out_of_the_folder(error):
+    path = as_links("cache/repository/blobs/a", "cache/repository/blobs/b")
+    blob = Path("cache/repository/blobs/b")
+    model = onnx.load(path, load_external_data=False)
+    for tensor in model.graph.initializer:
+        for entry in tensor.external_data[:1]:
+            entry.value = "../../blobs/b"
+    blob.with_name("c").write_bytes(model.SerializeToString())
+    path.with_name("c.onnx").symlink_to("../../blobs/c")
+    assert "outside the model's folder" in error("convert", path.with_name("c.onnx"))
+    blob.symlink_to(blob.rename("private").resolve())
+    assert "outside the model's folder" in error("convert", path)
+
+
+def test_several_models_go_on_past_a_bad_one(cli):
+    Path("bad.onnx").write_text("hello")
+    shutil.copy("a.onnx", "b.onnx")
+    printed = cli("convert", "a.onnx", "bad.onnx", "b.onnx", "-o", "build/models/", status=2)
+    assert printed.out.splitlines()[-4:] == [
+        "ok      a.onnx -> build/models/a.fused.onnx (1 fused, 0 kept)",
+        "failed  bad.onnx: bad.onnx is not an ONNX model: it seems to be a text file",
+        "ok      b.onnx -> build/models/b.fused.onnx (1 fused, 0 kept)",
+        "2 of 3 models written",
+    ]
+    assert "maskfuse: error: bad.onnx: " in printed.err
+    assert_works("build/models/b.fused.onnx")
+
+
+def test_several_models_give_one_json_document_and_the_highest_exit_code(cli):
+    kept = shutil.copy(ROOT / "models" / "keras3" / "keep_swish.onnx", "kept.onnx")
+    options = ["--json", "--strict", "--no-check"]
+    document = json.loads(cli("convert", kept, "missing.onnx", "a.onnx", *options, status=3).out)
+    assert (document["format_version"], document["kind"], document["exit_code"]) == (1, "batch", 3)
+    strict, missing, good = document["models"]
+    assert (strict["exit_code"], strict["output"], strict["report"]["layers"][0]["status"]) == (3, None, "kept")
+    assert (missing["exit_code"], missing["input"], missing["report"]) == (2, "missing.onnx", None)
+    assert "No such file" in missing["error"]
+    assert (good["exit_code"], good["output"], good["error"]) == (0, "a.fused.onnx", None)
+    assert good["report"] == json.loads(cli("convert", "a.onnx", *options).out)
+
+
+def test_one_output_never_replaces_another(cli):
+    Path("other").mkdir()
+    onnx.save(build(), "other/a.onnx")
+    printed = cli("convert", "a.onnx", "other/a.onnx", "-o", "out", "--no-check", status=2)
+    assert "other/a.onnx: its output out/a.fused.onnx is also that of a.onnx" in printed.err
+    assert_works("out/a.fused.onnx")
+
+
+@pytest.mark.parametrize("is_data", [False, True])
+def test_an_output_never_replaces_another_input(cli, here, is_data):
+    other = "b.onnx" if is_data else "a.fused.onnx"
+    with_external_data(other, location="a.fused.onnx" if is_data else "weights.bin")
+    before = contents(here)
+    printed = cli("convert", "a.onnx", other, "--no-check", status=2)
+    assert "a.onnx: the output a.fused.onnx is an input" in printed.err
+    assert "1 of 2 models written" in printed.out
+    assert contents(here).items() >= before.items()
+
+
+def test_ctrl_c_stops_all_models(error, monkeypatch):
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupt)
+    assert "interrupted" in error("convert", "a.onnx", "missing.onnx", "--no-check", status=130)
 
 
 def test_external_data_that_is_cut_short_or_missing(error):

@@ -10,10 +10,8 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from maskfuse._text import summary
 from maskfuse.cli.arguments import parser
-from maskfuse.cli.exits import BAD_INPUT, INTERRUPTED, fail
-from maskfuse.errors import MaskfuseError, own_up_to
+from maskfuse.cli.exits import BAD_INPUT, INTERRUPTED, fail, words_for
 from maskfuse.runtime.child import started_early
 
 
@@ -31,6 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None and threading.current_thread() is threading.main_thread():
         _clean_up_on_signals()
     try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        return fail("interrupted", INTERRUPTED)
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
         args = parser().parse_args(argv)
         runs_models = args.command != "inspect" and getattr(args, "check", True)
         with started_early() if runs_models else contextlib.nullcontext():
@@ -38,17 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             status = commands.run(args)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return fail("interrupted", INTERRUPTED)
-    except MaskfuseError as error:
-        return fail(str(error), BAD_INPUT)
     except BrokenPipeError:
         with contextlib.suppress(OSError):  # Python would complain again when it flushes at exit
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BAD_INPUT
     except Exception as error:
-        # An extension module that is interrupted while it loads reports an ImportError.
-        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
-            return fail("interrupted", INTERRUPTED)
-        return fail(summary(error) if isinstance(error, (OSError, MemoryError)) else own_up_to(error), BAD_INPUT)
+        return fail(words_for(error), BAD_INPUT)
     return status

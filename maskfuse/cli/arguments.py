@@ -33,6 +33,12 @@ def _shape(text: str) -> tuple[str, list[int]]:
     return name, _sizes(sizes)
 
 
+def _name(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError(f"expected the name of a file, not {text!r}")
+    return text
+
+
 def _file(text: str) -> Path:
     if not text or text.endswith(("/", os.sep)):
         raise argparse.ArgumentTypeError(f"expected the name of a file, not {text!r}")
@@ -63,6 +69,18 @@ def _add_tolerances(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rtol", type=float, metavar="X", help="relative tolerance (default: 1e-4 for float32)")
 
 
+def _add_imports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        type=_name,
+        action="append",
+        default=[],
+        metavar="MODULE_OR_FILE",
+        help="run your own Python code that defines a Keras model's custom layers",
+    )
+
+
 def parser() -> argparse.ArgumentParser:
     # Abbreviations would turn every prefix of a flag into a promise.
     root = _Parser(
@@ -83,12 +101,21 @@ def parser() -> argparse.ArgumentParser:
         made.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
         return made
 
-    convert = command(
-        "convert",
-        "fuse a model, confirm it and write it",
-        ("model", "an .onnx, .keras or .h5 file, or a SavedModel folder"),
+    convert = command("convert", "fuse models, confirm them and write them")
+    convert.add_argument(
+        "models",
+        type=Path,
+        nargs="+",
+        metavar="MODEL",
+        help="an .onnx, .keras or .h5 file, or a Keras or SavedModel folder",
     )
-    convert.add_argument("-o", "--output", type=_file, metavar="OUT", help="default: a.fused.onnx for a.onnx")
+    convert.add_argument(
+        "-o",
+        "--output",
+        type=_name,
+        metavar="OUT",
+        help="a file, or for several models a folder (default: a.fused.onnx beside a.onnx)",
+    )
     _add_rewriting(convert)
     convert.add_argument("--strict", action="store_true", help="exit 3 and write nothing if any loop is kept")
     convert.add_argument("--no-check", dest="check", action="store_false", help="do not confirm the result")
@@ -107,6 +134,7 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--expose-states", action="store_true", help="make a stateful Keras model's states inputs and outputs"
     )
+    _add_imports(convert)
 
     _add_rewriting(
         command("inspect", "list a model's recurrent layers and whether they would fuse", ("model", "an .onnx file"))
@@ -115,6 +143,7 @@ def parser() -> argparse.ArgumentParser:
     check = command("check", "compare two models on padded inputs", ("a", "the reference"), ("b", "the model to test"))
     _add_running(check)
     _add_tolerances(check)
+    _add_imports(check)
     check.add_argument("--save-inputs", type=_file, metavar="FILE.npz", help="on failure, save the inputs for --inputs")
 
     bench = command(

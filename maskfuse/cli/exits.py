@@ -2,9 +2,19 @@
 
 import sys
 
-from maskfuse._text import one_line
+from maskfuse._text import one_line, summary
+from maskfuse.errors import MaskfuseError, own_up_to
 
 DONE, PARITY_FAILED, BAD_INPUT, KEPT, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def words_for(error: Exception) -> str:
+    # An extension module that is interrupted while it loads reports an ImportError.
+    if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+        raise KeyboardInterrupt from error
+    if isinstance(error, MaskfuseError):
+        return str(error)
+    return summary(error) if isinstance(error, (OSError, MemoryError)) else own_up_to(error)
 
 
 def fail(message: str, status: int) -> int:

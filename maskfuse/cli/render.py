@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -124,8 +125,33 @@ def report(result: Report, written: str | None) -> None:
         _print("against Keras: parity ", _parity(result.keras))
     _warnings(result.warnings)
     if written:
-        unconfirmed = not result.confirmed and any(layer.status == "fused" for layer in result.layers)
-        _print(f"wrote {written}", _text(" (not confirmed)" if unconfirmed else "", "yellow"))
+        _print(f"wrote {written}", _text(" (not confirmed)" if _is_unconfirmed(result) else "", "yellow"))
+
+
+def document(content: object) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def heading(model: str) -> None:
+    _print(_text(f"== {model}", "bold"))
+
+
+def summary(models: Sequence[tuple[str, Report | None, str | None, str | None]]) -> None:
+    """A line for each model, from its name, its report, the file that was written and its error."""
+    heading("summary")
+    for model, result, written, error in models:
+        if result and written:
+            statuses = [layer.status for layer in result.layers]
+            facts = [f"{statuses.count('fused')} fused", f"{statuses.count('kept')} kept"]
+            facts += ["not confirmed"] if _is_unconfirmed(result) else []
+            _print(_text("ok      ", "green"), f"{model} -> {written} ({', '.join(facts)})")
+        else:
+            _print(_text("failed  ", "red"), f"{model}: {error}")
+    _print(f"{sum(bool(written) for _, _, written, _ in models)} of {len(models)} models written")
+
+
+def _is_unconfirmed(result: Report) -> bool:
+    return not result.confirmed and any(layer.status == "fused" for layer in result.layers)
 
 
 def inspection(result: Inspection) -> None:
