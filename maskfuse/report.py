@@ -56,7 +56,7 @@ class Layer:
 
     name: str
     form: str
-    status: Literal["fused", "fusable", "kept", "native"]
+    status: Literal["fused", "fusable", "kept", "native", "unchanged"]
     cell: str | None = None
     input_size: int | None = None
     hidden_size: int | None = None

@@ -99,17 +99,26 @@ def test_a_lone_row_or_a_longer_mask_behaves_as_in_the_loop():
             assert_close(run(fused, feeds | change), run(source, feeds | change))
 
 
-def test_a_pair_rejects_a_longer_mask_rather_than_misread_it():
+@pytest.mark.parametrize("steps", [1, 6])
+@pytest.mark.parametrize("target", ["generic", "cpu", "cuda", "portable"])
+def test_a_pair_rejects_a_longer_mask_rather_than_misread_it(target, steps):
     source = build(directions=BOTH)
-    feeds = feeds_for(source)
-    with pytest.raises(Exception, match=r"Expand|Scatter"):
-        run(fuse_all(source), feeds | {"mask": np.tile(feeds["mask"], 2)})
-    with pytest.raises(Exception, match=r"Expand|Scatter"):
-        run(fuse_all(source), feeds | {"x": feeds["x"][:, :1]})
+    feeds = feeds_for(source, 7, steps)
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(fuse_all(source, target=target), feeds | {"mask": np.tile(feeds["mask"], 2)})
 
 
-def test_a_pair_is_one_bidirectional_node():
-    fused = fuse_all(build(directions=BOTH))
+def test_a_pair_over_fewer_steps_than_its_mask_has():
+    source = build(directions=BOTH)
+    for node in source.graph.node:
+        node.input[:] = ["shorter" if name == "x" else name for name in node.input]
+    source.graph.initializer.extend(numpy_helper.from_array(np.array([v]), f"at{v}") for v in (0, 1, 4))
+    source.graph.node.insert(0, helper.make_node("Slice", ["x", "at0", "at4", "at1"], ["shorter"]))
+    assert_same(fuse_all(source), source, sizes=[(7, 6), (7, 3), (1, 1)])
+
+
+def test_an_unmasked_pair_is_one_bidirectional_node():
+    fused = fuse_all(build(directions=BOTH, masking=None))
     assert ops(fused, NATIVE) == ["LSTM"]
     assert attributes(first(fused, "LSTM")) == {"direction": b"bidirectional", "hidden_size": 4}
 
@@ -117,7 +126,7 @@ def test_a_pair_is_one_bidirectional_node():
 @pytest.mark.parametrize("merge", ["Concat", "Add", "Mul", "mean"])
 def test_a_stack_is_compacted_once(merge):
     fused = fuse_all(build(directions=BOTH, layers=3, emit="zero", merge=merge))
-    assert ops(fused, NATIVE | {"ScatterElements", "CumSum"}) == ["CumSum", "ScatterElements", "LSTM", "LSTM", "LSTM"]
+    assert ops(fused, NATIVE | {"ScatterElements", "CumSum"}) == ["CumSum", "ScatterElements", *["LSTM"] * 6]
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "models").glob("*/*cells*.onnx")), ids=str)
@@ -131,13 +140,12 @@ def test_no_mask_machinery_without_a_mask():
     assert len(first(fused, "LSTM").input) == 4
 
 
-def test_ids_are_compacted_before_the_lookup_and_only_used_outputs_are_asked_for():
+def test_ids_are_compacted_before_the_lookup():
     fused = fuse_all(EXAMPLE)
     lstm, weights = first(fused, "LSTM"), {tensor.name for tensor in fused.graph.initializer}
     (lookup,) = (node for node in fused.graph.node if lstm.input[0] in node.output)
     assert (lookup.op_type, lookup.input[0] in weights) == ("Gather", True)
     assert set(lstm.input[1:4]) <= weights
-    assert [bool(name) for name in lstm.output] == [False, True]
 
 
 def test_the_shape_probe_and_the_old_weights_are_gone():

@@ -1,11 +1,14 @@
-"""Writes nodes for any supported opset. Asking twice for the same node or small constant gives one."""
+"""Writes nodes for any supported opset.
+
+Asking twice for the same node or small constant gives one, and index arithmetic on constants is done here and now. So a
+lowering is written once, for dynamic sizes, and with fixed ones its guards and shape arithmetic leave no node.
+"""
 
 from __future__ import annotations
 
-import collections
 import functools
-import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,28 +16,34 @@ import onnx
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 from maskfuse.graph.dims import Dim, Symbol, Unknown, members_of, terms_of
+from maskfuse.graph.names import Names as Names
 from maskfuse.graph.protos import Array, numpy_type, reachable, subgraphs
 
 # A tensor's name, or the integers or array for a constant. The empty name leaves an optional input out.
 Operand = str | int | Sequence[int] | Array
 END = 2**63 - 1
-
-
-class Names:
-    """Names that the model does not have yet. Nodes are named after their layer, which errors then show."""
-
-    def __init__(self, taken: set[str]) -> None:
-        self.layer = "maskfuse"
-        self._taken = taken
-        self._numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-
-    def tensor(self) -> str:
-        return next(name for number in self._numbers[""] if (name := f"mf.{number}") not in self._taken)
-
-    def node(self, op: str) -> str:
-        plain = f"{self.layer}/{op}"
-        candidates = (f"{plain}_{number}" if number else plain for number in self._numbers[plain])
-        return next(name for name in candidates if name not in self._taken)
+# A larger result stays a node, which runtimes fold when they load the model.
+_MAX_FOLDED_ELEMENTS = 2**12
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Clip": np.maximum,
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "Where": np.where,
+    "Range": np.arange,
+    "Reshape": lambda data, shape: data.reshape(shape),
+    "Cast": lambda data, to: data.astype(numpy_type(to)),
+    "Gather": lambda data, index, axis=0: data.take(index, axis),
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Transpose": lambda data, perm: data.transpose(perm),
+    "Squeeze": lambda data, axes: data.squeeze(tuple(axes)),
+    "Unsqueeze": lambda data, axes: np.expand_dims(data, tuple(axes)),
+}
 
 
 class Builder:
@@ -42,8 +51,10 @@ class Builder:
         self.opset, self.names, self.operators = opset, names, operators
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
-        self._constants: dict[object, str] = {}
-        self._nodes: dict[object, list[str]] = {}
+        self._constants: MutableMapping[object, str] = {}
+        self._nodes: MutableMapping[object, list[str]] = {}
+        self._squeezed: dict[str, str] = {}
+        self._integers: dict[str, Array] = {}
 
     def weight(self, array: Array) -> str:
         """An initializer of its own: quantisation tools rewrite a node's weights in place."""
@@ -57,28 +68,38 @@ class Builder:
         key = (array.dtype.str, array.shape, array.tobytes())
         if key not in self._constants:
             self._constants[key] = self.weight(array)
+            if array.dtype.kind in "bi":
+                self._integers[self._constants[key]] = array
         return self._constants[key]
 
-    def node(self, op: str, inputs: Sequence[Operand], wanted: Sequence[bool], **attributes: Any) -> list[str]:
-        """A node with several outputs. Those not wanted get the empty name."""
+    def node(self, op: str, inputs: Sequence[Operand], count: int, layer: str = "", **attributes: Any) -> list[str]:
+        """A node of its own, with `count` outputs."""
         names = [self.name(operand) for operand in inputs]
-        outputs = [self.names.tensor() if want else "" for want in wanted]
-        self.nodes.append(helper.make_node(op, _trimmed(names), _trimmed(outputs), self.names.node(op), **attributes))
+        outputs = [self.names.tensor() for _ in range(count)]
+        self.nodes.append(helper.make_node(op, _trimmed(names), outputs, self.names.node(op, layer), **attributes))
         return outputs
 
     def ops(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> list[str]:
         names = [self.name(operand) for operand in inputs]
         key = (op, *names, repr(attributes))
         if key not in self._nodes:
-            self._nodes[key] = self.node(op, names, [True] * count, **attributes)
+            self._nodes[key] = self.node(op, names, count, **attributes)
         return self._nodes[key]
 
     def op(self, op: str, *inputs: Operand, **attributes: Any) -> str:
-        return self.ops(op, 1, *inputs, **attributes)[0]
+        names = [self.name(operand) for operand in inputs]
+        if op in _FOLDS and all(name in self._integers for name in names):
+            folded = np.asarray(_FOLDS[op](*(self._integers[name] for name in names), **attributes))
+            if folded.size <= _MAX_FOLDED_ELEMENTS:
+                return self.name(folded)
+        return self.ops(op, 1, *names, **attributes)[0]
 
     def nested(self) -> Builder:
         """A builder for a subgraph, which may read every name made here."""
-        return Builder(self.opset, self.names, self.operators)
+        inner = Builder(self.opset, self.names, self.operators)
+        inner._integers = self._integers
+        inner._constants, inner._nodes = ChainMap({}, self._constants), ChainMap({}, self._nodes)
+        return inner
 
     def graph(self, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> onnx.GraphProto:
         """What was built, as a subgraph."""
@@ -86,7 +107,7 @@ class Builder:
         unused, outputs = {name for node in self.nodes for name in node.output}, list(outputs)
         for position, value in enumerate(outputs):
             if value.name not in unused:
-                outputs[position] = ValueInfoProto(name=self.node("Identity", [value.name], [True])[0], type=value.type)
+                outputs[position] = ValueInfoProto(name=self.node("Identity", [value.name], 1)[0], type=value.type)
             unused.discard(value.name)
         nodes, initializers = self.needed_for(value.name for value in outputs)
         return helper.make_graph(nodes, self.names.tensor(), inputs, outputs, initializers)
@@ -124,13 +145,25 @@ class Builder:
         return self.op(op, data, axes=list(axes), **attributes)
 
     def squeeze(self, data: str, *axes: int) -> str:
-        return self._with_axes("Squeeze", data, axes, 13)
+        result = self._with_axes("Squeeze", data, axes, 13)
+        self._squeezed[result] = data
+        return result
+
+    def rows_of(self, data: str, width: int) -> str:
+        """With all axes but the last joined. Asked of a Squeeze, it reads what that read, which saves a node."""
+        return self.op("Reshape", self._squeezed.get(data, data), [-1, width])
 
     def unsqueeze(self, data: str, *axes: int) -> str:
         return self._with_axes("Unsqueeze", data, axes, 13)
 
-    def reduce_sum(self, data: str, axis: int, keepdims: bool = False) -> str:
-        return self._with_axes("ReduceSum", data, [axis], 13, keepdims=int(keepdims))
+    def row_sums(self, data: str) -> str:
+        """As a column. On CUDA, a sum over an empty axis raises unless the axis is kept."""
+        return self._with_axes("ReduceSum", data, [1], 13)
+
+    def split(self, data: str, count: int, axis: int) -> list[str]:
+        if count == 1:
+            return [data]
+        return self.ops("Split", count, data, axis=axis, **({"num_outputs": count} if self.opset >= 18 else {}))
 
     def slice(self, data: str, starts: Operand, ends: Operand, axes: Sequence[int]) -> str:
         if self.opset >= 10:
@@ -144,30 +177,38 @@ class Builder:
 
     def _count_to(self, length: str) -> str:
         """0, 1, ... below a length, for opsets that have no Range."""
+        if length in self._integers:
+            return self.name(np.arange(self._integers[length].item()))
         return self.squeeze(self.op("NonZero", self.full(length, 1, TensorProto.FLOAT)), 0)
 
-    def flip(self, data: str, axis: int) -> str:
+    def flip(self, data: str, axis: int, size: Dim | None = None) -> str:
+        if isinstance(size, int):  # more runtimes have Gather than a backward Slice
+            return data if size < 2 else self.op("Gather", data, np.arange(size)[::-1], axis=axis)
         if self.opset >= 10:
             return self.op("Slice", data, [-1], [-END], [axis], [-1])
         length = self.axis_size(data, axis)
         return self.op("Gather", data, self.op("Sub", self.op("Sub", length, 1), self._count_to(length)), axis=axis)
 
-    def maximum(self, a: Operand, b: Operand) -> str:
-        """Of integers, which Max takes only from opset 12."""
-        return self.op("Max", a, b) if self.opset >= 12 else self.op("Where", self.op("Greater", a, b), a, b)
+    def at_least(self, data: Operand, floor: int) -> str:
+        """Of integers. Not Max: onnxslim takes `Max(size, 1)` for proof that the size is 1."""
+        if self.opset >= 12:
+            return self.op("Clip", data, floor)
+        return self.op("Where", self.op("Greater", data, floor), data, floor)
 
     def minimum(self, a: Operand, b: Operand) -> str:
-        return self.op("Min", a, b) if self.opset >= 12 else self.op("Where", self.op("Less", a, b), a, b)
+        """Of integers, which Min takes only from opset 12."""
+        return self.op("Min", a, b) if self.opset >= 12 else self.op("Where", self.op("Greater", a, b), b, a)
 
-    def pad_if_empty(self, data: str, rank: int, dtype: int) -> str:
+    def pad_if_empty(self, data: str, sizes: Sequence[Dim], dtype: int) -> str:
         """Gives each empty axis one element, which is zero."""
-        if self.opset >= 11:
-            missing = self.cast(self.op("Equal", self.op("Shape", data), 0), TensorProto.INT64)
-            return self.op("Pad", data, self.concat([[0] * rank, missing], 0))
-        for axis in range(rank - 1):
+        doubtful = [axis for axis, size in enumerate(sizes) if not (isinstance(size, int) and size > 0)]
+        for axis in doubtful:
             shape = self.op("Shape", data)
             missing = self.cast(self.op("Equal", shape, 0), TensorProto.INT64)
-            extra = self.op("Where", np.arange(rank) == axis, missing, shape)
+            # After a Pad by computed amounts, shape inference knows no size, so one axis gets a Concat instead.
+            if self.opset >= 11 and len(doubtful) > 1:
+                return self.op("Pad", data, self.concat([[0] * len(sizes), missing], 0))
+            extra = self.op("Where", np.arange(len(sizes)) == axis, missing, shape)
             data = self.concat([data, self.full(extra, 0, dtype)], axis)
         return data
 
@@ -181,29 +222,25 @@ class Builder:
 
     def swap(self, data: str, rank: int) -> str:
         """Batch-major to time-major, or back."""
-        return self.op("Transpose", data, perm=[1, 0, 2][:rank])
+        return self.op("Transpose", data, perm=[1, 0, 2, 3][:rank])
 
-    def full(self, shape: Operand, value: int, dtype: int) -> str:
-        fill = numpy_helper.from_array(np.full(1, value, numpy_type(dtype)))
-        return self.op("ConstantOfShape", shape, value=fill)
+    def full(self, shape: Operand, value: float, dtype: int) -> str:
+        fill, sizes = np.full(1, value, numpy_type(dtype)), self._integers.get(self.name(shape))
+        if sizes is not None and sizes.prod() <= _MAX_FOLDED_ELEMENTS:
+            return self.name(np.full(sizes, fill))
+        return self.op("ConstantOfShape", shape, value=numpy_helper.from_array(fill))
 
     def axis_size(self, data: str, axis: int) -> str:
         """As a one-element vector, like every size here."""
         return self.op("Gather", self.op("Shape", data), [axis])
 
-    def count(self, size: str) -> str:
-        """0, 1, ... below a size."""
-        return self.op("Range", 0, self.squeeze(size, 0), 1)
+    def count(self, size: Operand, first: int = 0) -> str:
+        """`size` numbers in a row."""
+        end = self.squeeze(self.name(size), 0)
+        return self.op("Range", first, self.op("Add", end, first) if first else end, 1)
 
-    def grid(self, rows: str, columns: str) -> str:
-        """The flat position of each cell of a matrix."""
-        return self.op("Add", self.op("Mul", self.unsqueeze(self.count(rows), 1), columns), self.count(columns))
-
-    def positions(self, shape: str) -> str:
-        """As `grid`, in fewer nodes where a Reshape can be told that a size of 0 is meant."""
-        if self.opset < 14:
-            return self.grid(self.op("Gather", shape, [0]), self.op("Gather", shape, [1]))
-        return self.op("Reshape", self.op("Range", 0, self.op("ReduceProd", shape, keepdims=0), 1), shape, allowzero=1)
+    def flat(self, data: str) -> str:
+        return self.op("Reshape", data, [-1])
 
     # Symbolic integers.
 
@@ -229,7 +266,7 @@ class Builder:
             raise ValueError("a loop's iteration number has no value outside it")
         if symbol.axis is None:
             # Only a trip count gets here, and a negative one means no trips.
-            return self.maximum(self.op("Reshape", self.cast(symbol.tensor.name, TensorProto.INT64), [1]), 0)
+            return self.at_least(self.op("Reshape", self.cast(symbol.tensor.name, TensorProto.INT64), [1]), 0)
         return self.axis_size(symbol.tensor.name, symbol.axis)
 
 

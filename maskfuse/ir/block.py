@@ -7,12 +7,21 @@ input tensor, and a stage's directions are relative to that.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from maskfuse.graph.dims import Dim, symbols_in
-from maskfuse.graph.view import Tensor
-from maskfuse.ir.recurrence import Emit, Mask, Recurrence, Sequence, StepMask
+from maskfuse.graph.view import Node, Tensor
+from maskfuse.ir.recurrence import NATIVE_FORM, Emit, Mask, Recurrence, Sequence, StepMask
+
+# What a block may take over from the layers after it.
+ON_EACH_ELEMENT = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Clip", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Log", "Erf"}
+    | {"Sigmoid", "Tanh", "Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Gelu", "Softplus", "Softsign", "HardSigmoid"}
+)
+ACROSS_FEATURES = frozenset({"Softmax", "LogSoftmax", "LayerNormalization"})
+PER_STEP_OPERATORS = ON_EACH_ELEMENT | ACROSS_FEATURES | {"MatMul", "ReduceMean", "Reshape"}
 
 
 class NeededOutputs(NamedTuple):
@@ -47,10 +56,24 @@ class BlockOutput:
     merge: str = "Concat"
     # An operator and a constant that are applied after the merge, to average it.
     scale: tuple[str, float] | None = None
+    # Nodes that treat each step of the merged sequence alone, as a Dense layer does. The last one gives this output.
+    per_step: tuple[Node, ...] = ()
+    # The sequence that they start from.
+    per_step_input: Tensor | None = None
 
     @property
     def is_final(self) -> bool:
         return self.part != "sequence" and self.step < 0
+
+    @property
+    def width(self) -> int:
+        """Of the merged sequence."""
+        return self.members[0].cell.hidden_size * (len(self.members) if self.merge == "Concat" else 1)
+
+    @property
+    def constants(self) -> list[Tensor]:
+        """What the per-step nodes read besides the sequence."""
+        return [tensor for node in self.per_step if node.op != "Reshape" for tensor in node.reads if tensor.compute]
 
     @property
     def is_side_by_side(self) -> bool:
@@ -62,7 +85,8 @@ class Block:
     stages: list[Stage]
     input: Sequence
     mask: Mask | None
-    # The directions read the mask from opposite ends, which is one window only if it is as long as the input.
+    # The directions read a mask that is an input from opposite ends. That is one window only if the mask is as long as
+    # the data, so the model raises on any other.
     needs_whole_mask: bool = False
     # The tensors that the block is to produce.
     outputs: dict[Tensor, BlockOutput] = field(default_factory=dict)
@@ -84,6 +108,11 @@ class Block:
         return self.stages[0].recurrences[0].dtype
 
     @property
+    def is_native(self) -> bool:
+        """Whether the source has it as native ops already."""
+        return all(recurrence.form == NATIVE_FORM for recurrence in self.recurrences)
+
+    @property
     def lookup(self) -> tuple[Tensor, Tensor] | None:
         """The table and the ids, if the input is an embedding. Compacting the ids moves the features only once."""
         node = self.input.tensor.node
@@ -95,7 +124,8 @@ class Block:
     @property
     def data_inputs(self) -> list[Tensor]:
         states = (state.tensor for recurrence in self.recurrences for state in recurrence.states)
-        return [*(self.lookup or [self.input.tensor]), *([self.mask.tensor] if self.mask else []), *states]
+        constants = (tensor for output in self.outputs.values() for tensor in output.constants)
+        return [*(self.lookup or [self.input.tensor]), *([self.mask.tensor] if self.mask else []), *states, *constants]
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -105,7 +135,12 @@ class Block:
             dims.append(self.mask.sequence.first if isinstance(self.mask, StepMask) else self.mask.first)
         return [*self.data_inputs, *(symbol.tensor for symbol in symbols_in(dims) if symbol.tensor)]
 
-    def needed_of(self, stage: Stage) -> NeededOutputs:
-        asked = [*self.outputs.values(), *(later.source for later in self.stages if later.source)]
-        parts = {"sequence" if output.step >= 0 else output.part for output in asked if output.stage is stage}
+    def needed_of(self, stage: Stage, ignoring: Collection[Stage] = ()) -> NeededOutputs:
+        """`ignoring` are later stages that are handed this one's steps directly."""
+        readers = (later.source for later in self.stages if later.source and later not in ignoring)
+        asked = [output for output in (*self.outputs.values(), *readers) if output.stage is stage]
+        parts = {"sequence" if output.step >= 0 else output.part for output in asked}
         return NeededOutputs("sequence" in parts, "step" in parts, "cell" in parts)
+
+    def returns_cell(self, recurrence: Recurrence) -> bool:
+        return any(output.part == "cell" and recurrence in output.members for output in self.outputs.values())

@@ -12,6 +12,7 @@ from maskfuse.graph.view import Node, Tensor
 
 # The name of a source form, as the report gives it.
 Form = str
+NATIVE_FORM = "native"
 # What a masked step emits: zeros, the previous output (zeros at first), or the state (the initial one at first).
 Emit = Literal["zero", "previous", "state"]
 
@@ -59,6 +60,15 @@ class Cell:
     @property
     def has_peepholes(self) -> bool:
         return any(gate.peephole is not None for gate in self.gates)
+
+    @property
+    def unusual_part(self) -> str | None:
+        """What sets it apart from cuDNN's cells, which are the ones that every runtime computes."""
+        if self.activations != DEFAULT_ACTIVATIONS[self.kind]:
+            return "activations " + ", ".join(activation.name for activation in self.activations)
+        if self.kind == "GRU" and self.reset_bias is None:
+            return "reset_after=False"
+        return "peepholes" if self.has_peepholes else None
 
 
 def _last(first: Dim, steps: Dim, reverse: bool) -> Dim:
@@ -139,8 +149,8 @@ class Output:
     """A tensor of the source graph that the rewrite can produce.
 
     A sequence holds one output per step, in the order they ran unless `reverse`. A step is one of them, counted in
-    the order they ran; -1 is the last. The cell state is the final one. With `stack_axis`, the final states of the
-    layer's directions are stacked along a new axis; a sequence that two directions name is their concatenation.
+    the order they ran; -1 is the last. The cell state is the final one. With `stack_axis`, the layer's directions are
+    stacked along a new axis; without it, a sequence that two directions name is their concatenation.
     """
 
     tensor: Tensor
@@ -172,6 +182,11 @@ class Recurrence:
     interior: frozenset[Tensor]
     # False for a form that no ONNX runtime has, which leaves the check nothing to compare with.
     source_runs: bool = True
+
+    @property
+    def bidirectional_node(self) -> Node | None:
+        """The node, if it runs both directions and gives them in one tensor. They are only rewritten together."""
+        return self.node if self.node.attributes.get("direction") == b"bidirectional" else None
 
     @property
     def name(self) -> str:

@@ -1,21 +1,27 @@
-"""Writes the LSTM, GRU or RNN node."""
+"""Writes the LSTM, GRU or RNN node.
+
+    x [steps, rows, inputs] --+
+    W, R, B ------------------+--> LSTM --> Y [steps, directions, rows, hidden], Y_h, Y_c
+    lengths, initial states --+
+
+Every output is named, used or not: MNN crashes and OpenCV fails otherwise.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.protos import Array, numpy_type
-from maskfuse.ir.block import NeededOutputs
-from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell
+from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell, Recurrence
 
 
 class States(NamedTuple):
-    """Names of a hidden state and a cell state. The empty name is a zero state, or one that is not wanted."""
+    """Names of a hidden state and a cell state. The empty name is a zero state, or one that the cell has not."""
 
     hidden: str = ""
     cell: str = ""
@@ -23,51 +29,64 @@ class States(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """A native operator with its weights in place. It can be called more than once, also from a subgraph."""
+    """A native operator with its weights in place. Two cells make it bidirectional, the forward one first."""
 
+    layer: str
     cells: Sequence[Cell]
-    weights: list[str]
-    peepholes: str
-    reverse: bool = False
-
-    @property
-    def cell(self) -> Cell:
-        return self.cells[0]
+    # W, R, B and P, which is the empty name without peepholes.
+    weights: Sequence[str]
 
     @staticmethod
-    def create(builder: Builder, cells: Sequence[Cell], dtype: int, reverse: bool = False) -> Kernel:
-        """Two cells make a bidirectional node, the forward one first."""
+    def store(builder: Builder, layer: str, cells: Sequence[Cell], dtype: int) -> Kernel:
         arrays = [np.stack(parts).astype(numpy_type(dtype)) for parts in zip(*map(_arrays, cells), strict=True)]
-        kernel, recurrent, bias, peepholes = arrays
-        weights = [builder.weight(array) for array in (kernel, recurrent, bias)]
-        return Kernel(cells, weights, builder.weight(peepholes) if cells[0].has_peepholes else "", reverse)
+        names = [builder.weight(array) for array in arrays[:3]]
+        return Kernel(layer, cells, [*names, builder.weight(arrays[3]) if cells[0].has_peepholes else ""])
 
-    def forwards(self, builder: Builder) -> list[Kernel]:
-        """Each direction as a forward node. The file holds the weights once: the runtime cuts them when it loads."""
+    def widened(self, builder: Builder, columns: Array) -> Kernel:
+        """With more input channels. Their weights are [directions, gates * hidden, channels]."""
+        return replace(self, weights=[builder.concat([self.weights[0], columns], 2), *self.weights[1:]])
 
-        def part(name: str, index: int) -> str:
-            return builder.slice(name, [index], [index + 1], [0]) if name and len(self.cells) == 2 else name
-
-        return [
-            Kernel([cell], [part(name, index) for name in self.weights], part(self.peepholes, index))
-            for index, cell in enumerate(self.cells)
-        ]
-
-    def call(
-        self, builder: Builder, x: str, lengths: str, initial: States, needed: NeededOutputs
-    ) -> tuple[str, States]:
+    def call(self, builder: Builder, x: str, lengths: str, initial: States) -> tuple[str, States]:
         """x is [steps, rows, inputs], and states are [directions, rows, hidden]."""
-        inputs = [x, *self.weights, lengths, *initial, self.peepholes]
-        attributes = node_attributes(self.cells, self.reverse)
-        sequence, *final = builder.node(self.cell.kind, inputs, needed, **attributes)
+        kind, (*matrices, peepholes) = self.cells[0].kind, self.weights
+        inputs, attributes = [x, *matrices, lengths, *initial, peepholes], node_attributes(self.cells)
+        sequence, *final = builder.node(kind, inputs, 3 if kind == "LSTM" else 2, self.layer, **attributes)
         return sequence, States(*final)
 
 
-def node_attributes(cells: Sequence[Cell], reverse: bool = False) -> dict[str, Any]:
+class Kernels:
+    """Where a block's weights come from.
+
+    Each node normally has initializers of its own, which is what quantisation tools look for. The branches of an If
+    share one copy instead, and derive the rest by nodes that ONNX Runtime folds when it loads the model.
+    """
+
+    def __init__(self, builder: Builder, dtype: int, shared: bool = False) -> None:
+        self.builder, self.dtype, self.shared = builder, dtype, shared
+        self._stored: dict[Recurrence, Kernel] = {}
+
+    def of(self, builder: Builder, members: Sequence[Recurrence]) -> Kernel:
+        cells = [member.cell for member in members]
+        if not self.shared:
+            return Kernel.store(builder, members[0].name, cells, self.dtype)
+        for member in members:
+            if member not in self._stored:
+                self._stored[member] = Kernel.store(self.builder, member.name, [member.cell], self.dtype)
+        by_weight = zip(*(self._stored[member].weights for member in members), strict=True)
+        return Kernel(members[0].name, cells, [names[0] and builder.concat(names, 0) for names in by_weight])
+
+
+def widened(cell: Cell, columns: list[Array]) -> Cell:
+    """With more inputs. Each gate's weights for them are [inputs, hidden]."""
+    pairs = zip(cell.gates, columns, strict=True)
+    return replace(cell, gates=tuple(replace(gate, kernel=np.vstack([gate.kernel, more])) for gate, more in pairs))
+
+
+def node_attributes(cells: Sequence[Cell]) -> dict[str, Any]:
     first = cells[0]
     attributes: dict[str, Any] = {"hidden_size": first.hidden_size}
-    if len(cells) == 2 or reverse:
-        attributes["direction"] = "bidirectional" if len(cells) == 2 else "reverse"
+    if len(cells) == 2:
+        attributes["direction"] = "bidirectional"
     if first.reset_bias is not None:
         attributes["linear_before_reset"] = 1
     # The CUDA provider hands a node back to the CPU if it so much as has an alpha, so defaults are left out.

@@ -1,4 +1,6 @@
-"""How a block's steps are laid out for the native operators, and brought back into the source graph's layout.
+"""How a block's steps are laid out for running, and brought back into the source graph's layout.
+
+    source layout --input()--> [steps, rows, width] --a way to run--> results --sequence(), last()--> source layout
 
 ONNX Runtime aborts the process on an empty batch or sequence, so a packing always has at least one row and one step.
 The dummies are dropped again from everything that it hands back.
@@ -7,33 +9,53 @@ The dummies are dropped again from everything that it hands back.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.dims import at_least
 from maskfuse.graph.protos import numpy_type
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import Recurrence, State
+from maskfuse.lower.native import States
 
 
 @dataclass(frozen=True)
 class PackedSequence:
-    """A packed sequence. Under a mask, `dense` is [steps, rows, width] and equals `Gather(table, index)`."""
+    """`dense` is [steps, rows, width]. Under a mask, the other fields describe the same steps as rows of a table.
+
+    `dense` equals `Gather(table, index)`. In a result, a row's valid step p, from 1, is at `start + p * stride`.
+    """
 
     dense: str
     table: str = ""
     index: str = ""
-    # For an operator's outputs: maps [rows, any] places, counted from 1, to rows of the table. Place 0 holds zeros.
-    locate: Callable[[str], str] | None = None
+    start: str = ""
+    stride: str = ""
+
+
+@dataclass(frozen=True)
+class DirectionResult:
+    """One direction's outputs in the block's order of time, and its final states as [rows, hidden]."""
+
+    sequence: PackedSequence
+    final: States
+
+
+def state_rows(builder: Builder, block: Block, state: State) -> str:
+    """As [batch, hidden]."""
+    value, shape = state.tensor.name, state.tensor.shape or ()
+    if state.slice_at:
+        axis, index = state.slice_at
+        value, shape = builder.op("Gather", value, index, axis=axis), shape[:axis] + shape[axis + 1 :]
+    return value if shape[:1] == (block.batch,) else builder.op("Expand", value, builder.sizes(block.batch, 1))
 
 
 class Packing(ABC):
-    # Each row's number of steps as int64, raised to at least 1 and as it is. The empty name if all rows are full.
-    lengths = true_lengths = ""
+    # Each is a one-element vector, and at least 1.
+    rows: str
+    steps: str
 
     def __init__(self, builder: Builder, block: Block) -> None:
         self.builder, self.block = builder, block
@@ -45,69 +67,42 @@ class Packing(ABC):
         """The block's input."""
 
     @abstractmethod
-    def stream(self, dense: str) -> PackedSequence: ...
+    def packed(self, dense: str, width: int) -> PackedSequence:
+        """Results that are laid out as the input is."""
 
     @abstractmethod
-    def directions(self, outputs: str, count: int) -> list[PackedSequence]:
-        """From a native node's [steps, directions, rows, hidden]."""
+    def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        """In the output's layout, but not yet flipped. Two parts may stay apart on an axis of their own."""
 
     @abstractmethod
-    def sequence(self, output: BlockOutput, streams: list[PackedSequence]) -> str:
-        """In the output's layout, but not yet flipped. Under a mask, two streams stay apart on an axis of their own."""
-
-    @abstractmethod
-    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
+    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None) -> str:
         """What the output holds after the last step, from a final state of [rows, hidden]."""
 
     def state(self, state: State) -> str:
-        """As [batch, hidden]."""
-        builder, value, shape = self.builder, state.tensor.name, state.tensor.shape or ()
-        if state.slice_at:
-            axis, index = state.slice_at
-            value, shape = builder.op("Gather", value, index, axis=axis), shape[:axis] + shape[axis + 1 :]
-        if shape[:1] == (self.block.batch,):
-            return value
-        return builder.op("Expand", value, builder.sizes(self.block.batch, 1))
+        return state_rows(self.builder, self.block, state)
 
-    def initial(self, state: State | None) -> str:
-        """As [rows, hidden], or the empty name for zeros."""
-        if state is None:
-            return ""
-        value = self.state(state)
-        return value if self.has_rows else self.builder.pad_if_empty(value, 2, self.block.dtype)
+    def initial(self, member: Recurrence) -> States:
+        """As [rows, hidden]."""
 
-    def _direction(self, outputs: str, index: int, count: int) -> str:
-        return self.builder.squeeze(outputs, 1) if count == 1 else self.builder.op("Gather", outputs, index, axis=1)
+        def padded(state: State | None) -> str:
+            sizes = (self.block.batch, member.cell.hidden_size)
+            return self.builder.pad_if_empty(self.state(state), sizes, self.block.dtype) if state else ""
+
+        return States(padded(member.initial_hidden), padded(member.initial_cell))
+
+    def zero_state(self, units: int, *leading: int, value: float = 0) -> str:
+        """As [*leading, rows, units]."""
+        shape = self.builder.concat([*([size] for size in leading), self.rows, [units]], 0)
+        return self.builder.full(shape, value, self.block.dtype)
 
 
-class Unmasked(Packing):
-    def input(self) -> PackedSequence:
-        builder, block, source = self.builder, self.block, self.block.input
-        x = builder.swap(source.tensor.name, 3) if source.batch_major else source.tensor.name
-        if not source.is_whole(block.steps):
-            x = builder.slice(x, builder.sizes(source.first), builder.sizes(source.first + block.steps), [0])
-        if source.batch != block.batch or not at_least(source.length, source.first + block.steps):
-            x = builder.op("Expand", x, builder.sizes(block.steps, block.batch, 1))
-        return PackedSequence(x if self.has_rows and self.has_steps else builder.pad_if_empty(x, 3, block.dtype))
+class Reversible(Packing):
+    """A packing in which each row is a column of its own, so that a backward layer can be run as a forward one."""
 
-    def stream(self, dense: str) -> PackedSequence:
-        return PackedSequence(dense)
+    @abstractmethod
+    def mirrored(self, sequence: PackedSequence) -> PackedSequence:
+        """With each row's valid steps in the opposite order."""
 
-    def directions(self, outputs: str, count: int) -> list[PackedSequence]:
-        return [PackedSequence(self._direction(outputs, index, count)) for index in range(count)]
-
-    def sequence(self, output: BlockOutput, streams: list[PackedSequence]) -> str:
-        builder, block = self.builder, self.block
-        result = builder.concat([stream.dense for stream in streams], 2)
-        if not (self.has_rows and self.has_steps):
-            result = builder.slice(result, [0, 0], builder.sizes(block.steps, block.batch), [0, 1])
-        return builder.swap(result, 3) if output.batch_major else result
-
-    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None, ran_filler: bool) -> str:
-        builder, block = self.builder, self.block
-        if not self.has_rows:
-            value = builder.slice(value, [0], builder.sizes(block.batch), [0])
-        if self.has_steps:
-            return value
-        result = builder.cast(builder.name(builder.sizes(block.steps)), TensorProto.BOOL)
-        return builder.op("Where", result, value, self.state(initial) if initial else self.zero)
+    @abstractmethod
+    def last_step(self, result: PackedSequence) -> str:
+        """Each row's last valid step, as [rows, width]."""

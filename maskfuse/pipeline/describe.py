@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -10,9 +10,11 @@ from maskfuse.graph.fold import MOVES, REDUCTIONS
 from maskfuse.graph.protos import NATIVE_OPS
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.block import Block
-from maskfuse.ir.recurrence import LengthMask, Mask, Recurrence, layer_name
+from maskfuse.ir.recurrence import NATIVE_FORM, LengthMask, Mask, Recurrence, layer_name
 from maskfuse.ir.refusal import Kept
+from maskfuse.pipeline.hazards import QUANTISED_LSTM, hazards_of
 from maskfuse.pipeline.rewrite import Rewrite
+from maskfuse.pipeline.selection import is_choice_by_batch, is_compacted
 from maskfuse.report import Layer, Parity
 from maskfuse.targets.base import Target
 
@@ -23,17 +25,33 @@ _MAKES_MASK = _CARRIES | {"Not", "Greater", *REDUCTIONS}
 def layers_of(
     rewrite: Rewrite, target: Target, status: Literal["fused", "fusable"], checks: Mapping[Block, Parity]
 ) -> list[Layer]:
-    """Every layer, the native ones included, in the order of the graph."""
+    """Every layer, those that needed no rewrite included, in the order of the graph."""
     order = {node: index for index, node in enumerate(rewrite.scope.all_nodes())}
     found = [(kept.node, _kept(kept)) for kept in rewrite.kept]
-    for block in rewrite.blocks:
-        for recurrence in block.recurrences:
-            layer = replace(_understood(recurrence, block), status=status, parity=checks.get(block))
-            found.append((recurrence.node, replace(layer, warnings=tuple(target.warnings(block, recurrence)))))
-    # A native node that is one step of a listed loop is not a layer of its own.
-    steps = {inner for node, _ in found if node.loop for inner in node.loop.body.nodes}
-    found += [(node, _native(node, target)) for node in order if node.op in NATIVE_OPS and node not in steps]
+    fused = [(recurrence, block) for block in rewrite.blocks for recurrence in block.recurrences]
+    for recurrence, block in fused:
+        layer = replace(_understood(recurrence, block), status=status, parity=checks.get(block))
+        found.append((recurrence.node, replace(layer, warnings=tuple(target.warnings(block, recurrence)))))
+    plain = (recurrence for recurrence in rewrite.left if recurrence.form != NATIVE_FORM)
+    found += [(recurrence.node, replace(_understood(recurrence, None), status="unchanged")) for recurrence in plain]
+
+    # A native node that is one step of a listed layer is not a layer of its own.
+    listed = {node for node, _ in found} | {inner for node, _ in found if node.loop for inner in node.loop.body.nodes}
+    listed |= {tensor.node for recurrence, _ in fused for tensor in recurrence.interior if tensor.node}
+    listed |= {inner for node in order if is_choice_by_batch(node) for inner in _other_ways(node)}
+    reasons = {kept.node: kept.refusal.reason for kept in rewrite.unchanged}
+    for node in order:
+        if (node.op in NATIVE_OPS or node.op == QUANTISED_LSTM) and node not in listed:
+            found.append((node, _native(node, target, reasons.get(node))))
+
+    hazards = hazards_of(rewrite)
+    found = [(node, replace(layer, warnings=(*layer.warnings, *hazards.get(node, ())))) for node, layer in found]
     return [layer for node, layer in sorted(found, key=lambda entry: order.get(entry[0], len(order)))]
+
+
+def _other_ways(choice: Node) -> Iterator[Node]:
+    """The first branch stands for the layer."""
+    return list(choice.bodies.values())[1].all_nodes()
 
 
 def _kept(kept: Kept) -> Layer:
@@ -91,19 +109,24 @@ def _source(tensor: Tensor) -> str:
     return f"tensor {tensor.name}" if start.node else f"input {start.name}"
 
 
-def _native(node: Node, target: Target) -> Layer:
-    kernel, lengths = node.optional(1), node.optional(4)
-    width = kernel.shape[-1] if kernel and kernel.shape else None
+def _native(node: Node, target: Target, reason: str | None) -> Layer:
+    """`reason` is why the target could not rewrite it."""
+    kernel, lengths, is_quantised = node.optional(1), node.optional(4), node.op == QUANTISED_LSTM
+    width = kernel.shape[1 if is_quantised else 2] if kernel and kernel.shape and kernel.rank == 3 else None
     units, direction = node.attributes.get("hidden_size"), node.attributes.get("direction", b"forward")
+    warnings = [] if is_quantised else target.native_warnings(node)
+    if lengths and not target.allows_lengths:
+        why = "maskfuse wrote it for another target, so convert the original model" if is_compacted(node) else reason
+        warnings.append(f"it keeps its sequence_lens, since {why or 'it could not be rewritten'}")
     return Layer(
-        name=layer_name(node, "native"),
-        form="native",
+        name=layer_name(node, NATIVE_FORM),
+        form="quantised" if is_quantised else NATIVE_FORM,
         status="native",
-        cell=node.op,
+        cell="LSTM" if is_quantised else node.op,
         input_size=width if isinstance(width, int) else None,
         hidden_size=units if isinstance(units, int) else None,
         direction=direction.decode(errors="replace") if isinstance(direction, bytes) else None,
         mask=f"sequence_lens from {_source(lengths)}" if lengths else None,
         masked_output="zero" if lengths else None,
-        warnings=tuple(target.native_warnings(node)),
+        warnings=tuple(warnings),
     )

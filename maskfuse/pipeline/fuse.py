@@ -10,14 +10,19 @@ from maskfuse.graph.skeleton import attach, detach
 from maskfuse.options import Options
 from maskfuse.pipeline.confirm import confirm
 from maskfuse.pipeline.describe import layers_of
+from maskfuse.pipeline.fixed_sizes import has_fixed_sizes, pinned, with_shapes_folded
 from maskfuse.pipeline.prepare import best_rewrite
 from maskfuse.report import Inspection, Parity, Report, Result
 from maskfuse.targets import target_named
 
+_UNTOUCHED = ("native", "unchanged")
+
 
 def inspect_model(model: ModelProto, options: Options) -> Inspection:
     with contained():
-        rewrite, _ = best_rewrite(*detach(model), options)
+        skeleton, large_weights = detach(model)
+        skeleton = pinned(skeleton, large_weights, options.fix) if options.fix else skeleton
+        rewrite, _ = best_rewrite(skeleton, large_weights, options)
         layers = layers_of(rewrite, target_named(options.target_name), "fusable", {})
     return Inspection(options.target_name, tuple(layers), count_nodes(model), opset_of(model))
 
@@ -25,7 +30,10 @@ def inspect_model(model: ModelProto, options: Options) -> Inspection:
 def fuse_model(model: ModelProto, options: Options) -> Result:
     with contained():
         skeleton, large_weights = detach(model)
+        skeleton = pinned(skeleton, large_weights, options.fix) if options.fix else skeleton
         rewrite, warnings = best_rewrite(skeleton, large_weights, options)
+        if rewrite.blocks and (options.fix or has_fixed_sizes(skeleton)):
+            rewrite.model = with_shapes_folded(rewrite.model, large_weights)
         skipped = Parity("not_run", detail="nothing was rewritten" if options.check else "the check was turned off")
         checks, whole = dict.fromkeys(rewrite.blocks, skipped), skipped
         if options.check:
@@ -36,11 +44,13 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
             telling = [whole_model] if whole_model and whole_model.grid else comparisons.values()
             warnings += dict.fromkeys(warning for comparison in telling for warning in comparison.warnings)
         layers = layers_of(rewrite, target_named(options.target_name), "fused", checks)
-        warnings += [f"{layer.name}: {text}" for layer in layers if layer.status == "native" for text in layer.warnings]
+        warnings += [
+            f"{layer.name}: {text}" for layer in layers if layer.status in _UNTOUCHED for text in layer.warnings
+        ]
         report = Report(
             target=options.target_name,
             provider=options.provider,
-            layers=tuple(layer for layer in layers if layer.status != "native"),
+            layers=tuple(layer for layer in layers if layer.status not in _UNTOUCHED),
             nodes_before=count_nodes(skeleton),
             nodes_after=count_nodes(rewrite.model),
             opset_before=opset_of(skeleton),
@@ -48,7 +58,7 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
             parity=whole,
             warnings=tuple(warnings),
             runtime=options.runtime,
-            other_layers=tuple(layer for layer in layers if layer.status == "native"),
+            other_layers=tuple(layer for layer in layers if layer.status in _UNTOUCHED),
             assumed_binary=tuple(options.assume_binary),
         )
         for name, parity in (*((f"layer {x.name!r}", x.parity) for x in report.layers), ("the whole model", whole)):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from maskfuse.graph.dims import symbols_in
 from maskfuse.graph.view import Node, Scope, Tensor
@@ -11,6 +12,8 @@ from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Kept, Refusal
 from maskfuse.plan.grouping import group
+from maskfuse.plan.per_step import add_per_step_outputs
+from maskfuse.plan.reversal import without_reversals
 
 
 @dataclass(frozen=True)
@@ -20,34 +23,50 @@ class Plan:
     measured: list[Node]
     live: set[Tensor]
     kept: list[Kept]
+    # Already as the target wants them.
+    left: list[Recurrence]
 
     @property
     def replaced(self) -> set[Tensor]:
         return {*(tensor for block in self.blocks for tensor in block.outputs), *(n.outputs[0] for n in self.measured)}
 
 
-def make_plan(
-    scope: Scope,
-    recurrences: list[Recurrence],
-    reads: Mapping[Node, list[Tensor]],
-    veto: Callable[[Block, Recurrence], Refusal | None],
-) -> Plan:
-    """`reads` overrides what a node reads, where its subgraphs were rewritten. `veto` speaks for the target."""
+class Policy(Protocol):
+    """What the planner asks of a target."""
+
+    @property
+    def takes_per_step_layers(self) -> bool: ...
+
+    def leaves(self, block: Block) -> bool: ...
+
+    def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None: ...
+
+
+def make_plan(scope: Scope, recurrences: list[Recurrence], reads: Mapping[Node, list[Tensor]], policy: Policy) -> Plan:
+    """`reads` overrides what a node reads, where its subgraphs were rewritten."""
+    recurrences = list(map(without_reversals, recurrences))
     kept: list[Kept] = []
+    left: list[Recurrence] = []
     while True:
         blocks, outputs = group(scope, recurrences)
+        if policy.takes_per_step_layers:
+            add_per_step_outputs(scope, outputs)
         live, measured = _trace(scope, blocks, outputs, reads)
+        fine = [recurrence for block in blocks if policy.leaves(block) for recurrence in block.recurrences]
         refused = [
             Kept.despite(recurrence, refusal)
-            for block in blocks
+            for block in ([] if fine else blocks)
             for recurrence in block.recurrences
-            if (refusal := _obstacle(scope, block, recurrence, live, outputs) or veto(block, recurrence))
+            if (
+                refusal := _obstacle(scope, block, recurrence, live, outputs)
+                or policy.veto(scope.opset, block, recurrence)
+            )
         ]
-        if not refused:
-            return Plan(blocks, measured, live, kept)
+        if not fine and not refused:
+            return Plan(blocks, measured, live, kept, left)
         # Keeping one layer brings its inputs back to life, so the others are planned again.
-        kept += refused
-        dropped = {entry.recurrence for entry in refused}
+        kept, left = kept + refused, left + fine
+        dropped = {*fine, *(entry.recurrence for entry in refused)}
         recurrences = [recurrence for recurrence in recurrences if recurrence not in dropped]
 
 
@@ -68,6 +87,7 @@ def _trace(
         if output := outputs.get(tensor):
             block = owner[output.stage]
             pending += [] if block.outputs else block.inputs
+            pending += output.constants
             block.outputs[tensor] = output
         elif node is None or tensor.scope is not scope:
             continue
@@ -88,6 +108,9 @@ def _obstacle(
         return Refusal("inner-value", f"{escaped[0]!r} is used elsewhere, and is not an output of a native operator")
     if not recurrence.input.tensor.name and recurrence in block.stages[0].recurrences:
         return Refusal("inner-value", "it reads the steps of the cell below it, and could not be rewritten with that")
+    is_alone = sum(other.node is recurrence.node for other in block.recurrences) == 1
+    if recurrence.bidirectional_node and is_alone:
+        return Refusal("inner-value", "its other direction could not be rewritten with it")
     if not block.outputs:
         return Refusal("inner-value", "nothing but the shape of its result is used")
     if recurrence is block.stages[0].recurrences[0]:

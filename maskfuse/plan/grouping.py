@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from maskfuse.graph import layout
 from maskfuse.graph.contents import UNKNOWABLE
-from maskfuse.graph.dims import Dim
+from maskfuse.graph.dims import Dim, is_size, symbols_in
 from maskfuse.graph.view import Scope, Tensor
 from maskfuse.ir.block import Block, BlockOutput, Stage
 from maskfuse.ir.recurrence import Mask, Recurrence, Sequence, StepMask
@@ -48,7 +48,10 @@ def group(scope: Scope, recurrences: list[Recurrence]) -> tuple[list[Block], dic
         lead, source = stage.recurrences[0], _input(stage.recurrences[0])
         in_step = output.part == "sequence" and not output.flipped and output.batch_major == source.batch_major
         same_sizes = source.is_whole(lead.steps) and (below.steps, below.batch) == (lead.steps, lead.batch)
-        same_mask = all(_same_mask(below.mask, _mask(member), lead.steps) for member in stage.recurrences)
+        masks = [_mask(member) for member in stage.recurrences]
+        # A stack is not worth ruling out a longer mask for, unless a pair in it does so anyway.
+        is_bound = below.needs_whole_mask or len(set(masks)) > 1
+        same_mask = all(_same_mask(below.mask, mask, lead.steps) if is_bound else below.mask == mask for mask in masks)
         earliest = min(below.stages[0].recurrences, key=order.__getitem__)
         return in_step and same_sizes and same_mask and all(can_start_with(m, earliest) for m in stage.recurrences)
 
@@ -100,7 +103,7 @@ def _signature(recurrence: Recurrence) -> object:
     """What the two directions of one native node have in common."""
     cell = recurrence.cell
     kind = (cell.kind, cell.hidden_size, cell.reset_bias is None, cell.has_peepholes, cell.activations)
-    return _input(recurrence), recurrence.steps, recurrence.batch, kind
+    return _input(recurrence), recurrence.steps, recurrence.batch, kind, recurrence.bidirectional_node
 
 
 def _same_mask(a: Mask | None, b: Mask | None, steps: Dim) -> bool:
@@ -109,7 +112,10 @@ def _same_mask(a: Mask | None, b: Mask | None, steps: Dim) -> bool:
     surplus = a.sequence.length - steps
     starts = {a.sequence.start(steps), b.sequence.start(steps)}
     moved = replace(b, sequence=replace(b.sequence, first=a.sequence.first))
-    return moved == a and not isinstance(surplus, int) and starts <= {0, surplus}
+    # Only the caller can make two inputs differ in length. Any other mask may well be longer, as after a trip limit.
+    of_inputs = all(symbol.tensor and not symbol.tensor.node for symbol in symbols_in([surplus]))
+    is_sizes = is_size(steps) and is_size(a.sequence.length) and not isinstance(surplus, int)
+    return moved == a and is_sizes and of_inputs and starts <= {0, surplus}
 
 
 def _latest_dependencies(scope: Scope, order: dict[Recurrence, int]) -> dict[Tensor, int]:

@@ -14,6 +14,7 @@ TARGETS = {
     "cpu": "Cpu",
     "cuda": "Cuda",
     "portable": "Portable",
+    "unrolled": "Unrolled",
 }
 
 

@@ -9,21 +9,38 @@ from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Refusal
+from maskfuse.lower.stages import needs_lengths
 
 # CumSum, Range and ScatterElements came with opset 11; Where and ConstantOfShape with 9.
 MASKED_OPSET, UNMASKED_OPSET = 11, 9
-# What any target may write.
-BASE_OPERATORS = frozenset(
-    {"LSTM", "GRU", "RNN", "Add", "Cast", "Concat", "ConstantOfShape", "CumSum", "Div", "Equal", "Expand", "Flatten"}
-    | {"Gather", "GatherElements", "Greater", "Identity", "Less", "Max", "Min", "Mod", "Mul", "NonZero", "Not", "Pad"}
-    | {"Range", "ReduceMax", "ReduceProd", "ReduceSum", "Reshape", "ScatterElements", "Shape", "Slice", "Squeeze"}
-    | {"Sub", "Transpose", "Unsqueeze", "Where"}
+# For masks, states and layouts, which every target needs.
+LAYOUT_OPERATORS = frozenset(
+    {"Add", "Cast", "Clip", "Concat", "ConstantOfShape", "Div", "Equal", "Expand", "Gather", "Greater", "Identity"}
+    | {"Less", "Mul", "Not", "Range", "Reshape", "Shape", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where"}
 )
+# For native ops, with the compaction and the guards around them.
+NATIVE_OPERATORS = LAYOUT_OPERATORS | {
+    "LSTM",
+    "GRU",
+    "RNN",
+    "CumSum",
+    "Flatten",
+    "Min",
+    "Pad",
+    "ReduceSum",
+    "ScatterElements",
+}
 
 
 class Target(ABC):
     # The builder writes no others.
-    operators: frozenset[str] = BASE_OPERATORS
+    operators: frozenset[str]
+    # Whether the layers that follow a masked sequence step by step become part of its block.
+    takes_per_step_layers = False
+    # Whether a layer that is a native op already is offered to it.
+    rewrites_native_ops = True
+    # Whether the runtimes that it is for honour `sequence_lens`.
+    allows_lengths = True
 
     @abstractmethod
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
@@ -38,6 +55,14 @@ class Target(ABC):
             return Refusal("opset", f"the rewrite needs opset {needed}, and the model has opset {opset}")
         return None
 
+    def leaves(self, block: Block) -> bool:
+        """Whether the source is already what this target wants, so that a rewrite would gain nothing."""
+        return False
+
+    def lengths_are_hints(self, block: Block) -> bool:
+        """Whether the block's results stay the same if a runtime ignores `sequence_lens`."""
+        return not any(needs_lengths(block, recurrence) for recurrence in block.recurrences)
+
     def warnings(self, block: Block, recurrence: Recurrence) -> list[str]:
         """For a recurrence that was rewritten."""
         if any(activation.name == "Softplus" for activation in recurrence.cell.activations):
@@ -46,8 +71,4 @@ class Target(ABC):
 
     def native_warnings(self, node: Node) -> list[str]:
         """For a native node that stays as it is."""
-        return []
-
-    def rows_for_every_branch(self, block: Block, steps: int) -> list[int]:
-        """Batch sizes that the check must add to its own."""
         return []

@@ -1,71 +1,103 @@
-"""For large batches on ONNX Runtime's CPU provider."""
+"""For ONNX Runtime's CPU provider: pays for the valid steps only, in the way that suits the batch."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from dataclasses import dataclass
 
 from onnx import GraphProto, helper
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.view import Tensor
-from maskfuse.ir.block import Block, NeededOutputs, Stage
-from maskfuse.lower import stages, stretches
+from maskfuse.ir.block import PER_STEP_OPERATORS, Block
 from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.native import Kernel
-from maskfuse.lower.outputs import RunStage, finish, run_stages
-from maskfuse.lower.packing import PackedSequence
-from maskfuse.lower.stages import DirectionResult
+from maskfuse.lower.equations import ACTIVATION_OPERATORS
+from maskfuse.lower.lanes import Lanes, can_use_lanes
+from maskfuse.lower.lean_loop import LeanLoops
+from maskfuse.lower.native import Kernels
+from maskfuse.lower.outputs import finish, run_stages
+from maskfuse.lower.packing import Packing
+from maskfuse.lower.stages import NativeOps
+from maskfuse.lower.unmasked import Unmasked
+from maskfuse.targets.base import Target
 from maskfuse.targets.generic import Generic
 
+NATIVE, LANES, LEAN_LOOP = "native ops", "lanes", "lean Loop"
+LANE_COUNT = 4
 
-class Cpu(Generic):
-    operators = Generic.operators | {
-        "If",
-        "Loop",
-        "TopK",
-        "Ceil",
-        "Sqrt",
-        "SequenceConstruct",
-        "SequenceInsert",
-        "ConcatFromSequence",
-    }
+
+@dataclass(frozen=True)
+class Way:
+    lowering: str
+    # The smallest batch that takes it.
+    from_rows: int = 0
+    lanes: int = LANE_COUNT
+
+
+class Cpu(Target):
+    operators = Generic.operators | ACTIVATION_OPERATORS | PER_STEP_OPERATORS
+    operators |= {"If", "Loop", "TopK", "Mod", "Compress", "IsNaN", "Gemm", "Split"}
+    takes_per_step_layers = True
+
+    def __init__(self, only: Way | None = None) -> None:
+        """`only` takes the place of the rule, wherever it can be written."""
+        self.only = only
+
+    def ways(self, block: Block) -> list[Way]:
+        """By rising batch, without those that a fixed batch rules out."""
+        ways = _by_rule(block)
+        if self.only and (self.only.lowering != LANES or can_use_lanes(block)):
+            ways = [self.only]
+        elif self.only:
+            ways = [Way(NATIVE)]
+        if isinstance(block.batch, int):
+            ways = [way for way in ways if way.from_rows <= block.batch][-1:]
+        # A Loop always has a native op beside it, by which a second conversion knows to leave it alone.
+        return [Way(NATIVE), *ways] if ways[0].lowering == LEAN_LOOP else ways
+
+    def leaves(self, block: Block) -> bool:
+        return block.is_native and self.ways(block) == [Way(NATIVE)]
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
-        if not block.mask or not _may_stretch(block, builder.opset):
-            return super().lower(builder, block)
-        packing = Compaction(builder, block, block.mask, trim=True)
-        return finish(packing, _choose_by_batch(packing, packing.input(), stages.shared_kernels(builder, block)))
-
-    def rows_for_every_branch(self, block: Block, steps: int) -> list[int]:
-        return [stretches.min_avoidable_steps(block) // steps + 8]
-
-
-def _may_stretch(block: Block, opset: int) -> bool:
-    has_rows = not isinstance(block.batch, int) or block.batch > stretches.FREE_ROWS
-    return has_rows and any(
-        stretches.can_stretch(stage.recurrences[0].cell, block.needed_of(stage), opset) for stage in block.stages
-    )
+        ways = self.ways(block)
+        kernels = Kernels(builder, block.dtype, shared=len(ways) > 1)
+        if len(ways) == 1:
+            return finish(*_run(builder, block, ways[0], kernels))
+        # What the branches have in common is written once, outside them.
+        common = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
+        return finish(common, _choose(builder, block, common.rows, ways, kernels))
 
 
-def _choose_by_batch(packing: Compaction, stream: PackedSequence, kernel: Callable[[Stage], Kernel]) -> list[str]:
-    """Large batches run in stretches, and small ones exactly as on the generic target, with the same weights."""
-    builder, small, large = packing.builder, packing.nested(), packing.nested()
+def _by_rule(block: Block) -> list[Way]:
+    cells = [recurrence.cell for recurrence in block.recurrences]
+    cost = max(len(cell.gates) * cell.hidden_size * (cell.input_size + cell.hidden_size) for cell in cells)
+    if cost < 2000:
+        return [Way(NATIVE)]
+    lanes = [Way(LANES, 6)] if can_use_lanes(block) else []
+    return [Way(NATIVE), *lanes, Way(LEAN_LOOP, 48)]
 
-    def in_stretches(stage: Stage, source: PackedSequence, needed: NeededOutputs) -> list[DirectionResult]:
-        if not stretches.can_stretch(stage.recurrences[0].cell, needed, builder.opset):
-            return stages.run_as_one_node(large, kernel, stage, source, needed)
-        kernels = kernel(stage).forwards(builder)
-        return stages.run_each_forwards(large, kernels, stage, source, needed, stretches.forward_in_stretches)
 
-    def branch(inner: Compaction, run_stage: RunStage) -> GraphProto:
-        values = run_stages(inner, inner.indexed(stream.table, stream.index), run_stage)
-        return inner.builder.graph([], [helper.make_tensor_value_info(v, packing.block.dtype, None) for v in values])
+def _choose(builder: Builder, block: Block, rows: str, ways: list[Way], kernels: Kernels) -> list[str]:
+    """The smallest batches pass only one If."""
+    if len(ways) == 1:
+        return _run(builder, block, ways[0], kernels)[1]
 
+    def branch(its_ways: list[Way]) -> GraphProto:
+        inner = builder.nested()
+        values = _choose(inner, block, rows, its_ways, kernels)
+        return inner.graph([], [helper.make_tensor_value_info(value, block.dtype, None) for value in values])
+
+    is_small = builder.op("Greater", ways[1].from_rows, rows)
     return builder.node(
-        "If",
-        [stretches.is_large(packing)],
-        [True] * len(packing.block.outputs),
-        then_branch=branch(large, in_stretches),
-        else_branch=branch(small, functools.partial(stages.run_as_one_node, small, kernel)),
+        "If", [is_small], len(block.outputs), then_branch=branch(ways[:1]), else_branch=branch(ways[1:])
     )
+
+
+def _run(builder: Builder, block: Block, way: Way, kernels: Kernels) -> tuple[Packing, list[str]]:
+    if way.lowering == LANES and block.mask:
+        lanes = Lanes(builder, block, block.mask, way.lanes)
+        return lanes, run_stages(lanes, functools.partial(lanes.run, kernels))
+    packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
+    if way.lowering == LEAN_LOOP:
+        return packing, run_stages(packing, LeanLoops(packing, kernels), may_join=lambda *_: True)
+    return packing, run_stages(packing, NativeOps(packing, kernels))

@@ -1,21 +1,34 @@
-"""One native node for each layer, with `sequence_lens`, and no control flow."""
+"""Native ops with `sequence_lens` as a hint, and no control flow."""
 
 from __future__ import annotations
-
-import functools
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block
-from maskfuse.lower import stages
+from maskfuse.ir.recurrence import Recurrence
 from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.outputs import finish, run_stages
-from maskfuse.lower.packing import Unmasked
-from maskfuse.targets.base import Target
+from maskfuse.lower.native import Kernels
+from maskfuse.lower.outputs import lower_with
+from maskfuse.lower.stages import NativeOps
+from maskfuse.lower.unmasked import Unmasked
+from maskfuse.targets import misreadings
+from maskfuse.targets.base import NATIVE_OPERATORS, Target
 
 
 class Generic(Target):
+    operators = NATIVE_OPERATORS | {"ReduceMax", "NonZero"}
+    rewrites_native_ops = False
+
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
-        run_stage = functools.partial(stages.run_as_one_node, packing, stages.shared_kernels(builder, block))
-        return finish(packing, run_stages(packing, packing.input(), run_stage))
+        return lower_with(packing, NativeOps(packing, Kernels(builder, block.dtype)))
+
+    def warnings(self, block: Block, recurrence: Recurrence) -> list[str]:
+        found = super().warnings(block, recurrence)
+        found += misreadings.warning(recurrence.cell, "use --target portable with fixed steps (--fix)")
+        if recurrence.cell.kind == "RNN":
+            found.append(
+                "ONNX Runtime's RNN kernel can be slower than the source from about 32 rows on; "
+                "for such batches, use --target cpu"
+            )
+        return found

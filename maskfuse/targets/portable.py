@@ -1,31 +1,76 @@
-"""No `sequence_lens`, no control flow, and no shape that depends on the data."""
+"""No `sequence_lens`, no control flow, no shape that depends on the data, and only cells that every runtime reads."""
 
 from __future__ import annotations
 
-import functools
+from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Refusal
-from maskfuse.lower import stages
+from maskfuse.lower import plain_steps
 from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.outputs import finish, run_stages
-from maskfuse.targets.generic import Generic
+from maskfuse.lower.native import Kernels
+from maskfuse.lower.outputs import lower_with
+from maskfuse.lower.stages import NativeOps, needs_lengths
+from maskfuse.lower.unmasked import Unmasked
+from maskfuse.targets import misreadings
+from maskfuse.targets.base import MASKED_OPSET, NATIVE_OPERATORS, Target
+from maskfuse.targets.unrolled import Unrolled
 
 
-class Portable(Generic):
+class Portable(Target):
+    operators = NATIVE_OPERATORS | Unrolled.operators
+    allows_lengths = False
+
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
-        if not block.mask:
-            return super().lower(builder, block)
-        packing = Compaction(builder, block, block.mask, trim=False)
-        run_stage = functools.partial(stages.run_without_lengths, packing)
-        return finish(packing, run_stages(packing, packing.input(), run_stage))
+        if _as_plain_steps(block):
+            return plain_steps.lower_plain_steps(builder, block)
+        if block.mask:
+            # tract has no CumSum of int64.
+            packing: Compaction | Unmasked = Compaction(
+                builder, block, block.mask, trim=False, count_type=TensorProto.INT32
+            )
+        else:
+            packing = Unmasked(builder, block)
+        return lower_with(packing, NativeOps(packing, Kernels(builder, block.dtype), lengths=False, cautious=True))
+
+    def opset_for(self, recurrence: Recurrence) -> int:
+        """Before opset 10, cutting or reversing a dynamic axis takes NonZero."""
+        steps, source = recurrence.steps, recurrence.input
+        cuts = source.reverse or not source.is_whole(steps) or any(output.reverse for output in recurrence.outputs)
+        is_fixed = isinstance(steps, int) and isinstance(source.first, int)
+        return MASKED_OPSET if cuts and not is_fixed else super().opset_for(recurrence)
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
-        returns_cell = any(output.part == "cell" and recurrence in output.members for output in block.outputs.values())
-        if recurrence.mask and returns_cell:
-            reason = "a masked LSTM's final cell state needs sequence_lens, which the portable target does not use"
+        if needs_lengths(block, recurrence) and not _as_plain_steps(block):
+            reason = (
+                "gates that do not saturate cannot hold the final cell state over padding; pin the steps with --fix"
+            )
             return Refusal("target", reason)
         return super().veto(opset, block, recurrence)
+
+    def leaves(self, block: Block) -> bool:
+        if _as_plain_steps(block):
+            return plain_steps.is_spelled_out(block)
+        return block.is_native and all(_runs_everywhere(recurrence.node) for recurrence in block.recurrences)
+
+    def warnings(self, block: Block, recurrence: Recurrence) -> list[str]:
+        if _as_plain_steps(block):
+            return []
+        remedy = "pin the steps with --fix, and it is written as plain steps"
+        return super().warnings(block, recurrence) + misreadings.warning(recurrence.cell, remedy)
+
+
+def _runs_everywhere(node: Node) -> bool:
+    """Whether a native node is as this target would write it."""
+    state_count = 2 if node.op == "LSTM" else 1
+    has_states = all(node.optional(5 + index) for index in range(state_count))
+    is_named = len(node.outputs) == 1 + state_count and all(node.proto.output)
+    return has_states and is_named and not node.optional(4) and node.attributes.get("direction") != b"reverse"
+
+
+def _as_plain_steps(block: Block) -> bool:
+    is_unusual = any(recurrence.cell.unusual_part for recurrence in block.recurrences)
+    return is_unusual and plain_steps.can_spell_out(block)

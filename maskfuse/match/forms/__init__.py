@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from maskfuse.graph.view import Scope
-from maskfuse.match.forms import cudnn, loop, unrolled
+from maskfuse.match.forms import cudnn, loop, native, unrolled
 from maskfuse.match.search import Search
 
 FORMS: tuple[Callable[[Scope], Iterable[Search]], ...] = (
     loop.searches,
     cudnn.searches,
     unrolled.searches,
+    native.searches,
 )

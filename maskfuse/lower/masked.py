@@ -1,0 +1,153 @@
+"""What the packings of a masked layer share: counting the valid steps, and putting results back in their places.
+
+    valid    0  1  0  1  1  0
+    rank     0  1  1  2  3  3      CumSum: the valid step whose output is repeated here, counted from 1
+    slot     0  1  0  2  3  0      rank * valid: the same where masked steps emit zeros
+    output   Gather(results, start + rank * stride), with a row of zeros for place 0
+
+Nothing is multiplied by the mask, so a NaN in the padding goes nowhere.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto
+
+from maskfuse.graph.builder import END, Builder
+from maskfuse.ir.block import Block, BlockOutput
+from maskfuse.ir.recurrence import Mask, Recurrence, State
+from maskfuse.lower.mask import fit, valid_steps
+from maskfuse.lower.packing import PackedSequence, Packing
+from maskfuse.lower.per_step import replay
+
+INT32, INT64, BOOL = TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
+
+
+class Masked(Packing):
+    def __init__(self, builder: Builder, block: Block, mask: Mask, count_type: int = INT64) -> None:
+        """`count_type` is the type that CumSum runs in."""
+        super().__init__(builder, block)
+        self.is_valid = valid_steps(builder, block, mask)
+        self.valid = builder.cast(self.is_valid, INT64)
+        self.rank = builder.op("CumSum", builder.cast(self.is_valid, count_type), 1)
+        self.rank = self.rank if count_type == INT64 else builder.cast(self.rank, INT64)
+        # As [batch, 1].
+        self.counts = builder.row_sums(self.valid)
+        is_fixed = self.has_rows and self.has_steps
+        self.size = (
+            builder.name(builder.sizes(block.batch, block.steps)) if is_fixed else builder.op("Shape", self.valid)
+        )
+        self.room = builder.at_least(self.size, 1)
+        self.rows = builder.name(builder.sizes(block.batch)) if self.has_rows else builder.op("Gather", self.room, [0])
+        lengths = builder.squeeze(self.counts, 1)
+        if not self.has_rows:
+            lengths = builder.slice(builder.concat([lengths, [1]], 0), [0], self.rows, [0])
+        # A row without valid steps runs one of filler, and is restored afterwards. In int8, a length of 0 would
+        # corrupt the other rows.
+        self.lengths = builder.at_least(lengths, 1)
+
+    def source(self) -> tuple[str, str, int]:
+        """A table of features, the [batch, steps] rows of it that are the input, and the type of those numbers."""
+        builder, block, source = self.builder, self.block, self.block.input
+        if lookup := block.lookup:
+            embedding, ids = lookup
+            numbers = ids.name if ids.dtype else builder.cast(ids.name, INT64)
+            return embedding.name, fit(builder, block, numbers, source), ids.dtype or INT64
+        # Padding reads row 0, which is zeros and exists even in an empty input.
+        x, width = source.tensor.name, block.recurrences[0].cell.input_size
+        # tract cannot flatten two dynamic axes, but Reshape would take features of a wrong width in silence.
+        has_width = (source.tensor.shape or ())[2] == width
+        features = builder.op("Reshape", x, [-1, width]) if has_width else builder.op("Flatten", x, axis=2)
+        table = builder.concat([np.zeros((1, width), self.zero.dtype), features], 0)
+        numbers = fit(builder, block, self._numbered_steps(), source)
+        return table, builder.op("Mul", numbers, self.valid), INT64
+
+    def _numbered_steps(self) -> str:
+        """1, 2, ... in the shape of the input's first two axes."""
+        builder, tensor = self.builder, self.block.input.tensor
+        sizes = (tensor.shape or ())[:2]
+        outer, inner = (
+            builder.name([size]) if isinstance(size, int) else builder.axis_size(tensor.name, axis)
+            for axis, size in enumerate(sizes)
+        )
+        firsts = builder.op("Mul", builder.unsqueeze(builder.count(outer), 1), inner)
+        return builder.op("Add", firsts, builder.count(inner, first=1))
+
+    def last_step(self, result: PackedSequence) -> str:
+        builder = self.builder
+        ends = builder.op("Add", builder.op("Mul", self.lengths, result.stride), result.start)
+        return builder.op("Gather", result.table, ends)
+
+    def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        if output.per_step:
+            return self._valid_rows(parts)
+        builder, places = self.builder, self._places(output)
+        # The table opens with what a step shows before any valid one: zeros, or each row's initial state.
+        initial = self.initial(output.members[0]).hidden if output.emit == "state" else ""
+        opening = initial or np.zeros((1, output.width // len(parts)), self.zero.dtype)
+        tables, indices = list(dict.fromkeys(part.table for part in parts)), []
+        for part in parts:
+            start = builder.op("Add", part.start, self.rows if initial else 1)
+            if part.table != tables[0]:
+                start = builder.op("Add", start, self._table_size(tables[0]))
+            indices.append(self._shown(output, self._rows_at(places, start, part.stride), own_row=bool(initial)))
+        return builder.op("Gather", builder.concat([opening, *tables], 0), self._side_by_side(indices, 2))
+
+    def _table_size(self, table: str) -> str:
+        return self.builder.axis_size(table, 0)
+
+    def _rows_at(self, places: str, start: str, stride: str) -> str:
+        builder = self.builder
+        return builder.op("Add", builder.op("Mul", places, stride), builder.unsqueeze(start, 1))
+
+    def _side_by_side(self, indices: list[str], axis: int) -> str:
+        builder = self.builder
+        return indices[0] if len(indices) == 1 else builder.concat([builder.unsqueeze(i, axis) for i in indices], axis)
+
+    def _valid_rows(self, parts: list[PackedSequence]) -> str:
+        """The outputs of the valid steps alone, row after row."""
+        builder = self.builder
+        grids = (self._rows_at(self.rank, part.start, part.stride) for part in parts)
+        indices = [builder.op("Compress", grid, builder.flat(self.is_valid)) for grid in grids]
+        if len({part.table for part in parts}) == 1:
+            rows = builder.op("Gather", parts[0].table, self._side_by_side(indices, 1))
+            return builder.op("Flatten", rows, axis=1)
+        return builder.concat([builder.op("Gather", p.table, i) for p, i in zip(parts, indices, strict=True)], 1)
+
+    def after_per_step(self, output: BlockOutput, rows: str) -> str:
+        """Runs the output's per-step layers on the valid steps and on one step of zeros, and spreads the results."""
+        builder = self.builder
+        blank = replay(builder, output, builder.name(np.zeros((1, output.width), self.zero.dtype)))
+        table = builder.concat([blank, replay(builder, output, rows)], 0)
+        numbers = builder.op("Add", self._places(output), builder.op("CumSum", self.counts, 0, exclusive=1))
+        return builder.op("Gather", table, self._shown(output, numbers))
+
+    def _places(self, output: BlockOutput) -> str:
+        """For each step of the source, the valid step whose output it shows, from 1; 0 for none."""
+        builder = self.builder
+        if output.emit == "zero":
+            return builder.op("Mul", self.rank, self.valid)
+        if not output.members[0].input.reverse:
+            return self.rank
+        # Going backwards, a masked step repeats the valid step after it, if there is one.
+        earlier = builder.op("Sub", self.rank, self.valid)
+        exists = builder.cast(builder.op("Less", earlier, self.counts), INT64)
+        return builder.op("Mul", builder.op("Add", earlier, 1), exists)
+
+    def _shown(self, output: BlockOutput, index: str, own_row: bool = False) -> str:
+        """The index in the output's layout. Steps that show no valid one get 0, or the number of their row."""
+        builder = self.builder
+        shows_one = self.valid if output.emit == "zero" else builder.minimum(self._places(output), 1)
+        index = builder.op("Mul", index, shows_one)
+        if own_row:
+            numbers = builder.unsqueeze(builder.count(self.rows), 1)
+            index = builder.op("Add", index, builder.op("Mul", builder.op("Sub", 1, shows_one), numbers))
+        return index if output.batch_major else builder.swap(index, 2)
+
+    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None) -> str:
+        builder, shown = self.builder, self.counts
+        if output.emit == "zero":
+            start, end = (0, 1) if member.input.reverse else (-1, END)
+            shown = builder.row_sums(builder.slice(self.valid, [start], [end], [1]))
+        # In an empty batch, this also broadcasts the dummy row away.
+        return builder.op("Where", builder.cast(shown, BOOL), value, self.state(initial) if initial else self.zero)

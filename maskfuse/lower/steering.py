@@ -1,0 +1,97 @@
+"""Makes a native op hold or reset its state at chosen steps, with input channels that saturate its gates.
+
+x        a   b   0   0        the features are zero where it is steered
+channel  0   0   1   1        times weights that outweigh R h + b
+hold c   .   .   i shut, f open
+reset    .   .   LSTM: i, o and f shut.  GRU: z and r shut, and the candidate's bias cancelled
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from maskfuse.graph.builder import Builder
+from maskfuse.graph.protos import Array, numpy_type
+from maskfuse.ir.recurrence import Cell, Recurrence
+from maskfuse.lower.native import Kernel, Kernels, widened
+
+# Which way each gate is pushed, in the operator's order.
+HOLD_CELL = {"LSTM": (-1, -1, 1, 0)}
+RESET = {"LSTM": (-1, -1, -1, 0), "GRU": (-1, -1, 0)}
+
+# Past this, a sigmoid is 0 or 1 in float32, with room for the error of int8.
+_SATURATED = 24.0
+# int8 has one scale for W and one for x, and a single large number would ruin it. So the push is shared out.
+_QUANTISABLE_CHANNELS = 16
+_BOUNDED = ("Tanh", "Sigmoid", "Softsign", "HardSigmoid")
+
+
+def has_saturating_gates(cell: Cell) -> bool:
+    gate = cell.activations[0]
+    return cell.kind != "RNN" and (gate.name == "Sigmoid" or (gate.name == "HardSigmoid" and (gate.alpha or 0) > 0))
+
+
+def has_bounded_state(cell: Cell) -> bool:
+    """Whether the gates see nothing but x and a hidden state within [-1, 1]."""
+    squashed = all(activation.name in _BOUNDED for activation in cell.activations)
+    return has_saturating_gates(cell) and squashed and not cell.has_peepholes
+
+
+def can_reset(cell: Cell) -> bool:
+    """A GRU's reset state is its candidate's activation of zero."""
+    return has_bounded_state(cell) and (cell.kind == "LSTM" or cell.activations[1].name in ("Tanh", "Softsign"))
+
+
+@dataclass(frozen=True)
+class Steered:
+    kernel: Kernel
+    # The channels' values at a steered step.
+    channels: Array
+
+    def inputs(self, builder: Builder, x: str, flags: str) -> str:
+        """`flags` is [steps, rows, 1], in x's type, and 1 where x is zero and the op is to be steered."""
+        is_plain = self.channels.tolist() == [1]
+        return builder.concat([x, flags if is_plain else builder.op("Mul", flags, self.channels)], 2)
+
+
+def steer(
+    builder: Builder, kernels: Kernels, members: Sequence[Recurrence], pushes: Mapping[str, tuple[int, ...]]
+) -> Steered:
+    cells, dtype = [member.cell for member in members], numpy_type(kernels.dtype)
+    is_bounded = has_bounded_state(cells[0])
+    # ONNX Runtime quantises only an LSTM, and only if its W is an initializer.
+    is_quantisable = is_bounded and cells[0].kind == "LSTM" and not kernels.shared
+    if is_quantisable:
+        count, weight = _QUANTISABLE_CHANNELS, max(0.25, *(abs(g.kernel).max() for cell in cells for g in cell.gates))
+        value = max(map(_push_needed, cells)) / (count * weight)
+    elif is_bounded:
+        count, weight, value = 1, max(map(_push_needed, cells)), 1.0
+    else:
+        # Nothing bounds the state, so the push is as large as the type allows.
+        count, weight = 1, 2.0**15 if kernels.dtype == TensorProto.FLOAT16 else 2.0**60
+        value = weight
+    columns = [_columns(cell, pushes[cell.kind], weight, count) for cell in cells]
+    if is_quantisable:
+        kernel = Kernel.store(builder, members[0].name, [*map(widened, cells, columns)], kernels.dtype)
+    else:
+        kernel = kernels.of(builder, members).widened(builder, np.reshape(columns, (len(cells), -1, 1)).astype(dtype))
+    return Steered(kernel, np.full(count, value, dtype))
+
+
+def _push_needed(cell: Cell) -> float:
+    """The most that `R h + b` can reach, and then enough to saturate."""
+    reach = max(float((abs(gate.recurrent).sum(axis=0) + abs(gate.bias)).max()) for gate in cell.gates[:-1])
+    gate = cell.activations[0]
+    return 1.05 * reach + (_SATURATED if gate.name == "Sigmoid" else (2 + abs(gate.beta or 0)) / (gate.alpha or 1))
+
+
+def _columns(cell: Cell, pushes: tuple[int, ...], weight: float, count: int) -> list[Array]:
+    """Each gate's weights for the channels, as [channels, hidden]."""
+    columns = [np.full((count, cell.hidden_size), push * weight) for push in pushes]
+    if cell.kind == "GRU":
+        columns[2] = -cell.gates[2].bias[None]
+    return columns

@@ -1,0 +1,70 @@
+"""Where a native node's `sequence_lens` come from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onnx import TensorProto
+
+from maskfuse.graph.fold import RESHAPES
+from maskfuse.graph.view import Node, NotKnown, Tensor
+
+# What stands between a sum and the node: casts, and guards against a length of 0 or an empty batch.
+_CARRIES_LENGTHS = RESHAPES | {"Cast", "Clip", "Max", "Min", "Where", "Slice", "Concat"}
+
+
+@dataclass(frozen=True)
+class SummedMask:
+    """The lengths count the steps at which a tensor is not zero, or with `inverted` those at which it is."""
+
+    tensor: Tensor
+    batch_major: bool
+    inverted: bool
+    # Whether the rows' valid steps are moved to the front first, as maskfuse does, which makes the lengths right.
+    is_compacted: bool
+
+
+def summed_mask(native: Node) -> SummedMask | None:
+    lengths, inverted = native.optional(4), False
+    while lengths and (node := lengths.origin.node):
+        if node.op in ("ReduceSum", "ReduceL1"):
+            return _summed(native, node, inverted)
+        operands = [tensor for tensor in node.reads if tensor.dtype != TensorProto.BOOL and not tensor.compute]
+        if node.op == "Sub" and node.input(0).size == 1 and not inverted:  # steps - sum(is_padding)
+            lengths, inverted = node.input(1), True
+        else:
+            lengths = operands[0] if operands and node.op in _CARRIES_LENGTHS else None
+    return None
+
+
+def _summed(native: Node, total: Node, inverted: bool) -> SummedMask | None:
+    flags = _before_casts(total.input(0))
+    try:
+        axes = total.integers("axes", 1) or []
+    except NotKnown:
+        return None
+    if not flags.shape or flags.rank not in (2, 3) or flags.shape[2:] not in ((), (1,)):
+        return None
+    summed = {axis % len(flags.shape) for axis in axes if isinstance(axis, int)} - {2}
+    if len(summed) != 1:
+        return None
+    upstream = _upstream(native.input(0))
+    is_compacted = any(node.op == "CumSum" and _before_casts(node.input(0)) is flags for node in upstream)
+    return SummedMask(flags, summed == {1}, inverted, is_compacted)
+
+
+def _before_casts(flags: Tensor) -> Tensor:
+    flags = flags.origin
+    while flags.node and flags.op == "Cast" and flags.dtype != TensorProto.BOOL:
+        flags = flags.node.input(0).origin
+    return flags
+
+
+def _upstream(tensor: Tensor) -> Iterator[Node]:
+    seen, pending = set(), [tensor]
+    while pending:
+        if (node := pending.pop().node) and node not in seen:
+            seen.add(node)
+            yield node
+            pending += node.reads
