@@ -61,7 +61,8 @@ def _after(node: Node, position: int, centring: Centring, width: object) -> Cent
         return tensor.value.astype(float).reshape(-1)
 
     op = node.op
-    is_masking = (op == "Where" and position > 0) or (op == "Mul" and node.input(1 - position).varies)
+    # tf2onnx spells Where as a sum of two products.
+    is_masking = (op == "Where" and position > 0) or (op in ("Mul", "Add") and node.input(1 - position).varies)
     if is_masking or (position == 0 and (op in MOVES or op in ("Cast", "ReverseSequence"))):
         return centring
     if op in ("Add", "Mul"):

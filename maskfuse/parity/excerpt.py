@@ -86,13 +86,13 @@ class Excerpt:
             reached.add(name)
             tensor = self.scope.find(name)
             tensor = None if tensor in self.block.outputs else tensor
-            if tensor and is_outside(tensor):
+            if name in initializers:
+                stored.append(initializers[name])
+            elif tensor and is_outside(tensor):
                 self.known[tensor] = None
             elif tensor and tensor.alias and (not tensor.node or tensor.node.bodies or tensor.op == "Mul"):
                 links.append(helper.make_node("Identity", [tensor.alias.name], [name]))
                 pending.append(tensor.alias.name)
-            elif name in initializers:
-                stored.append(initializers[name])
             elif name in producers and id(producers[name]) not in nodes:
                 node = nodes[id(producers[name])] = copy_without(producers[name])
                 self._feed_shapes(node, is_outside)

@@ -74,7 +74,7 @@ class Spread:
         high = table.max(axis=0, where=finite, initial=-np.inf).astype(float)
         if low.shape == self._low.shape:
             low, high = np.minimum(low, self._low), np.maximum(high, self._high)
-        self._low, self._high, self.rows = low, high, self.rows + len(table)
+        self._low, self._high, self.rows = low, high, self.rows + int(finite.any(axis=1).sum())
         self._widest = max(self._widest, (high - low).max())
         self._largest = max(self._largest, high.max(), -low.min())
 
