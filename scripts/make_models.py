@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -33,9 +34,12 @@ def pretend_gpu() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(tf.config, "list_logical_devices", listed)
 
 
-def export(name: str, definition: Definition, model: Any) -> onnx.ModelProto:
-    names = list(definition.feeds())
-    signature = [tf.TensorSpec(x.shape, x.dtype, name=key) for key, x in zip(names, model.inputs, strict=True)]
+def export(name: str, definition: Definition, model: Any, fixed: Sequence[int] = ()) -> onnx.ModelProto:
+    """The axes in `fixed` get the sizes of the definition's inputs."""
+    signature = []
+    for (key, feed), x in zip(definition.feeds().items(), model.inputs, strict=True):
+        shape = [feed.shape[axis] if axis in fixed else size for axis, size in enumerate(x.shape)]
+        signature.append(tf.TensorSpec(shape, x.dtype, name=key))
 
     def forward(*inputs: Any) -> dict[str, Any]:
         outputs = tf.nest.flatten(model(list(inputs) if len(inputs) > 1 else inputs[0], training=False))
@@ -48,10 +52,10 @@ def export(name: str, definition: Definition, model: Any) -> onnx.ModelProto:
     return exported
 
 
-def write(name: str, definition: Definition, folder: Path) -> None:
+def write(name: str, definition: Definition, folder: Path, fixed: Sequence[int] = ()) -> None:
     tf.keras.backend.clear_session()
     model = definition.model(tf.keras)
-    exported = export(name, definition, model)
+    exported = export(name, definition, model, fixed)
     feeds = definition.feeds()
     arrays = list(feeds.values())
     # A fresh model, because an export or a call may have moved a stateful layer on.

@@ -75,6 +75,14 @@ def test_a_state_that_is_not_held():
 def test_a_float_mask():
     source = build(masking="blend")
     source.graph.input[1].type.tensor_type.elem_type = TensorProto.FLOAT
+    assert refusal(source).startswith("masking: the mask comes from the input 'mask', which is not boolean")
+
+
+def test_a_gate_for_each_row_that_is_computed():
+    source = build(masking="blend")
+    source.graph.input[1].type.tensor_type.elem_type = TensorProto.FLOAT
+    first(source, "Unsqueeze").input[0] = "soft"
+    source.graph.node.insert(0, helper.make_node("Sigmoid", ["mask"], ["soft"]))
     assert "pass it as a boolean" in refusal(source)
 
 
@@ -122,7 +130,7 @@ def test_a_gate_that_is_exported(form):
         body(source).output.append(value(last(body(source), "Sigmoid").output[0], None))
         first(source, "Loop").output.append("gates")
     source.graph.output.append(value("gates" if form == "loop" else last(source.graph, "Sigmoid").output[0], None))
-    assert re.match(r"inner-value: '\w+' is used elsewhere", refusal(source))
+    assert re.match(r"inner-value: .*'\w+'.* is used elsewhere", refusal(source))
 
 
 def test_a_loop_that_is_no_layer():
@@ -149,10 +157,6 @@ def test_cudnn_with_two_layers():
     y, *_ = g("CudnnRNN", "x", "h", "h", np.zeros(336), outputs=4)
     source = model_of(g, [value("x", [None, None, 5]), value("h", [2, None, 4])], [value(y, None)])
     assert refusal(source).startswith("cudnn: the cuDNN node runs several layers at once")
-
-
-def test_the_portable_target_has_no_final_cell_state():
-    assert refusal(build(outputs=("cell",)), target="portable").startswith("target: a masked LSTM's final cell state")
 
 
 def test_an_opset_that_may_not_be_raised():

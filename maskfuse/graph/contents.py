@@ -11,6 +11,7 @@ from onnx import TensorProto, numpy_helper
 
 from maskfuse.graph.dims import Dim, Linear, Symbol, dim_of, is_size
 from maskfuse.graph.fold import FOLDABLE, MOVES, REDUCTIONS, fill_of, fold, slice_ranges
+from maskfuse.graph.layout import column_cut_of, joined_parts
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, Array, numpy_type
 from maskfuse.graph.shapes import shape_window, takes_all
 from maskfuse.graph.view import SMALL, Node, Tensor
@@ -82,6 +83,9 @@ def infer_contents(node: Node) -> None:
         _measure(node)
     elif node.op in ("SplitToSequence", "SequenceAt", "SequenceLength"):
         _split_into_steps(node)
+    elif node.op in ("Split", "Slice") and (parts := _parts_cut_out(node)):
+        for output, part in zip(node.outputs, parts, strict=True):
+            make_alias(output, part)
     elif node.op in FOLDABLE and all(tensor.compute for tensor in node.reads):
         for index, output in enumerate(node.outputs):
             output.compute = functools.partial(_fold_constants, node, index)
@@ -128,6 +132,35 @@ def _other_factor_of_one(node: Node) -> Tensor | None:
     return None
 
 
+def _parts_cut_out(node: Node) -> list[Tensor] | None:
+    """TensorFlow 1 joins a cell's states side by side, and the next step takes them apart again."""
+    parts = []
+    for output in node.outputs:
+        whole, start = output, 0
+        while cut := column_cut_of(whole):
+            whole, start = cut[0], start + cut[1]
+        part = (
+            _part_at(whole, start, output) if whole.op == "Concat" and whole.rank == 2 and not whole.compute else None
+        )
+        if part is None:
+            return None
+        parts.append(part)
+    return parts
+
+
+def _part_at(whole: Tensor, start: int, like: Tensor) -> Tensor | None:
+    if start == 0 and whole.shape and like.shape and whole.shape[1:] == like.shape[1:]:
+        return whole
+    for part in joined_parts(whole) if whole.op == "Concat" else ():
+        width = (part.shape or (None,))[-1]
+        if part is whole or not isinstance(width, int):
+            break
+        if start < width:
+            return _part_at(part.origin, start, like)
+        start -= width
+    return None
+
+
 def _measure(node: Node) -> None:
     source, result = node.input(0), node.outputs[0]
     if node.op == "Shape" and source.shape is not None:
@@ -170,7 +203,7 @@ def _fold_symbols(node: Node) -> None:
     if op in MOVES or op in ("Concat", "Where"):
         for index, output in enumerate(node.outputs):
             set_elements(output, fold(node, values, index))
-    elif op == "Cast" and result.dtype in INDEX_TYPES | FLOATS:
+    elif op == "Cast" and result.dtype in INDEX_TYPES | FLOATS - {TensorProto.BFLOAT16}:
         # Exporters compare counters as floats. That is exact for any length that the float type can count.
         numbers = [number for number in values[0].flat if not isinstance(number, Linear)]
         if result.dtype != TensorProto.INT32 or all(-(2**31) <= number < 2**31 for number in numbers):

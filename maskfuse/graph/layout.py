@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from maskfuse.graph.dims import Dim, Linear, terms_of, without_ones
-from maskfuse.graph.fold import RESHAPES, slice_ranges, split_start
+from maskfuse.graph.fold import MOVES, RESHAPES, slice_ranges, split_start
 from maskfuse.graph.shapes import ENDLESS, takes_all
 from maskfuse.graph.view import Tensor
 
@@ -92,12 +92,48 @@ def layout_change_of(tensor: Tensor) -> LayoutChange | None:
     return None
 
 
+def joined_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors that lie side by side in this one, as `[x, h]` does before a single product."""
+    node = tensor.node
+    if node and node.op == "Concat" and tensor.rank == 2 and node.attributes.get("axis") in (1, -1):
+        return node.reads
+    return [tensor]
+
+
+def column_cut_of(tensor: Tensor) -> tuple[Tensor, int] | None:
+    """For adjacent columns of a matrix, with all their rows: the matrix, and the first of them."""
+    node = tensor.node
+    if not node or node.op not in ("Split", "Slice") or not (shape := node.input(0).shape) or len(shape) != 2:
+        return None
+    if not tensor.shape or tensor.shape[0] != shape[0] or not isinstance(shape[1], int):
+        return None
+    try:
+        if node.op == "Split":
+            axis, start = split_start(node, node.outputs.index(tensor))
+            return (node.input(0).origin, start) if axis == 1 else None
+        ranges = slice_ranges(node)
+    except ValueError:
+        return None
+    start = ranges.get(1, (0,))[0]
+    if not isinstance(start, int) or any(step != 1 for *_, step in ranges.values()):
+        return None
+    return node.input(0).origin, range(shape[1])[start:].start
+
+
 def before_reshapes(tensor: Tensor) -> Tensor:
     """The tensor before axes of size 1 were added or dropped."""
     tensor = tensor.origin
     while tensor.node and only_moves_unit_axes(tensor):
         tensor = tensor.node.input(0).origin
     return tensor
+
+
+def is_fed(tensor: Tensor) -> bool:
+    """Whether it is an input of the model, or a part of one."""
+    tensor = tensor.origin
+    while tensor.node and tensor.op in MOVES:
+        tensor = tensor.node.input(0).origin
+    return tensor.node is None and tensor.varies and tensor.scope.parent is None
 
 
 def only_moves_unit_axes(tensor: Tensor) -> bool:

@@ -14,6 +14,7 @@ from maskfuse.graph.dims import Dim, Symbol, at_least, broadcast_shapes, dim_of,
 from maskfuse.graph.protos import INDEX_TYPES, all_nodes
 from maskfuse.graph.shapes import ENDLESS, Sizes, Type
 from maskfuse.graph.view import Loop, Node, Scanned, Scope, Slot, Tensor
+from maskfuse.graph.writes import step_write_of
 
 SlotKind = Literal["invariant", "counter", "state"]
 # Builds the view of a body, after a callback has said what is known of its inputs.
@@ -83,7 +84,18 @@ def analyse_loop(node: Node, enter: Enter) -> tuple[Loop, list[Type]]:
     trips = _scan_length(scanned) if is_scan else _trip_count(node, body, iteration[0])
     types: list[Type] = [(slot.after.dtype, seen_from_outside(slot.before.shape, body)) for slot in slots]
     types += [(output.slice.dtype, _stacked_shape(output, trips, body)) for output in stacked]
+    stacked += [output for slot in slots if (output := _filled_buffer(slot, iteration[0], trips))]
     return Loop(body, iteration[0], trips, slots, scanned, stacked), types
+
+
+def _filled_buffer(slot: Slot, iteration: Symbol, trips: Dim | None) -> Scanned | None:
+    """A slot into which each iteration writes its own step, until all are written, is a stacked output too."""
+    write = step_write_of(slot.after.origin)
+    if not write or not slot.final or write.buffer is not slot.before or trips is None:
+        return None
+    step = dim_of(iteration)
+    is_filled = (slot.initial.shape or (None, None))[write.axis] == trips and write.position in (step, trips - 1 - step)
+    return Scanned(slot.final, write.item, write.axis, reverse=write.position != step) if is_filled else None
 
 
 def with_symbols(tensor: Tensor, sizes: Sequence[Dim | None]) -> tuple[Dim, ...]:

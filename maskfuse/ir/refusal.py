@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from maskfuse.errors import own_up_to
-from maskfuse.graph.view import Node
+from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import Form, Recurrence
 
 Code = Literal[
@@ -36,6 +36,16 @@ class Refusal(Exception):
     def __init__(self, code: Code, reason: str) -> None:
         super().__init__(reason)
         self.code, self.reason = code, reason
+
+
+def mention(tensor: Tensor) -> str:
+    """A tensor in words. Its name alone, which may be '33', tells a reader nothing."""
+    node = tensor.node
+    if tensor.compute:
+        return f"the constant {tensor.name!r}"
+    if node:
+        return f"the output {tensor.name!r} of {'an' if node.op[:1] in 'AEIO' else 'a'} {node.op} node"
+    return f"the {'loop' if tensor.scope.parent else 'model'} input {tensor.name!r}"
 
 
 def internal_fault(error: Exception) -> Refusal:

@@ -7,6 +7,7 @@ step needs no special pattern: its prediction is made from a zero state, and fol
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -66,6 +67,19 @@ class Steps:
                         self.claimed.update(t for link in links[1:] for t in _dependents(link))
                         if len(links) > 1:
                             yield cell, links
+
+    def lone_steps(self) -> Iterator[tuple[Cell, list[Link]]]:
+        """The cells over a sequence of one step, whose states come from elsewhere."""
+        ((index, step),) = self.steps.items()
+        for tensor, found in reversed(step.computed.items()):
+            for value in (found.true, found.false)[: 1 + bool(found.mask)]:
+                with contextlib.suppress(Refusal):
+                    cell = None if tensor in self.claimed else cells.recognise(value, self.inputs[index]).cell
+                    if cell and (link := self._explain(cell, index, tensor)):
+                        _classify(link, None)
+                        self.claimed.update([*link.outputs, *inner_tensors(link)])
+                        if link.outputs and (cell.kind != "RNN" or _streams(link)):
+                            yield cell, [link]
 
     def _discover(self, index: int, tensor: Tensor, found: Branches) -> tuple[Cell, int, Tensor, int] | None:
         """A cell whose hidden state comes from a neighbouring step: that step, the state, and the direction."""
@@ -145,6 +159,12 @@ class Steps:
                     if link.outputs:
                         return link
         return None
+
+
+def _streams(link: Link) -> bool:
+    """One step of a simple RNN is a dense layer with two inputs, unless the model takes its state and returns it."""
+    returned = {layout.before_reshapes(output) for tensor in link.outputs for output in tensor.scope.outputs}
+    return link.h is not None and layout.is_fed(link.h) and not returned.isdisjoint(link.outputs)
 
 
 def _continues(before: Link, after: Link, strides: tuple[object, ...]) -> bool:

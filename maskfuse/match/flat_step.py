@@ -9,11 +9,12 @@ from onnx import TensorProto
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.fold import RESHAPES
+from maskfuse.graph.layout import joined_parts
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import LEAF, Atom
-from maskfuse.match.step import PRODUCTS, Branches, Step, joined_parts
+from maskfuse.match.step import PRODUCTS, Branches, Step
 
 # Eight layers on one input have about 400. The limit keeps matching linear when a step runs into the next ones.
 MAX_NODES = 2000
@@ -22,7 +23,7 @@ GATE_DEPTH = 10
 
 _SUMS = ("Add", "Sum", "Sub", "Gemm")
 _AFFINE = RESHAPES | {"Transpose", "Add", "Sub", "Mul", "Div", "Neg", "Split", "Slice", "Cast"}
-_ON_FLAGS = _AFFINE | {"Tile", "Expand", "ReduceMin", "ReduceMax"}
+_ON_FLAGS = _AFFINE | {"Gather", "Tile", "Expand", "ReduceMin", "ReduceMax"}
 
 
 class Landmarks:
@@ -114,8 +115,6 @@ class FlatStep(Step):
             return None
         if tensor in self.landmarks.flags:
             return self.flag(tensor)
-        if layout.step_slice_of(layout.before_reshapes(tensor)) and layout.before_reshapes(tensor).rank == 3:
-            raise Refusal("sequence", "a step reads more than one slice of a sequence")
         if consumer and self._is_begun_work(tensor, consumer):
             return None
         if tensor.rank != 2 or not tensor.shape or tensor.dtype != self.dtype:
@@ -129,7 +128,7 @@ class FlatStep(Step):
         if node is None:
             return False
         if tensor.rank != 2:
-            return layout.only_moves_unit_axes(tensor)
+            return layout.only_moves_unit_axes(tensor) or tensor in projections
         is_summed = consumer.op in _SUMS and (consumer.op != "Gemm" or consumer.input(0).origin is not tensor)
         if tensor in projections:
             # Under a product it is a GRU's reset if the gates have used its state already, and else a state itself.

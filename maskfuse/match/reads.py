@@ -72,6 +72,17 @@ def read_of(step_slice: StepSlice) -> Read | None:
     return Read("input", furthest.sequence, furthest.position, furthest.axis == 1)
 
 
+def complement_of(step_slice: StepSlice) -> Read | None:
+    """The step of a mask, if the sequence is `1 - mask`."""
+    *_, (sequence, axis, position) = _upstream(step_slice, True)
+    node = sequence.node
+    if not node or node.op != "Sub" or node.input(0).size != 1 or node.input(0).uniform != 1:
+        return None
+    is_same_shape = _is_one_wide(step_slice.sequence) and node.input(1).shape == sequence.shape
+    read = read_of(StepSlice(node.input(1), axis, position)) if is_same_shape else None
+    return read if read and read.kind == "mask" else None
+
+
 def padding_test(tensor: Tensor) -> tuple[StepSlice, float, bool] | None:
     """For `step != padding` or a cast to bool: the step, the padding value, and whether the test is the opposite."""
     node = tensor.node

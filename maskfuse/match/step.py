@@ -17,15 +17,14 @@ from onnx import TensorProto
 
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
-from maskfuse.graph.fold import slice_ranges, split_start
-from maskfuse.graph.layout import StepSlice
-from maskfuse.graph.protos import FLOATS, NATIVE_OPS, numpy_type, type_name
-from maskfuse.graph.shapes import takes_all
+from maskfuse.graph.layout import StepSlice, joined_parts
+from maskfuse.graph.protos import FLOATS, NATIVE_OPS, Array, numpy_type, type_name
 from maskfuse.graph.view import Node, Tensor
-from maskfuse.ir.refusal import Refusal
-from maskfuse.match import cells, reads
+from maskfuse.ir.refusal import Refusal, mention
+from maskfuse.match import cells, reads, rounding
 from maskfuse.match.algebra import LEAF, Atoms, Value
 from maskfuse.match.reads import Read
+from maskfuse.match.rows import chosen_columns, not_rows, row_width
 from maskfuse.match.weights import not_constant, plain_cell, weights_of
 
 # Real cells are about 25 operators deep.
@@ -117,6 +116,8 @@ class Step:
             and read.kind == "mask"
         ):
             return mask_branches(read, step_slice)
+        if step_slice and self.is_step(step_slice.position) and (read := reads.complement_of(step_slice)):
+            tests.append((read, True))
         if (padded := reads.padding_test(tensor)) and self.is_step(padded[0].position):
             tests.append((reads.padded_read(*padded[:2]), padded[2]))
         if not tests:
@@ -136,7 +137,7 @@ class Step:
         if op in PRODUCTS:
             return self._product(node)
         if op in ("Split", "Slice"):
-            chosen = _chosen_columns(node, tensor)
+            chosen = chosen_columns(node, tensor)
             return lift(lambda value: value.columns(chosen), self._rows(node.input(0), node))
         if op in ("Tile", "Expand") or op in ("ReduceMin", "ReduceMax"):
             return self._across_units(node)
@@ -146,24 +147,34 @@ class Step:
 
     def _rows(self, tensor: Tensor, consumer: Node) -> Branches:
         """An operand that must be laid out as [batch, width]."""
-        found = self.value(tensor, consumer)
-        width = tensor.shape[1] if tensor.shape and len(tensor.shape) == 2 else None
+        found, width = self.value(tensor, consumer), row_width(tensor)
         # An input's width may be dynamic. It is then the one that its matrix requires.
-        is_input = consumer.op in PRODUCTS and [atom.kind for atom in found.true.atoms()] == [LEAF]
+        is_input = consumer.op in PRODUCTS and tensor.rank == 2 and [a.kind for a in found.true.atoms()] == [LEAF]
         if width != found.true.width and (width is None or isinstance(width, int) or not is_input):
-            raise Refusal("shape", f"{tensor.name!r} is not laid out as one row of features per sequence")
+            raise not_rows(tensor)
         return found
 
     def _elementwise(self, node: Node) -> Branches:
         tensors = [node.input(index) for index in range(len(node.inputs))]
         lone = sum(not (tensor.compute and tensor.size == 1) for tensor in tensors) == 1
-        operands = [self.value(t, node) if lone or _is_row_constant(t) else self._rows(t, node) for t in tensors]
+        operands = [self.value(tensor, node) if lone else self._rows(tensor, node) for tensor in tensors]
+        if not lone and row_width(node.outputs[0]) is None:
+            raise not_rows(node.outputs[0])
         width = max(operand.true.width for operand in operands)
         widened = [o if o.true.width == width else lift(functools.partial(_widen, width=width), o) for o in operands]
-        result = lift(functools.partial(_combine, node.op), *widened)
+        result = lift(functools.partial(self._combined, node.op), *widened)
         if node.op in ("Mul", "Div") and any(tensor.compute for tensor in tensors):
             return lift(lambda value: value.rounded(numpy_type(self.dtype)), result)
         return result
+
+    def _combined(self, op: str, *values: Value) -> Value:
+        result = _combine(op, *values)
+        rounding.require_foldable_arithmetic(op, values, result, self.dtype)
+        return result
+
+    def _times(self, matrix: Array, value: Value) -> Value:
+        rounding.require_foldable_product(value, matrix, self.dtype)
+        return value @ matrix
 
     def _product(self, node: Node) -> Branches:
         left, matrix = node.input(0).origin, weights_of(node.input(1))
@@ -175,27 +186,25 @@ class Step:
         parts = [self._rows(tensor, node) for tensor in joined_parts(left)]
         ends = np.cumsum([part.true.width for part in parts])
         if ends[-1] != len(matrix):
-            raise Refusal("shape", f"{left.name!r} does not fit the matrix that it is multiplied by")
+            raise Refusal("shape", f"{mention(left)} does not fit the matrix that it is multiplied by")
         terms = [
-            lift(lambda v, end=end: v @ matrix[end - v.width : end], p) for p, end in zip(parts, ends, strict=True)
+            lift(functools.partial(self._times, matrix[end - part.true.width : end]), part)
+            for part, end in zip(parts, ends, strict=True)
         ]
         if bias := node.optional(2):
-            offset = self.value(bias, node) if _is_row_constant(bias) else self._rows(bias, node)
+            offset = self._rows(bias, node)
             terms.append(lift(lambda v: _widen(v, matrix.shape[1]) * node.attributes.get("beta", 1.0), offset))
-        return lift(functools.partial(_combine, "Sum"), *terms)
+        return lift(functools.partial(self._combined, "Sum"), *terms)
 
     def _across_units(self, node: Node) -> Branches:
         """Repeating a mask across the units, or reducing such a mask, leaves it what it is."""
         source, result = node.input(0), node.outputs[0]
         operand = self._rows(source, node)
         if node.op.startswith("Reduce"):
-            keeps_rows = node.integers("axes", 1) in ([1], [-1])
+            keeps_rows = source.rank == 2 and node.integers("axes", 1) in ([1], [-1])
         else:
-            keeps_rows = (
-                result.shape is not None
-                and result.rank == 2
-                and (node.op == "Expand" or result.shape[:1] == (source.shape or ())[:1])
-            )
+            same_rows = source.rank == 2 and (result.shape or ())[:1] == (source.shape or ())[:1]
+            keeps_rows = result.rank == 2 and (node.op == "Expand" or same_rows)
         width = 1 if node.op.startswith("Reduce") else (result.shape or (None,))[-1]
         if not keeps_rows or not isinstance(width, int) or operand.true.scalar is None or operand.false.scalar is None:
             raise unsupported(node)
@@ -250,12 +259,10 @@ def require_kernel(dtype: int) -> None:
         raise Refusal("dtype", f"ONNX Runtime has no {what} recurrent kernel; export the layer as float32")
 
 
-def joined_parts(tensor: Tensor) -> list[Tensor]:
-    """The tensors that lie side by side in this one, as `[x, h]` does before a single product."""
-    node = tensor.node
-    if node and node.op == "Concat" and tensor.rank == 2 and node.attributes.get("axis") in (1, -1):
-        return node.reads
-    return [tensor]
+def unproved_mask() -> Refusal:
+    return Refusal(
+        "masking", "the cell is gated by a number per row; if that is a mask, pass it as a boolean instead of a float"
+    )
 
 
 def unsupported(node: Node) -> Refusal:
@@ -267,10 +274,6 @@ def unsupported(node: Node) -> Refusal:
     if op.startswith("Random"):
         return Refusal("operator", "the cell draws random numbers; export it with training=False")
     return Refusal("operator", f"the cell uses {op}, which no native recurrent operator does")
-
-
-def _is_row_constant(tensor: Tensor) -> bool:
-    return tensor.compute is not None or (tensor.fill is not None and tensor.rank == 2)
 
 
 def _constant(tensor: Tensor) -> Branches | None:
@@ -291,9 +294,7 @@ def _widen(value: Value, width: int) -> Value:
         return value
     if value.width == 1 and value.is_constant:
         return Value.constant(value.offset, width)
-    raise Refusal(
-        "masking", "the cell is gated by a number per row; if that is a mask, pass it as a boolean instead of a float"
-    )
+    raise unproved_mask()
 
 
 def _combine(op: str, *values: Value) -> Value:
@@ -326,18 +327,3 @@ def _bound(node: Node, name: str, index: int, default: float) -> float:
         raise not_constant(tensor)
     bound = float(tensor.value.item() if tensor and tensor.value is not None else node.attributes.get(name, default))
     return default if abs(bound) >= np.finfo(np.float32).max and bound * default > 0 else bound
-
-
-def _chosen_columns(node: Node, tensor: Tensor) -> slice:
-    shape = node.input(0).shape or ()
-    if len(shape) == 2 and node.op == "Split" and tensor.shape:
-        axis, start = split_start(node, node.outputs.index(tensor))
-        if axis == 1 and isinstance(width := tensor.shape[1], int):
-            return slice(start, start + width)
-    elif len(shape) == 2:
-        ranges = slice_ranges(node)
-        rows, columns = ranges.get(0), ranges.get(1, (None, None, 1))
-        all_rows = rows is None or (rows[2] == 1 and takes_all(shape[0], *rows))
-        if all_rows and columns[2] == 1 and all(bound is None or isinstance(bound, int) for bound in columns):
-            return slice(*columns)
-    raise Refusal("shape", f"{tensor.name!r} is not laid out as one row of features per sequence")

@@ -9,7 +9,8 @@ import numpy as np
 from maskfuse.graph.protos import Array
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell, Gate
-from maskfuse.ir.refusal import Refusal
+from maskfuse.ir.refusal import Refusal, mention
+from maskfuse.match.rows import not_rows
 
 GATE_COUNT = {"LSTM": 4, "GRU": 3, "RNN": 1}
 # The steps of an unrolled layer share one copy of each matrix.
@@ -30,10 +31,14 @@ def weights_of(tensor: Tensor) -> Array:
 
 def not_constant(tensor: Tensor) -> Refusal:
     name = tensor.origin.name
+    if tensor.value is not None:
+        return not_rows(tensor.origin)
     if tensor.compute:
         return Refusal("limit", f"the constant {name!r} is too large to fold, or its data cannot be read")
     if tensor.varies:
-        return Refusal("weights", f"the cell uses {name!r}, which is neither a constant nor one step of a sequence")
+        return Refusal(
+            "weights", f"the cell uses {mention(tensor.origin)}, which is neither a constant nor one step of a sequence"
+        )
     source = tensor.origin
     while source.node and (unknown := [read for read in source.node.reads if not read.compute]):
         source = unknown[0].origin

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import onnx
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from maskfuse._text import summary
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import MAX_NESTING
-from maskfuse.graph.protos import CUDNN_OPS, all_graphs, all_nodes, copy_without, set_opset, subgraphs
+from maskfuse.graph.protos import CUDNN_OPS, all_graphs, all_nodes, copy_without, required_inputs, set_opset, subgraphs
 from maskfuse.graph.skeleton import LargeWeights
+from maskfuse.ir.refusal import Refusal
+from maskfuse.match.forms import cudnn
+from maskfuse.normalise import listed_weights
+from maskfuse.normalise.binary import possible_masks
 from maskfuse.options import Options
-from maskfuse.pipeline.rewrite import Rewrite, rewrite
+from maskfuse.pipeline.attempts import Attempts, fused, with_reasons_of
+from maskfuse.pipeline.rewrite import Rewrite
 from maskfuse.targets import target_named
 
 # Any of these in a local function may be all or part of a recurrent layer.
@@ -20,8 +28,9 @@ _RECURRENT_PARTS = {"Loop", "Scan", "MatMul", "Gemm", "Sigmoid", "Tanh", *CUDNN_
 
 def best_rewrite(skeleton: ModelProto, large_weights: LargeWeights, options: Options) -> tuple[Rewrite, list[str]]:
     """The rewrite, and warnings about what was done, or could not be done, to get it."""
-    target = target_named(options.target_name)
-    best, warnings = rewrite(skeleton, large_weights, target), []
+    _require_inputs(skeleton, options.assume_binary)
+    attempts = Attempts(large_weights, target_named(options.target_name))
+    best, warnings = attempts.plain(skeleton), []
 
     if functions := _recurrent_functions(skeleton):
         try:
@@ -29,33 +38,81 @@ def best_rewrite(skeleton: ModelProto, large_weights: LargeWeights, options: Opt
         except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
             warnings.append(f"local functions were not searched, since onnx cannot inline them: {summary(error)}")
         else:
-            inlined = rewrite(flat, large_weights, target)
-            if _fused(inlined) > _fused(best):
-                warnings.append("local functions were inlined to reach the layers in them")
-                best = inlined
-            elif len(inlined.kept) > len(best.kept) and not best.blocks:
+            inlined, notes = _improved(attempts.plain(flat), attempts, options)
+            if fused(inlined) > fused(best):
+                return inlined, ["local functions were inlined to reach the layers in them", *notes]
+            if len(inlined.kept) > len(best.kept) and not best.blocks:
                 best.kept = inlined.kept
+                return best, notes
 
-    needs = [
-        target.opset_for(kept.recurrence) for kept in best.kept if kept.refusal.code == "opset" and kept.recurrence
-    ]
+    best, notes = _improved(best, attempts, options)
+    return best, [*warnings, *notes]
+
+
+def _require_inputs(model: ModelProto, names: Sequence[str]) -> None:
+    inputs = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+    for name in names:
+        if name not in inputs:
+            known = ", ".join(repr(value.name) for value in required_inputs(model.graph))
+            raise MaskfuseError(f"cannot assume that {name!r} is binary: the model's inputs are {known}")
+        if inputs[name] in (TensorProto.UNDEFINED, TensorProto.STRING):
+            raise MaskfuseError(f"cannot assume that {name!r} is binary: it is not a tensor of numbers")
+
+
+def _improved(plain: Rewrite, attempts: Attempts, options: Options) -> tuple[Rewrite, list[str]]:
+    best, warnings = _second_attempt(plain, attempts, options, options.assume_binary)
+    suspects = [name for name in possible_masks(plain.scope) if name not in options.assume_binary] if best.kept else []
+    if suspects:
+        trusting, _ = _second_attempt(plain, attempts, options, [*options.assume_binary, *suspects])
+        if fused(trusting) > fused(best):
+            left = {(node.op_type, *node.output) for node in all_nodes(trusting.model.graph)}
+            best.kept = [
+                kept if (kept.node.op, *kept.node.proto.output) in left else replace(kept, refusal=_unproved(suspects))
+                for kept in best.kept
+            ]
+    if any(recurrence.form == "cudnn" for block in best.blocks for recurrence in block.recurrences):
+        warnings.append(cudnn.GATE_ORDER_WARNING)
+    return best, warnings
+
+
+def _unproved(masks: list[str]) -> Refusal:
+    flags = " ".join(f"--assume-binary {name}" for name in masks)
+    return Refusal(
+        "masking",
+        f"the mask comes from the input {' and '.join(map(repr, masks))}, which is not boolean; "
+        f"if it holds only 0 and 1, say so with {flags} (assume_binary={masks})",
+    )
+
+
+def _second_attempt(
+    plain: Rewrite, attempts: Attempts, options: Options, binary: Sequence[str]
+) -> tuple[Rewrite, list[str]]:
+    """With the kept layers in normal form, and at the opset that they need."""
+    if not plain.kept:
+        return plain, []
+    frozen = listed_weights.unlisted(plain.source)
+    best, warnings = attempts.normalised(attempts.plain(frozen) if frozen else plain, binary), []
+
+    needs = [attempts.target.opset_for(k.recurrence) for k in best.kept if k.refusal.code == "opset" and k.recurrence]
     if needs and options.may_raise_opset:
         try:
             converted = _with_opset(best.source, max(needs))
         except Exception as error:  # onnx's converter raises whatever its C++ adapters do
             warnings.append(f"onnx could not raise the opset to {max(needs)}, so export at that: {summary(error)}")
         else:
-            raised = rewrite(converted, large_weights, target)
-            if _fused(raised) > _fused(best):
+            raised = attempts.plain(converted)
+            if fused(raised) > fused(best):
                 warnings.append(
                     f"the opset was raised from {best.scope.opset} to {max(needs)}, which the rewrite needs"
                 )
                 best = raised
+
+    if fused(best) <= fused(plain):
+        return with_reasons_of(best, plain), warnings
+    if frozen:
+        listed_weights.relist(best.model, plain.source)
+        warnings.append("the model lists its weights as inputs; the fused layers have them built in, and ignore those")
     return best, warnings
-
-
-def _fused(result: Rewrite) -> int:
-    return sum(len(block.recurrences) for block in result.blocks)
 
 
 def _recurrent_functions(model: ModelProto) -> list[tuple[str, str]]:

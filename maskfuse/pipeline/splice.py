@@ -5,8 +5,9 @@ from __future__ import annotations
 import onnx
 from onnx import GraphProto, NodeProto, helper
 
+from maskfuse.graph.declarations import forget_unproved_sizes
 from maskfuse.graph.protos import all_graphs, copy_without, in_order, names_read
-from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.view import Node, Scope
 from maskfuse.plan import Plan
 
 
@@ -36,17 +37,9 @@ def splice(
     graph.node.extend(nodes)
     graph.initializer.extend([*(tensor for tensor in source.initializer if tensor.name not in unused), *weights])
     graph.value_info.extend(value for value in source.value_info if value.name not in removed)
-    _forget_unproved_sizes(graph, {tensor.name: tensor for block in plan.blocks for tensor in block.inputs})
+    measured = [*(tensor for block in plan.blocks for tensor in block.inputs), *(t for n in changed for t in n.reads)]
+    forget_unproved_sizes(graph, scope, measured)
     return graph
-
-
-def _forget_unproved_sizes(graph: GraphProto, measured: dict[str, Tensor]) -> None:
-    """ONNX Runtime folds a Shape node to the declared sizes, so stale ones would misdirect the new index arithmetic."""
-    for value in graph.value_info:
-        if tensor := measured.get(value.name):
-            for declared, size in zip(value.type.tensor_type.shape.dim, tensor.shape or (), strict=False):
-                if not isinstance(size, int):
-                    declared.ClearField("dim_value")
 
 
 def list_initializers_as_inputs(graph: GraphProto, source: GraphProto) -> None:

@@ -50,6 +50,11 @@ def _guesses(new_h: Value, x: Atom, states: list[Atom]) -> Iterator[tuple[Cell, 
                 yield cell, h, c
 
 
+def _is_clipped_product(atom: Atom) -> bool:
+    is_clip = atom.kind in ("HardSigmoid", "Relu")
+    return is_clip and atom.argument is not None and max(map(len, atom.argument.terms)) > 1
+
+
 def _diagnose(new_h: Value, states: list[Atom]) -> Refusal:
     """Names the likeliest difference. It only words the refusal, so it need not be exact."""
     scaled = [
@@ -65,6 +70,8 @@ def _diagnose(new_h: Value, states: list[Atom]) -> Refusal:
         return Refusal("equation", f"the cell mixes {len(states)} states, and an LSTM has only two")
     if len(states) == 2:
         arguments = [atom.argument for atom in new_h.atoms() if atom.argument]
+        if any(_is_clipped_product(atom) for argument in arguments for atom in argument.atoms()):
+            return Refusal("equation", "the cell clips its cell state, where the native LSTM can only clip its gates")
         if any(len(argument.terms) > 2 and max(map(len, argument.terms)) > 1 for argument in arguments):
             return Refusal("equation", "the cell state has a term that LSTM does not compute")
         return Refusal("equation", "the cell has two states, but its gates are not those of an LSTM")

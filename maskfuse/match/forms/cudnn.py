@@ -28,6 +28,12 @@ _MODES = {
     b"rnn_relu": ("RNN", [0]),
 }
 _ADVICE = "export the model with use_cudnn=False"
+# Keras orders the blob for the build of TensorFlow that traces it, and the exporter folds it into one constant.
+GATE_ORDER_WARNING = (
+    "the cuDNN nodes were read in NVIDIA's gate order, and the graph cannot show whether that is right: a ROCm build "
+    "of TensorFlow orders an LSTM's and a GRU's gates otherwise, and an Apple build a GRU's; if the model was traced "
+    f"on one of those, the result is wrong, so {_ADVICE}"
+)
 
 
 def searches(scope: Scope) -> Iterator[Search]:

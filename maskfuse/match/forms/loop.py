@@ -3,88 +3,19 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from maskfuse.graph import layout
-from maskfuse.graph.dims import Dim, at_least, split_on
-from maskfuse.graph.layout import StepSlice
-from maskfuse.graph.loops import is_inside
 from maskfuse.graph.protos import CUDNN_OPS, FLOATS, NATIVE_OPS, STANDARD_DOMAINS, all_nodes
-from maskfuse.graph.view import Loop, Node, Scanned, Scope, Slot, Tensor
+from maskfuse.graph.view import Loop, Node, Scope, Slot, Tensor
 from maskfuse.ir.recurrence import Emit, Output, Recurrence, State
 from maskfuse.ir.refusal import Refusal
-from maskfuse.match import cells, reads
-from maskfuse.match.algebra import Atom, Value
-from maskfuse.match.cells import CellMatch
-from maskfuse.match.inputs import InputStep, hand_over, mask_from, sequence_from
+from maskfuse.match.algebra import Value
+from maskfuse.match.forms import tensorflow
+from maskfuse.match.inputs import hand_over, mask_from, sequence_from
+from maskfuse.match.loop_cells import Body, Layer, find_layers
 from maskfuse.match.reads import Read
 from maskfuse.match.search import Search
-from maskfuse.match.step import PRODUCTS, Branches, Step, mask_branches, require_kernel
-from maskfuse.match.weights import not_constant
-
-
-class _Body(Step):
-    """The states are the loop's slots, and the inputs are what it reads from outside at the iteration's index."""
-
-    def __init__(self, loop: Loop, trips: Dim, states: list[Slot]) -> None:
-        super().__init__(states[0].before.dtype)
-        self.loop, self.trips = loop, trips
-        self.states = {slot.before: slot for slot in states}
-        self.scanned = {entry.slice: entry for entry in loop.scanned}
-
-    def is_step(self, position: Dim) -> bool:
-        factor, first = split_on(position, self.loop.iteration)
-        # Positions below zero would wrap around.
-        return abs(factor) == 1 and at_least(first, 0 if factor == 1 else self.trips - 1)
-
-    def given(self, tensor: Tensor, consumer: Node | None) -> Branches | None:
-        if tensor in self.states:
-            if tensor.rank != 2 or not tensor.shape:
-                raise Refusal("shape", "the loop's state is not a matrix of batch by units")
-            return self.leaf(self.states[tensor], tensor.shape[1])
-        if tensor.scope is not self.loop.body or (tensor.compute and not tensor.node):
-            raise not_constant(tensor)
-        if flag := self.flag(tensor):
-            return flag
-        step_slice = (
-            self._scanned_slice(self.scanned[tensor]) if tensor in self.scanned else layout.step_slice_of(tensor)
-        )
-        if step_slice is None or (
-            step_slice.sequence.origin.scope is self.loop.body and not self.is_step(step_slice.position)
-        ):
-            return None
-        read = reads.read_of(step_slice) if self.is_step(step_slice.position) else None
-        if read is None:
-            raise Refusal(
-                "sequence", f"{step_slice.sequence.name!r} is not read as a sequence of features, one step in turn"
-            )
-        return mask_branches(read, step_slice) if read.kind == "mask" else InputStep(tensor, read).value_in(self)
-
-    def _scanned_slice(self, entry: Scanned) -> StepSlice:
-        if entry.axis > 1 or entry.whole.rank not in (2, 3):
-            raise Refusal("sequence", f"{entry.whole.name!r} is not scanned along its first or second axis")
-        index = self.loop.index
-        return StepSlice(entry.whole.origin, entry.axis, self.trips - 1 - index if entry.reverse else index)
-
-    def course(self, read: Read) -> tuple[Dim, bool]:
-        """The index that the first iteration reads, and whether later ones go down from it."""
-        factor, first = split_on(read.index, self.loop.iteration)
-        if read.tensor.scope.depth >= self.loop.body.depth or is_inside(first, self.loop.body):
-            raise Refusal("sequence", f"the sequence {read.tensor.name!r} is computed inside the loop")
-        return first, factor < 0
-
-
-@dataclass
-class _Layer:
-    """A cell of the loop, with its slots."""
-
-    match: CellMatch
-    hidden: Slot
-    cell: Slot | None
-    # The cell's output as the cells above it see it.
-    output: Value
+from maskfuse.match.step import PRODUCTS, require_kernel
 
 
 def searches(scope: Scope) -> Iterator[Search]:
@@ -104,8 +35,8 @@ def _match(node: Node) -> list[Recurrence]:
     require_kernel(states[0].before.dtype)
     if loop.trips is None:
         raise Refusal("trip-count", "the loop does not provably run once per time step")
-    body = _Body(loop, loop.trips, states)
-    layers, read, mask, inverted = _find_layers(body, states)
+    body = Body(loop, loop.trips, states)
+    layers, read, mask, inverted = find_layers(body, states)
 
     if read.tensor.dtype not in (0, body.dtype):
         raise Refusal("dtype", "the input is cast to another type at each step; cast it before the layer")
@@ -153,111 +84,13 @@ def _recurrent_loop(node: Node) -> Loop:
     inside = {inner.op_type for inner in all_nodes(node.loop.body.graph)}
     if inside & {"Loop", "Scan", *CUDNN_OPS}:
         raise Refusal("not-recurrent", "the loop runs other loops, which are listed on their own")
+    if raw := sorted(filter(tensorflow.is_recurrent_op, inside)):
+        raise tensorflow.refusal_for(raw[0])
     if "Conv" in inside:
         raise Refusal("operator", "the cell is convolutional, and ONNX has no native ConvLSTM")
     if not inside & {*PRODUCTS, *NATIVE_OPS}:
         raise Refusal("not-recurrent", "the loop has no MatMul or Gemm, so it is not a recurrent layer")
     return node.loop
-
-
-def _find_layers(body: _Body, states: list[Slot]) -> tuple[list[_Layer], Read, Read | None, bool]:
-    """The cells, what the first one reads, the mask, and whether the mask is true at padding."""
-    bottom, x, inverted = _bottom_layer(body, states)
-    mask = body.value(bottom.hidden.after).mask
-    layers: list[_Layer] = []
-    layer: _Layer | None = bottom
-    while layer:
-        for slot, new in ((layer.hidden, layer.match.new_h), (layer.cell, layer.match.new_c)):
-            if slot and new:
-                _require_held(body, slot, new, mask, inverted)
-        layers.append(layer)
-        taken = {slot for known in layers for slot in (known.hidden, known.cell)}
-        others = [
-            slot for slot in states if slot not in taken and not _only_carries(body, slot, layer.output, inverted)
-        ]
-        if not others:
-            break
-        # Seen as a fresh input, this cell's output lets the next cell match like any other.
-        below = body.atoms.leaf(len(layers), layer.output.width)
-        body.named.append((layer.output, below.value))
-        body.values.clear()
-        layer.output = below.value
-        layer = _layer_above(body, others, below, inverted)
-    assert isinstance(x.tag, Read)
-    return layers, x.tag, mask, inverted
-
-
-def _only_carries(body: _Body, slot: Slot, output: Value, inverted: bool) -> bool:
-    try:
-        return body.value(slot.after).oriented(inverted)[0].equals(output)
-    except Refusal:
-        return False
-
-
-def _bottom_layer(body: _Body, states: list[Slot]) -> tuple[_Layer, Atom, bool]:
-    refusals: list[tuple[float, Refusal]] = []
-    for slot in states:
-        try:
-            update = body.value(slot.after)
-        except Refusal as refusal:
-            refusals.append((-math.inf, refusal))
-            continue
-        for inverted in (False, True):
-            new_h = update.oriented(inverted)[0]
-            inputs = [leaf for leaf in new_h.leaves() if isinstance(leaf.tag, Read)]
-            try:
-                if len(inputs) > 1:
-                    raise Refusal("sequence", "the cell reads several sequences; concatenate them before the layer")
-                if inputs and (layer := _layer(body, slot, new_h, inputs[0])):
-                    return layer, inputs[0], inverted
-            except Refusal as refusal:
-                # The hidden state is the deepest expression, and so the one whose refusal says the most.
-                refusals.append((-_depth(new_h), refusal))
-    unread = Refusal("not-recurrent", "no state of the loop is updated from itself and a step of a sequence")
-    raise min(refusals, key=lambda entry: entry[0], default=(0, unread))[1]
-
-
-def _depth(value: Value) -> int:
-    return 1 + max((_depth(atom.argument) for atom in value.atoms() if atom.argument), default=0)
-
-
-def _layer_above(body: _Body, slots: list[Slot], below: Atom, inverted: bool) -> _Layer | None:
-    """Raises only for a cell that is needed: slots that merely carry an output have no state among their leaves."""
-    refusal = None
-    for slot in slots:
-        try:
-            new_h = body.value(slot.after).oriented(inverted)[0]
-            if (
-                below in (leaves := new_h.leaves())
-                and any(leaf.tag is slot for leaf in leaves)
-                and (layer := _layer(body, slot, new_h, below))
-            ):
-                return layer
-        except Refusal as error:
-            refusal = refusal or (error if slot.before.users and slot.after.rank == 2 else None)
-    if refusal:
-        raise refusal
-    return None
-
-
-def _layer(body: _Body, slot: Slot, new_h: Value, x: Atom) -> _Layer | None:
-    """None if the slot holds a cell's output but is not its hidden state."""
-    match = cells.recognise(new_h, x)
-    if match.h.tag is not slot:
-        return None
-    cell = match.c.tag if match.c else None
-    if cell is not None and not isinstance(cell, Slot):
-        raise Refusal("equation", "the LSTM's cell state is not carried from step to step")
-    return _Layer(match, slot, cell, new_h)
-
-
-def _require_held(body: _Body, slot: Slot, new: Value, mask: Read | None, inverted: bool) -> None:
-    update = body.value(slot.after)
-    valid, masked = update.oriented(inverted)
-    if not valid.equals(new):
-        raise Refusal("equation", "the cell state has a term that LSTM does not compute")
-    if update.mask != mask or (mask and not masked.equals(body.value(slot.before).true)):
-        raise Refusal("masking", "a masked step changes a state, where Keras would hold it")
 
 
 def _initial(slot: Slot) -> State | None:
@@ -267,7 +100,7 @@ def _initial(slot: Slot) -> State | None:
 class _Outputs:
     """Finds the results of the loop that are one layer's states or outputs. Others only matter if they are used."""
 
-    def __init__(self, body: _Body, layer: _Layer, mask: Read | None, inverted: bool) -> None:
+    def __init__(self, body: Body, layer: Layer, mask: Read | None, inverted: bool) -> None:
         self.body, self.layer, self.mask, self.inverted = body, layer, mask, inverted
 
     def __iter__(self) -> Iterator[Output]:

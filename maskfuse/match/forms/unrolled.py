@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from maskfuse.graph import layout
 from maskfuse.graph.contents import UNKNOWABLE
-from maskfuse.graph.dims import broadcast
+from maskfuse.graph.dims import Dim, broadcast
 from maskfuse.graph.protos import NATIVE_OPS
 from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.writes import step_write_of
 from maskfuse.ir.recurrence import Cell, Emit, Output, Recurrence, State
 from maskfuse.ir.refusal import Kept, Refusal
 from maskfuse.match import reads
@@ -43,7 +44,7 @@ def _match(source: Read, by_index: dict[int, list[InputStep]], landmarks: Landma
 
 
 def _input_slices(scope: Scope) -> dict[Read, dict[int, list[InputStep]]]:
-    """The tensors that are one step of a sequence, for each sequence that has several steps taken."""
+    """The tensors that are one step of a sequence, for each sequence that has several steps taken, or just one."""
     slices: dict[Read, dict[int, list[InputStep]]] = {}
     for tensor in (output for node in scope.nodes for output in node.outputs if output in scope.live):
         with contextlib.suppress(*UNKNOWABLE):
@@ -53,12 +54,16 @@ def _input_slices(scope: Scope) -> dict[Read, dict[int, list[InputStep]]]:
                 entry = InputStep(tensor, read)
                 if isinstance(index := entry.read.index, int):
                     slices.setdefault(replace(entry.read, index=0), {}).setdefault(index, []).append(entry)
-    return {source: by_index for source, by_index in slices.items() if len(by_index) > 1}
+    return {source: by_index for source, by_index in slices.items() if len(by_index) > 1 or _is_one_step(source)}
+
+
+def _is_one_step(source: Read) -> bool:
+    return (source.tensor.shape or ())[source.batch_major] == 1
 
 
 def _roll(steps: Steps, below: Recurrence | None) -> Iterator[Recurrence | Kept]:
     """The chains over one sequence, each followed by those that read its outputs step by step."""
-    for cell, links in steps.chains():
+    for cell, links in steps.lone_steps() if len(steps.steps) == 1 else steps.chains():
         recurrence = _recurrence(steps.source, cell, links)
         if below and below.mask and not _shares_mask(recurrence, below):
             continue
@@ -67,7 +72,7 @@ def _roll(steps: Steps, below: Recurrence | None) -> Iterator[Recurrence | Kept]
         except Refusal as refusal:
             yield Kept.despite(recurrence, refusal)
             continue
-        if not _feeds_another_cell(*links[:2]):
+        if len(links) == 1 or not _feeds_another_cell(*links[:2]):
             yield recurrence
             continue
         shape = (recurrence.steps, recurrence.batch, cell.hidden_size)
@@ -107,7 +112,7 @@ def _shares_mask(recurrence: Recurrence, below: Recurrence) -> bool:
 
 
 def _recurrence(source: Read, cell: Cell, links: list[Link]) -> Recurrence:
-    first, second, last = links[0], links[1], links[-1]
+    first, second, last = links[0], links[:2][-1], links[-1]
     result = next(iter(last.outputs))
     batch = (result.shape or ())[0]
     for link in links:
@@ -147,19 +152,37 @@ def _recurrence(source: Read, cell: Cell, links: list[Link]) -> Recurrence:
 
 
 def _stacks(scope: Scope, positions: dict[Tensor, tuple[int, set[Emit]]], count: int) -> Iterator[Output]:
-    """Concatenations of every step's output along a new time axis."""
+    """Tensors that hold every step's output along a new time axis."""
     for node in scope.nodes:
-        if node.op != "Concat" or len(node.reads) != count or node.outputs[0].rank != 3:
+        stack = node.outputs[0] if node.op in ("Concat", "ScatterND", "ScatterElements") else None
+        if not stack or stack.rank != 3:
             continue
-        axis, steps = node.attributes["axis"] % 3, [layout.before_reshapes(tensor) for tensor in node.reads]
-        if axis == 2 or not all(step in positions for step in steps):
+        axis, steps = _concatenated(node) if node.op == "Concat" else _written(stack, count)
+        if len(steps) != count or not all(step in positions for step in steps):
             continue
-        shape = steps[0].shape or ()
         order = [positions[step][0] for step in steps]
         emits = set(EMITS).intersection(*(positions[step][1] for step in steps))
-        unit = all(tensor.shape == (*shape[:axis], 1, *shape[axis:]) for tensor in node.reads)
-        if emits and unit and [*range(count)] in (order, order[::-1]):
-            yield Output(node.outputs[0], "sequence", min(emits, key=EMITS.index), axis == 1, reverse=order[0] > 0)
+        if emits and [*range(count)] in (order, order[::-1]):
+            yield Output(stack, "sequence", min(emits, key=EMITS.index), axis == 1, reverse=order[0] > 0)
+
+
+def _concatenated(node: Node) -> tuple[int, list[Tensor]]:
+    axis, steps = node.attributes["axis"] % 3, [layout.before_reshapes(tensor) for tensor in node.reads]
+    shape = steps[0].shape or ()
+    unit = all(tensor.shape == (*shape[:axis], 1, *shape[axis:]) for tensor in node.reads)
+    return axis, steps if unit and axis < 2 else []
+
+
+def _written(buffer: Tensor, count: int) -> tuple[int, list[Tensor]]:
+    """The steps of a buffer that the last writes have filled, one each."""
+    items: dict[Dim, Tensor] = {}
+    last = write = step_write_of(buffer)
+    while last and write and write.axis == last.axis and write.position not in items and len(items) < count:
+        items[write.position] = write.item
+        write = step_write_of(write.buffer)
+    if not last or (buffer.shape or ())[last.axis] != count or items.keys() != {*range(count)}:
+        return 0, []
+    return last.axis, [items[position] for position in range(count)]
 
 
 def _unrecognised(steps: Steps) -> Iterator[Kept]:

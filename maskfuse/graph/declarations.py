@@ -1,0 +1,58 @@
+"""Takes sizes that nothing proves out of a graph's declarations.
+
+A model that was made dynamic by hand still declares its old sizes. ONNX Runtime believes them, carries them downstream
+and folds Shape nodes to them. That does no harm to a loop which never asks, and would misdirect a rewrite's indices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnx import GraphProto, ValueInfoProto, helper
+
+from maskfuse.graph.protos import all_graphs, all_names, subgraphs
+from maskfuse.graph.view import Scope, Tensor
+
+
+def forget_unproved_sizes(graph: GraphProto, scope: Scope, measured: Iterable[Tensor]) -> None:
+    """In the rewritten graph of a scope, for the tensors whose sizes new nodes may read, and for all before them."""
+    upstream = set(measured)
+    for node in reversed(scope.nodes):
+        if not upstream.isdisjoint(node.outputs):
+            upstream.update(node.reads)
+    tensors = {tensor.name: tensor for tensor in upstream if tensor.scope is scope}
+    # ONNX Runtime holds a model's inputs to what they declare, and its outputs are not ours to change.
+    _forget([*graph.value_info, *([*graph.input, *graph.output] if scope.parent else [])], tensors)
+    for proto in graph.node:
+        producer = next((tensors[name].node for name in proto.output if name in tensors), None)
+        for attribute in proto.attribute if producer else ():
+            if producer and attribute.name in producer.bodies:
+                body = producer.bodies[attribute.name]
+                forget_unproved_sizes(attribute.g, body, body.outputs)
+    for value in graph.output if not scope.parent else ():
+        if (tensor := tensors.get(value.name)) and tensor.node and _unproved_axes(value, tensor):
+            _detach_output(graph, value.name)
+
+
+def _unproved_axes(value: ValueInfoProto, tensor: Tensor) -> list[int]:
+    sizes = tensor.shape or ()
+    declared = enumerate(value.type.tensor_type.shape.dim)
+    return [axis for axis, dim in declared if dim.HasField("dim_value") and sizes[axis : axis + 1] != (dim.dim_value,)]
+
+
+def _forget(values: Iterable[ValueInfoProto], tensors: dict[str, Tensor]) -> None:
+    for value in values:
+        for axis in _unproved_axes(value, tensors[value.name]) if value.name in tensors else ():
+            value.type.tensor_type.shape.dim[axis].ClearField("dim_value")
+
+
+def _detach_output(graph: GraphProto, name: str) -> None:
+    """The output becomes a copy, so that what it declares reaches nothing else."""
+    inner, taken = name, all_names(graph)
+    while inner in taken:
+        inner += "/inner"
+    for node in graph.node:
+        node.output[:] = [inner if output == name else output for output in node.output]
+        for reader in (node, *(n for top in subgraphs(node) for body in all_graphs(top) for n in body.node)):
+            reader.input[:] = [inner if read == name else read for read in reader.input]
+    graph.node.append(helper.make_node("Identity", [inner], [name], inner + "/copy"))

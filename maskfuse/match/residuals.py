@@ -1,0 +1,119 @@
+"""Reads a loop whose cells add their input to their output. No native operator does, so the loop is to be split."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from maskfuse.graph.protos import FLOATS
+from maskfuse.graph.view import Loop, Node, Scanned, Slot, Tensor
+from maskfuse.ir.refusal import Refusal
+from maskfuse.match.algebra import Atom, Value
+from maskfuse.match.loop_cells import Body, Layer, bottom_layer, layer_above, require_held
+from maskfuse.match.reads import Read
+
+
+@dataclass
+class Level:
+    """One cell. What it passes on is its output, with its input added or not."""
+
+    layer: Layer
+    # The tensors through which it reads the level below.
+    inputs: list[Tensor]
+    adds_input: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    """A stacked output that is what one level passes on. At a masked step it is zero, or made of the held states."""
+
+    stacked: Scanned
+    level: int
+    is_zeroed: bool
+
+
+@dataclass(frozen=True)
+class ResidualStack:
+    body: Body
+    input: Read
+    mask: Read | None
+    inverted: bool
+    levels: list[Level]
+    results: list[Result]
+
+
+def residual_stack(node: Node, loop: Loop) -> ResidualStack | None:
+    """None unless some cell adds its input, and all that is used of the loop is accounted for."""
+    states = [slot for slot in loop.slots if slot.kind == "state" and slot.before.dtype in FLOATS]
+    if not states or loop.trips is None:
+        return None
+    try:
+        stack = _stack(node, Body(loop, loop.trips, states), states)
+    except Refusal:
+        return None
+    own = {slot.final for level in stack.levels for slot in (level.layer.hidden, level.layer.cell) if slot}
+    plumbing = {slot.final for slot in loop.slots if slot.kind != "state"}
+    results = {result.stacked.whole for result in stack.results}
+    for tensor in node.scope.live & {*node.outputs} - own - plumbing - results:
+        if tensor in node.scope.outputs or any(user.outputs[0] not in results for user in tensor.users):
+            return None
+    return stack if any(level.adds_input for level in stack.levels) else None
+
+
+def _stack(node: Node, body: Body, states: list[Slot]) -> ResidualStack:
+    bottom, x, inverted = bottom_layer(body, states)
+    assert isinstance(x.tag, Read)
+    mask = body.value(bottom.hidden.after).mask
+    for read in filter(None, (x.tag, mask)):
+        body.course(read)
+    wanted = [entry for entry in body.loop.stacked if entry.whole in node.scope.live and entry.axis < 2]
+    stack = ResidualStack(body, x.tag, mask, inverted, [], [])
+    level: Level | None = Level(bottom, [])
+    source, held_source = x, x.value
+    while level:
+        layer = level.layer
+        require_held(body, layer, mask, inverted)
+        stack.levels.append(level)
+        states = [slot for slot in states if slot not in (layer.hidden, layer.cell)]
+        held = body.value(layer.hidden.before).true
+        # What it may pass on: at a valid step, at a masked one, and whether that includes its input.
+        choices = [(output := body.name(layer.output), held, False)]
+        if source.width == output.width:
+            choices.insert(0, (body.name(output.value + source.value), held + held_source, True))
+        above = None
+        for source, held_source, level.adds_input in choices:
+            results = _results(stack, wanted, source, held_source)
+            if (above := _level_above(body, states, source, inverted)) or results:
+                stack.results.extend(results)
+                break
+        level = above
+    return stack
+
+
+def _level_above(body: Body, states: list[Slot], source: Atom, inverted: bool) -> Level | None:
+    with contextlib.suppress(Refusal):
+        if layer := layer_above(body, states, source, inverted):
+            shape = (*(layer.hidden.after.shape or ())[:1], source.width)
+            inputs = [
+                tensor
+                for tensor, found in body.values.items()
+                if tensor.shape == shape
+                and found.oriented(inverted)[0].equals(source.value)
+                and tensor.node
+                and len(tensor.node.outputs) == 1
+            ]
+            return Level(layer, inputs)
+    return None
+
+
+def _results(stack: ResidualStack, wanted: list[Scanned], passed: Atom, held: Value) -> list[Result]:
+    results, hidden = [], stack.levels[-1].layer.hidden.after
+    for entry in wanted:
+        with contextlib.suppress(Refusal):
+            found = stack.body.value(entry.slice)
+            valid, masked = found.oriented(stack.inverted)
+            fits = found.mask == stack.mask and (entry.slice.shape, entry.slice.dtype) == (hidden.shape, hidden.dtype)
+            is_zeroed = stack.mask is not None and not masked.terms
+            if fits and valid.equals(passed.value) and (is_zeroed or not stack.mask or masked.equals(held)):
+                results.append(Result(entry, len(stack.levels) - 1, is_zeroed))
+    return results
