@@ -24,6 +24,7 @@ Code = Literal[
     "cudnn",
     "opset",
     "target",
+    "slower",
     "limit",
     "malformed",
     "internal",

@@ -50,8 +50,8 @@ def bench_models(
         cases = timing_cases(generator, batches, steps, pattern)
         with (
             Runtime(options.provider, threads, exact=False, name=options.runtime) as runtime,
-            runtime.load(first.model, first.large_weights, capture=_is_fixed(first.model)) as session_a,
-            runtime.load(second.model, second.large_weights, capture=_is_fixed(second.model)) as session_b,
+            runtime.load(first.model, first.large_weights, capture=can_capture(first.model)) as session_a,
+            runtime.load(second.model, second.large_weights, capture=can_capture(second.model)) as session_b,
         ):
             for number, case in enumerate(cases, 1):
                 options.announce(f"timing batch {case.batch} ({number} of {len(cases)})")
@@ -70,7 +70,8 @@ def bench_models(
     )
 
 
-def _is_fixed(model: ModelProto) -> bool:
+def can_capture(model: ModelProto) -> bool:
+    """A CUDA graph replays fixed sizes."""
     shapes = map(declared_shape, required_inputs(model.graph))
     return all(shape is not None and None not in shape for shape in shapes)
 

@@ -37,7 +37,7 @@ def confirm(
         comparisons = dict.fromkeys(rewrite.blocks, stopped)
         for number, block in enumerate(rewrite.blocks, 1):
             options.announce(f"checking rewrite {number} of {len(rewrite.blocks)}")
-            comparisons[block] = checker.check(block)
+            comparisons[block] = checker.check(block, rewrite.target.lengths_are_hints(block))
             if comparisons[block].parity.status == "failed":
                 return comparisons, stopped
         source = Subject(skeleton, large_weights, "the source model")

@@ -12,8 +12,8 @@ from maskfuse.pipeline.confirm import confirm
 from maskfuse.pipeline.describe import layers_of
 from maskfuse.pipeline.fixed_sizes import has_fixed_sizes, pinned, with_shapes_folded
 from maskfuse.pipeline.prepare import best_rewrite
+from maskfuse.pipeline.tune import tuned_rewrite
 from maskfuse.report import Inspection, Parity, Report, Result
-from maskfuse.targets import target_named
 
 _UNTOUCHED = ("native", "unchanged")
 
@@ -23,7 +23,7 @@ def inspect_model(model: ModelProto, options: Options) -> Inspection:
         skeleton, large_weights = detach(model)
         skeleton = pinned(skeleton, large_weights, options.fix) if options.fix else skeleton
         rewrite, _ = best_rewrite(skeleton, large_weights, options)
-        layers = layers_of(rewrite, target_named(options.target_name), "fusable", {})
+        layers = layers_of(rewrite, rewrite.target, "fusable", {})
     return Inspection(options.target_name, tuple(layers), count_nodes(model), opset_of(model))
 
 
@@ -31,7 +31,7 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
     with contained():
         skeleton, large_weights = detach(model)
         skeleton = pinned(skeleton, large_weights, options.fix) if options.fix else skeleton
-        rewrite, warnings = best_rewrite(skeleton, large_weights, options)
+        rewrite, warnings, trials = tuned_rewrite(skeleton, large_weights, options)
         if rewrite.blocks and (options.fix or has_fixed_sizes(skeleton)):
             rewrite.model = with_shapes_folded(rewrite.model, large_weights)
         skipped = Parity("not_run", detail="nothing was rewritten" if options.check else "the check was turned off")
@@ -43,7 +43,7 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
             # Where the whole model ran, its warnings are the ones about tensors that the user knows.
             telling = [whole_model] if whole_model and whole_model.grid else comparisons.values()
             warnings += dict.fromkeys(warning for comparison in telling for warning in comparison.warnings)
-        layers = layers_of(rewrite, target_named(options.target_name), "fused", checks)
+        layers = layers_of(rewrite, rewrite.target, "fused", checks)
         warnings += [
             f"{layer.name}: {text}" for layer in layers if layer.status in _UNTOUCHED for text in layer.warnings
         ]
@@ -60,6 +60,7 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
             runtime=options.runtime,
             other_layers=tuple(layer for layer in layers if layer.status in _UNTOUCHED),
             assumed_binary=tuple(options.assume_binary),
+            tuning=trials,
         )
         for name, parity in (*((f"layer {x.name!r}", x.parity) for x in report.layers), ("the whole model", whole)):
             if parity and parity.status == "failed":

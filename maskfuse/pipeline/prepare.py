@@ -21,15 +21,18 @@ from maskfuse.options import Options
 from maskfuse.pipeline.attempts import Attempts, fused, with_reasons_of
 from maskfuse.pipeline.rewrite import Rewrite
 from maskfuse.targets import target_named
+from maskfuse.targets.base import Target
 
 # Any of these in a local function may be all or part of a recurrent layer.
 _RECURRENT_PARTS = {"Loop", "Scan", "MatMul", "Gemm", "Sigmoid", "Tanh", *CUDNN_OPS}
 
 
-def best_rewrite(skeleton: ModelProto, large_weights: LargeWeights, options: Options) -> tuple[Rewrite, list[str]]:
+def best_rewrite(
+    skeleton: ModelProto, large_weights: LargeWeights, options: Options, target: Target | None = None
+) -> tuple[Rewrite, list[str]]:
     """The rewrite, and warnings about what was done, or could not be done, to get it."""
     _require_inputs(skeleton, options.assume_binary)
-    attempts = Attempts(large_weights, target_named(options.target_name))
+    attempts = Attempts(large_weights, target or target_named(options.target_name))
     best, warnings = attempts.plain(skeleton), []
 
     if functions := _recurrent_functions(skeleton):

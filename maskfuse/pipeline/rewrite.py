@@ -29,6 +29,7 @@ class Rewrite:
     source: ModelProto
     model: ModelProto
     scope: Scope
+    target: Target
     blocks: list[Block] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
     # Native nodes that could not be rewritten.
@@ -38,7 +39,7 @@ class Rewrite:
 
 
 def rewrite(source: ModelProto, large_weights: LargeWeights, target: Target) -> Rewrite:
-    result = Rewrite(source, source, analyse(source, large_weights))
+    result = Rewrite(source, source, analyse(source, large_weights), target)
     graph = _rewrite_graph(result.scope, result, target, Names(all_names(source.graph)))
     if graph is not None:
         result.model = copy_without(source, ["graph"])

@@ -41,10 +41,16 @@ class Target(ABC):
     rewrites_native_ops = True
     # Whether the runtimes that it is for honour `sequence_lens`.
     allows_lengths = True
+    # Whether they run the source too, so that tuning may leave it as it is.
+    allows_source = True
 
     @abstractmethod
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         """Builds the block, and names the new tensor for each of its outputs."""
+
+    def variants(self) -> dict[str, Target]:
+        """Other ways to write for this target that tuning should time, by the names that it shows."""
+        return {}
 
     def opset_for(self, recurrence: Recurrence) -> int:
         return MASKED_OPSET if recurrence.mask else UNMASKED_OPSET

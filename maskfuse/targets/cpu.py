@@ -24,6 +24,7 @@ from maskfuse.targets.generic import Generic
 
 NATIVE, LANES, LEAN_LOOP = "native ops", "lanes", "lean Loop"
 LANE_COUNT = 4
+_LANE_COUNTS_TO_TIME = (2, 4, 6, 12, 24)
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Cpu(Target):
             ways = [way for way in ways if way.from_rows <= block.batch][-1:]
         # A Loop always has a native op beside it, by which a second conversion knows to leave it alone.
         return [Way(NATIVE), *ways] if ways[0].lowering == LEAN_LOOP else ways
+
+    def variants(self) -> dict[str, Target]:
+        lanes = {f"{count} {LANES}": Cpu(Way(LANES, lanes=count)) for count in _LANE_COUNTS_TO_TIME}
+        return {NATIVE: Cpu(Way(NATIVE)), **lanes, LEAN_LOOP: Cpu(Way(LEAN_LOOP))}
 
     def leaves(self, block: Block) -> bool:
         return block.is_native and self.ways(block) == [Way(NATIVE)]

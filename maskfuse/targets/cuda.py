@@ -34,6 +34,9 @@ class Cuda(Target):
         native = NativeOps(packing, Kernels(builder, block.dtype), lengths=False)
         return lower_with(packing, MergedOps(native), functools.partial(_stacks, block, builder.opset))
 
+    def variants(self) -> dict[str, Target]:
+        return {"an op for each direction": Generic()}
+
     def leaves(self, block: Block) -> bool:
         opset = block.recurrences[0].node.scope.opset
         chains = chains_of(block, functools.partial(_stacks, block, opset))

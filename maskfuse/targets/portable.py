@@ -22,7 +22,7 @@ from maskfuse.targets.unrolled import Unrolled
 
 class Portable(Target):
     operators = NATIVE_OPERATORS | Unrolled.operators
-    allows_lengths = False
+    allows_lengths = allows_source = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         if _as_plain_steps(block):
@@ -35,6 +35,9 @@ class Portable(Target):
         else:
             packing = Unmasked(builder, block)
         return lower_with(packing, NativeOps(packing, Kernels(builder, block.dtype), lengths=False, cautious=True))
+
+    def variants(self) -> dict[str, Target]:
+        return {"plain steps": Unrolled()}
 
     def opset_for(self, recurrence: Recurrence) -> int:
         """Before opset 10, cutting or reversing a dynamic axis takes NonZero."""

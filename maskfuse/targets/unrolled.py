@@ -14,7 +14,7 @@ from maskfuse.targets.base import LAYOUT_OPERATORS, Target
 
 class Unrolled(Target):
     operators = LAYOUT_OPERATORS | ACTIVATION_OPERATORS | {"MatMul", "Split", "Or"}
-    allows_lengths = False
+    allows_lengths = allows_source = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         return plain_steps.lower_plain_steps(builder, block)
