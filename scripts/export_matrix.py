@@ -51,10 +51,11 @@ def cut(feeds: dict[str, Any], shape: Shape) -> dict[str, Any]:
 def export_all(names: list[str], shapes: list[str], folder: Path) -> None:
     """With whichever Keras comes first on the path."""
     import make_models
+    from definitions import DEFINITIONS
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, label in itertools.product(names, shapes):
-        definition, shape = make_models.DEFINITIONS[name], SHAPES[label]
+        definition, shape = DEFINITIONS[name], SHAPES[label]
         if name.startswith("unrolled") and shape.steps == 1:
             continue  # these models fix their own steps
         sized = replace(definition, feeds=cut(definition.feeds(), shape).copy)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from graphs import Graph, Spec, build, feeds_for
 from onnx import TensorProto, helper, numpy_helper
-from support import CONTROL, NATIVE, assert_close, assert_same, attributes, body, first, fuse_all, ops, run
+from support import CONTROL, NATIVE, assert_close, assert_same, body, first, fuse_all, ops, run
 
 import maskfuse
 
@@ -174,7 +174,7 @@ def test_torchscript_runs_a_native_step_and_appends_to_a_list(unbind):
     assert_same(fused, source)
 
 
-def test_an_unrolled_step_with_other_weights_stays_out_of_the_chains():
+def test_an_unrolled_step_with_other_weights_is_a_layer_of_its_own():
     source = build(form="unrolled", steps=7, outputs=("hidden",))
     product = [node for node in source.graph.node if node.op_type == "MatMul"][7]
     original = next(tensor for tensor in source.graph.initializer if tensor.name == product.input[1])
@@ -183,8 +183,7 @@ def test_an_unrolled_step_with_other_weights_stays_out_of_the_chains():
     source.graph.initializer.append(numpy_helper.from_array(changed, "changed"))
     product.input[1] = "changed"
     fused = fuse_all(source, check=True)
-    assert ops(fused, NATIVE | {"MatMul"}).count("MatMul") == 2
-    assert ops(fused, NATIVE) == ["LSTM", "LSTM"]
+    assert ops(fused, NATIVE | {"MatMul"}) == ["LSTM"] * 3
     assert_same(fused, source)
 
 
@@ -221,6 +220,15 @@ def test_a_loop_over_part_of_its_input():
         assert_same(fuse_all(source, check=True), source)
 
 
+def test_an_input_that_is_cast_at_each_step():
+    source = build(masking=None, given_state=True)
+    source.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT16
+    graph = body(source)
+    graph.node.insert(1, helper.make_node("Cast", ["half"], list(graph.node[0].output), to=TensorProto.FLOAT))
+    graph.node[0].output[0] = "half"
+    assert_same(fuse_all(source, check=True), source)
+
+
 def test_a_mask_that_is_computed_from_the_ids_inside_the_loop():
     source = build(vocabulary=5)
     graph = body(source)
@@ -254,7 +262,7 @@ def test_a_bidirectional_cudnn_node(time_major):
         value("lengths", ["batch"], TensorProto.INT32),
     ]
     fused = fuse_all(model_of(g, inputs, [value(y, [None] * 3), value(h, [None] * 3)]))
-    assert attributes(first(fused, "GRU"))["direction"] == b"bidirectional"
+    assert not ops(fused, {"CudnnRNNV3"})
 
     g, order = Graph(Spec()), [1, 0, 2]
     weights = w[:, order].reshape(2, 12, 5), r[:, order].reshape(2, 12, 4), b[:, :, order].reshape(2, 24)

@@ -130,7 +130,7 @@ def test_a_gate_that_is_exported(form):
         body(source).output.append(value(last(body(source), "Sigmoid").output[0], None))
         first(source, "Loop").output.append("gates")
     source.graph.output.append(value("gates" if form == "loop" else last(source.graph, "Sigmoid").output[0], None))
-    assert re.match(r"inner-value: .*'\w+'.* is used elsewhere", refusal(source))
+    assert re.match(r"inner-value: the output '\w+' of a \w+ node is used elsewhere", refusal(source))
 
 
 def test_a_loop_that_is_no_layer():
@@ -181,13 +181,15 @@ def test_the_opset_is_not_raised_past_a_resize():
     assert "Resize" in maskfuse.fuse(source).report.warnings[0]
 
 
-def test_an_input_that_is_cast_at_each_step():
-    source = build(masking=None, given_state=True)
-    source.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT16
-    graph = body(source)
-    graph.node.insert(1, helper.make_node("Cast", ["half"], list(graph.node[0].output), to=TensorProto.FLOAT))
-    graph.node[0].output[0] = "half"
-    assert refusal(source).startswith("dtype: the input is cast")
+def test_the_unrolled_target_needs_fixed_steps():
+    assert refusal(build(), target="unrolled").startswith("target: plain steps need a fixed number of steps")
+
+
+def test_the_portable_target_needs_fixed_steps_to_hold_a_cell_state_without_saturating_gates():
+    layer = {"gate": "softsign", "outputs": ("cell",)}
+    assert refusal(build(**layer), target="portable").startswith("target: gates that do not saturate")
+    pinned = maskfuse.fuse(build(**layer, steps=4), target="portable")
+    assert [layer.status for layer in pinned.report.layers] == ["fused"]
 
 
 def test_an_initial_cell_state_of_one_column():

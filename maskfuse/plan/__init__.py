@@ -10,7 +10,7 @@ from maskfuse.graph.dims import symbols_in
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import Recurrence
-from maskfuse.ir.refusal import Kept, Refusal
+from maskfuse.ir.refusal import Kept, Refusal, mention
 from maskfuse.plan.grouping import group
 from maskfuse.plan.per_step import add_per_step_outputs
 from maskfuse.plan.reversal import without_reversals
@@ -104,8 +104,10 @@ def _trace(
 def _obstacle(
     scope: Scope, block: Block, recurrence: Recurrence, live: set[Tensor], outputs: dict[Tensor, BlockOutput]
 ) -> Refusal | None:
-    if escaped := sorted(tensor.name for tensor in recurrence.interior if tensor in live and tensor not in outputs):
-        return Refusal("inner-value", f"{escaped[0]!r} is used elsewhere, and is not an output of a native operator")
+    if escaped := [tensor for tensor in recurrence.interior if tensor in live and tensor not in outputs]:
+        # All that leads up to the one that is used stays alive with it.
+        used = max(escaped, key=lambda tensor: (tensor.node.position if tensor.node else 0, tensor.name))
+        return Refusal("inner-value", f"{mention(used)} is used elsewhere, and no native operator gives that value")
     if not recurrence.input.tensor.name and recurrence in block.stages[0].recurrences:
         return Refusal("inner-value", "it reads the steps of the cell below it, and could not be rewritten with that")
     is_alone = sum(other.node is recurrence.node for other in block.recurrences) == 1

@@ -68,7 +68,8 @@ def _are_one_layer(flow: Flow, some: Weights, others: Weights) -> bool:
 def _computing_nodes(scope: Scope, matched: Collection[Recurrence]) -> list[Node]:
     """The nodes whose values, and not only whose shapes, reach an output or a layer. A loop speaks for its body."""
     claimed = {tensor for layer in matched for tensor in layer.interior}
-    needed = {*scope.outputs, *(part.tensor for layer in matched for part in (layer.input, *layer.states))}
+    needed = {*scope.outputs, *(layer.input.tensor for layer in matched)}
+    needed |= {state.tensor for layer in matched for state in layer.states}
     found = []
 
     def visit(graph: Scope) -> None:
