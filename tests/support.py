@@ -14,7 +14,9 @@ ROOT = Path(__file__).resolve().parent.parent
 EXPORTS = sorted(path for path in (ROOT / "models").glob("*/*.onnx") if not path.name.endswith(".fused.onnx"))
 EXAMPLE = ROOT / "models" / "keras3" / "lstm_embedding.onnx"
 NATIVE, CONTROL = {"LSTM", "GRU", "RNN"}, {"Loop", "Scan", "If"}
+# Those that take any sizes. `unrolled` needs fixed steps.
 TARGETS = ("generic", "cpu", "cuda", "portable")
+BOTH = ("forward", "backward")
 
 
 def export_id(path):
@@ -80,7 +82,8 @@ def fuse_all(model, **options):
     """The fused model, which must have kept nothing and be valid."""
     result = maskfuse.fuse(model, **{"check": False, **options})
     assert [layer.reason for layer in result.report.layers if layer.status != "fused"] == []
-    assert ops(result.model, NATIVE)
+    assert result.report.layers
+    assert ops(result.model, NATIVE) or options.get("target") in ("portable", "unrolled")
     onnx.checker.check_model(result.model, full_check=True)
     return result.model
 

@@ -1,12 +1,15 @@
 """Seeded random layers in every spelling, against the graph that they were fused from."""
 
+import dataclasses
 import random
 
 import pytest
 from graphs import GATES, Spec, build
 from support import CONTROL, NATIVE, TARGETS, assert_same, fuse_all, ops
+from test_cpu import written_as
 
 import maskfuse
+from maskfuse.targets.cpu import LANES, LEAN_LOOP, Way
 
 SQUASHES = ["tanh", "tanh", "relu", "linear", "softsign", "elu", "hard_sigmoid2", "scaled_tanh", "sigmoid"]
 
@@ -45,12 +48,29 @@ def random_spec(seed):
 @pytest.mark.parametrize("seed", range(300))
 def test_random_layer_is_fused_exactly(seed):
     spec, target = random_spec(seed), TARGETS[seed % 4]
-    if target == "portable" and "cell" in spec.outputs:
-        target = "generic"
     source = build(spec)
+    if target == "portable" and spec.form == "unrolled" and spec.product == "hoisted":
+        target = "generic"  # the source may be the plain steps that portable would write
     fused = fuse_all(source, target=target)
-    assert not ops(fused, CONTROL | {"Tanh", "Sigmoid"})
-    assert len(ops(fused, NATIVE)) <= spec.layers * len(spec.directions)
+    if target in ("generic", "cuda"):
+        assert not ops(fused, CONTROL | {"Tanh", "Sigmoid"})
+        assert len(ops(fused, NATIVE)) <= spec.layers * len(spec.directions)
+    assert_same(fused, source)
+    assert maskfuse.fuse(fused, check=False, target=target).model == fused
+
+
+@pytest.mark.parametrize("seed", range(320, 350))
+def test_random_layer_in_every_way_of_the_cpu_target(seed):
+    source = build(random_spec(seed))
+    for way in Way(LANES, lanes=3), Way(LEAN_LOOP):
+        assert_same(written_as(source, way), source, sizes=[(7, 6), (1, 1), (23, 11)])
+
+
+@pytest.mark.parametrize("seed", range(350, 380))
+def test_random_layer_as_plain_steps(seed):
+    source = build(dataclasses.replace(random_spec(seed), steps=1 + seed % 4, form="loop"))
+    fused = fuse_all(source, target="unrolled")
+    assert not ops(fused, CONTROL | NATIVE)
     assert_same(fused, source)
 
 

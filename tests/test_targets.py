@@ -1,147 +1,128 @@
-"""What each target promises, and the runtimes that it is for."""
+"""What the generic, portable and unrolled targets promise of their graphs, and fixed sizes."""
 
-import json
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+import re
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-from graphs import GATES, build, feeds_for
-from support import CONTROL, EXAMPLE, NATIVE, ROOT, assert_close, assert_same, fuse_all, nodes, ops, run
+from graphs import build, feeds_for
+from support import BOTH, CONTROL, EXAMPLE, NATIVE, ROOT, assert_close, assert_same, fuse_all, nodes, ops, run
 
 import maskfuse
+from maskfuse.cli import main
+from maskfuse.targets import target_named
 
-BOTH = ("forward", "backward")
-HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-# Large enough for the cpu target to cut time into stretches.
-WIDE = {"features": 40, "units": 64, "scale": 0.1}
-PORTABLE = [
+USUAL = [
     {"cell": "lstm", "vocabulary": 5, "outputs": ("last",)},
     {"cell": "lstm", "directions": BOTH, "emit": "zero", "layers": 2},
+    {"cell": "lstm", "directions": BOTH, "outputs": ("sequence", "hidden", "cell")},
     {"cell": "gru", "directions": ("backward",), "given_state": True, "outputs": ("sequence", "hidden")},
-    {"cell": "gru_before", "masking": "lengths"},
+    {"cell": "gru", "masking": "lengths", "features": 1},
     {"cell": "rnn", "emit": "zero", "outputs": ("sequence", "last")},
     {"cell": "gru", "masking": None, "directions": BOTH},
+    {"cell": "lstm", "masking": None, "directions": ("backward",), "outputs": ("sequence", "cell")},
+]
+UNUSUAL = [
+    {"cell": "gru_before"},
+    {"cell": "lstm", "gate": "hard_sigmoid2", "masking": None},
+    {"cell": "gru", "activation": "relu", "directions": BOTH},
+    {"cell": "lstm", "peepholes": True, "outputs": ("sequence", "cell")},
+    {"cell": "lstm", "gate": "tanh", "outputs": ("cell",)},
 ]
 
 
-@pytest.mark.parametrize("cell", GATES)
-@pytest.mark.parametrize(
-    "layer",
-    [
-        {"outputs": ("last",), "vocabulary": 5, "opset": 11},
-        {"outputs": ("sequence", "hidden", "cell"), "given_state": True, "emit": "state", "directions": ("backward",)},
-        {"directions": BOTH, "layers": 2, "emit": "zero", "masking": "lengths", "opset": 18},
-    ],
-    ids=["last", "states", "stack"],
-)
-def test_cpu_is_exact_on_both_sides_of_its_choice(cell, layer):
-    source = build(cell=cell, **WIDE, **layer)
-    fused = fuse_all(source, target="cpu")
-    assert {"If", "Loop"} == set(ops(fused, CONTROL))
-    assert_same(fused, source, sizes=[(1, 9), (7, 6), (97, 41), (3000, 1), (7, 900)])
-    again = maskfuse.fuse(fused, check=False, target="cpu")
-    assert (again.model, again.report.layers) == (fused, ())
+def natives(model):
+    return [node for node in nodes(model.graph) if node.op_type in NATIVE]
 
 
-def test_cpu_is_confirmed_and_barely_larger():
-    source = build(features=32, units=32, scale=0.2, outputs=("last",))
-    result = maskfuse.fuse(source, target="cpu")
-    assert result.report.confirmed
-    assert "Loop" in ops(result.model)
-    assert result.model.ByteSize() <= 1.2 * fuse_all(source).ByteSize()
-
-
-def test_cpu_leaves_tiny_layers_as_one_node():
-    assert fuse_all(EXAMPLE, target="cpu") == fuse_all(EXAMPLE)
-
-
-@pytest.mark.parametrize(
-    ("layer", "warning"),
-    [
-        ({"cell": "lstm"}, None),
-        ({"cell": "gru"}, None),
-        ({"cell": "gru_before"}, "no GRU with reset_after=False"),
-        ({"gate": "hard_sigmoid2"}, "no LSTM with activations HardSigmoid, Tanh, Tanh"),
-        ({"cell": "rnn", "activation": "relu"}, "no RNN with activations Relu"),
-        ({"peepholes": True}, "no LSTM with peepholes"),
-    ],
-)
-def test_cuda_is_the_generic_graph_with_warnings(layer, warning):
+@pytest.mark.parametrize("layer", USUAL + UNUSUAL[:-1], ids=str)
+def test_generic_gives_the_same_without_its_lengths(layer):
     source = build(**layer)
-    result = maskfuse.fuse(source, check=False, target="cuda")
-    assert result.model == fuse_all(source)
-    expected = [f"the CUDA provider will run this layer on the CPU: it has {warning}"] if warning else []
-    assert list(result.report.layers[0].warnings) == expected
-    assert list(maskfuse.inspect(result.model, target="cuda").layers[0].warnings) == expected
-
-
-@pytest.mark.skipif(HAS_CUDA, reason="the CUDA provider is installed")
-def test_a_missing_cuda_provider_is_an_error():
-    for attempt in (maskfuse.check, maskfuse.bench, lambda a, _, **options: maskfuse.fuse(a, **options)):
-        with pytest.raises(maskfuse.MaskfuseError, match="onnxruntime-gpu"):
-            attempt(EXAMPLE, EXAMPLE, provider="cuda")
-
-
-@pytest.mark.skipif(not HAS_CUDA, reason="needs onnxruntime-gpu and a GPU")
-@pytest.mark.parametrize("cell", GATES)
-def test_parity_on_cuda(cell):
-    source = build(cell=cell, directions=BOTH, given_state=True, outputs=("sequence", "hidden", "cell"))
-    report = maskfuse.fuse(source, target="cuda", provider="cuda").report
-    assert report.confirmed
-    assert any("fell back to the CPU" in warning for warning in report.warnings) == (cell == "gru_before")
-
-
-@pytest.mark.parametrize("layer", PORTABLE, ids=str)
-def test_portable_has_no_lengths_and_no_control_flow(layer):
-    source = build(**layer)
-    fused = fuse_all(source, target="portable")
-    assert not ops(fused, CONTROL)
-    assert not any(name for node in nodes(fused.graph) if node.op_type in NATIVE for name in node.input[4:5])
+    fused = fuse_all(source)
+    for node in natives(fused):
+        assert len(node.output) == (3 if node.op_type == "LSTM" else 2) and all(node.output)
+        assert any(node.input[4:5]) == (layer.get("masking", True) is not None)
+        node.input[4:5] = [""] * len(node.input[4:5])
     assert_same(fused, source)
 
 
-@pytest.fixture(scope="module")
-def openvino():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "openvino_telemetry", None)  # it would report the import to its makers
-        return pytest.importorskip("openvino", reason="OpenVINO is not installed")
+def test_generic_repeats_no_scatter_index_and_passes_no_length_of_0():
+    source = build(directions=BOTH)
+    fused = fuse_all(source)
+    (scatter,) = (node for node in fused.graph.node if node.op_type == "ScatterElements")
+    fused.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (scatter.input[1], natives(fused)[0].input[4]))
+    *_, places, lengths = run(fused, feeds_for(source))
+    assert (np.sort(places) == np.arange(6)).all()
+    assert lengths.min() == 1
 
 
-@pytest.mark.parametrize("sizes", [{}, {"batch": 7, "steps": 6}], ids=["dynamic", "static"])
-@pytest.mark.parametrize("layer", PORTABLE, ids=str)
-def test_portable_in_openvino(openvino, layer, sizes, tmp_path):
-    source = build(**layer, **sizes)
-    onnx.save(fuse_all(source, target="portable"), tmp_path / "model.onnx")
-    compiled = openvino.Core().compile_model(tmp_path / "model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    for size in (7, 6), (2, 11):
-        feeds = feeds_for(source, *size)
-        got = compiled(feeds)
-        assert_close([got[output.name] for output in source.graph.output], run(source, feeds))
+@pytest.mark.parametrize("target", ["portable", "unrolled"])
+def test_the_manual_lists_the_operators(target):
+    (line,) = re.findall(rf"^\| `{target}` writes \|(.*)", (ROOT / "docs" / "targets.md").read_text(), re.MULTILINE)
+    inherited = target_named("unrolled").operators if target == "portable" else set()
+    assert set(re.findall(r"`(\w+)`", line)) - {"unrolled"} == target_named(target).operators - inherited
 
 
-@pytest.mark.parametrize("target", ["portable", "generic"])
-def test_in_onnxruntime_web(target, tmp_path):
-    modules = Path(os.environ.get("NODE_PATH", ROOT / "node_modules"))
-    if not shutil.which("node") or not (modules / "onnxruntime-web").is_dir():
-        pytest.skip("needs Node.js and `npm install --no-save onnxruntime-web`")
-    jobs, wanted = [], []
-    for number, layer in enumerate(PORTABLE):
-        source, path = build(**layer), tmp_path / f"{number}.onnx"
-        onnx.save(fuse_all(source, target=target), path)
-        feeds = feeds_for(source)
-        tensors = {name: [a.dtype.name, (a * 1).reshape(-1).tolist(), a.shape] for name, a in feeds.items()}
-        jobs.append({"model": str(path), "feeds": tensors})
-        wanted.append(run(source, feeds))
-    script, environment = Path(__file__).with_name("run_web.cjs"), {**os.environ, "NODE_PATH": str(modules)}
-    done = subprocess.run(
-        ["node", script], input=json.dumps(jobs), env=environment, capture_output=True, text=True, timeout=300
+@pytest.mark.parametrize("steps", [None, 6])
+@pytest.mark.parametrize("layer", USUAL + UNUSUAL[:-1], ids=str)
+def test_portable_keeps_to_its_operators(layer, steps):
+    source = build(**layer, steps=steps)
+    result = maskfuse.fuse(source, check=False, target="portable")
+    old = {node.name for node in source.graph.node}
+    new = {node.op_type for node in result.model.graph.node if node.name not in old}
+    assert new and new <= target_named("portable").operators and not ops(result.model, CONTROL)
+    assert not any(name for node in natives(result.model) for name in node.input[4:5])
+    assert bool(natives(result.model)) == (layer in USUAL or not steps)
+    assert any("--fix" in text for text in result.report.layers[0].warnings) == (layer in UNUSUAL and not steps)
+    assert_same(result.model, source)
+
+
+def test_unrolled_takes_the_input_product_out_of_the_steps():
+    source = build(steps=5)
+    result = maskfuse.fuse(source, target="unrolled")
+    assert result.report.confirmed and not ops(result.model, NATIVE | CONTROL)
+    assert len(ops(result.model, {"MatMul"})) == 1 + 5
+    assert maskfuse.fuse(result.model, target="unrolled", check=False).model == result.model
+
+
+def test_a_cudnn_pair_needs_no_reverse_sequence():
+    assert not ops(fuse_all(ROOT / "models/keras3/cudnn_bidirectional.onnx", target="portable"), {"ReverseSequence"})
+
+
+def test_portable_does_not_grow_an_unmasked_layer_at_opset_9():
+    source = build(masking=None, opset=9, steps=5)
+    fused = fuse_all(source, target="portable")
+    assert "NonZero" not in ops(fused) and len(ops(fused)) < len(ops(source))
+    assert_same(fused, source)
+
+
+def test_fixed_sizes_leave_the_op_and_a_few_reshapes():
+    source = build(masking=None)
+    fused = fuse_all(source, target="portable", fix={"x": (2, 5, 3)})
+    assert ops(fused) == ["Transpose", "LSTM", "Squeeze", "Transpose"]
+    assert [dim.dim_value for dim in fused.graph.output[0].type.tensor_type.shape.dim] == [2, 5, 4]
+    assert_close(run(fused, feeds := feeds_for(source, 2, 5)), run(source, feeds))
+
+
+def test_fix_on_the_command_line(tmp_path):
+    assert (
+        main(["convert", str(EXAMPLE), "--fix", "tokens:1,50", "--target", "portable", "-o", f"{tmp_path}/m.onnx"]) == 0
     )
-    assert done.returncode == 0, done.stderr[-2000:]
-    for got, want in zip(json.loads(done.stdout), wanted, strict=True):
-        assert_close([np.float32(data).reshape(dims) for data, dims in got], want)
+    fused = onnx.load(tmp_path / "m.onnx")
+    assert not ops(fused, {"Shape", "Range", "ConstantOfShape", "Pad"})
+    feeds = {"tokens": np.int32([[0, 0, 3, 0, 1] * 10])}
+    assert_close(run(fused, feeds), run(EXAMPLE, feeds))
+
+
+@pytest.mark.parametrize(
+    ("fix", "words"),
+    [
+        ({"y": (1, 2, 3)}, "the model's inputs are"),
+        ({"x": (1, 2)}, r"the model takes \[\?, \?, 3\]"),
+        ({"x": (1, 2, 4)}, r"cannot be fixed to \[1, 2, 4\]"),
+        ({"x": (0, 2, 3)}, "positive whole numbers"),
+    ],
+)
+def test_sizes_that_cannot_be_fixed(fix, words):
+    with pytest.raises(maskfuse.MaskfuseError, match=words):
+        maskfuse.fuse(build(), fix=fix)

@@ -122,6 +122,9 @@ class Excerpt:
         if node.op == "Shape":
             return tensor.elements is not None and node.reads[0] not in self.data
         is_own_symbol = any(symbol.tensor is tensor for symbol in symbols_in(tensor.dims or ()))
+        # A product of sizes has a symbol of its own, and yet follows from the others.
+        if is_own_symbol and tensor not in self.block.inputs and all(read.dims is not None for read in node.reads):
+            return False
         return is_own_symbol or (node.op == "Mul" and tensor.fill == 0 and tensor.shape is not None and tensor.varies)
 
     def _derived(self) -> set[Tensor]:

@@ -9,7 +9,7 @@ from maskfuse.ir.recurrence import Recurrence
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.outputs import lower_with
-from maskfuse.lower.stages import NativeOps
+from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets import misreadings
 from maskfuse.targets.base import NATIVE_OPERATORS, Target
@@ -25,7 +25,8 @@ class Generic(Target):
 
     def warnings(self, block: Block, recurrence: Recurrence) -> list[str]:
         found = super().warnings(block, recurrence)
-        found += misreadings.warning(recurrence.cell, "use --target portable with fixed steps (--fix)")
+        remedy = "use --target portable with fixed steps (--fix)"
+        found += misreadings.warnings(recurrence.cell, remedy, needs_lengths(block, recurrence))
         if recurrence.cell.kind == "RNN":
             found.append(
                 "ONNX Runtime's RNN kernel can be slower than the source from about 32 rows on; "

@@ -63,7 +63,7 @@ class Portable(Target):
         if _as_plain_steps(block):
             return []
         remedy = "pin the steps with --fix, and it is written as plain steps"
-        return super().warnings(block, recurrence) + misreadings.warning(recurrence.cell, remedy)
+        return super().warnings(block, recurrence) + misreadings.warnings(recurrence.cell, remedy)
 
 
 def _runs_everywhere(node: Node) -> bool:

@@ -1,0 +1,113 @@
+"""The results in other runtimes. The table of runtimes in docs/targets.md is what these tests ran."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from graphs import build, feeds_for
+from support import ROOT, assert_close, fuse_all, run, stored
+from test_runtimes import PACKAGES, installed
+from test_targets import UNUSUAL, USUAL
+
+import maskfuse
+from maskfuse.runtime.child import Crashed
+from maskfuse.runtime.session import Rejected, Runtime
+
+EXPORTS = [
+    *(
+        f"keras2/{name}"
+        for name in ("bilstm_concat", "lstm_states", "lstm_hard_sigmoid", "unrolled_lstm", "lstm_opset9")
+    ),
+    *(f"keras3/{name}" for name in ("lstm_embedding", "bigru_sum", "gru_reset_before", "cudnn_bidirectional")),
+]
+FIXED = {"batch": 7, "steps": 6}
+
+
+@pytest.fixture(scope="module", params=[installed(name) for name in PACKAGES])
+def run_there(request):
+    """Runs a model in one child process, which is started again if the model crashes it."""
+    runtime = Runtime(name=request.param)
+
+    def outputs_of(model, feeds, want):
+        if not runtime.is_running:
+            runtime.__exit__()
+            runtime.__enter__()
+        with runtime.load(model) as session:
+            return [np.asarray(a, b.dtype).reshape(b.shape) for a, b in zip(session.run(feeds), want, strict=True)]
+
+    outputs_of.title = runtime.title
+    with runtime:
+        yield outputs_of
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_portable_gives_what_keras_gives(run_there, name):
+    path = ROOT / "models" / f"{name}.onnx"
+    feeds, outputs = stored(path)
+    fused = fuse_all(path, target="portable", fix={name: array.shape for name, array in feeds.items()})
+    want = [outputs[value.name] for value in fused.graph.output]
+    assert_close(run_there(fused, feeds, want), want)
+
+
+@pytest.mark.parametrize("target", ["portable", "unrolled"])
+@pytest.mark.parametrize("layer", USUAL + UNUSUAL, ids=str)
+def test_with_fixed_sizes(run_there, layer, target):
+    source = build(**layer, **FIXED)
+    want = run(source, feeds := feeds_for(source))
+    assert_close(run_there(fuse_all(source, target=target), feeds, want), want)
+
+
+@pytest.mark.parametrize("target", ["portable", "generic"])
+@pytest.mark.parametrize("layer", USUAL, ids=str)
+def test_dynamic_sizes_are_right_or_refused(run_there, layer, target):
+    source = build(**layer)
+    want = run(source, feeds := feeds_for(source))
+    try:
+        got = run_there(fuse_all(source, target=target), feeds, want)
+    except (Rejected, Crashed):
+        assert run_there.title != "OpenVINO"
+    else:
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize("layer", USUAL + UNUSUAL, ids=str)
+def test_generic_is_never_wrong_in_silence(run_there, layer):
+    source = build(**layer, **FIXED)
+    result, want = maskfuse.fuse(source, check=False), run(source, feeds := feeds_for(source))
+    is_foretold = run_there.title in " ".join(result.report.layers[0].warnings)
+    try:
+        assert_close(run_there(result.model, feeds, want), want)
+    except (Rejected, Crashed):
+        assert is_foretold or run_there.title == "tract"
+    except AssertionError:
+        assert is_foretold
+
+
+@pytest.mark.parametrize("target", ["portable", "unrolled", "generic"])
+def test_in_onnxruntime_web(target, tmp_path):
+    modules = Path(os.environ.get("NODE_PATH", ROOT / "node_modules"))
+    if not shutil.which("node") or not (modules / "onnxruntime-web").is_dir():
+        pytest.skip("needs Node.js and `npm install --no-save onnxruntime-web`")
+    jobs, wanted = [], []
+    for number, layer in enumerate(USUAL + UNUSUAL):
+        source, path = (
+            build(**layer, steps=None if layer in USUAL and target != "unrolled" else 6),
+            tmp_path / f"{number}.onnx",
+        )
+        onnx.save(fuse_all(source, target=target), path)
+        feeds = feeds_for(source)
+        tensors = {name: [a.dtype.name, (a * 1).reshape(-1).tolist(), a.shape] for name, a in feeds.items()}
+        jobs.append({"model": str(path), "feeds": tensors})
+        wanted.append(run(source, feeds))
+    script, environment = Path(__file__).with_name("run_web.cjs"), {**os.environ, "NODE_PATH": str(modules)}
+    done = subprocess.run(
+        ["node", script], input=json.dumps(jobs), env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    for got, want in zip(json.loads(done.stdout), wanted, strict=True):
+        assert_close([np.float32(data).reshape(dims) for data, dims in got], want)
