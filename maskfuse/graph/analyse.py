@@ -127,7 +127,7 @@ class _Analysis:
         if node.op == "If":
             for name in ("then_branch", "else_branch"):
                 node.bodies[name] = self._enter(node.attributes[name], lambda *_: None)
-            then, otherwise = node.bodies.values()
+            then, otherwise = [node.branch_taken] * 2 if node.branch_taken else node.bodies.values()
             return [_either(*pair, then) for pair in zip(then.outputs, otherwise.outputs, strict=True)]
         return [] if node.op == "Constant" else self.shapes.infer(node)
 
@@ -197,10 +197,8 @@ def _either(a: Tensor, b: Tensor, branch: Scope) -> Type:
 
 def _follow_decided_branch(node: Node) -> None:
     """PyTorch guards shape arithmetic with Ifs whose conditions depend only on ranks."""
-    condition = node.input(0)
-    if condition.elements is None or condition.size != 1:
+    if (branch := node.branch_taken) is None:
         return
-    branch = node.bodies["then_branch" if condition.uniform else "else_branch"]
     for output, result in zip(node.outputs, branch.outputs, strict=True):
         dims = [*(result.shape or ()), *(result.dims or ())]
         if result.origin.scope is not branch:

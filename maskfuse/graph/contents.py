@@ -208,6 +208,11 @@ def _fold_symbols(node: Node) -> None:
         numbers = [number for number in values[0].flat if not isinstance(number, Linear)]
         if result.dtype != TensorProto.INT32 or all(-(2**31) <= number < 2**31 for number in numbers):
             set_elements(result, values[0])
+    elif op in ("Ceil", "Floor") and node.input(0).dims:
+        set_elements(result, values[0])
+    elif op == "Div" and node.input(0).dims and node.input(1).integer in (1, -1) and result.shape == values[0].shape:
+        # TorchScript counts the steps of `range(n - 1, -1, -1)` as `ceil(-n / -1)`.
+        set_elements(result, np.asarray(values[0] * node.input(1).integer, object))
     elif op in REDUCTIONS and values[0].size == 1:
         set_elements(result, values[0].reshape([1] * (result.rank or 0)))
     elif op in _SYMBOLIC and all(value.dtype.kind in "iO" for value in values) and node.input(0).dtype in INDEX_TYPES:

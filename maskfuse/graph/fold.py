@@ -24,6 +24,8 @@ REDUCTIONS: dict[str, Any] = {"ReduceProd": np.prod, "ReduceSum": np.sum, "Reduc
 _UNARY: dict[str, Callable[[Array], Any]] = {
     "Neg": np.negative,
     "Abs": np.abs,
+    "Ceil": np.ceil,
+    "Floor": np.floor,
     "Not": np.logical_not,
     "Sqrt": np.sqrt,
     "Reciprocal": np.reciprocal,

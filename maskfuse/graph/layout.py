@@ -128,12 +128,32 @@ def before_reshapes(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def matrix_behind(step: Tensor, axis: int) -> Tensor | None:
+    """For one step of a sequence, with its time axis of size 1: the [batch, units] tensor that it was made from."""
+    shape, tensor = step.shape or (), step.origin
+    if len(shape) != 3 or shape[axis] != 1:
+        return None
+    while tensor.shape != shape[:axis] + shape[axis + 1 :]:
+        if not tensor.node or not only_moves_unit_axes(tensor):
+            return None
+        tensor = tensor.node.input(0).origin
+    return tensor
+
+
 def is_fed(tensor: Tensor) -> bool:
     """Whether it is an input of the model, or a part of one."""
     tensor = tensor.origin
     while tensor.node and tensor.op in MOVES:
         tensor = tensor.node.input(0).origin
     return tensor.node is None and tensor.varies and tensor.scope.parent is None
+
+
+def takes_only_entry(tensor: Tensor) -> bool:
+    """Whether it is `x[0]` along an axis of size 1, as a native op's state is unwrapped."""
+    node = tensor.node
+    if not node or node.op != "Gather" or not (shape := node.input(0).shape):
+        return False
+    return shape[node.attributes.get("axis", 0)] == 1 and node.input(1).integer in (0, -1)
 
 
 def only_moves_unit_axes(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from maskfuse.graph.contents import conditions, make_alias, set_elements, set_integer
 from maskfuse.graph.dims import Dim, Symbol, at_least, broadcast_shapes, dim_of, is_size, split_on, symbols_in
+from maskfuse.graph.layout import matrix_behind
 from maskfuse.graph.protos import INDEX_TYPES, all_nodes
 from maskfuse.graph.shapes import ENDLESS, Sizes, Type
 from maskfuse.graph.view import Loop, Node, Scanned, Scope, Slot, Tensor
@@ -57,18 +58,20 @@ def analyse_loop(node: Node, enter: Enter) -> tuple[Loop, list[Type]]:
 
         return enter(graph, describe)
 
-    def unsettled(body: Scope) -> bool:
-        pairs = zip(graph.input[extra_inputs:], body.outputs[extra_outputs:][:count], strict=False)
-        return any(body.tensors[before.name].shape not in (None, after.shape) for before, after in pairs)
+    def unsettled(body: Scope, shapes: Sequence[Sizes]) -> bool:
+        each = zip(shapes, graph.input[extra_inputs:], body.outputs[extra_outputs:], strict=False)
+        return any(s is not None and body.tensors[before.name].shape != after.shape for s, before, after in each)
 
     # A state's shape is assumed and then confirmed by the step. It may widen once, when a lone row is broadcast.
     # Viewing nested loops again would take exponential time, so those assume nothing from the start.
     unknown: list[Sizes] = [t.shape if kind == "counter" else None for t, kind in zip(initials, kinds, strict=True)]
     nested = any(inner.op_type in ("Loop", "Scan") for inner in all_nodes(graph))
-    body = view_body(unknown if nested else [initial.shape for initial in initials])
-    if not nested and unsettled(body):
-        body = view_body([_widened(*pair) for pair in zip(initials, body.outputs[extra_outputs:], strict=False)])
-        if unsettled(body):
+    assumed = unknown if nested else [initial.shape for initial in initials]
+    body = view_body(assumed)
+    if not nested and unsettled(body, assumed):
+        assumed = [_widened(*pair) for pair in zip(initials, body.outputs[extra_outputs:], strict=False)]
+        body = view_body(assumed)
+        if unsettled(body, assumed):
             body = view_body(unknown)
 
     results = body.outputs[extra_outputs:]
@@ -84,7 +87,10 @@ def analyse_loop(node: Node, enter: Enter) -> tuple[Loop, list[Type]]:
     trips = _scan_length(scanned) if is_scan else _trip_count(node, body, iteration[0])
     types: list[Type] = [(slot.after.dtype, seen_from_outside(slot.before.shape, body)) for slot in slots]
     types += [(output.slice.dtype, _stacked_shape(output, trips, body)) for output in stacked]
-    stacked += [output for slot in slots if (output := _filled_buffer(slot, iteration[0], trips))]
+    stacked += [output for slot in slots if (output := _filled_buffer(slot, iteration[0], trips) or _grown(slot))]
+    for index, slot in enumerate(slots):
+        if grown := _grown(slot):
+            types[index] = grown.slice.dtype, _stacked_shape(grown, trips, body)
     return Loop(body, iteration[0], trips, slots, scanned, stacked), types
 
 
@@ -96,6 +102,19 @@ def _filled_buffer(slot: Slot, iteration: Symbol, trips: Dim | None) -> Scanned 
     step = dim_of(iteration)
     is_filled = (slot.initial.shape or (None, None))[write.axis] == trips and write.position in (step, trips - 1 - step)
     return Scanned(slot.final, write.item, write.axis, reverse=write.position != step) if is_filled else None
+
+
+def _grown(slot: Slot) -> Scanned | None:
+    """So is a slot that starts without steps, and to which each iteration joins one at the end or at the front."""
+    node, shape = slot.after.origin.node, slot.initial.shape
+    if not node or node.op != "Concat" or len(node.inputs) != 2 or not slot.final or not shape or len(shape) != 3:
+        return None
+    axis, parts = node.attributes["axis"] % 3, [node.input(0).origin, node.input(1).origin]
+    if slot.before not in parts or shape[axis] != 0:
+        return None
+    at_front = parts[1] is slot.before
+    item = matrix_behind(parts[not at_front], axis)
+    return Scanned(slot.final, item, axis, at_front) if item else None
 
 
 def with_symbols(tensor: Tensor, sizes: Sequence[Dim | None]) -> tuple[Dim, ...]:
@@ -211,20 +230,28 @@ def _trip_count(node: Node, body: Scope, iteration: Symbol) -> Dim | None:
 def stack_list(node: Node) -> None:
     """Makes a ConcatFromSequence one more stacked output of the loop that filled its list, as TorchScript writes it."""
     items, result = node.input(0).origin, node.outputs[0]
-    loop = items.node and items.node.loop
-    slot = loop and next((slot for slot in loop.slots if slot.final is items), None)
-    append = slot and slot.after.origin.node
-    if not loop or not slot or not append or slot.initial.origin.op != "SequenceEmpty" or items.scope is not node.scope:
+    maker = (items.parts[0] if items.parts else items).node
+    loop = maker.loop if maker and maker.scope is node.scope else None
+    appended = loop and _appended(loop, items)
+    if not loop or not appended:
         return
-    if append.op != "SequenceInsert" or append.input(0).origin is not slot.before or append.optional(2):
-        return
-    item, axis = append.input(1).origin, node.attributes["axis"]
-    if node.attributes.get("new_axis"):
-        axis = range((item.rank or 0) + 1)[axis]
-    elif item.node and item.op == "Unsqueeze" and item.shape and item.node.integers("axes", 1) == [axis]:
-        axis, item = range(len(item.shape))[axis], item.node.input(0)
-    else:
-        return
-    loop.stacked.append(entry := Scanned(result, item, axis))
-    if (sizes := _stacked_shape(entry, loop.trips, loop.body)) is not None:
-        result.dtype, result.shape = item.dtype, with_symbols(result, sizes)
+    step, axis = appended.slice, node.attributes["axis"]
+    axis = range((step.rank or 0) + bool(node.attributes.get("new_axis")))[axis]
+    if item := step if node.attributes.get("new_axis") else matrix_behind(step, axis):
+        loop.stacked.append(entry := Scanned(result, item, axis, appended.reverse))
+        if (sizes := _stacked_shape(entry, loop.trips, loop.body)) is not None:
+            result.dtype, result.shape = item.dtype, with_symbols(result, sizes)
+
+
+def _appended(loop: Loop, items: Tensor) -> Scanned | None:
+    """What each iteration adds to a list. Before opset 13 the loop stacks that, and the list is split off after it."""
+    if items.parts:
+        return next((entry for entry in loop.stacked if (entry.whole, entry.axis) == items.parts), None)
+    slot = next((slot for slot in loop.slots if slot.final is items), None)
+    insert = slot and slot.after.origin.node
+    if not slot or not insert or slot.initial.origin.op != "SequenceEmpty" or insert.op != "SequenceInsert":
+        return None
+    place = insert.optional(2)
+    if insert.input(0).origin is not slot.before or (place and place.integer != 0):
+        return None
+    return Scanned(items, insert.input(1).origin, reverse=place is not None)

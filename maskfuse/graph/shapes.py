@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from maskfuse.graph.dims import Dim, Linear, Shape, broadcast_shapes, is_size, size_symbols, without_ones
 from maskfuse.graph.fold import python_slice, slice_ranges
-from maskfuse.graph.protos import CUDNN_OPS
+from maskfuse.graph.protos import CUDNN_OPS, NATIVE_OPS
 from maskfuse.graph.view import Node, NotKnown, Tensor
 
 # A size of None is not known, and will get a symbol of its own.
@@ -55,7 +55,16 @@ class Shapes:
         )
         if key not in self._answers:
             self._answers[key] = _ask_onnx(node)
-        return self._answers[key]
+        return _with_rows_of_states(node, self._answers[key]) if node.op in NATIVE_OPS else self._answers[key]
+
+
+def _with_rows_of_states(native: Node, types: list[Type]) -> list[Type]:
+    """One step has as many rows as its input and as its states, which other spellings show by broadcasting."""
+    shapes = [tensor.shape for index in (0, 5, 6) if (tensor := native.optional(index))]
+    if native.attributes.get("layout") or any(not shape or len(shape) != 3 or shape[0] != 1 for shape in shapes):
+        return types
+    (rows,) = broadcast_shapes(shape[1:2] for shape in shapes if shape)
+    return [(dtype, sizes and [*sizes[:-2], rows, sizes[-1]]) for dtype, sizes in types]
 
 
 def _is_argument(tensor: Tensor) -> bool:
@@ -180,6 +189,12 @@ def _reshape(node: Node) -> Type:
         return data.dtype, None
     if not node.attributes.get("allowzero"):
         target = [(data.shape[axis] if data.shape else None) if d == 0 else d for axis, d in enumerate(target)]
+        if -1 in target:
+            # A size that turns out to be 0 copies the input's too, and the -1 makes up for it.
+            own = data.shape or (None,) * len(target)
+            target = [
+                None if isinstance(d, Linear) and own[at:][:1] not in ((), (d,)) else d for at, d in enumerate(target)
+            ]
     sizes = [dim if dim is not None and is_size(dim) else None for dim in target]
     if data.shape is not None and sizes.count(None) == 1:
         sizes[sizes.index(None)] = _quotient(data.shape, [dim for dim in sizes if dim is not None])

@@ -135,6 +135,14 @@ class Node:
     def attributes(self) -> dict[str, Any]:
         return {a.name: onnx.helper.get_attribute_value(a) for a in self.proto.attribute}
 
+    @property
+    def branch_taken(self) -> Scope | None:
+        """For an If whose condition is a constant."""
+        condition = self.optional(0) if self.op == "If" and len(self.bodies) == 2 else None
+        if not condition or not condition.compute or condition.size != 1 or condition.value is None:
+            return None
+        return self.bodies["then_branch" if condition.uniform else "else_branch"]
+
     def optional(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None
 

@@ -10,7 +10,7 @@ from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.fold import RESHAPES
 from maskfuse.graph.layout import joined_parts
-from maskfuse.graph.protos import FLOATS
+from maskfuse.graph.protos import FLOATS, NATIVE_OPS
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import LEAF, Atom
@@ -33,9 +33,14 @@ class Landmarks:
         self.flags: set[Tensor] = set()
         # `h @ R` and affine functions of it, each with its h.
         self.projections: dict[Tensor, Tensor] = {}
+        # Initial states that are constants, and what the first step makes of them. They must not be folded away.
+        self.starts = _constant_states(scope)
         for node in scope.nodes:
+            if not self.starts.isdisjoint(tensor.origin for tensor in node.reads) and node.op != "Shape":
+                self.starts.update(output for output in node.outputs if output.compute)
             operands = node.reads[:1] if node.op in _ON_FLAGS - {"Add", "Sub", "Mul", "Div"} else node.reads
-            data = [tensor.origin for tensor in operands if not tensor.compute]
+            data = [tensor.origin for tensor in operands if not tensor.compute or tensor.origin in self.starts]
+            self.flags.update(tensor for tensor in data if tensor.dtype == TensorProto.BOOL)
             for output in node.outputs:
                 if output.dtype == TensorProto.BOOL or (node.op in _ON_FLAGS and data and self.flags.issuperset(data)):
                     self.flags.add(output)
@@ -43,6 +48,23 @@ class Landmarks:
                     self.projections[output] = data[0]
                 elif node.op in _AFFINE and len(data) == 1 and data[0] in self.projections:
                     self.projections[output] = self.projections[data[0]]
+
+
+def _constant_states(scope: Scope) -> set[Tensor]:
+    """Constant matrices that stand where the later steps have a state: before the weights, or in `f * c + i * g`."""
+    matrices = {node.input(1).origin for node in scope.nodes if node.op in PRODUCTS and node.input(0).varies}
+    found: list[Tensor] = []
+    for node in scope.nodes:
+        if node.op in PRODUCTS and node.input(1).origin in matrices:
+            found += joined_parts(node.input(0).origin)
+        elif node.op == "Add" and all(map(_is_gated, node.reads)):
+            found += [factor for term in node.reads if term.node for factor in term.node.reads if factor.size != 1]
+    return {t.origin for t in found if t.compute and t.rank == 2 and t.uniform != 0}
+
+
+def _is_gated(tensor: Tensor) -> bool:
+    factors = tensor.node.reads if tensor.node and tensor.op == "Mul" else ()
+    return any(factor.op in ("Sigmoid", "HardSigmoid") for factor in factors)
 
 
 class FlatStep(Step):
@@ -91,6 +113,8 @@ class FlatStep(Step):
             and any(map(self._is_output, joined_parts(tensor.node.input(0).origin)))
         ):
             return False  # the next step, or the next layer, begins here
+        if tensor.node and tensor.op in NATIVE_OPS and any(map(self._is_output, tensor.node.reads)):
+            return False
         try:
             found = self.value(tensor)
         except Refusal as refusal:
@@ -104,6 +128,9 @@ class FlatStep(Step):
         found = self.computed.get(tensor.origin)
         products = (*found.true.terms, *found.false.terms) if found else ()
         return any(product and all(atom.kind != LEAF for atom in product) for product in products)
+
+    def constant(self, tensor: Tensor) -> Branches | None:
+        return None if tensor in self.landmarks.starts else super().constant(tensor)
 
     def is_step(self, position: Dim) -> bool:
         return isinstance(position, int)

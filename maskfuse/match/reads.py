@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from maskfuse.graph.contents import ORDERINGS
 from maskfuse.graph.dims import Dim
+from maskfuse.graph.fold import MOVES
 from maskfuse.graph.layout import (
     LayoutChange,
     StepSlice,
@@ -129,7 +130,13 @@ def _lengths(tensor: Tensor) -> Tensor | None:
         if not source or not is_column(source) or not (widens or only_moves_unit_axes(tensor)):
             break
         tensor = source.origin
-    return tensor if is_column(tensor) else None
+    return tensor if is_column(tensor) and not _holds_booleans(tensor) else None
+
+
+def _holds_booleans(tensor: Tensor) -> bool:
+    while tensor.node and tensor.dtype != TensorProto.BOOL and (tensor.op in MOVES or tensor.op == "Cast"):
+        tensor = tensor.node.input(0).origin
+    return tensor.dtype == TensorProto.BOOL
 
 
 def hoisted_projection(read: Read) -> tuple[Read, Array, Array | None] | None:

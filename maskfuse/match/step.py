@@ -34,6 +34,8 @@ PRODUCTS = ("MatMul", "Gemm")
 _PLAIN_ACTIVATIONS = {"Sigmoid", "Tanh", "Softsign", "Softplus"}
 _DEFAULT_ALPHAS = {"LeakyRelu": 0.01, "Elu": 1.0, "ThresholdedRelu": 1.0}
 _ARITHMETIC = {"Add": operator.add, "Sum": operator.add, "Sub": operator.sub, "Mul": operator.mul, "And": operator.mul}
+_COMPARISONS: dict[str, Callable[..., bool]] = {"Equal": operator.eq, "Less": operator.lt, "Greater": operator.gt}
+_COMPARISONS |= {"LessOrEqual": operator.le, "GreaterOrEqual": operator.ge}
 _FOREIGN_ACTIVATIONS = {"Selu", "Celu", "Gelu", "Mish", "Swish", "HardSwish", "Softmax", "LogSoftmax", "PRelu"}
 _KNOWN_BY_OPERATOR = {"Erf": "gelu", "Erfc": "gelu", "Exp": "exponential"}
 
@@ -91,11 +93,14 @@ class Step:
                 raise Refusal("limit", f"one step is more than {MAX_DEPTH} operators deep")
             self._depth += 1
             try:
-                found = _constant(tensor) or self.given(tensor, consumer) or self._computed(tensor)
+                found = self.constant(tensor) or self.given(tensor, consumer) or self._computed(tensor)
             finally:
                 self._depth -= 1
             self.values[tensor] = lift(self._by_name, found) if self.named else found
         return self.values[tensor]
+
+    def constant(self, tensor: Tensor) -> Branches | None:
+        return _constant(tensor)
 
     def _by_name(self, value: Value) -> Value:
         return next((name for known, name in self.named if known.equals(value)), value)
@@ -130,8 +135,10 @@ class Step:
         if node is None:
             raise not_constant(tensor)
         op = node.op
-        if layout.only_moves_unit_axes(tensor):
+        if layout.only_moves_unit_axes(tensor) or layout.takes_only_entry(tensor):
             return self.value(node.input(0), node)
+        if op in _COMPARISONS:
+            return self._compared(node)
         if op in _ARITHMETIC or op in ("Or", "Div", "Where", "Min", "Max"):
             return self._elementwise(node)
         if op in PRODUCTS:
@@ -166,6 +173,19 @@ class Step:
         if node.op in ("Mul", "Div") and any(tensor.compute for tensor in tensors):
             return lift(lambda value: value.rounded(numpy_type(self.dtype)), result)
         return result
+
+    def _compared(self, node: Node) -> Branches:
+        """A mask that was made a number, and is made a mask again, as in `k > 0`."""
+
+        def compare(*sides: Value) -> Value:
+            numbers = [side.scalar for side in sides]
+            if any(n is None or not (t.compute or n in (0, 1)) for t, n in zip(node.reads, numbers, strict=True)):
+                raise unsupported(node)
+            return Value.constant(_COMPARISONS[node.op](*numbers), max(side.width for side in sides))
+
+        if not any(tensor.compute and tensor.size == 1 for tensor in node.reads):
+            raise unsupported(node)
+        return lift(compare, self.value(node.input(0), node), self.value(node.input(1), node))
 
     def _combined(self, op: str, *values: Value) -> Value:
         result = _combine(op, *values)

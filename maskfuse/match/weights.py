@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from maskfuse.graph.protos import Array
+from maskfuse.graph.protos import NATIVE_OPS, Array
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell, Gate
 from maskfuse.ir.refusal import Refusal, mention
@@ -57,6 +57,12 @@ def cell_from_rows(kind: str, kernels: Array, recurrents: Array, biases: Array, 
         summed[2], reset_bias = biases[:, 2]
     gates = tuple(Gate(w.T, r.T, b) for w, r, b in zip(kernels, recurrents, summed, strict=True))
     return Cell(kind, gates, DEFAULT_ACTIVATIONS[kind], reset_bias)
+
+
+def is_plain_step(node: Node) -> bool:
+    """Whether it is a native op that takes one step forward for every row."""
+    is_forward = node.attributes.get("direction", b"forward") == b"forward" and not node.attributes.get("layout")
+    return node.op in NATIVE_OPS and is_forward and (node.input(0).shape or ())[:1] == (1,) and not node.optional(4)
 
 
 def plain_cell(node: Node) -> Cell:

@@ -97,9 +97,15 @@ class Writer:
         return self.name_of(operand.value)
 
     def unsqueeze(self, operand: Operand, axis: int) -> str:
+        return self._with_axis("Unsqueeze", operand, axis)
+
+    def squeeze(self, operand: Operand, axis: int) -> str:
+        return self._with_axis("Squeeze", operand, axis)
+
+    def _with_axis(self, op: str, operand: Operand, axis: int) -> str:
         if self.scope.opset < 13:
-            return self("Unsqueeze", operand, axes=[axis])
-        return self("Unsqueeze", operand, np.array([axis], np.int64))
+            return self(op, operand, axes=[axis])
+        return self(op, operand, np.array([axis], np.int64))
 
     def columns(self, matrix: Operand, start: int, end: int) -> str:
         if self.scope.opset < 10:

@@ -190,8 +190,7 @@ def hoist_from_loop(edit: Edit, node: Node, loop: Loop) -> None:
         if not is_inside(first, loop.body):
             sequences = windows.setdefault(first, _Sequences(edit.writer(node.scope), first, loop.trips))
             draft.read_step(tensor, sequences.name_of(step.formula), step.formula.axis, reverse=stride == -1)
-    if windows:
-        edit.replaced[node] = [draft.node()]
+    draft.commit()
 
 
 def hoist_from_unrolled_steps(edit: Edit, scope: Scope) -> None:

@@ -55,6 +55,14 @@ class LoopDraft:
         self.inside = Writer(edit, loop.body, [])
         self._dropped: set[Node | None] = set()
 
+    def drop(self, node: Node) -> None:
+        self._dropped.add(node)
+
+    def commit(self) -> None:
+        """Puts the draft in the loop's place, if any node was dropped from it."""
+        if self._dropped:
+            self.edit.replaced[self.source] = [self.node()]
+
     def read_step(self, tensor: Tensor, whole: str, axis: int, reverse: bool) -> None:
         """Makes a tensor of the body one step of a sequence that is as long as the loop."""
         self._dropped.add(tensor.node)

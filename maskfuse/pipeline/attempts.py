@@ -11,19 +11,34 @@ from onnx import ModelProto, NodeProto
 
 from maskfuse.graph.analyse import analyse
 from maskfuse.graph.skeleton import LargeWeights
-from maskfuse.graph.view import Loop, Node, NotKnown
+from maskfuse.graph.view import Loop, Node, NotKnown, Scope
+from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
 from maskfuse.ir.refusal import Refusal, internal_fault
-from maskfuse.match.leftovers import Leftover, leftovers
+from maskfuse.match.leftovers import Leftover, kept_native_steps, leftovers
 from maskfuse.normalise.binary import read_as_bool
 from maskfuse.normalise.edit import Edit
+from maskfuse.normalise.guards import pin_step_slices, unguard_loop, unguard_unrolled_steps
 from maskfuse.normalise.hoist import hoist_from_loop, hoist_from_unrolled_steps
 from maskfuse.normalise.joined_states import separate_states
 from maskfuse.normalise.line_up import line_up
+from maskfuse.normalise.native_steps import flatten_loop_states, flatten_unrolled_states
 from maskfuse.normalise.residuals import split_residual_stack
 from maskfuse.pipeline.rewrite import Rewrite, rewrite
 from maskfuse.targets.base import Target
 
-LOOP_PASSES: tuple[Callable[[Edit, Node, Loop], None], ...] = (separate_states, hoist_from_loop, split_residual_stack)
+LOOP_PASSES: tuple[Callable[[Edit, Node, Loop], None], ...] = (
+    pin_step_slices,
+    unguard_loop,
+    flatten_loop_states,
+    separate_states,
+    hoist_from_loop,
+    split_residual_stack,
+)
+UNROLLED_PASSES: tuple[Callable[[Edit, Scope], None], ...] = (
+    unguard_unrolled_steps,
+    flatten_unrolled_states,
+    hoist_from_unrolled_steps,
+)
 
 # A loop is known by the names of its outputs, which stay the same from one view of a model to the next.
 LoopKey = tuple[str, ...]
@@ -51,6 +66,7 @@ class Attempts:
         result = rewrite(model, self.large_weights, self.target)
         refused = [kept.node for kept in result.kept if not kept.recurrence]
         result.kept += [steps.kept() for steps in _leftovers(result) if not any(map(steps.includes, refused))]
+        result.kept += kept_native_steps(result.scope, _matched(result))
         return result
 
     def normalised(self, plain: Rewrite, binary: Sequence[str]) -> Rewrite:
@@ -84,6 +100,7 @@ class Attempts:
     ) -> tuple[ModelProto, dict[LoopKey, LoopKey]]:
         """The model after every pass, and for each loop that they wrote, the one that it comes from."""
         origins: dict[LoopKey, LoopKey] = {}
+        refused = {_key(kept.node.proto) for kept in plain.kept if kept.refusal.code != "not-recurrent"}
 
         def on_loops(loop_pass: Callable[[Edit, Node, Loop], None], edit: Edit) -> None:
             for node in edit.scope.all_nodes():
@@ -93,14 +110,16 @@ class Attempts:
                         loop_pass(edit, node, node.loop)
                     origins.update({_key(new): origin for new in edit.replaced.get(node, ()) if new.op_type == node.op})
 
-        def on_unrolled_steps(edit: Edit) -> None:
-            for scope in dict.fromkeys(node.scope for node in edit.scope.all_nodes()):
+        def on_unrolled_steps(unrolled_pass: Callable[[Edit, Scope], None], edit: Edit) -> None:
+            bodies = {node.loop.body for node in edit.scope.all_nodes() if node.loop and _key(node.proto) in refused}
+            for scope in dict.fromkeys(node.scope for node in edit.scope.all_nodes() if node.scope not in bodies):
                 with contextlib.suppress(NotKnown):
-                    hoist_from_unrolled_steps(edit, scope)
+                    unrolled_pass(edit, scope)
 
         passes: list[Callable[[Edit], None]] = [functools.partial(read_as_bool, names=binary)]
         passes += [functools.partial(on_loops, loop_pass) for loop_pass in LOOP_PASSES]
-        passes += [on_unrolled_steps] if any(kept.form == "unrolled" for kept in plain.kept) else []
+        if any(kept.form == "unrolled" for kept in plain.kept):
+            passes += [functools.partial(on_unrolled_steps, unrolled_pass) for unrolled_pass in UNROLLED_PASSES]
         model, scope = plain.source, plain.scope
         for run in passes:
             run(edit := Edit(model, scope))
@@ -121,9 +140,14 @@ class Attempts:
 
 
 def _leftovers(result: Rewrite) -> list[Leftover]:
-    matched = [recurrence for block in result.blocks for recurrence in block.recurrences]
+    return leftovers(result.scope, _matched(result))
+
+
+def _matched(result: Rewrite) -> list[Recurrence]:
+    """The layers that account for their steps. A native op that is one step of a layer does not."""
+    matched = [*result.left, *(recurrence for block in result.blocks for recurrence in block.recurrences)]
     matched += [kept.recurrence for kept in result.kept if kept.recurrence]
-    return leftovers(result.scope, matched)
+    return [recurrence for recurrence in matched if recurrence.form != NATIVE_FORM]
 
 
 def with_reasons_of(normalised: Rewrite, plain: Rewrite) -> Rewrite:

@@ -74,8 +74,19 @@ def _match(node: Node) -> list[Recurrence]:
 
 def _wraps_native(node: Node) -> bool:
     inner = [inner for body in node.bodies.values() for inner in body.all_nodes()]
-    natives = [n for n in inner if n.op in NATIVE_OPS and (n.input(0).shape or (None,))[0] != 1]
+    natives = [n for n in inner if n.op in NATIVE_OPS and not _may_be_one_step(n, node)]
     return bool(natives) and not any(n.op in PRODUCTS for n in inner)
+
+
+def _may_be_one_step(native: Node, loop: Node) -> bool:
+    steps = (native.input(0).shape or (None,))[0]
+    if isinstance(steps, int) or not loop.loop:
+        return steps == 1
+    carried = {slot.before for slot in loop.loop.slots if slot.kind == "state" and slot.before.dtype in FLOATS}
+    for node in loop.loop.body.nodes:
+        if node.op != "Shape" and not carried.isdisjoint(node.reads):
+            carried.update(node.outputs)
+    return native.optional(5) in carried
 
 
 def _recurrent_loop(node: Node) -> Loop:

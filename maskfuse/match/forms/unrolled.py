@@ -22,6 +22,7 @@ from maskfuse.match.inputs import InputStep, consumers, hand_over, mask_from, se
 from maskfuse.match.reads import Read
 from maskfuse.match.search import Search
 from maskfuse.match.step import PRODUCTS, require_kernel
+from maskfuse.match.weights import is_plain_step
 
 
 def searches(scope: Scope) -> Iterator[Search]:
@@ -58,7 +59,9 @@ def _input_slices(scope: Scope) -> dict[Read, dict[int, list[InputStep]]]:
 
 
 def _is_one_step(source: Read) -> bool:
-    return (source.tensor.shape or ())[source.batch_major] == 1
+    """What a native op gives for one step is that step's output, and belongs to its chain."""
+    maker = layout.before_reshapes(source.tensor).node
+    return (source.tensor.shape or ())[source.batch_major] == 1 and not (maker and is_plain_step(maker))
 
 
 def _roll(steps: Steps, below: Recurrence | None) -> Iterator[Recurrence | Kept]:
@@ -167,10 +170,9 @@ def _stacks(scope: Scope, positions: dict[Tensor, tuple[int, set[Emit]]], count:
 
 
 def _concatenated(node: Node) -> tuple[int, list[Tensor]]:
-    axis, steps = node.attributes["axis"] % 3, [layout.before_reshapes(tensor) for tensor in node.reads]
-    shape = steps[0].shape or ()
-    unit = all(tensor.shape == (*shape[:axis], 1, *shape[axis:]) for tensor in node.reads)
-    return axis, steps if unit and axis < 2 else []
+    axis = node.attributes["axis"] % 3
+    steps = [step for tensor in node.reads if (step := layout.matrix_behind(tensor, axis))]
+    return axis, steps if len(steps) == len(node.reads) and axis < 2 else []
 
 
 def _written(buffer: Tensor, count: int) -> tuple[int, list[Tensor]]:

@@ -16,6 +16,7 @@ from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Kept, Refusal
 from maskfuse.match.leftovers.flow import AFFINE, WEIGHTED, Flow, Weights, affine_nodes, reader_of, union
 from maskfuse.match.leftovers.gates import cell_gates
+from maskfuse.match.leftovers.native_steps import chained_steps
 from maskfuse.match.leftovers.step_inputs import step_inputs
 from maskfuse.match.step import unsupported
 from maskfuse.match.weights import not_constant
@@ -59,6 +60,12 @@ def leftovers(scope: Scope, matched: Collection[Recurrence]) -> list[Leftover]:
             layers = [layer for layer in layers if layer not in same]
             layers.append((same[0][0] if same else node, weights | union(layer[1] for layer in same)))
     return [Leftover(node, flow, weights) for node, weights in layers]
+
+
+def kept_native_steps(scope: Scope, matched: Collection[Recurrence]) -> Iterator[Kept]:
+    reason = "each step is a native op of its own, and they are not one cell that reads one sequence in turn"
+    for chain in chained_steps(_computing_nodes(scope, matched)):
+        yield Kept("unrolled", chain[0], Refusal("sequence", reason))
 
 
 def _are_one_layer(flow: Flow, some: Weights, others: Weights) -> bool:
@@ -133,7 +140,10 @@ def _refusal(flow: Flow, weights: Weights) -> Refusal:
     if foreign := [node for node in _between_steps(flow, weights) if node.op not in _IN_CELLS]:
         return unsupported(min(foreign, key=lambda node: node.position))
     if not flow.feeds(weights, weights):
-        return Refusal("equation", "it is a single step that starts from zero, or that no LSTM, GRU or RNN computes")
+        return Refusal(
+            "equation",
+            "it is one step whose state the exporter folded away, or that no native op computes",
+        )
     return Refusal("sequence", "the repeated steps are not one LSTM, GRU or RNN cell that reads one input in turn")
 
 
