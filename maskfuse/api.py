@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from maskfuse.errors import contained
 from maskfuse.files.load import Source, load
+from maskfuse.keras.load import is_saved
+from maskfuse.keras.reference import check_saved
 from maskfuse.options import Inputs, Options, Progress, Shapes
 from maskfuse.pipeline.bench import bench_models
 from maskfuse.pipeline.compare import check_models
@@ -78,11 +82,16 @@ def check(
     progress: Progress | None = None,
     runtime: str = "onnxruntime",
 ) -> Comparison:
-    """Compares model `b` with the reference `a` on padded inputs. A disagreement is returned, not raised."""
+    """Compares model `b` with the reference `a` on padded inputs. A disagreement is returned, not raised.
+
+    `a` may also be the path of a Keras file or of a SavedModel.
+    """
     options = Options(
         provider=provider, inputs=inputs, shapes=shapes, atol=atol, rtol=rtol, progress=progress, runtime=runtime
     )
     with contained():
+        if isinstance(a, (str, os.PathLike)) and is_saved(Path(a)):
+            return check_saved(Path(a), load(b).model, options)
         return check_models(load(a).model, load(b).model, options)
 
 

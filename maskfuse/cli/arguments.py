@@ -140,7 +140,12 @@ def parser() -> argparse.ArgumentParser:
         command("inspect", "list a model's recurrent layers and whether they would fuse", ("model", "an .onnx file"))
     )
 
-    check = command("check", "compare two models on padded inputs", ("a", "the reference"), ("b", "the model to test"))
+    check = command(
+        "check",
+        "compare two models on padded inputs",
+        ("a", "the reference: an .onnx, .keras or .h5 file, or a SavedModel"),
+        ("b", "the model to test"),
+    )
     _add_running(check)
     _add_tolerances(check)
     _add_imports(check)

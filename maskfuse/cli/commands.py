@@ -15,7 +15,7 @@ from maskfuse.errors import MaskfuseError
 from maskfuse.files.load import load
 from maskfuse.files.save import require_writable, write_bytes
 from maskfuse.keras import custom
-from maskfuse.keras.load import is_saved
+from maskfuse.keras.load import files_of, is_saved
 from maskfuse.parity.user_inputs import npz_bytes
 
 
@@ -59,11 +59,15 @@ def _inspect(args: Namespace) -> int:
 
 
 def _check(args: Namespace) -> int:
-    a, b = load(args.a), load(args.b)
+    if is_saved(args.b):
+        raise MaskfuseError(f"only the reference may be a Keras model: give {args.b} first, and an ONNX file second")
+    a, b = None if is_saved(args.a) else load(args.a), load(args.b)
     if args.save_inputs:
-        require_writable(args.save_inputs, [args.a, args.b, *a.data_files, *b.data_files])
+        require_writable(args.save_inputs, [args.a, args.b, *(a.data_files if a else files_of(args.a)), *b.data_files])
     with render.progress() as progress:
-        result = api.check(a.model, b.model, atol=args.atol, rtol=args.rtol, progress=progress, **running(args))
+        result = api.check(
+            a.model if a else args.a, b.model, atol=args.atol, rtol=args.rtol, progress=progress, **running(args)
+        )
     saved = None
     if args.save_inputs and result.failure:
         write_bytes(args.save_inputs, npz_bytes(result.failure.inputs))

@@ -21,6 +21,7 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 FLOATS: frozenset[int] = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16})
 INDEX_TYPES: frozenset[int] = frozenset({TensorProto.INT32, TensorProto.INT64})
 NATIVE_OPS = ("LSTM", "GRU", "RNN")
+QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 CUDNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
 
 

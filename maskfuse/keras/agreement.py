@@ -34,12 +34,13 @@ RunKeras = Callable[[Arrays, bool], list[Any]]
 _TIES = 1e-3
 
 
-def compare_with_keras(run_keras: RunKeras, exported: ModelProto, fused: ModelProto, options: Options) -> Parity:
+def compare_with_keras(run_keras: RunKeras, exported: ModelProto, fused: ModelProto | None, options: Options) -> Parity:
+    """Without a fused model, the export alone is compared."""
     if any(node.op_type in CUDNN_OPS for node in all_nodes(exported.graph)):
         return Parity("not_run", detail="the source model has cuDNN nodes, which TensorFlow cannot run on the CPU")
-    plain, rewritten = (Subject(*detach(model), "the model") for model in (exported, fused))
+    plain, rewritten = (Subject(*detach(model), "the model") for model in (exported, fused or exported))
     generator = Generator(analyse(plain.model, plain.large_weights), options)
-    generator.narrow_to(fused)
+    generator.narrow_to(rewritten.model)
     try:
         cases = generator.cases()
     except NoInputs as error:

@@ -75,7 +75,7 @@ def from_keras(
     )
 
     def trace() -> Traced:
-        traced = trace_model(model, input_signature, expose_states)
+        traced = _for_options(trace_model(model, input_signature, expose_states), options)
         for warning in traced.warnings:
             warnings.warn(one_line(warning), stacklevel=4)
         return traced
@@ -86,7 +86,13 @@ def from_keras(
 def convert_saved(path: Path, opset: int | None, expose_states: bool, options: Options) -> Result:
     """The command line's `from_keras`, for a .keras file, an .h5 file or a SavedModel folder. It prints nothing."""
     require_saved(path, expose_states)
-    return _convert(lambda: trace_saved(path, expose_states), opset, options, silence)
+    return _convert(lambda: _for_options(trace_saved(path, expose_states), options), opset, options, silence)
+
+
+def _for_options(traced: Traced, options: Options) -> Traced:
+    """Streaming carries the states over, so the advice on how to do that does not apply."""
+    kept = (text for text in traced.warnings if not (options.stream and "stateful" in text))
+    return dataclasses.replace(traced, warnings=tuple(kept))
 
 
 def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: Surroundings) -> Result:
@@ -105,7 +111,8 @@ def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, a
     parity = Parity("not_run", detail="the check was turned off")
     if options.check:
         options.announce("comparing with Keras")
-        parity = compare_with_keras(run_keras, exported, result.model, options)
+        # A streaming model has other inputs than Keras, and was compared with the export.
+        parity = compare_with_keras(run_keras, exported, None if options.stream else result.model, options)
     notes = (*result.report.warnings, *map(one_line, traced.warnings))
     report = dataclasses.replace(result.report, keras=parity, warnings=notes)
     if parity.status == "failed":

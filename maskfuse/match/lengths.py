@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from onnx import TensorProto
 
@@ -23,13 +23,21 @@ class SummedMask:
     inverted: bool
     # Whether the rows' valid steps are moved to the front first, as maskfuse does, which makes the lengths right.
     is_compacted: bool
+    total: Tensor = field(compare=False)
 
 
 def summed_mask(native: Node) -> SummedMask | None:
-    lengths, inverted = native.optional(4), False
+    if not (summed := summed_lengths(native.optional(4))):
+        return None
+    counting = (node for node in _upstream(native.input(0)) if node.op == "CumSum")
+    return replace(summed, is_compacted=any(_before_casts(node.input(0)) is summed.tensor for node in counting))
+
+
+def summed_lengths(lengths: Tensor | None) -> SummedMask | None:
+    inverted = False
     while lengths and (node := lengths.origin.node):
         if node.op in ("ReduceSum", "ReduceL1"):
-            return _summed(native, node, inverted)
+            return _summed(node, inverted)
         operands = [tensor for tensor in node.reads if tensor.dtype != TensorProto.BOOL and not tensor.compute]
         if node.op == "Sub" and node.input(0).size == 1 and not inverted:  # steps - sum(is_padding)
             lengths, inverted = node.input(1), True
@@ -38,7 +46,7 @@ def summed_mask(native: Node) -> SummedMask | None:
     return None
 
 
-def _summed(native: Node, total: Node, inverted: bool) -> SummedMask | None:
+def _summed(total: Node, inverted: bool) -> SummedMask | None:
     flags = _before_casts(total.input(0))
     try:
         axes = total.integers("axes", 1) or []
@@ -49,9 +57,7 @@ def _summed(native: Node, total: Node, inverted: bool) -> SummedMask | None:
     summed = {axis % len(flags.shape) for axis in axes if isinstance(axis, int)} - {2}
     if len(summed) != 1:
         return None
-    upstream = _upstream(native.input(0))
-    is_compacted = any(node.op == "CumSum" and _before_casts(node.input(0)) is flags for node in upstream)
-    return SummedMask(flags, summed == {1}, inverted, is_compacted)
+    return SummedMask(flags, summed == {1}, inverted, False, total.outputs[0])
 
 
 def _before_casts(flags: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Literal
 
 from maskfuse.graph.fold import MOVES, REDUCTIONS
-from maskfuse.graph.protos import NATIVE_OPS
+from maskfuse.graph.protos import NATIVE_OPS, QUANTISED_LSTM
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import NATIVE_FORM, LengthMask, Mask, Recurrence, layer_name
 from maskfuse.ir.refusal import Kept
-from maskfuse.pipeline.hazards import QUANTISED_LSTM, hazards_of
+from maskfuse.pipeline.hazards import hazards_of
 from maskfuse.pipeline.rewrite import Rewrite
 from maskfuse.pipeline.selection import is_choice_by_batch, is_compacted
 from maskfuse.report import Layer, Parity

@@ -8,6 +8,7 @@ from maskfuse.errors import ParityError, contained
 from maskfuse.graph.protos import count_nodes, opset_of
 from maskfuse.graph.skeleton import attach, detach
 from maskfuse.options import Options
+from maskfuse.pipeline.adapted import adapted
 from maskfuse.pipeline.confirm import confirm
 from maskfuse.pipeline.describe import layers_of
 from maskfuse.pipeline.fixed_sizes import has_fixed_sizes, pinned, with_shapes_folded
@@ -29,7 +30,9 @@ def inspect_model(model: ModelProto, options: Options) -> Inspection:
 
 def fuse_model(model: ModelProto, options: Options) -> Result:
     with contained():
-        skeleton, large_weights = detach(model)
+        source, large_weights = detach(model)
+        changed = adapted(source, large_weights, options)
+        skeleton, options = changed.model, changed.options
         skeleton = pinned(skeleton, large_weights, options.fix) if options.fix else skeleton
         rewrite, warnings, trials = tuned_rewrite(skeleton, large_weights, options)
         if rewrite.blocks and (options.fix or has_fixed_sizes(skeleton)):
@@ -51,9 +54,9 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
             target=options.target_name,
             provider=options.provider,
             layers=tuple(layer for layer in layers if layer.status not in _UNTOUCHED),
-            nodes_before=count_nodes(skeleton),
+            nodes_before=count_nodes(source),
             nodes_after=count_nodes(rewrite.model),
-            opset_before=opset_of(skeleton),
+            opset_before=opset_of(source),
             opset_after=opset_of(rewrite.model),
             parity=whole,
             warnings=tuple(warnings),
@@ -62,7 +65,9 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
             assumed_binary=tuple(options.assume_binary),
             tuning=trials,
         )
-        for name, parity in (*((f"layer {x.name!r}", x.parity) for x in report.layers), ("the whole model", whole)):
+        report = changed.told_in(report)
+        by_layer = ((f"layer {layer.name!r}", layer.parity) for layer in report.layers)
+        for name, parity in (*by_layer, ("the whole model", report.parity)):
             if parity and parity.status == "failed":
                 raise ParityError(f"parity failed for {name}: {parity.detail}", report)
         return Result(attach(rewrite.model, large_weights), report)

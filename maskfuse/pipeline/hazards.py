@@ -6,16 +6,15 @@ import collections
 
 from maskfuse.graph.fold import RESHAPES
 from maskfuse.graph.layout import layout_change_of
-from maskfuse.graph.protos import NATIVE_OPS
+from maskfuse.graph.protos import NATIVE_OPS, QUANTISED_LSTM
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.block import PER_STEP_OPERATORS
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.lengths import summed_mask
 from maskfuse.pipeline.rewrite import Rewrite
 
-QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 # Keras passes a mask through the layers that these come from.
-_KEEPS_STEPS = PER_STEP_OPERATORS | RESHAPES | {"Transpose", "Concat", "Cast", "ReverseSequence", "Gemm", "Sum"}
+KEEPS_STEPS = PER_STEP_OPERATORS | RESHAPES | {"Transpose", "Concat", "Cast", "ReverseSequence", "Gemm", "Sum"}
 
 
 def hazards_of(rewrite: Rewrite) -> dict[Node, list[str]]:
@@ -48,7 +47,7 @@ def _masked_source(sequence: Tensor, masked: dict[Tensor, Recurrence]) -> Recurr
         tensor = pending.pop().origin
         if tensor in masked:
             return masked[tensor]
-        if tensor.node and tensor not in seen and (tensor.op in _KEEPS_STEPS or layout_change_of(tensor)):
+        if tensor.node and tensor not in seen and (tensor.op in KEEPS_STEPS or layout_change_of(tensor)):
             seen.add(tensor)
             pending += tensor.node.reads
     return None

@@ -99,7 +99,7 @@ def _second_attempt(
     needs = [attempts.target.opset_for(k.recurrence) for k in best.kept if k.refusal.code == "opset" and k.recurrence]
     if needs and options.may_raise_opset:
         try:
-            converted = _with_opset(best.source, max(needs))
+            converted = with_opset(best.source, max(needs))
         except Exception as error:  # onnx's converter raises whatever its C++ adapters do
             warnings.append(f"onnx could not raise the opset to {max(needs)}, so export at that: {summary(error)}")
         else:
@@ -147,7 +147,7 @@ def _inline(model: ModelProto, functions: list[tuple[str, str]]) -> ModelProto:
     return inliner.inline_selected_functions(model, functions)
 
 
-def _with_opset(model: ModelProto, opset: int) -> ModelProto:
+def with_opset(model: ModelProto, opset: int) -> ModelProto:
     """Only the nodes are taken from the converter, which would also rewrite declared shapes and drop metadata."""
     if any(node.op_type in ("Resize", "Upsample") for node in all_nodes(model.graph)):
         raise ValueError("its converter changes what Resize and Upsample compute")

@@ -1,0 +1,102 @@
+"""Models that have native ops already: what is said of them, and their rewrite for a target."""
+
+import json
+
+import onnx
+import pytest
+from graphs import build
+from natives import COUNTS, UNITS, Sketch, packed, summed, with_lengths
+from onnxruntime.quantization import quantize_dynamic
+from support import NATIVE, TARGETS, assert_same, nodes, ops
+
+import maskfuse
+from maskfuse.cli import main
+
+EVERY_TARGET = [*TARGETS, "unrolled"]
+
+
+def converted(model, tmp_path, capsys, *flags):
+    onnx.save(model, tmp_path / "a.onnx")
+    assert main(["convert", str(tmp_path / "a.onnx"), *flags]) == 0
+    return capsys.readouterr().out
+
+
+def test_a_sound_node_is_listed_and_left(tmp_path, capsys):
+    model = with_lengths("GRU", "bidirectional")
+    result = maskfuse.fuse(model)
+    assert result.model == model and result.report.layers == result.report.warnings == ()
+    (layer,) = json.loads(converted(model, tmp_path, capsys, "--json"))["other_layers"]
+    assert (layer["status"], layer["cell"], layer["direction"]) == ("native", "GRU", "bidirectional")
+    text = converted(model, tmp_path, capsys)
+    assert "GRU 3 -> 4" in text and "no recurrent" not in text
+
+
+def test_a_quantised_node_is_listed_and_warned_of(tmp_path):
+    onnx.save(summed(), tmp_path / "a.onnx")
+    quantize_dynamic(tmp_path / "a.onnx", tmp_path / "b.onnx", op_types_to_quantize=["LSTM"])
+    report = maskfuse.fuse(tmp_path / "b.onnx").report
+    assert [(layer.form, layer.input_size, layer.hidden_size) for layer in report.other_layers] == [("quantised", 3, 4)]
+    assert "sum of a mask" in report.warnings[0]
+    with pytest.raises(maskfuse.MaskfuseError, match="repair the model before it is quantised"):
+        maskfuse.fuse(tmp_path / "b.onnx", repair=True)
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_the_sum_of_a_mask_is_warned_of(count):
+    (warning,) = maskfuse.fuse(summed(count=count)).report.warnings
+    assert "sum of a mask" in warning and "--repair" in warning
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_warning_survives_a_target(target):
+    report = maskfuse.fuse(summed(), target=target, check=False).report
+    assert "--repair" in str([report.warnings, *(layer.warnings for layer in report.layers)])
+
+
+def test_a_lost_mask_is_warned_of():
+    model, g = build(vocabulary=9), Sketch()
+    g.names = (f"above{number}" for number in range(99))
+    y, _ = g.native(g.swap(model.graph.output[0].name), width=UNITS)
+    model.graph.node.extend(g.nodes)
+    model.graph.initializer.extend(g.stored)
+    model.graph.output[0].name = y
+    (warning,) = maskfuse.fuse(model, check=False).report.warnings
+    assert "the mask is lost" in warning
+
+
+@pytest.mark.parametrize("target", EVERY_TARGET)
+@pytest.mark.parametrize("steps", [None, 6])
+@pytest.mark.parametrize("changes", [{"layers": 2}, {"directions": ("forward", "backward"), "emit": "zero"}], ids=str)
+def test_own_output_gets_no_warning_and_stays(target, steps, changes):
+    once = maskfuse.fuse(build(vocabulary=9, steps=steps, **changes), target=target, check=False)
+    if target == "unrolled" and not steps:
+        assert {layer.status for layer in once.report.layers} == {"kept"}
+        return
+    again = maskfuse.fuse(once.model, target=target, check=False)
+    assert again.model == once.model
+    for report in (again.report, maskfuse.fuse(once.model, check=False).report):
+        said = str([report.warnings, *(layer.warnings for layer in report.layers)])
+        assert "sum of a mask" not in said and "mask is lost" not in said
+
+
+def assert_retargets(source, target):
+    once = maskfuse.fuse(source, target=target, check=False).model
+    assert_same(once, source, sizes=((7, 6), (1, 6), (40, 6)))
+    assert maskfuse.fuse(once, target=target, check=False).model == once
+    if target == "portable":
+        assert not [node for node in nodes(once.graph) if node.op_type in NATIVE and any(node.input[4:5])]
+    if target == "unrolled":
+        assert not ops(once, NATIVE)
+
+
+@pytest.mark.parametrize("target", EVERY_TARGET[1:])
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(("op", "given_state"), [("LSTM", True), ("GRU", False), ("RNN", True)])
+def test_a_target_keeps_the_meaning_of_lengths(target, direction, op, given_state):
+    assert_retargets(with_lengths(op, direction, given_state, 6 if target == "unrolled" else "steps"), target)
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_packed_sequences(target):
+    assert_retargets(packed(), target)
+    assert not [text for text in maskfuse.fuse(packed(), check=False).report.warnings if "repair" in text]

@@ -1,0 +1,230 @@
+"""`stream=True`. What is right is one whole run of the source."""
+
+import numpy as np
+import onnx
+import pytest
+from graphs import build, feeds_for
+from natives import FEATURES, FLOAT, INT64, UNITS, Sketch, packed, summed, with_lengths
+from support import CONTROL, ROOT, TARGETS, assert_close, ops, run, session, stored
+
+import maskfuse
+from maskfuse.adapt import states
+from maskfuse.cli import main
+
+
+def shapes(values):
+    return {value.name: [d.dim_value or d.dim_param for d in value.type.tensor_type.shape.dim] for value in values}
+
+
+def in_chunks(result, feeds, cuts=(1, 3, 4)):
+    """The outputs of batch-major inputs. `cuts` are the steps at which a new chunk begins."""
+    model, names = session(result.model), [value.name for value in result.model.graph.output]
+    inputs, (rows, steps) = shapes(result.model.graph.input), next(iter(feeds.values())).shape[:2]
+    feeds = {name: np.zeros((rows, inputs[name][1]), np.float32) for name in result.report.states} | feeds
+    stepped = [name for name in feeds if name not in result.report.states and inputs[name][1:2] in (["steps"], [1])]
+    stepped, chunks = [name for name in stepped if feeds[name].shape[1] == steps], []
+    for start, end in zip([0, *cuts], [*cuts, steps], strict=True):
+        chunk = feeds | {name: feeds[name][:, start:end] for name in stepped}
+        chunk |= {"lengths": np.clip(feeds["lengths"] - start, 0, end - start)} if "lengths" in feeds else {}
+        chunks.append(dict(zip(names, model.run(None, chunk), strict=True)))
+        feeds |= {name: chunks[-1][f"{name}_out"] for name in result.report.states}
+    return [[chunk[name] for chunk in chunks] for name in names]
+
+
+def assert_streams(source, feeds=None, want=None, cuts=(1, 3, 4), **options):
+    result = maskfuse.fuse(source, stream=True, **{"check": False, **options})
+    onnx.checker.check_model(result.model, full_check=True)
+    assert {layer.status for layer in result.report.layers} == {"fused"}
+    feeds = feeds or feeds_for(source)
+    want = want or run(source, feeds)
+    pairs = zip(in_chunks(result, feeds, cuts), want, strict=False)
+    assert_close([p[-1] if p[-1].shape == whole.shape else np.concatenate(p, 1) for p, whole in pairs], want)
+    return result
+
+
+@pytest.mark.parametrize("form", ["loop", "scan", "unrolled"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"layers": 2, "outputs": ("sequence", "last", "cell")},
+        {"cell": "gru", "emit": "zero", "vocabulary": 9, "outputs": ("sequence", "last", "hidden")},
+        {"cell": "gru_before", "masking": "lengths", "emit": "zero"},
+        {"cell": "rnn", "masking": None, "activation": "relu", "batch": 2},
+        {"given_state": True, "masking": "inverted", "peepholes": True},
+        {"given_state": True, "emit": "state", "gate": "hard_sigmoid2", "opset": 11},
+    ],
+    ids=lambda changes: "-".join(changes),
+)
+def test_source_forms(form, changes):
+    result = assert_streams(build(form=form, steps=6 if form == "unrolled" else None, **changes))
+    assert shapes(result.model.graph.input)["x"][:2] == ["batch", "steps"]
+    assert {layer.form for layer in result.report.layers} == {form} and not ops(result.model, CONTROL)
+
+
+@pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize("given_state", [False, True])
+def test_native_nodes_with_lengths(op, given_state):
+    result = assert_streams(with_lengths(op, given_state=given_state))
+    assert "input 'lengths' now counts the steps within each chunk" in result.report.warnings
+
+
+@pytest.mark.parametrize("name", ["keras2/lstm_stack", "keras3/lstm_gru_cells", "keras3/cudnn_lstm"])
+def test_exports_against_keras(name):
+    path = ROOT / "models" / f"{name}.onnx"
+    feeds, want = stored(path)
+    assert_streams(onnx.load(path), feeds, list(want.values()))
+
+
+def test_interface_and_check():
+    result = assert_streams(build(batch=3, steps=6, vocabulary=9), check=True)
+    inputs, outputs = shapes(result.model.graph.input), shapes(result.model.graph.output)
+    assert result.report.confirmed and list(inputs) == ["x", *result.report.states]
+    assert [inputs[name] for name in result.report.states] == [["batch", 4]] * 2
+    assert [outputs[f"{name}_out"] for name in result.report.states] == [["batch", 4]] * 2
+
+
+def test_an_input_that_is_a_state_already_stays_the_state():
+    result = assert_streams(build(given_state=True, emit="zero"))
+    assert result.report.states == ("state0_forward_h", "state0_forward_c")
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "unrolled"])
+def test_one_step_at_a_time_in_another_batch(target):
+    source = build(form="unrolled", steps=6, batch=2, vocabulary=9, layers=2)
+    feeds = feeds_for(source)
+    one_row = {"x": feeds["x"][1:]}, [run(source, feeds)[0][1:]]
+    result = assert_streams(source, *one_row, range(1, 6), target=target, fix={"x": [1, 1]}, check=target == "generic")
+    assert list(shapes(result.model.graph.input).values()) == [[1, 1], *[[1, 4]] * 4]
+
+
+def test_given_inputs_are_a_whole_run():
+    source = build(vocabulary=9)
+    result = maskfuse.fuse(source, stream=True, fix={"x": [7, 1]}, inputs=feeds_for(source))
+    assert result.report.confirmed
+
+
+def test_repair_and_stream():
+    feeds = feeds_for(summed())
+    want = run(maskfuse.fuse(summed(layers=2), repair=True, check=False).model, feeds)
+    assert len(assert_streams(summed(layers=2), feeds, want, repair=True).report.repaired) == 2
+
+
+def around(before=lambda g, x: x, after=lambda g, y: y, batch=2, steps=6):
+    g = Sketch()
+    y, _ = g.native(g.swap(before(g, g.input("x", [batch, steps, FEATURES]))), op="GRU")
+    return g.model(after(g, g.swap(y)))
+
+
+def channels_first(g, op, x, *operands, **attributes):
+    return g("Transpose", g(op, g("Transpose", x, perm=[0, 2, 1]), *operands, **attributes), perm=[0, 2, 1])
+
+
+def dense_on_rows(g, y, rows=-1, shape=(-1, 6, 2)):
+    return g("Reshape", g("Gemm", g("Reshape", y, [rows, UNITS]), g.weights(UNITS, 2), g.weights(2)), shape)
+
+
+def step_numbers(g, y):
+    return g("Unsqueeze", g("Range", 0, g("Gather", g("Shape", y), 1), 1), [1])
+
+
+STEP_BY_STEP = {
+    "baked sizes": {"after": lambda g, y: dense_on_rows(g, y, 12, [2, 6, 2])},
+    "baked batch of one": {"after": lambda g, y: dense_on_rows(g, y, 6, [1, 6, 2]), "batch": 1},
+    "baked steps": {"after": dense_on_rows, "batch": "n"},
+    "heads": {"after": lambda g, y: g("Reshape", g("Softmax", g("Reshape", y, [2, 6, 2, 2])), [2, 6, 4])},
+    "last step": {"after": lambda g, y: g("MatMul", g("Gather", y, 5, axis=1), g.weights(UNITS, 2))},
+    "last slice": {"after": lambda g, y: g("Flatten", g("Slice", y, [0, 5], [2, 6], [0, 1]))},
+    "pointwise convolution": {"before": lambda g, x: channels_first(g, "Conv", x, g.weights(3, 3, 1))},
+    "normalisation": {"after": lambda g, y: g("Sub", y, g("ReduceMean", y, axes=[-1]))},
+    "repeated constant": {"after": lambda g, y: g("Concat", y, np.tile(g.weights(2), (2, 6, 1)), axis=2)},
+    "einsum": {"after": lambda g, y: g("Einsum", y, g.weights(UNITS, 2), equation="...c,cd->...d")},
+    "skip": {"after": lambda g, y: g("Concat", y, "x", axis=-1), "batch": "n", "steps": "t"},
+}
+
+
+@pytest.mark.parametrize("name", STEP_BY_STEP)
+def test_layers_that_treat_each_step_alone(name):
+    result = assert_streams(around(**STEP_BY_STEP[name]))
+    assert shapes(result.model.graph.input)["x"] == ["batch", "steps", FEATURES]
+    feeds = {"x": np.ones((5, 9, FEATURES), np.float32)}
+    assert len(in_chunks(result, feeds)[0][0]) == 5
+
+
+def test_a_context_that_is_repeated_for_each_step():
+    def with_context(g, y):
+        return g("Concat", y, g("Tile", g("Unsqueeze", g.input("context", ["n", 2]), [1]), [1, 6, 1]), axis=2)
+
+    assert_streams(around(after=with_context, batch="n"))
+
+
+def test_a_mask_made_of_lengths():
+    def zeroed(g, y):
+        lengths = g("Unsqueeze", g.input("lengths", ["n"], INT64), [1, 2])
+        return g("Where", g("Less", step_numbers(g, y), lengths), y, 0.0)
+
+    assert_streams(around(after=zeroed, batch="n", steps="t"))
+
+
+def test_the_batch_stays_fixed_where_the_graph_needs_it():
+    result = assert_streams(around(after=lambda g, y: g("Add", y, g.weights(2, 1, UNITS))))
+    assert list(shapes(result.model.graph.input).values()) == [[2, "steps", FEATURES], [2, UNITS]]
+    assert "the batch stays fixed" in result.report.warnings[0]
+
+
+ACROSS_TIME = {
+    "Conv node .* across time": {"before": lambda g, x: channels_first(g, "Conv", x, g.weights(3, 3, 2))},
+    "MaxPool node .* across time": {"after": lambda g, y: channels_first(g, "MaxPool", y, kernel_shape=[2])},
+    "ReduceMean node .* across time": {"after": lambda g, y: g("ReduceMean", y, axes=[1])},
+    "Softmax node .* across time": {"after": lambda g, y: g("Softmax", y, axis=1)},
+    "MatMul node .* across time": {"after": lambda g, y: g("MatMul", y, g("Transpose", y, perm=[0, 2, 1]))},
+    "Gather node .* across time": {"after": lambda g, y: g("Gather", y, 0, axis=1)},
+    "Slice node .* across time": {"after": lambda g, y: g("Slice", y, [0], [5], [1])},
+    "Flatten node .* flattens the steps": {"after": lambda g, y: g("Flatten", y)},
+    "Add node .* a value for each step": {"before": lambda g, x: g("Add", x, g.weights(6, FEATURES))},
+    "Sub node .* spreads a layer's last output": {"after": lambda g, y: g("Sub", y, g("Gather", y, [-1], axis=1))},
+    "Mul node .* position of a step": {
+        "after": lambda g, y: g("Mul", y, g("Cast", step_numbers(g, y), to=FLOAT)),
+        "steps": "t",
+    },
+    "Shape node .* counts the steps": {
+        "after": lambda g, y: g("Div", y, g("Cast", g("Gather", g("Shape", y), 1), to=FLOAT)),
+        "steps": "t",
+    },
+}
+
+
+@pytest.mark.parametrize("reason", ACROSS_TIME)
+def test_what_looks_across_time_is_named(reason):
+    with pytest.raises(maskfuse.MaskfuseError, match=f"cannot stream the model: the {reason}"):
+        maskfuse.fuse(around(**ACROSS_TIME[reason]), stream=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: build(directions=("forward", "backward")), "runs backwards"),
+        (packed, "runs backwards"),
+        (summed, "add --repair"),
+        (lambda: build(activation="swish"), "swish has no native form"),
+        (lambda: maskfuse.fuse(build(), check=False).model, "convert the original"),
+        (lambda: (g := Sketch()).model(g("Relu", g.input("x", [1, 2, 3]))), "no recurrent layer"),
+    ],
+)
+def test_layers_that_cannot_stream(make, reason):
+    with pytest.raises(maskfuse.MaskfuseError, match=reason):
+        maskfuse.fuse(make(), stream=True)
+
+
+def test_the_check_sees_a_state_that_is_not_handed_on(monkeypatch):
+    monkeypatch.setattr(
+        states.StateWriter, "_hand_on", lambda self, name, _: self.tracker.draft.define(f"{name}_out", name)
+    )
+    with pytest.raises(maskfuse.ParityError, match="in chunks"):
+        maskfuse.fuse(build(), stream=True)
+
+
+def test_command_line(tmp_path, capsys):
+    onnx.save(build(cell="gru"), tmp_path / "a.onnx")
+    assert main(["convert", str(tmp_path / "a.onnx"), "--stream", "--no-check"]) == 0
+    state = onnx.load(tmp_path / "a.fused.onnx").graph.input[-1].name
+    assert f"their _out outputs: {state}" in capsys.readouterr().out
