@@ -13,14 +13,19 @@ LAYERS = [
     {"vocabulary": 5, "outputs": ("last", "cell")},
     {"directions": BOTH, "layers": 2},
     {"cell": "gru", "masking": None, "given_state": True},
+    {"layers": 2, "masking": None, "steps": 5},
+    {"vocabulary": 5, "directions": BOTH, "batch": 3},
 ]
-each_layer = pytest.mark.parametrize("layer", LAYERS, ids=["tokens", "stack", "unmasked"])
+each_layer = pytest.mark.parametrize("layer", LAYERS, ids=["tokens", "stack", "unmasked", "fixed steps", "fixed batch"])
 each_target = pytest.mark.parametrize("target", ["generic", "cpu", "cuda", "portable"])
 
 
 def wide(**layer):
-    """Large enough for the cpu target to write its branches."""
-    return build(features=24, units=32, scale=0.15, **layer)
+    """Large enough for the cpu target to write its branches. Sizes are named as by tf2onnx, which misleads onnxslim."""
+    model = build(features=24, units=32, scale=0.15, **layer)
+    for dim in (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim if dim.dim_param):
+        dim.dim_param = {"batch": "unk__401", "steps": "unk__402"}[dim.dim_param]
+    return model
 
 
 def input_sizes(model):

@@ -11,10 +11,11 @@ HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 EVERYTHING = ("sequence", "hidden", "cell")
 
 
+@pytest.mark.parametrize("states", [{}, {"given_state": True, "batch": 7}], ids=["from zeros", "from states"])
 @pytest.mark.parametrize("masking", ["where", None])
 @pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
-def test_a_pair_is_one_forward_op(cell, masking):
-    source = build(cell=cell, masking=masking, directions=BOTH, given_state=True, outputs=EVERYTHING)
+def test_a_pair_is_one_forward_op(cell, masking, states):
+    source = build(cell=cell, masking=masking, directions=BOTH, outputs=EVERYTHING, **states)
     fused = fuse_all(source, target="cuda")
     assert ops(fused, NATIVE) == [cell.upper()]
     assert attributes(first(fused, cell.upper())).keys() <= {"hidden_size", "linear_before_reset"}

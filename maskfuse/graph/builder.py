@@ -204,13 +204,18 @@ class Builder:
         doubtful = [axis for axis, size in enumerate(sizes) if not (isinstance(size, int) and size > 0)]
         for axis in doubtful:
             shape = self.op("Shape", data)
-            missing = self.cast(self.op("Equal", shape, 0), TensorProto.INT64)
+            missing = self.op("Sub", self.at_least(shape, 1), shape)
             # After a Pad by computed amounts, shape inference knows no size, so one axis gets a Concat instead.
             if self.opset >= 11 and len(doubtful) > 1:
                 return self.op("Pad", data, self.concat([[0] * len(sizes), missing], 0))
             extra = self.op("Where", np.arange(len(sizes)) == axis, missing, shape)
             data = self.concat([data, self.full(extra, 0, dtype)], axis)
         return data
+
+    def with_zeros(self, data: str, rank: int, before: int = 0, after: int = 0) -> str:
+        """Along the first axis. Not Concat: onnxslim can take that for proof that a dynamic size equals the added one."""
+        others = [0] * (rank - 1)
+        return self.op("Pad", data, [before, *others, after, *others])
 
     # Shorthands.
 

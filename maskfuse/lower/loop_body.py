@@ -5,9 +5,10 @@ carry(initial) --> [ body: before ... update(before, after), stack(value) ] --> 
 
 from __future__ import annotations
 
+import numpy as np
 from onnx import TensorProto, helper
 
-from maskfuse.graph.builder import Builder
+from maskfuse.graph.builder import Builder, Operand
 
 
 class LoopBody:
@@ -41,6 +42,8 @@ class LoopBody:
             for names in (self._initial, results)
         )
         body = self.builder.graph([step, goes_on, *inputs], [goes_on, *outputs])
-        made = self.outer.node("Loop", [trips, "", *self._initial.values()], len(results), layer, body=body)
+        # The condition is optional, but ONNX Runtime's symbolic shape inference fails without it.
+        given: list[Operand] = [trips, np.array(True), *self._initial.values()]
+        made = self.outer.node("Loop", given, len(results), layer, body=body)
         self.final = dict(zip(self._initial, made, strict=False))
         self.stacked = dict(zip(self.stacked, made[len(self._initial) :], strict=True))

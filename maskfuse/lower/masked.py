@@ -41,7 +41,7 @@ class Masked(Packing):
         self.rows = builder.name(builder.sizes(block.batch)) if self.has_rows else builder.op("Gather", self.room, [0])
         lengths = builder.squeeze(self.counts, 1)
         if not self.has_rows:
-            lengths = builder.slice(builder.concat([lengths, [1]], 0), [0], self.rows, [0])
+            lengths = builder.slice(builder.with_zeros(lengths, 1, after=1), [0], self.rows, [0])
         # A row without valid steps runs one of filler, and is restored afterwards. In int8, a length of 0 would
         # corrupt the other rows.
         self.lengths = builder.at_least(lengths, 1)
@@ -58,7 +58,7 @@ class Masked(Packing):
         # tract cannot flatten two dynamic axes, but Reshape would take features of a wrong width in silence.
         has_width = (source.tensor.shape or ())[2] == width
         features = builder.op("Reshape", x, [-1, width]) if has_width else builder.op("Flatten", x, axis=2)
-        table = builder.concat([np.zeros((1, width), self.zero.dtype), features], 0)
+        table = builder.with_zeros(features, 2, before=1)
         numbers = fit(builder, block, self._numbered_steps(), source)
         return table, builder.op("Mul", numbers, self.valid), INT64
 

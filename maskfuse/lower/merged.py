@@ -77,10 +77,9 @@ class MergedOps:
         packing, lag = self.native.packing, len(members) - 1
         builder, dtype, steps = packing.builder, packing.block.dtype, packing.steps
         longer = builder.op("Add", steps, lag)
-        filler = builder.full(builder.concat([[lag], packing.rows, [members[0].cell.input_size]], 0), 0, dtype)
         has_begun = builder.op("Greater", builder.unsqueeze(builder.count(longer), 1, 2), np.arange(lag))
         channels = builder.op("Expand", builder.cast(has_begun, dtype), builder.concat([[1], packing.rows, [1]], 0))
-        x = builder.concat([builder.concat([source.dense, filler], 0), channels], 2)
+        x = builder.concat([builder.with_zeros(source.dense, 3, after=lag), channels], 2)
         stacked = replace(members[0], cell=_staggered([member.cell for member in members]))
         outputs, _ = self.native.run_forwards(stacked, x, States(), returns_cell=False)
         results, first_unit = {}, 0
