@@ -14,7 +14,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 
 from maskfuse.adapt.axes import BATCH, STEPS, Axis, Flow, Obstacle
 from maskfuse.adapt.plain_loop import Lengths, Stepped, flags_of, matrix_of, write_loop
-from maskfuse.adapt.rules import Tracker
+from maskfuse.adapt.tracker import Tracker
 from maskfuse.graph.fold import RESHAPES
 from maskfuse.graph.layout import before_reshapes
 from maskfuse.graph.protos import all_names

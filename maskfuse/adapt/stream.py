@@ -14,8 +14,10 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from maskfuse.adapt.axes import ACROSS_TIME, BATCH, STEPS, AcrossBatch, Axis, Flow, Free, Obstacle
 from maskfuse.adapt.draft import Draft
-from maskfuse.adapt.rules import REPEATS, RULES, Tracker, unknown
+from maskfuse.adapt.rules import follow
+from maskfuse.adapt.rules.moving import REPEATS
 from maskfuse.adapt.states import SUFFIX, StateWriter, count_uses, operands_of
+from maskfuse.adapt.tracker import Tracker
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.contents import UNKNOWABLE
 from maskfuse.graph.dims import Dim, symbols_in
@@ -180,7 +182,7 @@ class _Attempt:
         axes: tuple[Axis, ...] | None = None
         try:
             if is_tracked or node.op in REPEATS:
-                axes = tuple(RULES.get(node.op, unknown)(tracker, node))
+                axes = tuple(follow(tracker, node))
         except (Obstacle, *UNKNOWABLE) as error:
             # A node that mixes rows has to be given as many as the source gave it, which may be any number.
             if is_tracked and isinstance(tracker.sizes.get(BATCH, 1), int):
@@ -211,7 +213,7 @@ class _Attempt:
         flows = {tensor: flow for tensor in node.reads if isinstance(flow := known.get(tensor), Flow)}
         known |= {t: Flow(tuple(() if axis == (BATCH,) else axis for axis in f.axes)) for t, f in flows.items()}
         try:
-            return tuple(RULES[node.op](self.tracker, node))
+            return tuple(follow(self.tracker, node))
         finally:
             known |= flows
 

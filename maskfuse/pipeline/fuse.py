@@ -8,11 +8,13 @@ from maskfuse.errors import ParityError, contained
 from maskfuse.graph.protos import count_nodes, opset_of
 from maskfuse.graph.skeleton import attach, detach
 from maskfuse.options import Options
-from maskfuse.pipeline.adapted import adapted
+from maskfuse.pipeline.adapted import Adapted
 from maskfuse.pipeline.confirm import confirm
 from maskfuse.pipeline.describe import layers_of
 from maskfuse.pipeline.fixed_sizes import has_fixed_sizes, pinned, with_shapes_folded
 from maskfuse.pipeline.prepare import best_rewrite
+from maskfuse.pipeline.repairing import apply_repair
+from maskfuse.pipeline.streaming import apply_stream
 from maskfuse.pipeline.tune import tuned_rewrite
 from maskfuse.report import Inspection, Parity, Report, Result
 
@@ -31,7 +33,11 @@ def inspect_model(model: ModelProto, options: Options) -> Inspection:
 def fuse_model(model: ModelProto, options: Options) -> Result:
     with contained():
         source, large_weights = detach(model)
-        changed = adapted(source, large_weights, options)
+        changed = Adapted(source, options)
+        if options.repair:
+            apply_repair(changed, large_weights)
+        if options.stream:
+            apply_stream(changed, large_weights)
         skeleton, options = changed.model, changed.options
         skeleton = pinned(skeleton, large_weights, options.fix) if options.fix else skeleton
         rewrite, warnings, trials = tuned_rewrite(skeleton, large_weights, options)
