@@ -98,3 +98,19 @@ def packed():
     y, _ = g.native(g("Gather", x, order, axis=1), g("Cast", lengths, to=INT32), direction="bidirectional")
     places = g("Range", 0, g("Size", order), 1)
     return g.model(g("Gather", g.swap(y), g("ScatterElements", order, order, places)))
+
+
+def sorted_by_lengths(batch="batch", back="scatter", beside=False):
+    """A packed forward GRU whose lengths are an input. `back` is how its rows return to their order, if they do."""
+    g = Sketch()
+    x, given = g.input("x", [batch, "steps", FEATURES]), g.input("lengths", [batch], INT64)
+    lengths, order = g("TopK", given, g("Shape", given), outputs=2)
+    y = g.swap(g.native(g.swap(g("Gather", x, order)), g("Cast", lengths, to=INT32), "GRU")[0])
+    y = g("Concat", y, x, axis=2) if beside else y
+    if back == "scatter":
+        y = g("Gather", y, g("ScatterElements", order, order, g("Range", 0, g("Size", order), 1)))
+    elif back == "sort":
+        y = g("Gather", y, g("TopK", order, g("Shape", order), largest=0, outputs=2)[1])
+    elif back == "wrongly":
+        y = g("Gather", y, order)
+    return g.model(y)

@@ -5,7 +5,7 @@ import json
 import onnx
 import pytest
 from graphs import build
-from natives import COUNTS, UNITS, Sketch, packed, summed, with_lengths
+from natives import COUNTS, FEATURES, INT64, UNITS, Sketch, packed, summed, with_lengths
 from onnxruntime.quantization import quantize_dynamic
 from support import NATIVE, TARGETS, assert_same, nodes, ops
 
@@ -51,6 +51,14 @@ def test_the_sum_of_a_mask_is_warned_of(count):
 def test_the_warning_survives_a_target(target):
     report = maskfuse.fuse(summed(), target=target, check=False).report
     assert "--repair" in str([report.warnings, *(layer.warnings for layer in report.layers)])
+
+
+def test_a_running_count_of_the_mask_is_no_compaction():
+    g = Sketch()
+    x, valid = g.embedded()
+    positions = g("Gather", g.weights(50, FEATURES), g("CumSum", g("Cast", valid, to=INT64), 1))
+    model = g.model(g.native(g("Add", x, g.swap(positions)), COUNTS["plain"](g, valid))[0])
+    assert "sum of a mask" in maskfuse.fuse(model).report.warnings[0]
 
 
 def test_a_lost_mask_is_warned_of():

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import build, feeds_for
-from natives import FEATURES, FLOAT, INT64, UNITS, Sketch, packed, summed, with_lengths
+from natives import FEATURES, FLOAT, INT64, UNITS, Sketch, packed, sorted_by_lengths, summed, with_lengths
 from support import CONTROL, ROOT, TARGETS, assert_close, ops, run, session, stored
 
 import maskfuse
@@ -66,6 +66,12 @@ def test_source_forms(form, changes):
 def test_native_nodes_with_lengths(op, given_state):
     result = assert_streams(with_lengths(op, given_state=given_state))
     assert "input 'lengths' now counts the steps within each chunk" in result.report.warnings
+
+
+@pytest.mark.parametrize("back", ["scatter", "sort"])
+@pytest.mark.parametrize("batch", ["batch", 7])
+def test_rows_that_are_sorted_by_length_and_put_back(batch, back):
+    assert not ops(assert_streams(sorted_by_lengths(batch, back)).model, {"TopK"})
 
 
 @pytest.mark.parametrize("name", ["keras2/lstm_stack", "keras3/lstm_gru_cells", "keras3/cudnn_lstm"])
@@ -131,6 +137,11 @@ STEP_BY_STEP = {
     "baked sizes": {"after": lambda g, y: dense_on_rows(g, y, 12, [2, 6, 2])},
     "baked batch of one": {"after": lambda g, y: dense_on_rows(g, y, 6, [1, 6, 2]), "batch": 1},
     "baked steps": {"after": dense_on_rows, "batch": "n"},
+    "a width that is left open": {
+        "after": lambda g, y: dense_on_rows(g, y, shape=g("Concat", g("Gather", g("Shape", y), [0, 1]), [-1], axis=0)),
+        "batch": "n",
+        "steps": "t",
+    },
     "heads": {"after": lambda g, y: g("Reshape", g("Softmax", g("Reshape", y, [2, 6, 2, 2])), [2, 6, 4])},
     "last step": {"after": lambda g, y: g("MatMul", g("Gather", y, 5, axis=1), g.weights(UNITS, 2))},
     "last slice": {"after": lambda g, y: g("Flatten", g("Slice", y, [0, 5], [2, 6], [0, 1]))},
@@ -206,13 +217,23 @@ def test_what_looks_across_time_is_named(reason):
         (packed, "runs backwards"),
         (summed, "add --repair"),
         (lambda: build(activation="swish"), "swish has no native form"),
-        (lambda: maskfuse.fuse(build(), check=False).model, "convert the original"),
+        (lambda: sorted_by_lengths(back=None), "has its rows sorted by length"),
+        (lambda: sorted_by_lengths(back="wrongly"), "Gather node .* looks across the batch"),
+        (lambda: sorted_by_lengths(beside=True), "sorted beside rows that are not"),
         (lambda: (g := Sketch()).model(g("Relu", g.input("x", [1, 2, 3]))), "no recurrent layer"),
     ],
 )
 def test_layers_that_cannot_stream(make, reason):
     with pytest.raises(maskfuse.MaskfuseError, match=reason):
         maskfuse.fuse(make(), stream=True)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("steps", [None, 6])
+def test_a_fused_model_is_sent_back_to_its_original(target, steps):
+    fused = maskfuse.fuse(build(steps=steps, units=32), target=target, check=False).model
+    with pytest.raises(maskfuse.MaskfuseError, match="convert the original"):
+        maskfuse.fuse(fused, stream=True)
 
 
 def test_the_check_sees_a_state_that_is_not_handed_on(monkeypatch):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from maskfuse.graph.dims import Dim
+from maskfuse.graph.view import Tensor
 
 
 class Free(enum.Enum):
@@ -32,6 +33,8 @@ class Flow:
     is_final: bool = False
     # Whether it numbers the steps. These now start anew in each chunk, so only lengths may be compared with them.
     is_position: bool = False
+    # The order in which the source has its rows, if it sorts them. The new graph never does.
+    sorted_by: Tensor | None = None
 
     @property
     def has_steps(self) -> bool:

@@ -43,7 +43,7 @@ class StateWriter:
 
     def write(self, layer: Recurrence) -> None:
         tracker, draft, builder = self.tracker, self.tracker.draft, self.tracker.draft.builder
-        rows = self._rows(layer, layer.input)
+        rows, order = self._rows(layer, layer.input), tracker.row_order(operands_of(layer))
         if not rows and not isinstance(layer.batch, int):
             raise Obstacle("has rows that are not those of the model's input")
         x = Stepped(self._handed_over.get(layer.input.tensor, layer.input.tensor.name), int(layer.input.batch_major))
@@ -94,7 +94,7 @@ class StateWriter:
             if not output.tensor.name:
                 self._handed_over[output.tensor] = value
             draft.define(output.tensor, value)
-            tracker.record(output.tensor, Flow(tuple(axes), is_final=output.part != "sequence"))
+            tracker.record(output.tensor, Flow(tuple(axes), is_final=output.part != "sequence", sorted_by=order))
 
     def _rows(self, layer: Recurrence, sequence: Sequence) -> Axis:
         """The batch's axis, for a sequence that the layer reads from the first step to the last."""
@@ -130,13 +130,16 @@ class StateWriter:
     def count_within_chunk(self, lengths: Tensor) -> None:
         self.tracker.flow(lengths)
         given = lengths.origin
-        while given.node and given.op in (*RESHAPES, "Cast"):
+        while given.node and (given.op in (*RESHAPES, "Cast") or self._is_skipped_sort(given)):
             given = given.node.input(0).origin
         if given.node or not given.varies or self.tracker.flow(given).has_steps:
             raise Obstacle("compares the position of a step with something else than an input of lengths")
         if given.name not in self.lengths:
             self.lengths.append(given.name)
             self.warnings.append(f"input {given.name!r} now counts the steps within each chunk")
+
+    def _is_skipped_sort(self, tensor: Tensor) -> bool:
+        return tensor.op == "TopK" and self.tracker.flow(tensor).sorted_by is not None
 
     def _require_rows(self, layer: Recurrence, mask: Sequence) -> None:
         if self._rows(layer, mask) != self._rows(layer, layer.input) and mask.batch != 1:

@@ -16,6 +16,7 @@ from maskfuse.adapt.axes import ACROSS_TIME, BATCH, STEPS, AcrossBatch, Axis, Fl
 from maskfuse.adapt.draft import Draft
 from maskfuse.adapt.rules import follow
 from maskfuse.adapt.rules.moving import REPEATS
+from maskfuse.adapt.sorting import skip_sorting
 from maskfuse.adapt.states import SUFFIX, StateWriter, count_uses, operands_of
 from maskfuse.adapt.tracker import Tracker
 from maskfuse.errors import MaskfuseError
@@ -154,6 +155,10 @@ class _Attempt:
 
     def _write_node(self, node: Node) -> None:
         tracker = self.tracker
+        if unsorted := skip_sorting(tracker, node):
+            tracker.known |= dict.fromkeys(node.outputs, _Named("the order of the rows, sorted by length, is used"))
+            tracker.record(node.outputs[0], unsorted)
+            return
         try:
             results = self._follow(node)
         except (Obstacle, *UNKNOWABLE) as error:
@@ -170,6 +175,7 @@ class _Attempt:
         flows = [found for tensor in node.reads if isinstance(found := tracker.known.get(tensor), Flow)]
         had_steps, is_final = any(flow.has_steps for flow in flows), any(flow.is_final for flow in flows)
         is_tracked = any(axis for flow in flows for axis in flow.axes)
+        order = tracker.row_order(node.reads)
         if node.op == "Range" and tracker.axis_of((node.outputs[0].shape or (0,))[0]) == (STEPS,):
             builder = self.draft.builder
             self.draft.define(node.outputs[0], builder.cast(builder.count(tracker.size((STEPS,))), node.input(0).dtype))
@@ -185,7 +191,7 @@ class _Attempt:
                 axes = tuple(follow(tracker, node))
         except (Obstacle, *UNKNOWABLE) as error:
             # A node that mixes rows has to be given as many as the source gave it, which may be any number.
-            if is_tracked and isinstance(tracker.sizes.get(BATCH, 1), int):
+            if order or (is_tracked and isinstance(tracker.sizes.get(BATCH, 1), int)):
                 raise
             if had_steps and not isinstance(error, AcrossBatch):
                 raise
@@ -198,7 +204,7 @@ class _Attempt:
             raise Obstacle(ACROSS_TIME)
         if count and is_final:
             raise Obstacle(f"spreads a layer's last output over the steps, so it {ACROSS_TIME}")
-        return [Flow(axes, is_final or (had_steps and not count), is_position)] * len(node.outputs)
+        return [Flow(axes, is_final or (had_steps and not count), is_position, order)] * len(node.outputs)
 
     def _tests_lengths(self, node: Node) -> bool:
         """Whether it is `position < lengths`, or the opposite."""
@@ -226,6 +232,8 @@ class _Attempt:
             flow = tracker.flow(self.scope.tensors[value.name])
             if flow.is_position:
                 raise Obstacle(f"output {value.name!r} depends on the position of a step")
+            if flow.sorted_by:
+                raise Obstacle(f"output {value.name!r} has its rows sorted by length, which differs in each chunk")
             for position, axis in enumerate(axes := flow.axes):
                 if len(axis) > 1 and (STEPS in axis or tracker.sizes[BATCH] == 1):
                     raise Obstacle(f"output {value.name!r} has its steps flattened together with another axis")

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from maskfuse.adapt.axes import STEPS, Axis, Flow, Free, Obstacle, require_fixed
+from maskfuse.adapt.axes import BATCH, STEPS, Axis, Flow, Free, Obstacle, require_fixed
 from maskfuse.adapt.draft import Draft
 from maskfuse.graph.builder import Operand
 from maskfuse.graph.dims import Dim, Symbol, size_symbols
@@ -44,6 +44,14 @@ class Tracker:
         if not axes and tensor.rank is None:
             raise Obstacle("reads a tensor whose rank is not known")
         return list(axes or [()] * (tensor.rank or 0))
+
+    def row_order(self, operands: Sequence[Tensor]) -> Tensor | None:
+        """The order that the source has the rows of all these in."""
+        flows = (flow for tensor in operands if isinstance(flow := self.known.get(tensor), Flow))
+        orders = {flow.sorted_by for flow in flows if any(BATCH in axis for axis in flow.axes)}
+        if len(orders) > 1:
+            raise Obstacle("reads rows that are sorted beside rows that are not")
+        return next(iter(orders), None)
 
     def axis_of(self, dim: Dim) -> Axis:
         return next((self.symbols[symbol] for symbol in size_symbols(dim) if symbol in self.symbols), ())

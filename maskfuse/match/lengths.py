@@ -11,7 +11,7 @@ from maskfuse.graph.fold import RESHAPES
 from maskfuse.graph.view import Node, NotKnown, Tensor
 
 # What stands between a sum and the node: casts, and guards against a length of 0 or an empty batch.
-_CARRIES_LENGTHS = RESHAPES | {"Cast", "Clip", "Max", "Min", "Where", "Slice", "Concat"}
+_CARRIES_LENGTHS = RESHAPES | {"Cast", "Clip", "Max", "Min", "Where", "Slice", "Concat", "Pad"}
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,13 @@ class SummedMask:
 def summed_mask(native: Node) -> SummedMask | None:
     if not (summed := summed_lengths(native.optional(4))):
         return None
-    counting = (node for node in _upstream(native.input(0)) if node.op == "CumSum")
-    return replace(summed, is_compacted=any(_before_casts(node.input(0)) is summed.tensor for node in counting))
+    return replace(summed, is_compacted=summed.tensor in compacting_masks(native.input(0)))
+
+
+def compacting_masks(sequence: Tensor) -> set[Tensor]:
+    """The masks whose running count places the sequence's steps. A count alone may just be a position embedding."""
+    places = (node.input(1) for node in _upstream(sequence) if node.op.startswith("Scatter"))
+    return {_before_casts(node.input(0)) for place in places for node in _upstream(place) if node.op == "CumSum"}
 
 
 def summed_lengths(lengths: Tensor | None) -> SummedMask | None:

@@ -13,6 +13,7 @@ from maskfuse.graph.protos import NATIVE_OPS, QUANTISED_LSTM, declared_shape
 from maskfuse.graph.skeleton import LargeWeights
 from maskfuse.graph.view import Scope
 from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence, layer_name
+from maskfuse.match.lengths import compacting_masks
 from maskfuse.options import Options, Shapes
 from maskfuse.parity.chunks import chunk_of, compare_in_chunks, zero_states
 from maskfuse.parity.compare import not_run
@@ -24,7 +25,7 @@ from maskfuse.parity.user_inputs import fits, given_inputs
 from maskfuse.pipeline.adapted import Adapted
 from maskfuse.pipeline.prepare import best_rewrite
 from maskfuse.pipeline.rewrite import Rewrite
-from maskfuse.pipeline.selection import is_choice_by_batch, is_compacted
+from maskfuse.pipeline.selection import is_choice_by_batch
 from maskfuse.report import Parity
 from maskfuse.runtime.session import Runtime
 from maskfuse.targets import target_named
@@ -69,7 +70,8 @@ def _understood(rewrite: Rewrite) -> list[Recurrence]:
 
 
 def _require_original(scope: Scope) -> None:
-    if any(is_choice_by_batch(node) or (node.op in NATIVE_OPS and is_compacted(node)) for node in scope.all_nodes()):
+    sequences = (node.input(0) for node in scope.all_nodes() if node.op in NATIVE_OPS)
+    if any(map(is_choice_by_batch, scope.all_nodes())) or any(map(compacting_masks, sequences)):
         raise MaskfuseError("cannot stream a model that maskfuse has fused; convert the original one with --stream")
 
 

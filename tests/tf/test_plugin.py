@@ -131,7 +131,8 @@ def test_beside_the_users_own_rewriters(example, frozen):
 
 
 @pytest.mark.parametrize(
-    ("name", "target"), [*(("gru_states", target) for target in TARGETS), ("bilstm_concat", "cpu")]
+    ("name", "target"),
+    [*(("gru_states", target) for target in TARGETS if target != "unrolled"), ("bilstm_concat", "cpu")],
 )
 def test_every_target_survives_the_optimisers_that_run_afterwards(name, target, tmp_path):
     model, feeds = reference(name)
@@ -150,6 +151,18 @@ def test_every_target_survives_the_optimisers_that_run_afterwards(name, target, 
     for empty in (no_rows, no_steps):
         sequence = run_apart(fused, empty, tmp_path)[0]
         assert sequence.size == 0
+
+
+def test_plain_steps_need_a_signature_with_fixed_steps():
+    model, feeds = reference("gru_states")
+    rewriter = Rewriter(target="unrolled")
+    export(model, feeds, custom_rewriter=[rewriter])
+    assert ["fixed number of steps" in layer.reason for layer in rewriter.report.layers] == [True]
+
+    specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype, name=name) for name, x in feeds.items()]
+    fused, _ = tf2onnx.convert.from_function(function_of(model), specs, custom_rewriter=[rewriter])
+    assert rewriter.report.confirmed and not {"Loop", "GRU"} & set(op_counts(fused))
+    assert_close(run(fused, feeds), keras_outputs(model, feeds))
 
 
 def test_a_kept_loop_is_logged_and_the_others_are_fused(caplog):

@@ -111,6 +111,10 @@ def _reshape(tracker: Tracker, node: Node) -> Axes:
         return [before[1], before[0], *before[2:]]
     factors = [factor for axis, size in zip(before, data.shape, strict=True) for factor in axis or (size,)]
     target = [size if isinstance(size, int) else tracker.axis_of(size) or None for size in result.shape]
+    # Beside a -1 the view trusts no size that may be 0. Chunks have steps and rows.
+    asked = node.input(1).dims if node.op == "Reshape" else None
+    for position, size in enumerate(asked or ()):
+        target[position] = target[position] or tracker.axis_of(size) or None
     groups = regrouped(factors, target, tracker.sizes)
     if len(groups) > 1 and STEPS in groups[-1] and {*groups[-1]} - {STEPS, BATCH} and factors[-1] is not STEPS:
         raise Obstacle("flattens the steps into features")
