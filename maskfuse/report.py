@@ -101,7 +101,7 @@ class Report(_Document):
     assumed_binary: tuple[str, ...] = ()
     # The names of the layers whose results were changed on purpose.
     repaired: tuple[str, ...] = ()
-    # The inputs that streaming added.
+    # The inputs that carry a streaming model from one chunk to the next.
     states: tuple[str, ...] = ()
     tuning: tuple[Trial, ...] = ()
 

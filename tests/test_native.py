@@ -108,3 +108,20 @@ def test_a_target_keeps_the_meaning_of_lengths(target, direction, op, given_stat
 def test_packed_sequences(target):
     assert_retargets(packed(), target)
     assert not [text for text in maskfuse.fuse(packed(), check=False).report.warnings if "repair" in text]
+
+
+@pytest.mark.parametrize(
+    ("make", "target", "reason"),
+    [
+        (with_lengths, "cpu", "nothing to gain"),
+        (lambda: summed(input_forget=1), "portable", "it has the option input_forget [operator]"),
+        (lambda: maskfuse.fuse(build(), check=False).model, "portable", "convert the original model"),
+    ],
+)
+def test_a_target_says_why_it_leaves_a_node(make, target, reason, tmp_path, capsys):
+    assert reason in converted(make(), tmp_path, capsys, "--target", target)
+    assert onnx.load(tmp_path / "a.fused.onnx") == make()
+
+
+def test_lengths_are_described_by_their_source():
+    assert {layer.mask for layer in maskfuse.inspect(packed(), target="portable").layers} == {"step < sum(x != 0)"}

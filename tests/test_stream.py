@@ -236,6 +236,20 @@ def test_a_fused_model_is_sent_back_to_its_original(target, steps):
         maskfuse.fuse(fused, stream=True)
 
 
+def test_a_streaming_model_is_sent_back_to_its_original():
+    streaming = maskfuse.fuse(around(), stream=True, check=False).model
+    with pytest.raises(maskfuse.MaskfuseError, match="convert the original"):
+        maskfuse.fuse(streaming, stream=True)
+
+
+def test_the_stacked_states_of_pytorch_are_checked():
+    g = Sketch()
+    y, stacked = g.swap(g.input("x", ["batch", "steps", UNITS])), g.input("h", [2, "batch", UNITS])
+    for layer in range(2):
+        y, _ = g.native(y, op="GRU", width=UNITS, states=[g("Slice", stacked, [layer], [layer + 1], [0])])
+    assert maskfuse.fuse(g.model(g.swap(y)), stream=True).report.confirmed
+
+
 def test_the_check_sees_a_state_that_is_not_handed_on(monkeypatch):
     monkeypatch.setattr(
         states.StateWriter, "_hand_on", lambda self, name, _: self.tracker.draft.define(f"{name}_out", name)

@@ -31,7 +31,10 @@ def run(args: Namespace) -> int:
 def _convert(args: Namespace) -> int:
     options_of(args, None)  # a bad option is one error, not one for each model
     if (args.opset is not None or args.expose_states) and not any(map(is_saved, args.models)):
-        raise MaskfuseError("--opset and --expose-states are for Keras models; an ONNX file is already exported")
+        advice = ", and --stream makes its states inputs and outputs" if args.expose_states else ""
+        raise MaskfuseError(
+            f"--opset and --expose-states are for Keras models; an ONNX file is already exported{advice}"
+        )
     if len(args.models) > 1:
         return convert_all(args)
     [model] = args.models

@@ -85,7 +85,7 @@ def _layer(layer: Layer) -> None:
     line: list[Text | str] = [_text(f"{layer.status:8}", _STYLES.get(layer.status, "")), _text(layer.name, "bold")]
     line.append(f" ({', '.join(facts)})")
     if layer.reason:
-        line.append(f": {layer.reason} [{layer.reason_code}]")
+        line.append(f": {layer.reason}" + (f" [{layer.reason_code}]" if layer.reason_code else ""))
     if layer.parity:
         line += [": parity ", _parity(layer.parity)]
     _print(*line)

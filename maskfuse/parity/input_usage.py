@@ -33,6 +33,8 @@ class InputUsage:
     # The number of rows in the smallest table that it indexes.
     vocabulary: int | None = None
     is_lengths: bool = False
+    # Whether it holds initial states as [layers, batch, units], as PyTorch's do.
+    is_stacked_state: bool = False
     time_axis: int | None = None
     # The names that the model gives its dynamic axes.
     axis_names: list[str] = field(default_factory=list)
@@ -68,7 +70,7 @@ class InputUsage:
     @property
     def is_sequence(self) -> bool:
         """A float matrix of fixed width is a state or a feature vector, unless it is masked or looked up."""
-        if self.sizes is None or len(self.sizes) < 2 or self.is_lengths:
+        if self.sizes is None or len(self.sizes) < 2 or self.is_lengths or self.is_stacked_state:
             return False
         is_marked = self.padding is not None or self.vocabulary is not None or self.dtype not in FLOATS
         return is_marked or len(self.sizes) > 2 or self.sizes[1] is None
@@ -118,6 +120,8 @@ def _learn(trace: _Trace, node: Node, position: int) -> None:
         usage.vocabulary = usage.vocabulary or depth
     elif (op in NATIVE_OPS or node.proto.op_type in CUDNN_OPS) and position == 4 and is_column:
         usage.is_lengths = True
+    elif op in NATIVE_OPS and position in (5, 6) and trace.same_values:
+        usage.is_stacked_state |= [size is None for size in usage.sizes or ()] == [False, True, False]
     elif op == "Dropout" and position == 2:
         usage.is_training = True
     elif trace.same_values:

@@ -152,7 +152,8 @@ class Generator:
         if usage.sizes is None:
             raise NoInputs(f"input {usage.name!r} declares no shape; pass --shape or --inputs")
         batch, steps = self.settled(batch, steps)
-        batch_axis, steps = int(usage.is_sequence and usage.time_axis == 0), self._steps_of(usage, steps, stagger)
+        batch_axis = int(usage.is_stacked_state or (usage.is_sequence and usage.time_axis == 0))
+        steps = self._steps_of(usage, steps, stagger)
         return [size or (batch if axis == batch_axis else steps) for axis, size in enumerate(usage.sizes)]
 
     def elements(self, batch: int, steps: int, stagger: int = 0) -> int:

@@ -11,14 +11,15 @@ from maskfuse.graph.protos import NATIVE_OPS, QUANTISED_LSTM
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import NATIVE_FORM, LengthMask, Mask, Recurrence, layer_name
-from maskfuse.ir.refusal import Kept
+from maskfuse.ir.refusal import Kept, Refusal
+from maskfuse.match.lengths import compacting_masks
 from maskfuse.pipeline.hazards import hazards_of
 from maskfuse.pipeline.rewrite import Rewrite
-from maskfuse.pipeline.selection import is_choice_by_batch, is_compacted
+from maskfuse.pipeline.selection import is_choice_by_batch
 from maskfuse.report import Layer, Parity
 from maskfuse.targets.base import Target
 
-_CARRIES = MOVES | {"Cast", "ReverseSequence"}
+_CARRIES = MOVES | {"Cast", "ReverseSequence", "TopK"}
 _MAKES_MASK = _CARRIES | {"Not", "Greater", *REDUCTIONS}
 
 
@@ -39,10 +40,10 @@ def layers_of(
     listed = {node for node, _ in found} | {inner for node, _ in found if node.loop for inner in node.loop.body.nodes}
     listed |= {tensor.node for recurrence, _ in fused for tensor in recurrence.interior if tensor.node}
     listed |= {inner for node in order if is_choice_by_batch(node) for inner in _other_ways(node)}
-    reasons = {kept.node: kept.refusal.reason for kept in rewrite.unchanged}
+    refusals = {kept.node: kept.refusal for kept in rewrite.unchanged}
     for node in order:
         if (node.op in NATIVE_OPS or node.op == QUANTISED_LSTM) and node not in listed:
-            found.append((node, _native(node, target, reasons.get(node))))
+            found.append((node, _native(node, target, refusals.get(node))))
 
     hazards = hazards_of(rewrite)
     found = [(node, replace(layer, warnings=(*layer.warnings, *hazards.get(node, ())))) for node, layer in found]
@@ -94,10 +95,14 @@ def _upstream(tensor: Tensor, through: frozenset[str]) -> Tensor:
 
 def _mask(mask: Mask) -> str:
     if isinstance(mask, LengthMask):
-        return f"step {'>=' if mask.inverted else '<'} {_source(mask.tensor)}"
+        return f"step {'>=' if mask.inverted else '<'} {_lengths(mask.tensor)}"
     if mask.padding is not None:
         return f"{_upstream(mask.tensor, _CARRIES).name} != {mask.padding:g}"
     return _source(mask.tensor)
+
+
+def _lengths(tensor: Tensor) -> str:
+    return f"sum({_source(tensor)})" if _upstream(tensor, _CARRIES).op == "ReduceSum" else _source(tensor)
 
 
 def _source(tensor: Tensor) -> str:
@@ -109,15 +114,25 @@ def _source(tensor: Tensor) -> str:
     return f"tensor {tensor.name}" if start.node else f"input {start.name}"
 
 
-def _native(node: Node, target: Target, reason: str | None) -> Layer:
-    """`reason` is why the target could not rewrite it."""
+def _why_left(node: Node, refusal: Refusal | None) -> str:
+    if refusal:
+        return refusal.reason
+    if node.op == QUANTISED_LSTM:
+        return "it is quantised; convert the model before that is done"
+    if compacting_masks(node.input(0)):
+        return "maskfuse has fused it already; for another target, convert the original model"
+    return "this target has nothing to gain from a rewrite"
+
+
+def _native(node: Node, target: Target, refusal: Refusal | None) -> Layer:
+    """`refusal` is why the target could not rewrite it."""
+    refusal = refusal if target.rewrites_native_ops else None
     kernel, lengths, is_quantised = node.optional(1), node.optional(4), node.op == QUANTISED_LSTM
     width = kernel.shape[1 if is_quantised else 2] if kernel and kernel.shape and kernel.rank == 3 else None
     units, direction = node.attributes.get("hidden_size"), node.attributes.get("direction", b"forward")
     warnings = [] if is_quantised else target.native_warnings(node)
     if lengths and not target.allows_lengths:
-        why = "maskfuse wrote it for another target, so convert the original model" if is_compacted(node) else reason
-        warnings.append(f"it keeps its sequence_lens, since {why or 'it could not be rewritten'}")
+        warnings.append("it keeps its sequence_lens, which some runtimes ignore or refuse")
     return Layer(
         name=layer_name(node, NATIVE_FORM),
         form="quantised" if is_quantised else NATIVE_FORM,
@@ -128,5 +143,7 @@ def _native(node: Node, target: Target, reason: str | None) -> Layer:
         direction=direction.decode(errors="replace") if isinstance(direction, bytes) else None,
         mask=f"sequence_lens from {_source(lengths)}" if lengths else None,
         masked_output="zero" if lengths else None,
+        reason_code=refusal.code if refusal else None,
+        reason=_why_left(node, refusal) if target.rewrites_native_ops else None,
         warnings=tuple(warnings),
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from onnx import ModelProto
 
+from maskfuse.adapt.states import SUFFIX
 from maskfuse.adapt.stream import Stream, stream
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import analyse
@@ -53,7 +54,12 @@ def apply_stream(result: Adapted, large_weights: LargeWeights) -> None:
         usage.name: (1 if usage.time_axis is None else usage.time_axis) if usage.is_sequence else None
         for usage in input_usages(rewrite.scope)
     }
-    made = stream(rewrite.source, rewrite.scope, layers, refusals, likely_axes)
+    try:
+        made = stream(rewrite.source, rewrite.scope, layers, refusals, likely_axes)
+    except MaskfuseError as error:
+        if any(name + SUFFIX in source.outputs for name in source.inputs):
+            raise MaskfuseError(f"{error}. If --stream made this model, convert the original one again") from error
+        raise
     result.model, result.states, result.options = made.model, made.states, _for_chunks(options, source.model, made)
     result.warnings += [*warnings, *made.warnings]
     result.note(made.loops)
