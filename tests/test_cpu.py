@@ -181,3 +181,15 @@ def test_tuning_for_a_batch_that_the_model_does_not_take():
 
 def test_every_new_node_has_a_name():
     assert all(node.name for node in nodes(fuse_all(build(**WIDE), target="cpu").graph))
+
+
+@pytest.mark.parametrize("batch", [1, 7, 500])
+def test_token_ids_mean_what_they_mean_in_the_source(batch):
+    source = build(**WIDE, vocabulary=5, outputs=("last",))
+    fused, feeds = session(fuse_all(source, target="cpu")), feeds_for(source, batch, 4)
+    feeds["x"][0] = [-1, -5, 0, 4]
+    assert_close(fused.run(None, feeds), run(source, feeds))
+    for outside in 5, -6:
+        feeds["x"][0, 0] = outside
+        with pytest.raises(Exception, match=r"(?i)out of (data bounds|range)"):
+            fused.run(None, feeds)

@@ -126,7 +126,12 @@ def test_an_unmasked_pair_is_one_bidirectional_node():
 @pytest.mark.parametrize("merge", ["Concat", "Add", "Mul", "mean"])
 def test_a_stack_is_compacted_once(merge):
     fused = fuse_all(build(directions=BOTH, layers=3, emit="zero", merge=merge))
-    assert ops(fused, NATIVE | {"ScatterElements", "CumSum"}) == ["CumSum", "ScatterElements", *["LSTM"] * 6]
+    # The input is scattered once for each direction.
+    assert sorted(ops(fused, NATIVE | {"ScatterElements", "CumSum"})) == [
+        "CumSum",
+        *["LSTM"] * 6,
+        *["ScatterElements"] * 2,
+    ]
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "models").glob("*/*cells*.onnx")), ids=str)

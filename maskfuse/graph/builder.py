@@ -213,7 +213,7 @@ class Builder:
         return data
 
     def with_zeros(self, data: str, rank: int, before: int = 0, after: int = 0) -> str:
-        """Along the first axis. Not Concat: onnxslim can take that for proof that a dynamic size equals the added one."""
+        """Along the first axis. Not Concat, which onnxslim can take for proof that both parts are of one size."""
         others = [0] * (rank - 1)
         return self.op("Pad", data, [before, *others, after, *others])
 

@@ -5,7 +5,8 @@
     place    5  0  4  1  2  3      rank - 1 for a valid step; padding fills the row from its end
     packed   a  b  c  .  .  .      ScatterElements(input, place)
 
-No two steps share a place: the standard leaves that undefined, and MNN and DirectML get it wrong.
+No two steps share a place: the standard leaves that undefined, and MNN and DirectML get it wrong. No place is
+negative either, which MNN misreads.
 """
 
 from __future__ import annotations
@@ -32,12 +33,16 @@ class Compaction(Masked, Reversible):
         self.steps = builder.op("ReduceMax", self.lengths) if trim else padded
 
     def input(self) -> PackedSequence:
+        return self._scattered(self._places_ahead())
+
+    def _places_ahead(self) -> str:
+        builder, steps = self.builder, self.block.steps
+        count = builder.name(steps) if isinstance(steps, int) else builder.op("Gather", self.size, 1)
+        steps_after = builder.op("Range", builder.op("Sub", count, 1), -1, -1)
+        return builder.op("Add", self.rank, builder.op("Where", self.is_valid, -1, steps_after))
+
+    def _scattered(self, places: str) -> PackedSequence:
         builder, (table, numbers, dtype) = self.builder, self.source()
-        steps = (
-            builder.name(self.block.steps) if isinstance(self.block.steps, int) else builder.op("Gather", self.size, 1)
-        )
-        steps_after = builder.op("Range", builder.op("Sub", steps, 1), -1, -1)
-        places = builder.op("Add", self.rank, builder.op("Where", self.is_valid, -1, steps_after))
         order = builder.op("ScatterElements", builder.full(self.room, 0, dtype), places, numbers, axis=1)
         order = builder.slice(order, [0], self.steps, [1]) if self.trim else order
         return self._indexed(table, builder.swap(order, 2))
@@ -63,8 +68,9 @@ class Compaction(Masked, Reversible):
     def mirrored(self, sequence: PackedSequence) -> PackedSequence:
         builder = self.builder
         if not sequence.start:
-            moved = self.mirrored(self.columns_of(builder.flat(sequence.index)))
-            return self._indexed(sequence.table, moved.dense)
+            # The block's input, whose padding keeps its places.
+            from_end = builder.op("Sub", self.counts, self.rank)
+            return self._scattered(builder.op("Where", self.is_valid, from_end, self._places_ahead()))
         beyond = builder.op("Mul", builder.op("Add", self.lengths, 1), sequence.stride)
         backwards = builder.op("Sub", 0, sequence.stride)
         return self.located(sequence.table, builder.op("Add", sequence.start, beyond), backwards)
@@ -74,6 +80,3 @@ class Compaction(Masked, Reversible):
         builder = self.builder
         places = builder.unsqueeze(builder.count(self.steps, first=1), 1)
         return builder.unsqueeze(builder.op("Greater", places, self.lengths), 2)
-
-    def _table_size(self, table: str) -> str:
-        return super()._table_size(table) if self.trim else self.builder.op("Mul", self.steps, self.rows)

@@ -20,7 +20,7 @@ import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.builder import END, Builder
-from maskfuse.ir.block import NeededOutputs, Stage
+from maskfuse.ir.block import Block, NeededOutputs, Stage
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.equations import advance
@@ -31,6 +31,16 @@ from maskfuse.lower.stages import Results, either_way
 
 # What the projected vocabularies of one block may add to the loaded model, as float32.
 MAX_PROJECTED_BYTES = 16 * 2**20
+
+
+def can_project(block: Block) -> bool:
+    """Whether the input is an embedding that is small enough to be multiplied by W beforehand."""
+    table = block.lookup[0] if block.lookup else None
+    if not table or not table.compute or not table.size:
+        return False
+    cells = [member.cell for member in block.stages[0].recurrences]
+    columns = sum(len(cell.gates) * cell.hidden_size for cell in cells)
+    return 4 * (table.size // cells[0].input_size) * columns <= MAX_PROJECTED_BYTES
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class LeanLoops:
         x, ends = batch.x, []
         for stage, member in zip(stages, members, strict=True):
             gates = _Gates(packing.builder, self.kernels.of(packing.builder, [member]))
-            is_projected = member is members[0] and self._projects(source)
+            is_projected = stage is block.stages[0] and can_project(block)
             of_input = [
                 loop.builder.op("Gather", gates.times(packing.builder, source.table, index), batch.numbers)
                 if is_projected
@@ -81,15 +91,6 @@ class LeanLoops:
         wanted = (needed.hidden, needed.cell)
         finals = [batch.final(before, units) if want else str for before, want in zip(carried, wanted, strict=False)]
         return new.hidden, lambda: DirectionResult(stacked(), States(*(final() for final in finals)))
-
-    def _projects(self, source: PackedSequence) -> bool:
-        block = self.packing.block
-        table = block.lookup[0] if block.lookup else None
-        if not table or source.table != table.name or not table.compute or not table.size:
-            return False
-        cells = [member.cell for member in block.stages[0].recurrences]
-        columns = sum(len(cell.gates) * cell.hidden_size for cell in cells)
-        return 4 * (table.size // cells[0].input_size) * columns <= MAX_PROJECTED_BYTES
 
 
 class _Whole:

@@ -88,13 +88,10 @@ class Masked(Packing):
         tables, indices = list(dict.fromkeys(part.table for part in parts)), []
         for part in parts:
             start = builder.op("Add", part.start, self.rows if initial else 1)
-            if part.table != tables[0]:
-                start = builder.op("Add", start, self._table_size(tables[0]))
+            if part.table != tables[0]:  # the directions ran apart, each with a column for each row
+                start = builder.op("Add", start, builder.op("Mul", self.steps, self.rows))
             indices.append(self._shown(output, self._rows_at(places, start, part.stride), own_row=bool(initial)))
         return builder.op("Gather", builder.concat([opening, *tables], 0), self._side_by_side(indices, 2))
-
-    def _table_size(self, table: str) -> str:
-        return self.builder.axis_size(table, 0)
 
     def _rows_at(self, places: str, start: str, stride: str) -> str:
         builder = self.builder

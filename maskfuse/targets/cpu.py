@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from onnx import GraphProto, helper
 
@@ -13,7 +13,7 @@ from maskfuse.ir.block import PER_STEP_OPERATORS, Block
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.equations import ACTIVATION_OPERATORS
 from maskfuse.lower.lanes import Lanes, can_use_lanes
-from maskfuse.lower.lean_loop import LeanLoops
+from maskfuse.lower.lean_loop import LeanLoops, can_project
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.outputs import finish, run_stages
 from maskfuse.lower.packing import Packing
@@ -24,7 +24,9 @@ from maskfuse.targets.generic import Generic
 
 NATIVE, LANES, LEAN_LOOP = "native ops", "lanes", "lean Loop"
 LANE_COUNT = 4
-_LANE_COUNTS_TO_TIME = (2, 4, 6, 12, 24)
+# Where lanes can be written, they run at least these batches.
+_LANES_FROM_ROWS, _LANES_TO_ROWS = 6, 24
+_LANE_COUNTS_TO_TIME = (2, 3, 4, 6, 12)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Way:
 
 class Cpu(Target):
     operators = Generic.operators | ACTIVATION_OPERATORS | PER_STEP_OPERATORS
-    operators |= {"If", "Loop", "TopK", "Mod", "Compress", "IsNaN", "Gemm", "Split"}
+    operators |= {"If", "Loop", "TopK", "Mod", "Compress", "GatherElements", "ThresholdedRelu", "Gemm", "Split"}
     takes_per_step_layers = True
 
     def __init__(self, only: Way | None = None) -> None:
@@ -74,12 +76,25 @@ class Cpu(Target):
 
 
 def _by_rule(block: Block) -> list[Way]:
-    cells = [recurrence.cell for recurrence in block.recurrences]
-    cost = max(len(cell.gates) * cell.hidden_size * (cell.input_size + cell.hidden_size) for cell in cells)
-    if cost < 2000:
+    """The numbers are where the ways' times crossed, for 8 to 256 units on one thread. docs/targets.md lists them."""
+    cell = max((recurrence.cell for recurrence in block.recurrences), key=lambda cell: cell.hidden_size)
+    is_small, has_fast_kernel = cell.hidden_size < 32, cell.kind == "LSTM" and not cell.unusual_part
+    if is_small and has_fast_kernel and block.mask:
         return [Way(NATIVE)]
-    lanes = [Way(LANES, 6)] if can_use_lanes(block) else []
-    return [Way(NATIVE), *lanes, Way(LEAN_LOOP, 48)]
+    has_lanes = can_use_lanes(block) and not is_small
+    # A step of the Loop has a fixed cost, which it earns back on each row and unit.
+    if cell.kind == "RNN":
+        break_even = 1600.0 if block.mask else 400.0
+    elif has_fast_kernel:
+        break_even = 15000 if has_lanes else 6000
+    else:
+        break_even = 3200 if has_lanes else 2400
+    if can_project(block):
+        break_even /= 2 if block.needed_of(block.stages[-1]).sequence else 4
+    lean = Way(LEAN_LOOP, max(2, math.ceil(break_even / (cell.hidden_size + 8))))
+    if not has_lanes:
+        return [Way(NATIVE), lean]
+    return [Way(NATIVE), Way(LANES, _LANES_FROM_ROWS), replace(lean, from_rows=max(lean.from_rows, _LANES_TO_ROWS))]
 
 
 def _choose(builder: Builder, block: Block, rows: str, ways: list[Way], kernels: Kernels) -> list[str]:
@@ -100,8 +115,8 @@ def _choose(builder: Builder, block: Block, rows: str, ways: list[Way], kernels:
 
 def _run(builder: Builder, block: Block, way: Way, kernels: Kernels) -> tuple[Packing, list[str]]:
     if way.lowering == LANES and block.mask:
-        lanes = Lanes(builder, block, block.mask, way.lanes)
-        return lanes, run_stages(lanes, functools.partial(lanes.run, kernels))
+        lanes = Lanes(builder, block, block.mask, kernels, way.lanes)
+        return lanes, run_stages(lanes, lanes.run)
     packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
     if way.lowering == LEAN_LOOP:
         return packing, run_stages(packing, LeanLoops(packing, kernels), may_join=lambda *_: True)
