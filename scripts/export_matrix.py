@@ -53,7 +53,6 @@ def export_all(names: list[str], shapes: list[str], folder: Path) -> None:
     import make_models
     from definitions import DEFINITIONS
 
-    folder.mkdir(parents=True, exist_ok=True)
     for name, label in itertools.product(names, shapes):
         definition, shape = DEFINITIONS[name], SHAPES[label]
         if name.startswith("unrolled") and shape.steps == 1:

@@ -7,21 +7,18 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import onnx
 import tensorflow as tf
 import tf2onnx
+from reference_files import MODELS, store
 
-MODELS = Path(__file__).resolve().parent.parent / "models"
-sys.path.insert(0, str(MODELS))
-
-from definitions import DEFINITIONS, Definition, is_keras_3  # noqa: E402
+# isort: split
+from definitions import DEFINITIONS, Definition, is_keras_3
 
 
 def pretend_gpu() -> contextlib.AbstractContextManager[Any]:
@@ -60,11 +57,7 @@ def write(name: str, definition: Definition, folder: Path, fixed: Sequence[int] 
     arrays = list(feeds.values())
     # A fresh model, because an export or a call may have moved a stateful layer on.
     outputs = tf.nest.flatten(definition.model(tf.keras)(arrays if len(arrays) > 1 else arrays[0], training=False))
-    expected = {info.name: value.numpy() for info, value in zip(exported.graph.output, outputs, strict=True)}
-    onnx.save(exported, folder / f"{name}.onnx")
-    save: Any = np.savez  # numpy's own annotation cannot take arrays under arbitrary names
-    save(folder / f"{name}.inputs.npz", **feeds)
-    save(folder / f"{name}.outputs.npz", **expected)
+    store(folder / f"{name}.onnx", exported, feeds, [value.numpy() for value in outputs])
 
 
 def main() -> None:
@@ -76,7 +69,6 @@ def main() -> None:
         parser.error(f"no such model: {', '.join(sorted(unknown))}")
     version = 3 if is_keras_3(tf.keras) else 2
     folder = arguments.into / f"keras{version}"
-    folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or DEFINITIONS:
         if version in DEFINITIONS[name].keras_versions:
             write(name, DEFINITIONS[name], folder)

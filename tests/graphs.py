@@ -1,5 +1,6 @@
 """Builds recurrent layers in ONNX by hand, in many spellings. It shares no code with maskfuse."""
 
+import copy
 import itertools
 from dataclasses import dataclass
 
@@ -27,6 +28,9 @@ class Spec:
     steps: int | None = None
     vocabulary: int = 0
     product: str = "split"  # split, per_gate, gemm, joined, hoisted
+    # What the first layer does to each step's input: centred, differences, or a factor as a row or as a column.
+    in_step: str | None = None
+    centre: float = 0.0
     gate: str = "sigmoid"
     activation: str = "tanh"
     bias: bool = True
@@ -86,8 +90,8 @@ ACTIVATIONS = {
 
 
 class Cell:
-    def __init__(self, g, spec, width, rng):
-        self.spec, count, units = spec, GATES[spec.cell], spec.units
+    def __init__(self, g, spec, width, rng, in_step=None):
+        self.spec, self.in_step, count, units = spec, in_step, GATES[spec.cell], spec.units
         self.order = rng.permutation(count)
 
         def weights(*shape):
@@ -139,8 +143,16 @@ class Cell:
             return [g("Slice", whole, [self.order[i] * units], [(self.order[i] + 1) * units], [1]) for i in gates]
         return [g("Add", a, b) for a, b in zip(self.affine(g, x, 0, gates), self.affine(g, h, 1, gates), strict=True)]
 
+    def prepared(self, g, x):
+        factors = self.constant(g, "factors", np.arange(self.spec.features) / 2 + 0.7)
+        if self.in_step == "centred":
+            return g("Div", g("Sub", x, self.constant(g, "mean", np.full(len(self.w), self.spec.centre))), factors)
+        if self.in_step == "differences":
+            return g("Sub", *(g("Slice", x, [start], [start + len(self.w)], [1]) for start in (1, 0)))
+        return g("Mul", x, g("Unsqueeze", factors, [int(self.in_step == "column")]))
+
     def step(self, g, x, h, c=None):
-        spec = self.spec
+        spec, x = self.spec, self.prepared(g, x) if self.in_step else x
         gate, act = (lambda v, name=name: ACTIVATIONS[name](g, v) for name in (spec.gate, spec.activation))
         if spec.cell == "rnn":
             return [act(*self.sums(g, x, h, [0]))]
@@ -245,7 +257,7 @@ def build(spec=None, **changes):
         x = g("Gather", rng.normal(size=(spec.vocabulary, spec.features)), "x")
     else:
         x, inputs = "x", [helper.make_tensor_value_info("x", floats, [*sizes, spec.features])]
-    x, mask, width = g("Transpose", x, perm=[1, 0, 2]), None, spec.features
+    x, mask, width = g("Transpose", x, perm=[1, 0, 2]), None, spec.features - (spec.in_step == "differences")
     if spec.masking == "lengths":
         inputs.append(helper.make_tensor_value_info("lengths", TensorProto.INT64, sizes[:1]))
     elif spec.masking:
@@ -262,7 +274,8 @@ def build(spec=None, **changes):
         for way in spec.directions:
             states = [spec.given_state and f"state{layer}_{way}_{kind}" for kind in "hc"[: 1 + (spec.cell == "lstm")]]
             inputs += [helper.make_tensor_value_info(name, floats, [sizes[0], spec.units]) for name in states if name]
-            sequence, final = direction(g, Cell(g, spec, width, rng), x, mask, states, way == "backward")
+            cell = Cell(g, spec, width, rng, None if layer else spec.in_step)
+            sequence, final = direction(g, cell, x, mask, states, way == "backward")
             sequences.append(flip(g, sequence) if way == "backward" and len(spec.directions) == 2 else sequence)
             if "last" in spec.outputs and layer == spec.layers - 1:
                 results.append((g("Squeeze", g("Slice", sequence, [-1], [2**31 - 1], [0]), [0]), 2))
@@ -283,7 +296,19 @@ def build(spec=None, **changes):
     return model
 
 
-def feeds_for(model, batch=7, steps=6, seed=0):
+def with_stale_sizes(model, batch, steps, only=None):
+    """A copy whose inner tensors declare the sizes that they had before someone made its inputs dynamic."""
+    pinned, stale = copy.deepcopy(model), copy.deepcopy(model)
+    for value in pinned.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.dim_value = dim.dim_value or {"batch": batch, "steps": steps}[dim.dim_param]
+    chosen = {name for node in model.graph.node if not only or node.op_type in only for name in node.output}
+    inferred = onnx.shape_inference.infer_shapes(pinned).graph.value_info
+    stale.graph.value_info.extend(value for value in inferred if value.name in chosen)
+    return stale
+
+
+def feeds_for(model, batch=7, steps=6, seed=0, centre=0.0):
     """Rows padded at the end, at the front, with holes, wholly, not at all and to one step, then at random."""
     rng, sizes = np.random.default_rng(seed), model.graph.input[0].type.tensor_type.shape.dim
     batch, steps = sizes[0].dim_value or batch, sizes[1].dim_value or steps
@@ -301,5 +326,5 @@ def feeds_for(model, batch=7, steps=6, seed=0):
         elif dtype.kind == "i":
             feeds[value.name] = (rng.integers(1, 5, shape) * valid).astype(dtype)
         else:
-            feeds[value.name] = rng.normal(size=shape).astype(dtype)
+            feeds[value.name] = rng.normal(centre if value.name == "x" else 0.0, size=shape).astype(dtype)
     return feeds

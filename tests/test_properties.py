@@ -4,8 +4,8 @@ import dataclasses
 import random
 
 import pytest
-from graphs import GATES, Spec, build
-from support import CONTROL, NATIVE, TARGETS, assert_same, fuse_all, ops
+from graphs import GATES, Spec, build, feeds_for, with_stale_sizes
+from support import BOTH, CONTROL, NATIVE, TARGETS, assert_close, assert_same, fuse_all, ops, run
 from test_cpu import written_as
 
 import maskfuse
@@ -77,3 +77,32 @@ def test_random_layer_as_plain_steps(seed):
 @pytest.mark.parametrize("seed", range(300, 320))
 def test_random_layer_is_confirmed(seed):
     assert maskfuse.fuse(build(random_spec(seed))).report.confirmed
+
+
+@pytest.mark.parametrize("seed", range(400, 460))
+def test_random_work_on_each_steps_input_with_sizes_that_are_all_equal(seed):
+    rng = random.Random(-seed)
+    size, in_step = rng.choice([2, 3, 4]), rng.choice(["centred", "centred", "differences", "row", "column"])
+    centre = rng.choice([0.3, 7.0, 300.0, 5e4]) if in_step in ("centred", "differences") else 0.0
+    sizes = dict.fromkeys(["batch", "steps", "features", "units"], size)
+    spec = dataclasses.replace(random_spec(seed), in_step=in_step, centre=centre, vocabulary=0, **sizes)
+    source = build(dataclasses.replace(spec, product="split") if spec.product == "hoisted" else spec)
+    result = maskfuse.fuse(source, check=False, target=TARGETS[seed % 4])
+    feeds = feeds_for(source, seed=seed, centre=centre)
+    assert_close(run(result.model, feeds), run(source, feeds))
+    kept = {layer.reason_code for layer in result.report.layers if layer.status == "kept"}
+    assert kept == ({"weights"} if in_step in ("differences", "column") and spec.form != "unrolled" else set())
+
+
+@pytest.mark.parametrize("seed", range(460, 500))
+def test_random_layer_under_stale_declarations_and_a_longer_mask(seed):
+    rng = random.Random(-seed)
+    way, masking = rng.choice(BOTH), rng.choice(["where", "blend", "inverted"])
+    changes = {"batch": None, "steps": None, "vocabulary": 0, "form": "loop", "directions": (way,), "masking": masking}
+    honest = build(dataclasses.replace(random_spec(seed), **changes))
+    stale = with_stale_sizes(honest, batch=rng.choice([1, 7]), steps=rng.choice([1, 3, 200]))
+    fused = fuse_all(stale, target=TARGETS[seed % 4])
+    for steps in (1, 5):
+        feeds = feeds_for(honest, steps=steps + rng.choice([0, 3]), seed=seed)
+        feeds["x"] = feeds["x"][:, :steps]
+        assert_close(run(fused, feeds), run(honest, feeds))

@@ -81,6 +81,8 @@ def infer_contents(node: Node) -> None:
         make_alias(result, factor)
     elif node.op in ("Shape", "Size"):
         _measure(node)
+    elif node.op == "Range" and result.size == 1 and (start := node.input(0).integer) is not None:
+        set_integer(result, start)
     elif node.op in ("SplitToSequence", "SequenceAt", "SequenceLength"):
         _split_into_steps(node)
     elif node.op in ("Split", "Slice") and (parts := _parts_cut_out(node)):
@@ -173,7 +175,9 @@ def _split_into_steps(node: Node) -> None:
     """TorchScript iterates over a tensor by making a list of its slices."""
     source, result = node.input(0), node.outputs[0]
     if node.op == "SplitToSequence":
-        if source.shape and not node.optional(1) and not node.attributes.get("keepdims", 1):
+        # PyTorch's unbind passes a length of 1. ONNX Runtime drops the axis all the same, as PyTorch means it to.
+        is_single = (length := node.optional(1)) is None or (length.rank == 0 and length.integer == 1)
+        if source.shape and is_single and not node.attributes.get("keepdims", 1):
             result.parts = source.origin, range(len(source.shape))[node.attributes.get("axis", 0)]
     elif source.parts and (shape := source.parts[0].shape):
         whole, axis = source.parts
@@ -207,7 +211,7 @@ def _fold_symbols(node: Node) -> None:
         # Exporters compare counters as floats. That is exact for any length that the float type can count.
         numbers = [number for number in values[0].flat if not isinstance(number, Linear)]
         if result.dtype != TensorProto.INT32 or all(-(2**31) <= number < 2**31 for number in numbers):
-            set_elements(result, values[0])
+            set_elements(result, _truncated(values[0]) if result.dtype in INDEX_TYPES else values[0])
     elif op in ("Ceil", "Floor") and node.input(0).dims:
         set_elements(result, values[0])
     elif op == "Div" and node.input(0).dims and node.input(1).integer in (1, -1) and result.shape == values[0].shape:
@@ -218,6 +222,12 @@ def _fold_symbols(node: Node) -> None:
     elif op in _SYMBOLIC and all(value.dtype.kind in "iO" for value in values) and node.input(0).dtype in INDEX_TYPES:
         combined = np.frompyfunc(_SYMBOLIC[op], len(values), 1)(*(value.astype(object) for value in values))
         set_elements(result, np.asarray(combined, object))
+
+
+def _truncated(elements: Array) -> Array:
+    """Up to opset 9, tf2onnx joins sizes as floats and casts them back."""
+    whole = [element if isinstance(element, Linear) else int(element) for element in elements.flat]
+    return np.array(whole, object).reshape(elements.shape)
 
 
 def _times(a: Dim, b: Dim) -> Dim:

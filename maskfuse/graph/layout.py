@@ -7,7 +7,7 @@ from typing import NamedTuple
 from maskfuse.graph.dims import Dim, Linear, terms_of, without_ones
 from maskfuse.graph.fold import MOVES, RESHAPES, slice_ranges, split_start
 from maskfuse.graph.shapes import ENDLESS, takes_all
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import Scope, Tensor
 
 
 class StepSlice(NamedTuple):
@@ -98,6 +98,17 @@ def joined_parts(tensor: Tensor) -> list[Tensor]:
     if node and node.op == "Concat" and tensor.rank == 2 and node.attributes.get("axis") in (1, -1):
         return node.reads
     return [tensor]
+
+
+def innermost_parts(tensor: Tensor) -> list[Tensor]:
+    """As `joined_parts`, through Concats of Concats."""
+    parts = joined_parts(tensor.origin)
+    return parts if parts == [tensor.origin] else [inner for part in parts for inner in innermost_parts(part)]
+
+
+def returned_matrices(scope: Scope) -> list[Tensor]:
+    """A graph's outputs before they were reshaped or laid side by side, as streamed states are."""
+    return [before_reshapes(part) for output in scope.outputs for part in innermost_parts(before_reshapes(output))]
 
 
 def column_cut_of(tensor: Tensor) -> tuple[Tensor, int] | None:

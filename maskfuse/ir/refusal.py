@@ -45,7 +45,7 @@ def mention(tensor: Tensor) -> str:
     if tensor.compute:
         return f"the constant {tensor.name!r}"
     if node:
-        return f"the output {tensor.name!r} of {'an' if node.op[:1] in 'AEIO' else 'a'} {node.op} node"
+        return f"the output {tensor.name!r} of {'an' if node.op[:1] in 'AEIOU' else 'a'} {node.op} node"
     return f"the {'loop' if tensor.scope.parent else 'model'} input {tensor.name!r}"
 
 

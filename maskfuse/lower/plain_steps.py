@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.layout import before_reshapes, step_slice_of
+from maskfuse.graph.layout import before_reshapes, joined_parts, step_slice_of
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, BlockOutput
@@ -36,7 +36,7 @@ def is_spelled_out(block: Block) -> bool:
     """Whether the source is plain steps already, with the input product taken out of them."""
     nodes = [tensor.node for member in block.recurrences for tensor in member.interior if tensor.node]
     products = (node for node in nodes if node.op in ("MatMul", "Gemm"))
-    reads_input = any(step_slice_of(before_reshapes(node.input(0))) for node in products)
+    reads_input = any(step_slice_of(before_reshapes(x)) for node in products for x in joined_parts(node.input(0)))
     return all(member.form == "unrolled" for member in block.recurrences) and not reads_input
 
 

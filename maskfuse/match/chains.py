@@ -18,9 +18,9 @@ from maskfuse.ir.recurrence import Cell, Emit
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match import cells
 from maskfuse.match.algebra import Atom, Value
+from maskfuse.match.branches import Branches
 from maskfuse.match.flat_step import FlatStep, Landmarks
 from maskfuse.match.reads import Read
-from maskfuse.match.step import Branches
 
 EMITS: tuple[Emit, ...] = ("state", "previous", "zero")
 
@@ -77,8 +77,9 @@ class Steps:
                     cell = None if tensor in self.claimed else cells.recognise(value, self.inputs[index]).cell
                     if cell and (link := self._explain(cell, index, tensor)):
                         _classify(link, None)
+                        is_new = link.outputs and self.claimed.isdisjoint(link.outputs)
                         self.claimed.update([*link.outputs, *inner_tensors(link)])
-                        if link.outputs and (cell.kind != "RNN" or _streams(link)):
+                        if is_new and (cell.kind != "RNN" or _streams(link)):
                             yield cell, [link]
 
     def _discover(self, index: int, tensor: Tensor, found: Branches) -> tuple[Cell, int, Tensor, int] | None:
@@ -163,7 +164,7 @@ class Steps:
 
 def _streams(link: Link) -> bool:
     """One step of a simple RNN is a dense layer with two inputs, unless the model takes its state and returns it."""
-    returned = {layout.before_reshapes(output) for tensor in link.outputs for output in tensor.scope.outputs}
+    returned = {matrix for tensor in link.outputs for matrix in layout.returned_matrices(tensor.scope)}
     return link.h is not None and layout.is_fed(link.h) and not returned.isdisjoint(link.outputs)
 
 

@@ -14,7 +14,9 @@ from maskfuse.graph.protos import FLOATS, NATIVE_OPS
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import LEAF, Atom
-from maskfuse.match.step import PRODUCTS, Branches, Step
+from maskfuse.match.branches import Branches
+from maskfuse.match.step import PRODUCTS, Step
+from maskfuse.match.weights import is_plain_step
 
 # Eight layers on one input have about 400. The limit keeps matching linear when a step runs into the next ones.
 MAX_NODES = 2000
@@ -37,7 +39,7 @@ class Landmarks:
         self.starts = _constant_states(scope)
         for node in scope.nodes:
             if not self.starts.isdisjoint(tensor.origin for tensor in node.reads) and node.op != "Shape":
-                self.starts.update(output for output in node.outputs if output.compute)
+                self.starts.update(filter(_is_constant, node.outputs))
             operands = node.reads[:1] if node.op in _ON_FLAGS - {"Add", "Sub", "Mul", "Div"} else node.reads
             data = [tensor.origin for tensor in operands if not tensor.compute or tensor.origin in self.starts]
             self.flags.update(tensor for tensor in data if tensor.dtype == TensorProto.BOOL)
@@ -59,7 +61,14 @@ def _constant_states(scope: Scope) -> set[Tensor]:
             found += joined_parts(node.input(0).origin)
         elif node.op == "Add" and all(map(_is_gated, node.reads)):
             found += [factor for term in node.reads if term.node for factor in term.node.reads if factor.size != 1]
-    return {t.origin for t in found if t.compute and t.rank == 2 and t.uniform != 0}
+        elif is_plain_step(node):
+            found += filter(None, (layout.matrix_behind(state, 0) for state in node.inputs[5:7] if state))
+    return {t.origin for t in found if _is_constant(t) and t.rank == 2 and t.uniform != 0}
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    """A state that is filled with one number is a constant too, although its batch may be dynamic."""
+    return tensor.compute is not None or isinstance(tensor.fill, (int, float))
 
 
 def _is_gated(tensor: Tensor) -> bool:

@@ -11,8 +11,9 @@ from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.recurrence import LengthMask, Mask, Output, Sequence, StepMask
 from maskfuse.match import reads
 from maskfuse.match.algebra import Value
+from maskfuse.match.branches import Branches
 from maskfuse.match.reads import Read
-from maskfuse.match.step import PRODUCTS, Branches, Step
+from maskfuse.match.step import PRODUCTS, Step
 
 
 def consumers(tensor: Tensor) -> list[Node]:

@@ -13,10 +13,12 @@ from maskfuse.graph.view import Loop, Node, Slot, Tensor
 from maskfuse.ir.refusal import Refusal, mention
 from maskfuse.match import cells, reads
 from maskfuse.match.algebra import Atom, Value
+from maskfuse.match.branches import Branches, mask_branches
 from maskfuse.match.cells import CellMatch
 from maskfuse.match.inputs import InputStep
 from maskfuse.match.reads import Read
-from maskfuse.match.step import Branches, Step, mask_branches, unproved_mask
+from maskfuse.match.reasons import unproved_mask
+from maskfuse.match.step import Step
 from maskfuse.match.weights import not_constant
 
 

@@ -1,10 +1,14 @@
-"""Reads a loop whose cells add their input to their output. No native operator does, so the loop is to be split."""
+"""Reads a loop around cells that cannot be one block, so that it can be split.
+
+Either they add their input to their output, or each has fed states of its own, whose rows nothing ties together.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
 
+from maskfuse.graph.dims import broadcast
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Loop, Node, Scanned, Slot, Tensor
 from maskfuse.ir.refusal import Refusal
@@ -43,7 +47,7 @@ class ResidualStack:
 
 
 def residual_stack(node: Node, loop: Loop) -> ResidualStack | None:
-    """None unless some cell adds its input, and all that is used of the loop is accounted for."""
+    """None unless there are several cells or one adds its input, and all that is used of the loop is accounted for."""
     states = [slot for slot in loop.slots if slot.kind == "state" and slot.before.dtype in FLOATS]
     if not states or loop.trips is None:
         return None
@@ -57,7 +61,7 @@ def residual_stack(node: Node, loop: Loop) -> ResidualStack | None:
     for tensor in node.scope.live & {*node.outputs} - own - plumbing - results:
         if tensor in node.scope.outputs or any(user.outputs[0] not in results for user in tensor.users):
             return None
-    return stack if any(level.adds_input for level in stack.levels) else None
+    return stack if len(stack.levels) > 1 or stack.levels[0].adds_input else None
 
 
 def _stack(node: Node, body: Body, states: list[Slot]) -> ResidualStack:
@@ -83,27 +87,33 @@ def _stack(node: Node, body: Body, states: list[Slot]) -> ResidualStack:
         above = None
         for source, held_source, level.adds_input in choices:
             results = _results(stack, wanted, source, held_source)
-            if (above := _level_above(body, states, source, inverted)) or results:
+            if (above := _level_above(body, states, layer, source, inverted)) or results:
                 stack.results.extend(results)
                 break
         level = above
     return stack
 
 
-def _level_above(body: Body, states: list[Slot], source: Atom, inverted: bool) -> Level | None:
+def _level_above(body: Body, states: list[Slot], below: Layer, source: Atom, inverted: bool) -> Level | None:
     with contextlib.suppress(Refusal):
-        if layer := layer_above(body, states, source, inverted):
-            shape = (*(layer.hidden.after.shape or ())[:1], source.width)
+        layer = layer_above(body, states, source, inverted)
+        if layer and _has_rows_within(below.hidden.after, layer.hidden.after):
             inputs = [
                 tensor
                 for tensor, found in body.values.items()
-                if tensor.shape == shape
+                if (tensor.shape or ())[1:] == (source.width,)
+                and _has_rows_within(tensor, below.hidden.after)
                 and found.oriented(inverted)[0].equals(source.value)
                 and tensor.node
                 and len(tensor.node.outputs) == 1
             ]
             return Level(layer, inputs)
     return None
+
+
+def _has_rows_within(tensor: Tensor, other: Tensor) -> bool:
+    """Whether the rows of the one broadcast to those of the other."""
+    return bool(tensor.shape and other.shape and broadcast(tensor.shape[0], other.shape[0]) == other.shape[0])
 
 
 def _results(stack: ResidualStack, wanted: list[Scanned], passed: Atom, held: Value) -> list[Result]:

@@ -35,7 +35,7 @@ def _limits(dtype: int) -> _Limits:
 def _inexact() -> Refusal:
     return Refusal(
         "weights",
-        "the step shifts or scales its values so far that folding that into the weights would lose precision; "
+        "the step shifts, scales or subtracts its values so that folding that into the weights would lose precision; "
         "do it before the layer",
     )
 
@@ -47,10 +47,19 @@ def require_foldable_product(value: Value, matrix: Array, dtype: int) -> None:
     if () in value.terms and (np.abs(value.offset) @ np.abs(matrix)).max() > limits.shift:
         raise _inexact()
     for product, weight in value.terms.items():
+        if product and weight.ndim == 2 and product[0].kind == LEAF and _combines_features(weight):
+            raise _inexact()
         if product and weight.ndim == 1:
             factors = np.abs(weight[weight != 0])
             if factors.max() > limits.factor or factors.min() < 1 / limits.factor:
                 raise _inexact()
+
+
+def _combines_features(matrix: Array) -> bool:
+    """Whether some column is a plain sum or difference, as in `end - start`, which is exact however large they are."""
+    sizes = np.abs(matrix)
+    largest = (sizes == sizes.max(axis=0)) & (sizes > 0)
+    return bool(((largest.sum(axis=0) > 1) & (largest == (sizes > 0)).all(axis=0)).any())
 
 
 def require_foldable_arithmetic(op: str, operands: tuple[Value, ...], result: Value, dtype: int) -> None:

@@ -7,23 +7,22 @@ A mask is then just the constant 1 in one branch and 0 in the other, so `Where`,
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto
 
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
-from maskfuse.graph.layout import StepSlice, joined_parts
-from maskfuse.graph.protos import FLOATS, NATIVE_OPS, Array, numpy_type, type_name
+from maskfuse.graph.layout import joined_parts
+from maskfuse.graph.protos import NATIVE_OPS, Array, numpy_type
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.refusal import Refusal, mention
 from maskfuse.match import cells, reads, rounding
 from maskfuse.match.algebra import LEAF, Atoms, Value
-from maskfuse.match.reads import Read
+from maskfuse.match.branches import Branches, lift, mask_branches
+from maskfuse.match.operators import COMBINING, combine, unary, widen
+from maskfuse.match.reasons import unsupported
 from maskfuse.match.rows import chosen_columns, not_rows, row_width
 from maskfuse.match.weights import not_constant, plain_cell, weights_of
 
@@ -31,40 +30,8 @@ from maskfuse.match.weights import not_constant, plain_cell, weights_of
 MAX_DEPTH = 120
 PRODUCTS = ("MatMul", "Gemm")
 
-_PLAIN_ACTIVATIONS = {"Sigmoid", "Tanh", "Softsign", "Softplus"}
-_DEFAULT_ALPHAS = {"LeakyRelu": 0.01, "Elu": 1.0, "ThresholdedRelu": 1.0}
-_ARITHMETIC = {"Add": operator.add, "Sum": operator.add, "Sub": operator.sub, "Mul": operator.mul, "And": operator.mul}
 _COMPARISONS: dict[str, Callable[..., bool]] = {"Equal": operator.eq, "Less": operator.lt, "Greater": operator.gt}
 _COMPARISONS |= {"LessOrEqual": operator.le, "GreaterOrEqual": operator.ge}
-_FOREIGN_ACTIVATIONS = {"Selu", "Celu", "Gelu", "Mish", "Swish", "HardSwish", "Softmax", "LogSoftmax", "PRelu"}
-_KNOWN_BY_OPERATOR = {"Erf": "gelu", "Erfc": "gelu", "Exp": "exponential"}
-
-
-@dataclass(frozen=True)
-class Branches:
-    """A tensor's value where `mask` is true, and where it is false. Without a mask they are one object."""
-
-    true: Value
-    false: Value
-    mask: Read | None = None
-
-    @staticmethod
-    def of(value: Value) -> Branches:
-        return Branches(value, value)
-
-    def oriented(self, inverted: bool) -> tuple[Value, Value]:
-        """At a valid step and at a masked one."""
-        return (self.false, self.true) if inverted else (self.true, self.false)
-
-
-def lift(function: Callable[..., Value], *operands: Branches) -> Branches:
-    masks = {operand.mask for operand in operands if operand.mask}
-    if len(masks) > 1:
-        raise Refusal("masking", "the step reads more than one mask; combine them before the layer")
-    true = function(*(operand.true for operand in operands))
-    return (
-        Branches(true, function(*(operand.false for operand in operands)), masks.pop()) if masks else Branches.of(true)
-    )
 
 
 class Step:
@@ -139,7 +106,7 @@ class Step:
             return self.value(node.input(0), node)
         if op in _COMPARISONS:
             return self._compared(node)
-        if op in _ARITHMETIC or op in ("Or", "Div", "Where", "Min", "Max"):
+        if op in COMBINING:
             return self._elementwise(node)
         if op in PRODUCTS:
             return self._product(node)
@@ -150,7 +117,7 @@ class Step:
             return self._across_units(node)
         if op in NATIVE_OPS:
             return self._native(node, tensor)
-        return lift(self._unary(node), self.value(node.input(0), node))
+        return lift(unary(node, self.dtype), self.value(node.input(0), node))
 
     def _rows(self, tensor: Tensor, consumer: Node) -> Branches:
         """An operand that must be laid out as [batch, width]."""
@@ -168,7 +135,7 @@ class Step:
         if not lone and row_width(node.outputs[0]) is None:
             raise not_rows(node.outputs[0])
         width = max(operand.true.width for operand in operands)
-        widened = [o if o.true.width == width else lift(functools.partial(_widen, width=width), o) for o in operands]
+        widened = [o if o.true.width == width else lift(functools.partial(widen, width=width), o) for o in operands]
         result = lift(functools.partial(self._combined, node.op), *widened)
         if node.op in ("Mul", "Div") and any(tensor.compute for tensor in tensors):
             return lift(lambda value: value.rounded(numpy_type(self.dtype)), result)
@@ -188,7 +155,7 @@ class Step:
         return lift(compare, self.value(node.input(0), node), self.value(node.input(1), node))
 
     def _combined(self, op: str, *values: Value) -> Value:
-        result = _combine(op, *values)
+        result = combine(op, *values)
         rounding.require_foldable_arithmetic(op, values, result, self.dtype)
         return result
 
@@ -213,7 +180,7 @@ class Step:
         ]
         if bias := node.optional(2):
             offset = self._rows(bias, node)
-            terms.append(lift(lambda v: _widen(v, matrix.shape[1]) * node.attributes.get("beta", 1.0), offset))
+            terms.append(lift(lambda v: widen(v, matrix.shape[1]) * node.attributes.get("beta", 1.0), offset))
         return lift(functools.partial(self._combined, "Sum"), *terms)
 
     def _across_units(self, node: Node) -> Branches:
@@ -240,61 +207,6 @@ class Step:
         wants_cell = node.outputs.index(tensor) == 2
         return lift(lambda *operands: cells.advance(cell, *operands)[wants_cell] or zero.true, x, h, c)
 
-    def _unary(self, node: Node) -> Callable[[Value], Value]:
-        op, attributes = node.op, node.attributes
-        if op == "Cast":
-            return functools.partial(self._cast, node.outputs[0].dtype)
-        if op in ("Not", "Neg"):
-            return (lambda value: 1 - value) if op == "Not" else operator.neg
-        if op in _PLAIN_ACTIVATIONS:
-            return lambda value: value.through(op)
-        if op in _DEFAULT_ALPHAS:
-            return lambda value: value.through(op, float(attributes.get("alpha", _DEFAULT_ALPHAS[op])))
-        if op == "Relu":
-            return lambda value: value.clip(0, math.inf)
-        if op == "HardSigmoid":
-            return lambda value: (value * attributes.get("alpha", 0.2) + attributes.get("beta", 0.5)).clip(0, 1)
-        if op == "Clip":
-            low, high = _bound(node, "min", 1, -math.inf), _bound(node, "max", 2, math.inf)
-            return lambda value: value.clip(low, high)
-        raise unsupported(node)
-
-    def _cast(self, dtype: int, value: Value) -> Value:
-        keeps_precision = dtype == self.dtype or dtype in (TensorProto.FLOAT, TensorProto.DOUBLE)
-        if value.scalar in (0, 1) or keeps_precision:
-            return value
-        raise Refusal("dtype", f"the cell rounds its values to {type_name(dtype)}, which no native operator does")
-
-
-def mask_branches(read: Read, step_slice: StepSlice) -> Branches:
-    width = ((step_slice.sequence.shape or ())[2:] or (1,))[0]
-    if not isinstance(width, int):
-        raise Refusal("shape", "the mask's last axis has no fixed size")
-    return Branches(Value.constant(1, width), Value.constant(0, width), read)
-
-
-def require_kernel(dtype: int) -> None:
-    if dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
-        what = type_name(dtype) if dtype in FLOATS else "non-float"
-        raise Refusal("dtype", f"ONNX Runtime has no {what} recurrent kernel; export the layer as float32")
-
-
-def unproved_mask() -> Refusal:
-    return Refusal(
-        "masking", "the cell is gated by a number per row; if that is a mask, pass it as a boolean instead of a float"
-    )
-
-
-def unsupported(node: Node) -> Refusal:
-    op = node.op
-    if op in _FOREIGN_ACTIVATIONS or op in _KNOWN_BY_OPERATOR:
-        return Refusal("activation", f"activation {_KNOWN_BY_OPERATOR.get(op, op.lower())} has no native form")
-    if op.endswith("Normalization") or op in ("ReduceMean", "GlobalAveragePool", "Sqrt", "Reciprocal"):
-        return Refusal("operator", f"the cell normalises its values ({op}), which no native operator does")
-    if op.startswith("Random"):
-        return Refusal("operator", "the cell draws random numbers; export it with training=False")
-    return Refusal("operator", f"the cell uses {op}, which no native recurrent operator does")
-
 
 def _constant(tensor: Tensor) -> Branches | None:
     """A tensor that is the same for every row."""
@@ -307,43 +219,3 @@ def _constant(tensor: Tensor) -> Branches | None:
         return None
     rows = weights_of(tensor).reshape(-1, width)
     return Branches.of(Value.constant(rows[0], width)) if (rows == rows[0]).all() else None
-
-
-def _widen(value: Value, width: int) -> Value:
-    if value.width == width:
-        return value
-    if value.width == 1 and value.is_constant:
-        return Value.constant(value.offset, width)
-    raise unproved_mask()
-
-
-def _combine(op: str, *values: Value) -> Value:
-    first, last = values[0], values[-1]
-    if op == "Mul" and any(_is_swish(a, b) for a, b in (values, values[::-1])):
-        raise Refusal("activation", "activation swish has no native form")
-    if op in _ARITHMETIC:
-        return functools.reduce(_ARITHMETIC[op], values)
-    if op == "Or":
-        return first + last - first * last
-    if op == "Where" and first.scalar is not None:
-        return values[1] if first.scalar else last
-    if op == "Div" and last.is_constant and last.offset.all() and not first.is_constant:
-        return first * (1 / last.offset)
-    if op in ("Min", "Max") and len(values) == 2:
-        for value, bound in (values, values[::-1]):
-            if bound.scalar is not None:
-                return value.clip(-math.inf, bound.scalar) if op == "Min" else value.clip(bound.scalar, math.inf)
-    raise Refusal("operator", f"the cell applies {op} to its own values, which no native recurrent operator does")
-
-
-def _is_swish(value: Value, gate: Value) -> bool:
-    atoms = gate.atoms()
-    return len(atoms) == 1 and atoms[0].kind == "Sigmoid" and value.equals(atoms[0].argument or gate)
-
-
-def _bound(node: Node, name: str, index: int, default: float) -> float:
-    tensor = node.optional(index)
-    if tensor and tensor.value is None:
-        raise not_constant(tensor)
-    bound = float(tensor.value.item() if tensor and tensor.value is not None else node.attributes.get(name, default))
-    return default if abs(bound) >= np.finfo(np.float32).max and bound * default > 0 else bound

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from maskfuse.graph.dims import Dim, Linear, Symbol, members_of, terms_of
+from maskfuse.graph.dims import Dim, Linear, Symbol, is_size, members_of, terms_of
 from maskfuse.graph.protos import all_names, copy_without, in_order, reachable
 from maskfuse.graph.view import Node, NotKnown, Scope, Tensor
 
@@ -135,7 +135,17 @@ class Writer:
     def positions(self, first: Dim, count: Dim, stride: int = 1) -> str:
         if isinstance(first, int) and isinstance(count, int):
             return self.name_of(first + stride * np.arange(count, dtype=np.int64))
-        return self("Range", self.integer(first), self.integer(first + count * stride), np.int64(stride))
+        # ONNX Runtime turns a Gather by a Range into a Slice, in which an end of -1 means the last step.
+        return self("Add" if stride == 1 else "Sub", self.integer(first), self._count_to(count))
+
+    def _count_to(self, count: Dim) -> str:
+        if self.scope.opset >= 11:
+            return self("Range", np.int64(0), self.integer(count), np.int64(1))
+        if not is_size(count):
+            raise NotKnown("the number of steps may be negative")
+        one = numpy_helper.from_array(np.ones(1, np.int64))
+        ones = self("ConstantOfShape", self.unsqueeze(self.integer(count), 0), value=one)
+        return self.squeeze(self("NonZero", ones), 0)
 
     def window(self, sequence: Tensor, axis: int, first: Dim, count: Dim, stride: int = 1) -> str:
         """The steps that are read, and no others: those may hold anything, such as ids that no table has."""

@@ -1,8 +1,8 @@
-"""Gives each state a slot of its own, where a loop carries them side by side in one tensor.
+"""Gives each state a tensor of its own, where the steps hand them on side by side in one.
 
     state -> Split -> c, h ... Concat(c', h') -> state        becomes        c, h ... c', h'
 
-TensorFlow 1 does that with `state_is_tuple=False`. The view sees through the Concat that joins the new slots.
+TensorFlow 1 does that with `state_is_tuple=False`. The view sees through a cut that undoes a Concat.
 """
 
 from __future__ import annotations
@@ -10,16 +10,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from maskfuse.graph.layout import joined_parts
-from maskfuse.graph.view import Loop, Node, Tensor
-from maskfuse.normalise.edit import Edit
+from maskfuse.graph.layout import innermost_parts, joined_parts
+from maskfuse.graph.view import Loop, Node, Scope, Tensor
+from maskfuse.normalise.edit import Edit, Writer
 from maskfuse.normalise.loops import Carried, LoopDraft, declared
+
+# The ways to choose between the new states and the old ones at a masked step.
+_SELECTS = ("Where", "Add", "Mul")
 
 
 def separate_states(edit: Edit, node: Node, loop: Loop) -> None:
     draft, outside = LoopDraft(edit, node, loop), edit.writer(node.scope)
     for slot, carried in zip(loop.slots, list(draft.slots), strict=True):
-        parts = list(_parts(slot.after))
+        joined, selects = _behind_selects(slot.after)
+        parts = innermost_parts(joined) if joined else []
         widths = [width for part in parts if isinstance(width := (part.shape or (None,))[-1], int)]
         if len(widths) != len(parts) or len(parts) < 2 or (slot.before.shape or ())[1:] != (sum(widths),):
             continue
@@ -27,7 +31,7 @@ def separate_states(edit: Edit, node: Node, loop: Loop) -> None:
             Carried(
                 outside.columns(slot.initial, end - width, end),
                 declared(edit.name("state"), part),
-                declared(draft.inside("Identity", part), part),
+                declared(_columns(draft.inside, slot.after, selects, end - width, end), part),
                 edit.name("final"),
             )
             for part, width, end in zip(parts, widths, itertools.accumulate(widths), strict=True)
@@ -40,6 +44,54 @@ def separate_states(edit: Edit, node: Node, loop: Loop) -> None:
         edit.replaced[node] = [draft.node()]
 
 
-def _parts(tensor: Tensor) -> Iterator[Tensor]:
-    for part in joined_parts(tensor.origin):
-        yield from [part] if part is tensor.origin else _parts(part)
+def _behind_selects(state: Tensor) -> tuple[Tensor | None, set[Tensor]]:
+    """The Concat that a state is made from, and the selects of a blend or a Where that lie between them."""
+    level, selects = [state.origin], set[Tensor]()
+    for _ in range(3):
+        if joined := next((tensor for tensor in level if joined_parts(tensor) != [tensor]), None):
+            return joined, selects
+        nodes = [t.node for t in level if t.node and t.op in _SELECTS and t.rank == 2 and t.scope is state.scope]
+        nodes = [node for node in nodes if all(_is_narrow(t) or _is_as_wide(t, state) for t in node.reads)]
+        selects.update(node.outputs[0] for node in nodes)
+        level = [tensor.origin for node in nodes for tensor in node.reads if not _is_narrow(tensor)]
+    return None, selects
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.shape is not None and tensor.shape[-1:] in ((), (1,))
+
+
+def _is_as_wide(tensor: Tensor, state: Tensor) -> bool:
+    return tensor.shape is not None and tensor.rank == 2 and tensor.shape[1:] == (state.shape or ())[1:]
+
+
+def _columns(write: Writer, tensor: Tensor, selects: set[Tensor], start: int, end: int) -> str:
+    node = tensor.origin.node
+    if node is None or tensor.origin not in selects:
+        return write.columns(tensor, start, end)
+    return write(node.op, *(t if _is_narrow(t) else _columns(write, t, selects, start, end) for t in node.reads))
+
+
+def bypass_joins_in_loop(edit: Edit, node: Node, loop: Loop) -> None:
+    """Through the Concat, each cell of a stack would keep the states of all the others alive."""
+    draft = LoopDraft(edit, node, loop)
+    for cut in _undoing_cuts(loop.body):
+        draft.drop(cut)
+        _copy_parts(draft.inside, cut)
+    draft.commit()
+
+
+def bypass_joins_in_unrolled_steps(edit: Edit, scope: Scope) -> None:
+    for cut in _undoing_cuts(scope):
+        _copy_parts(Writer(edit, scope, edit.replaced.setdefault(cut, [])), cut)
+
+
+def _undoing_cuts(scope: Scope) -> Iterator[Node]:
+    for node in scope.live_nodes():
+        if node.op in ("Split", "Slice") and all(t.alias not in (None, node.input(0).origin) for t in node.outputs):
+            yield node
+
+
+def _copy_parts(write: Writer, cut: Node) -> None:
+    for output in cut.outputs:
+        write("Identity", output.origin, into=output.name)

@@ -19,7 +19,7 @@ from maskfuse.normalise.binary import read_as_bool
 from maskfuse.normalise.edit import Edit
 from maskfuse.normalise.guards import pin_step_slices, unguard_loop, unguard_unrolled_steps
 from maskfuse.normalise.hoist import hoist_from_loop, hoist_from_unrolled_steps
-from maskfuse.normalise.joined_states import separate_states
+from maskfuse.normalise.joined_states import bypass_joins_in_loop, bypass_joins_in_unrolled_steps, separate_states
 from maskfuse.normalise.line_up import line_up
 from maskfuse.normalise.native_steps import flatten_loop_states, flatten_unrolled_states
 from maskfuse.normalise.residuals import split_residual_stack
@@ -31,12 +31,14 @@ LOOP_PASSES: tuple[Callable[[Edit, Node, Loop], None], ...] = (
     unguard_loop,
     flatten_loop_states,
     separate_states,
+    bypass_joins_in_loop,
     hoist_from_loop,
     split_residual_stack,
 )
 UNROLLED_PASSES: tuple[Callable[[Edit, Scope], None], ...] = (
     unguard_unrolled_steps,
     flatten_unrolled_states,
+    bypass_joins_in_unrolled_steps,
     hoist_from_unrolled_steps,
 )
 

@@ -73,7 +73,7 @@ def _improved(plain: Rewrite, attempts: Attempts, options: Options) -> tuple[Rew
                 kept if (kept.node.op, *kept.node.proto.output) in left else replace(kept, refusal=_unproved(suspects))
                 for kept in best.kept
             ]
-    if any(recurrence.form == "cudnn" for block in best.blocks for recurrence in block.recurrences):
+    if any(each.form == "cudnn" and each.cell.kind != "RNN" for block in best.blocks for each in block.recurrences):
         warnings.append(cudnn.GATE_ORDER_WARNING)
     return best, warnings
 

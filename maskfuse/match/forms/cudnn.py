@@ -16,8 +16,8 @@ from maskfuse.graph.protos import CUDNN_OPS, Array
 from maskfuse.graph.view import Node, Scope
 from maskfuse.ir.recurrence import Activation, Cell, LengthMask, Output, Recurrence, Sequence, State
 from maskfuse.ir.refusal import Refusal
+from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Search
-from maskfuse.match.step import require_kernel
 from maskfuse.match.weights import cell_from_rows, weights_of
 
 # The native operator, and cuDNN's gates in that operator's order. cuDNN has i, f, c, o and r, z, h.

@@ -14,8 +14,9 @@ from maskfuse.match.forms import tensorflow
 from maskfuse.match.inputs import hand_over, mask_from, sequence_from
 from maskfuse.match.loop_cells import Body, Layer, find_layers
 from maskfuse.match.reads import Read
+from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Search
-from maskfuse.match.step import PRODUCTS, require_kernel
+from maskfuse.match.step import PRODUCTS
 
 
 def searches(scope: Scope) -> Iterator[Search]:

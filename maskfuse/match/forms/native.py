@@ -27,8 +27,8 @@ from maskfuse.ir.recurrence import (
     State,
 )
 from maskfuse.ir.refusal import Refusal
+from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Search
-from maskfuse.match.step import require_kernel
 from maskfuse.match.weights import GATE_COUNT, cell_from_rows, weights_of
 
 _DIRECTIONS = {b"forward": [False], b"reverse": [True], b"bidirectional": [False, True]}

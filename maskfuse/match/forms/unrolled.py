@@ -20,8 +20,9 @@ from maskfuse.match.chains import EMITS, Link, Steps, inner_tensors
 from maskfuse.match.flat_step import FlatStep, Landmarks
 from maskfuse.match.inputs import InputStep, consumers, hand_over, mask_from, sequence_from
 from maskfuse.match.reads import Read
+from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Search
-from maskfuse.match.step import PRODUCTS, require_kernel
+from maskfuse.match.step import PRODUCTS
 from maskfuse.match.weights import is_plain_step
 
 
@@ -68,7 +69,7 @@ def _roll(steps: Steps, below: Recurrence | None) -> Iterator[Recurrence | Kept]
     """The chains over one sequence, each followed by those that read its outputs step by step."""
     for cell, links in steps.lone_steps() if len(steps.steps) == 1 else steps.chains():
         recurrence = _recurrence(steps.source, cell, links)
-        if below and below.mask and not _shares_mask(recurrence, below):
+        if below and (below.batch != recurrence.batch or (below.mask and not _shares_mask(recurrence, below))):
             continue
         try:
             require_kernel(recurrence.dtype)

@@ -18,7 +18,7 @@ from maskfuse.match.leftovers.flow import AFFINE, WEIGHTED, Flow, Weights, affin
 from maskfuse.match.leftovers.gates import cell_gates
 from maskfuse.match.leftovers.native_steps import chained_steps
 from maskfuse.match.leftovers.step_inputs import step_inputs
-from maskfuse.match.step import unsupported
+from maskfuse.match.reasons import unsupported
 from maskfuse.match.weights import not_constant
 
 _IN_CELLS = AFFINE | {"MatMul", "Mul", "Div", "Neg", "Concat", "Cast", "Where", "Min", "Max", "Clip"}
@@ -117,7 +117,7 @@ def _feedback(flow: Flow) -> Iterator[_Sign]:
 
 def _streamed_simple_cells(flow: Flow, scope: Scope) -> Iterator[_Sign]:
     """One step of a simple RNN has no gates. It shows by a state that the model both takes and returns."""
-    for result in map(layout.before_reshapes, scope.outputs):
+    for result in layout.returned_matrices(scope):
         if result.node and result.op == "Tanh" and result.shape and result.rank == 2:
             operands = {operand.tensor for operand in flow.operands(flow.nearest(result))}
             states = [t for t in operands if layout.is_fed(t) and (t.shape or ())[1:] == result.shape[1:]]

@@ -48,6 +48,8 @@ class Flow:
                 self._before[own] |= self.upstream(reads[0])
             upstream, nearest = self.upstream(*reads), self.nearest(*(reads[2:] if node.op in WEIGHTED else reads))
             for output in node.outputs:
+                if output.alias and not node.bodies:  # a part that is cut out of a Concat owes nothing to the others
+                    upstream, nearest = self.upstream(output.alias), self.nearest(output.alias)
                 self._upstream[output] = upstream | own
                 self._nearest[output] = nearest | own if output.dtype in FLOATS and not node.loop else 0
 

@@ -22,7 +22,7 @@ def cell_gates(nodes: Iterable[Node]) -> Iterator[tuple[Node, Tensor]]:
     squashed: set[Tensor] = set()
     operands: set[Tensor] = set()
     for node in nodes:
-        data = [tensor.origin for tensor in node.reads if not tensor.compute]
+        data = [tensor.origin for tensor in node.reads if tensor.varies]
         if not data:
             continue
         if node.op in ("Sigmoid", "HardSigmoid"):

@@ -7,7 +7,7 @@ import contextlib
 from maskfuse.graph import layout
 from maskfuse.graph.contents import UNKNOWABLE
 from maskfuse.graph.view import Node, Tensor
-from maskfuse.match.leftovers.flow import Flow, Operand, Weights, affine_nodes, reader_of
+from maskfuse.match.leftovers.flow import Flow, Operand, Weights, affine_nodes, reader_of, union
 
 
 def step_inputs(flow: Flow, weights: Weights) -> dict[Tensor, list[Node]]:
@@ -26,7 +26,8 @@ def step_inputs(flow: Flow, weights: Weights) -> dict[Tensor, list[Node]]:
     inputs: dict[Tensor, list[Node]] = {operand.tensor: [] for operand in steps}
     if not inputs or len({operand.product.scope for operand in operands}) > 1 or not _need_stacking(list(inputs)):
         return {}
-    for operand in operands:
+    # In a single step, nothing feeds back to show that a GRU's candidate has the same input as its gates.
+    for operand in operands if len(inputs) > 1 else flow.operands(union(flow.products.values())):
         inputs.get(operand.tensor, []).append(reader_of(operand.product))
     return inputs
 
