@@ -68,9 +68,8 @@ def compare_rows_alone(
                     for row, valid in _rows(seen[layer.valid.name], layer.valid.axis):
                         feeds = _steps_alone(case.feeds, seen, valid, layer, whole)
                         answers = before.run(feeds)
-                        got, want = (
-                            [part[..., row, :] for part in parts] for parts in (map(seen.get, results), answers)
-                        )
+                        got = [seen[name][..., row, :] for name in results]
+                        want = [answer[..., row, :] for answer in answers]
                         if has_sequence:
                             got[0], want[0] = got[0][valid], want[0][: valid.sum()]
                         tally.add(case, got, want, functools.partial(noise_of, runtime, old, feeds, answers))

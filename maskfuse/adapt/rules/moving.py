@@ -51,7 +51,7 @@ def _gather(tracker: Tracker, node: Node) -> Axes:
     axes = tracker.axes(data)
     position = node.attributes.get("axis", 0) % len(axes)
     if axes[position] == (STEPS,) and _is_last_step(tracker, index.integer):
-        last = np.full(index.shape or (), -1, np.int64)
+        last = np.full((1,) * (index.rank or 0), -1, np.int64)
         tracker.draft.define(node.outputs[0], tracker.draft.builder.op("Gather", data.name, last, axis=position))
         return [*axes[:position], *[()] * last.ndim, *axes[position + 1 :]]
     require_fixed([axes[position]])
@@ -73,7 +73,7 @@ def _slice(tracker: Tracker, node: Node) -> Axes:
             result, axes[position] = builder.slice(result, [-1], [END], [position]), ()
             continue
         require_fixed([axes[position]])
-        if not all(isinstance(bound, int) for bound in (size, start, end, step)):
+        if not (isinstance(size, int) and all(isinstance(bound, int) for bound in (start, end, step))):
             raise Obstacle("has sizes that cannot be followed")
         result = builder.op("Gather", result, np.arange(size)[python_slice(size, start, end, step)], axis=position)
     tracker.draft.define(node.outputs[0], result)
