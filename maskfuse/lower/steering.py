@@ -74,12 +74,14 @@ def steer(
         # Nothing bounds the state, so the push is as large as the type allows.
         count, weight = 1, 2.0**15 if kernels.dtype == TensorProto.FLOAT16 else 2.0**60
         value = weight
-    columns = [_columns(cell, pushes[cell.kind], weight, count) for cell in cells]
+    # Without VNNI, x86 adds neighbouring int8 products in 16 bits. Two of the largest would overflow if of one sign.
+    signs = np.resize([1, -1], count)
+    columns = [_columns(cell, pushes[cell.kind], weight * signs) for cell in cells]
     if is_quantisable:
         kernel = Kernel.store(builder, members[0].name, [*map(widened, cells, columns)], kernels.dtype)
     else:
         kernel = kernels.of(builder, members).widened(builder, np.reshape(columns, (len(cells), -1, 1)).astype(dtype))
-    return Steered(kernel, np.full(count, value, dtype))
+    return Steered(kernel, (value * signs).astype(dtype))
 
 
 def _push_needed(cell: Cell) -> float:
@@ -89,9 +91,9 @@ def _push_needed(cell: Cell) -> float:
     return 1.05 * reach + (_SATURATED if gate.name == "Sigmoid" else (2 + abs(gate.beta or 0)) / (gate.alpha or 1))
 
 
-def _columns(cell: Cell, pushes: tuple[int, ...], weight: float, count: int) -> list[Array]:
+def _columns(cell: Cell, pushes: tuple[int, ...], weights: Array) -> list[Array]:
     """Each gate's weights for the channels, as [channels, hidden]."""
-    columns = [np.full((count, cell.hidden_size), push * weight) for push in pushes]
+    columns = [np.outer(push * weights, np.ones(cell.hidden_size)) for push in pushes]
     if cell.kind == "GRU":
         columns[2] = -cell.gates[2].bias[None]
     return columns
