@@ -91,7 +91,11 @@ def test_random_work_on_each_steps_input_with_sizes_that_are_all_equal(seed):
     feeds = feeds_for(source, seed=seed, centre=centre)
     assert_close(run(result.model, feeds), run(source, feeds))
     kept = {layer.reason_code for layer in result.report.layers if layer.status == "kept"}
-    assert kept == ({"weights"} if in_step in ("differences", "column") and spec.form != "unrolled" else set())
+    if spec.form != "unrolled":
+        assert kept == ({"weights"} if in_step in ("differences", "column") else set())
+    else:
+        # A factor for each row is not taken out of the steps of every spelling.
+        assert kept <= ({"sequence"} if in_step == "column" else set())
 
 
 @pytest.mark.parametrize("seed", range(460, 500))

@@ -86,7 +86,7 @@ def parser() -> argparse.ArgumentParser:
     root = _Parser(
         prog="maskfuse",
         description="Rewrite masked LSTM, GRU and RNN loops in ONNX models as native ops, exact for every mask.",
-        epilog="exit codes: 0 done, 1 parity failed, 2 bad input or usage, 3 a loop was kept under --strict",
+        epilog="exit codes: 0 done, 1 parity failed, 2 bad input or usage, 3 a layer was kept under --strict",
         allow_abbrev=False,
     )
     root.add_argument("--version", action="version", version=f"maskfuse {__version__}")
@@ -117,7 +117,7 @@ def parser() -> argparse.ArgumentParser:
         help="a file, or for several models a folder (default: a.fused.onnx beside a.onnx)",
     )
     _add_rewriting(convert)
-    convert.add_argument("--strict", action="store_true", help="exit 3 and write nothing if any loop is kept")
+    convert.add_argument("--strict", action="store_true", help="exit 3 and write nothing if any layer is kept")
     convert.add_argument("--no-check", dest="check", action="store_false", help="do not confirm the result")
     _add_running(convert)
     _add_tolerances(convert)

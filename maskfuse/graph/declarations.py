@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from onnx import GraphProto, ValueInfoProto, helper
 
-from maskfuse.graph.protos import all_graphs, all_names, subgraphs
+from maskfuse.graph.protos import all_graphs, all_names, declared_shape, subgraphs
 from maskfuse.graph.view import Scope, Tensor
 
 
@@ -32,6 +32,14 @@ def forget_unproved_sizes(graph: GraphProto, scope: Scope, measured: Iterable[Te
     for value in graph.output if not scope.parent else ():
         if (tensor := tensors.get(value.name)) and tensor.node and _unproved_axes(value, tensor):
             _detach_output(graph, value.name)
+
+
+def correct_ranks(graph: GraphProto, scope: Scope) -> None:
+    """PyTorch declares an axis too many for all that follows `unbind`. Without the loop, onnx's checker sees that."""
+    for value in (*graph.value_info, *graph.output):
+        tensor, declared = scope.tensors.get(value.name), declared_shape(value)
+        if tensor and tensor.rank is not None and declared is not None and len(declared) != tensor.rank:
+            value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, [None] * tensor.rank))
 
 
 def _unproved_axes(value: ValueInfoProto, tensor: Tensor) -> list[int]:

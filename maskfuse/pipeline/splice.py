@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 from onnx import GraphProto, NodeProto, helper
 
-from maskfuse.graph.declarations import forget_unproved_sizes
+from maskfuse.graph.declarations import correct_ranks, forget_unproved_sizes
 from maskfuse.graph.protos import all_graphs, copy_without, in_order, names_read
 from maskfuse.graph.view import Node, Scope
 from maskfuse.plan import Plan
@@ -38,6 +38,7 @@ def splice(
     graph.initializer.extend([*(tensor for tensor in source.initializer if tensor.name not in unused), *weights])
     graph.value_info.extend(value for value in source.value_info if value.name not in removed)
     measured = [*(tensor for block in plan.blocks for tensor in block.inputs), *(t for n in changed for t in n.reads)]
+    correct_ranks(graph, scope)
     forget_unproved_sizes(graph, scope, measured)
     return graph
 

@@ -6,7 +6,6 @@ import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 
@@ -15,6 +14,8 @@ from maskfuse.keras import frameworks
 from maskfuse.keras.load import trace_saved
 
 from .support import IS_KERAS_3, assert_close, assert_native, definitions, keras, keras_outputs, run
+
+h5py = pytest.importorskip("h5py")
 
 RELEASES = sorted(Path(__file__).with_name("releases").glob("*.zip"))
 DROPS_MASKS = not keras.layers.GRU(1).supports_masking
