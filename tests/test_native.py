@@ -105,6 +105,14 @@ def test_a_target_keeps_the_meaning_of_lengths(target, direction, op, given_stat
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
+def test_is_confirmed_where_each_input_has_its_own_name_for_the_batch(target):
+    source = with_lengths("GRU", given_state=True)
+    for value in source.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_param = f"rows_of_{value.name}"
+    assert maskfuse.fuse(source, target=target).report.confirmed
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
 def test_packed_sequences(target):
     assert_retargets(packed(), target)
     assert not [text for text in maskfuse.fuse(packed(), check=False).report.warnings if "repair" in text]

@@ -10,7 +10,7 @@ import numpy as np
 from maskfuse.graph.dims import Dim, Symbol, evaluate, symbols_in
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Tensor
-from maskfuse.ir.recurrence import LengthMask, Mask, StepMask
+from maskfuse.ir.recurrence import LengthMask, Mask, State, StepMask
 from maskfuse.parity import padding
 from maskfuse.parity.budget import MAX_INPUT_ELEMENTS, shrunk
 from maskfuse.parity.centring import Centring, centring_of
@@ -73,7 +73,7 @@ class LayerInputs:
             dict.fromkeys(symbols_in((block.input.tensor.shape or ())[2:]), block.recurrences[0].cell.input_size)
         )
         for recurrence in block.recurrences:
-            widths = [dim for state in recurrence.states for dim in (state.tensor.shape or ())[1:]]
+            widths = [dim for state in recurrence.states for dim in _matrix_shape(state)[1:]]
             values.update(dict.fromkeys(symbols_in(widths), recurrence.cell.hidden_size))
         return values
 
@@ -103,6 +103,11 @@ class LayerInputs:
         # The tensor may be the token ids as well, so its other values must stay within the table.
         others = rng.integers(0, self.table_rows, shape)
         return np.where(valid, np.where(others == mask.padding, (others + 1) % self.table_rows, others), mask.padding)
+
+
+def _matrix_shape(state: State) -> list[Dim]:
+    stacked_on = state.slice_at[0] if state.slice_at else None
+    return [dim for axis, dim in enumerate(state.tensor.shape or ()) if axis != stacked_on]
 
 
 def _plain(element: Dim) -> Dim:
