@@ -56,6 +56,11 @@ def test_generic_repeats_no_scatter_index_and_passes_no_length_of_0():
     assert lengths.min() == 1
 
 
+@pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
+def test_plain_steps_in_float16_are_confirmed(cell):
+    assert maskfuse.fuse(build(cell=cell, dtype=np.float16, batch=8, steps=5), target="unrolled").report.confirmed
+
+
 @pytest.mark.parametrize("target", ["portable", "unrolled"])
 def test_the_manual_lists_the_operators(target):
     (line,) = re.findall(rf"^\| `{target}` writes \|(.*)", (ROOT / "docs" / "targets.md").read_text(), re.MULTILINE)

@@ -121,6 +121,13 @@ def test_sizes_that_a_model_made_dynamic_by_hand_still_declares(declared_steps, 
     assert_same(fuse_all(stale, target=target), honest, sizes=[(1, 1), (1, 6), (1, 300)])
 
 
+def test_pinning_a_model_that_declares_other_sizes():
+    honest = build(vocabulary=5)
+    result = maskfuse.fuse(with_stale_sizes(honest, batch=1, steps=200), fix={"x": (7, 6)})
+    assert result.report.confirmed
+    assert_same(result.model, honest, sizes=[(7, 6)])
+
+
 @pytest.mark.parametrize("size", ["batch", "steps", "features", "units"])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_size_of_one(form, size):

@@ -42,6 +42,15 @@ def correct_ranks(graph: GraphProto, scope: Scope) -> None:
             value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, [None] * tensor.rank))
 
 
+def correct_sizes(graph: GraphProto, scope: Scope) -> None:
+    """A stale size does no harm until the inputs are pinned to another. ONNX Runtime then refuses the model."""
+    for value in graph.value_info:
+        tensor = scope.tensors.get(value.name)
+        for dim, size in zip(value.type.tensor_type.shape.dim, (tensor and tensor.shape) or (), strict=False):
+            if isinstance(size, int) and dim.HasField("dim_value"):
+                dim.dim_value = size
+
+
 def _unproved_axes(value: ValueInfoProto, tensor: Tensor) -> list[int]:
     sizes = tensor.shape or ()
     declared = enumerate(value.type.tensor_type.shape.dim)

@@ -64,9 +64,9 @@ class Excerpt:
         return tensor.dtype or (TensorProto.INT64 if is_index else self.block.dtype)
 
     def _model(self, cut: _Cut, whole: ModelProto, opset: int) -> ModelProto:
-        typed = [(tensor.name, self.dtype(tensor)) for tensor in (*self.data, *self.known)]
-        typed += [(name, TensorProto.INT64) for name in self.shapes]
-        inputs = [helper.make_tensor_value_info(name, dtype, None) for name, dtype in typed]
+        inputs = [helper.make_tensor_value_info(t.name, self.dtype(t), _fixed_sizes(t)) for t in self.data]
+        inputs += [helper.make_tensor_value_info(tensor.name, self.dtype(tensor), None) for tensor in self.known]
+        inputs += [helper.make_tensor_value_info(name, TensorProto.INT64, None) for name in self.shapes]
         outputs = [helper.make_tensor_value_info(t.name, self.dtype(t), None) for t in self.block.outputs]
         graph = helper.make_graph(in_order(cut.nodes), "layer", inputs, outputs, cut.stored)
         domains = {node.domain for node in all_nodes(graph)} - set(STANDARD_DOMAINS)
@@ -135,6 +135,11 @@ class Excerpt:
                 if all(not tensor.varies or tensor in derived or tensor.origin in derived for tensor in node.reads):
                     derived.update(node.outputs)
         return derived
+
+
+def _fixed_sizes(tensor: Tensor) -> list[int | None] | None:
+    """As in the whole model. Without them, ONNX Runtime's optimiser crashes on plain steps in float16."""
+    return None if tensor.shape is None else [size if isinstance(size, int) else None for size in tensor.shape]
 
 
 def _enclosing(scope: Scope) -> list[Scope]:

@@ -7,9 +7,10 @@ from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import analyse
+from maskfuse.graph.declarations import correct_sizes
 from maskfuse.graph.protos import copy_without, declared_shape, names_read, required_inputs
 from maskfuse.graph.skeleton import LargeWeights
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import Scope, Tensor
 from maskfuse.options import Shapes
 
 
@@ -26,7 +27,9 @@ def pinned(skeleton: ModelProto, large_weights: LargeWeights, sizes: Shapes) -> 
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in named:
                 dim.dim_value = named[dim.dim_param]
-    _declare_outputs(model, large_weights)
+    scope = analyse(model, large_weights)
+    correct_sizes(model.graph, scope)
+    _declare_outputs(model, scope)
     return model
 
 
@@ -48,8 +51,8 @@ def _pin(value: ValueInfoProto, sizes: list[int], named: dict[str, int]) -> None
         dim.dim_value = int(size)
 
 
-def _declare_outputs(model: ModelProto, large_weights: LargeWeights) -> None:
-    for value, tensor in zip(model.graph.output, analyse(model, large_weights).outputs, strict=True):
+def _declare_outputs(model: ModelProto, scope: Scope) -> None:
+    for value, tensor in zip(model.graph.output, scope.outputs, strict=True):
         for dim, size in zip(value.type.tensor_type.shape.dim, tensor.shape or (), strict=False):
             if isinstance(size, int):
                 dim.dim_value = size
