@@ -296,6 +296,23 @@ def build(spec=None, **changes):
     return model
 
 
+def side_by_side(*models):
+    """One model with the layers of them all, on the same inputs."""
+    joined = copy.deepcopy(models[0])
+    for number, model in enumerate(models[1:]):
+        model, prefix = copy.deepcopy(model), f"m{number}_"
+        inputs = {value.name for value in model.graph.input}
+        graphs = [model.graph, *(a.g for node in model.graph.node for a in node.attribute if a.HasField("g"))]
+        for graph in graphs:
+            for item in (*graph.initializer, *graph.input, *graph.output, *graph.node):
+                item.name = item.name if item.name in inputs else prefix + item.name
+            for names in (names for node in graph.node for names in (node.input, node.output)):
+                names[:] = [name if name in inputs else prefix + name for name in names]
+        for field in ("node", "initializer", "output"):
+            getattr(joined.graph, field).extend(getattr(model.graph, field))
+    return joined
+
+
 def with_stale_sizes(model, batch, steps, only=None):
     """A copy whose inner tensors declare the sizes that they had before someone made its inputs dynamic."""
     pinned, stale = copy.deepcopy(model), copy.deepcopy(model)

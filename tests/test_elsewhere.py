@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graphs import build, feeds_for
+from graphs import build, feeds_for, side_by_side
+from natives import UNITS, Sketch
 from support import ROOT, assert_close, fuse_all, run, stored
 from test_runtimes import PACKAGES, installed
 from test_targets import UNUSUAL, USUAL
@@ -86,6 +87,53 @@ def test_generic_is_never_wrong_in_silence(run_there, layer):
         assert is_foretold or run_there.title == "tract"
     except AssertionError:
         assert is_foretold
+
+
+@pytest.mark.parametrize("target", ["portable", "generic"])
+@pytest.mark.parametrize("cells", [("lstm", "lstm"), ("gru", "rnn", "lstm")], ids=str)
+def test_layers_side_by_side_on_one_input(run_there, cells, target):
+    if (run_there.title, target) == ("tract", "generic"):
+        pytest.skip("tract refuses sequence_lens")
+    source = side_by_side(*(build(cell=cell, vocabulary=5, seed=seed, **FIXED) for seed, cell in enumerate(cells)))
+    want = run(source, feeds := feeds_for(source))
+    assert_close(run_there(fuse_all(source, target=target), feeds, want), want)
+
+
+def native_stack(direction):
+    """As tf2onnx writes unmasked layers, with the lower one's sequence returned too."""
+    g, ways = Sketch(), 1 + (direction == "bidirectional")
+    x, zeros = g.swap(g.input("x", [7, 6, 3])), [np.zeros((ways, 7, UNITS), np.float32)] * 2
+    x = g("ReverseSequence", x, np.full(7, 6)) if direction == "backward" else x
+    attributes = {"direction": "bidirectional", "activations": ["Sigmoid", "Tanh", "Tanh"] * 2} if ways == 2 else {}
+    lower, _ = g.native(x, "", states=zeros, **attributes)
+    upper, _ = g.native(lower, "", width=ways * UNITS, states=[zeros[0][:1]] * 2)
+    return g.model(g.swap(lower), g.swap(upper))
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward", "bidirectional"])
+def test_native_layers_whose_inner_sequence_is_returned(run_there, direction):
+    source = native_stack(direction)
+    assert "OpenVINO can give wrong numbers" in maskfuse.fuse(source).report.warnings[0]
+    fused, feeds = maskfuse.fuse(source, check=False, target="portable").model, feeds_for(source)
+    want = run(source, feeds)
+    assert_close(run_there(fused, feeds, want), want)
+    assert maskfuse.fuse(fused, check=False, target="portable").model == fused
+
+
+@pytest.mark.parametrize("target", ["portable", "unrolled"])
+def test_padding_of_negative_zeros(run_there, target):
+    path = ROOT / "models" / "keras3" / "gru_reset_after.onnx"
+    ((name, x),) = stored(path)[0].items()
+    feeds = {name: np.where(x == 0, np.float32(-0.0), x)}
+    want = run(path, feeds)
+    assert_close(run_there(fuse_all(path, target=target, fix={name: x.shape}), feeds, want), want)
+
+
+def test_a_mask_that_each_step_takes_from_its_ids(run_there):
+    path = ROOT / "models" / "exporters" / "pytorch" / "traced_embedding_in_step.onnx"
+    feeds, outputs = stored(path)
+    fused, want = fuse_all(path, target="portable", fix={"tokens": feeds["tokens"].shape}), [outputs["y"]]
+    assert_close(run_there(fused, feeds, want), want)
 
 
 @pytest.mark.parametrize("target", ["portable", "unrolled", "generic"])

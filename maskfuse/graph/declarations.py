@@ -43,11 +43,11 @@ def correct_ranks(graph: GraphProto, scope: Scope) -> None:
 
 
 def correct_sizes(graph: GraphProto, scope: Scope) -> None:
-    """A stale size does no harm until the inputs are pinned to another. ONNX Runtime then refuses the model."""
+    """Once the inputs are pinned, ONNX Runtime refuses a stale size, and tract even a symbolic one."""
     for value in graph.value_info:
         tensor = scope.tensors.get(value.name)
         for dim, size in zip(value.type.tensor_type.shape.dim, (tensor and tensor.shape) or (), strict=False):
-            if isinstance(size, int) and dim.HasField("dim_value"):
+            if isinstance(size, int):
                 dim.dim_value = size
 
 

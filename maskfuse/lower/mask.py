@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.dims import at_least
-from maskfuse.graph.protos import numpy_type
+from maskfuse.graph.protos import INDEX_TYPES, numpy_type
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import LengthMask, Mask, Sequence, StepMask
 
@@ -19,7 +19,7 @@ def valid_steps(builder: Builder, block: Block, mask: Mask) -> str:
     if isinstance(mask, LengthMask):
         valid, inverted = _below_length(builder, block, mask), mask.inverted
     else:
-        valid, inverted = _marked(builder, block, mask), mask.inverted != bool(mask.padding)
+        valid, inverted = _marked(builder, block, mask), mask.inverted != (mask.padding is not None)
     return builder.op("Not", valid) if inverted else valid
 
 
@@ -37,15 +37,22 @@ def _below_length(builder: Builder, block: Block, mask: LengthMask) -> str:
 
 
 def _marked(builder: Builder, block: Block, mask: StepMask) -> str:
-    """True at padding if that is a value other than zero, and otherwise at the other steps."""
+    """A boolean mask as it is. Any other becomes true where it has the padding value."""
     tensor = mask.tensor
     # Not Squeeze: in ONNX Runtime 1.18 the mask of an empty batch arrives with its last axis unreduced.
     grid = builder.op("Reshape", tensor.name, [0, 0]) if tensor.rank == 3 else tensor.name
-    if mask.padding:
-        grid = builder.op("Equal", grid, np.array(mask.padding, numpy_type(tensor.dtype)))
-    elif mask.padding == 0:
-        grid = builder.cast(grid, TensorProto.BOOL)
+    if mask.padding is not None:
+        grid = _is_equal(builder, grid, tensor.dtype, mask.padding)
     return fit(builder, block, grid, mask.sequence, block.needs_whole_mask)
+
+
+def _is_equal(builder: Builder, values: str, dtype: int, padding: float) -> str:
+    """Not by a Cast to bool, which MNN ignores. It also tells -0.0 from 0.0."""
+    if not padding and dtype not in INDEX_TYPES:
+        if dtype not in (TensorProto.FLOAT, TensorProto.DOUBLE):
+            values, dtype = builder.cast(values, TensorProto.FLOAT), TensorProto.FLOAT
+        values = builder.op("Abs", values)
+    return builder.op("Equal", values, np.array(padding, numpy_type(dtype)))
 
 
 def fit(builder: Builder, block: Block, grid: str, sequence: Sequence, must_be_whole: bool = False) -> str:

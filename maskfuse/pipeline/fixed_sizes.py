@@ -65,6 +65,7 @@ def has_fixed_sizes(model: ModelProto) -> bool:
 def with_shapes_folded(model: ModelProto, large_weights: LargeWeights) -> ModelProto:
     """Small constants that come of a Shape become initializers, and what only served them goes."""
     scope = analyse(model, large_weights)
+    correct_sizes(model.graph, scope)
     measured: set[Tensor] = set()
     for node in scope.nodes:
         if node.op in ("Shape", "Size") or not measured.isdisjoint(node.reads):

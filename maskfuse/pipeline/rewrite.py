@@ -17,7 +17,7 @@ from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
 from maskfuse.ir.refusal import Kept, internal_fault
 from maskfuse.match import match
 from maskfuse.pipeline.selection import is_choice_by_batch, is_compacted, without_parts_of_others
-from maskfuse.pipeline.splice import list_initializers_as_inputs, splice
+from maskfuse.pipeline.splice import add_nodes, list_initializers_as_inputs, splice
 from maskfuse.plan import Plan, make_plan
 from maskfuse.targets.base import Target
 
@@ -76,7 +76,11 @@ def _rewrite_graph(scope: Scope, result: Rewrite, target: Target, names: Names) 
     for node in plan.measured:
         sizes = node.outputs[0].elements
         produced[node.outputs[0]] = builder.name(builder.sizes(*(() if sizes is None else sizes.tolist())))
-    return splice(scope, plan, changed, *builder.adopt({tensor.name: name for tensor, name in produced.items()}))
+    nodes, weights = builder.adopt({tensor.name: name for tensor, name in produced.items()})
+    graph, amender = splice(scope, plan, changed, nodes, weights), Builder(scope.opset, names, target.operators)
+    target.safeguard(amender, graph, plan.blocks, {node.name for node in nodes})
+    add_nodes(graph, *amender.needed_for(name for node in graph.node for name in node.input))
+    return graph
 
 
 def _plan_and_lower(

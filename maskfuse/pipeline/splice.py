@@ -43,6 +43,14 @@ def splice(
     return graph
 
 
+def add_nodes(graph: GraphProto, new: list[NodeProto], weights: list[onnx.TensorProto]) -> None:
+    if new:
+        nodes = in_order([*map(copy_without, graph.node), *new])
+        del graph.node[:]
+        graph.node.extend(nodes)
+        graph.initializer.extend(weights)
+
+
 def list_initializers_as_inputs(graph: GraphProto, source: GraphProto) -> None:
     """Before IR version 4, the inputs had to include every initializer."""
     for inner in list(all_graphs(graph))[:0:-1]:  # a subgraph's inputs are not ours to add to

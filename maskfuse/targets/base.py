@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+from onnx import GraphProto
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.view import Node, Tensor
@@ -15,8 +18,9 @@ from maskfuse.lower.stages import needs_lengths
 MASKED_OPSET, UNMASKED_OPSET = 11, 9
 # For masks, states and layouts, which every target needs.
 LAYOUT_OPERATORS = frozenset(
-    {"Add", "Cast", "Clip", "Concat", "ConstantOfShape", "Div", "Equal", "Expand", "Gather", "Greater", "Identity"}
-    | {"Less", "Mul", "Not", "Range", "Reshape", "Shape", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where"}
+    {"Abs", "Add", "Cast", "Clip", "Concat", "ConstantOfShape", "Div", "Equal", "Expand", "Gather", "Greater"}
+    | {"Identity", "Less", "Mul", "Not", "Range", "Reshape", "Shape", "Slice", "Squeeze", "Sub", "Transpose"}
+    | {"Unsqueeze", "Where"}
 )
 # For native ops, with the compaction and the guards around them.
 NATIVE_OPERATORS = LAYOUT_OPERATORS | {
@@ -47,6 +51,10 @@ class Target(ABC):
     @abstractmethod
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         """Builds the block, and names the new tensor for each of its outputs."""
+
+    def safeguard(self, builder: Builder, graph: GraphProto, blocks: list[Block], new: Collection[str]) -> None:
+        """Amends the graph that the blocks went into, with more nodes from the builder. `new` names their nodes."""
+        return
 
     def variants(self) -> dict[str, Target]:
         """Other ways to write for this target that tuning should time, by the names that it shows."""

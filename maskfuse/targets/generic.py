@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
+from onnx import GraphProto
+
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.outputs import lower_with
+from maskfuse.lower.safeguards import give_inputs_of_their_own, sharing_their_input
 from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets import misreadings
@@ -23,6 +28,9 @@ class Generic(Target):
         packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
         return lower_with(packing, NativeOps(packing, Kernels(builder, block.dtype)))
 
+    def safeguard(self, builder: Builder, graph: GraphProto, blocks: list[Block], new: Collection[str]) -> None:
+        give_inputs_of_their_own(builder, [node for node in sharing_their_input(graph) if node.name in new])
+
     def warnings(self, block: Block, recurrence: Recurrence) -> list[str]:
         found = super().warnings(block, recurrence)
         remedy = "use --target portable with fixed steps (--fix)"
@@ -33,3 +41,10 @@ class Generic(Target):
                 "for such batches, use --target cpu"
             )
         return found
+
+    def native_warnings(self, node: Node) -> list[str]:
+        if node.proto not in sharing_their_input(node.scope.graph):
+            return []
+        return [
+            "OpenVINO can give wrong numbers where something else reads this op's input; use --target portable there"
+        ]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from onnx import TensorProto
+from collections.abc import Collection
+
+from onnx import GraphProto, TensorProto
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.layout import layout_change_of
+from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Refusal
@@ -13,10 +16,12 @@ from maskfuse.lower import plain_steps
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.outputs import lower_with
+from maskfuse.lower.safeguards import sharing_their_input
 from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets import misreadings
 from maskfuse.targets.base import MASKED_OPSET, NATIVE_OPERATORS, Target
+from maskfuse.targets.generic import Generic
 from maskfuse.targets.unrolled import Unrolled
 
 
@@ -35,6 +40,10 @@ class Portable(Target):
         else:
             packing = Unmasked(builder, block)
         return lower_with(packing, NativeOps(packing, Kernels(builder, block.dtype), lengths=False, cautious=True))
+
+    def safeguard(self, builder: Builder, graph: GraphProto, blocks: list[Block], new: Collection[str]) -> None:
+        Generic().safeguard(builder, graph, blocks, new)
+        Unrolled().safeguard(builder, graph, blocks, new)
 
     def variants(self) -> dict[str, Target]:
         return {"plain steps": Unrolled()}
@@ -57,7 +66,7 @@ class Portable(Target):
     def leaves(self, block: Block) -> bool:
         if _as_plain_steps(block):
             return plain_steps.is_spelled_out(block)
-        return block.is_native and all(_runs_everywhere(recurrence.node) for recurrence in block.recurrences)
+        return block.is_native and all(map(_runs_everywhere, block.recurrences))
 
     def warnings(self, block: Block, recurrence: Recurrence) -> list[str]:
         if _as_plain_steps(block):
@@ -66,12 +75,31 @@ class Portable(Target):
         return super().warnings(block, recurrence) + misreadings.warnings(recurrence.cell, remedy)
 
 
-def _runs_everywhere(node: Node) -> bool:
+def _runs_everywhere(recurrence: Recurrence) -> bool:
     """Whether a native node is as this target would write it."""
-    state_count = 2 if node.op == "LSTM" else 1
+    node, state_count = recurrence.node, 2 if recurrence.cell.kind == "LSTM" else 1
     has_states = all(node.optional(5 + index) for index in range(state_count))
     is_named = len(node.outputs) == 1 + state_count and all(node.proto.output)
-    return has_states and is_named and not node.optional(4) and node.attributes.get("direction") != b"reverse"
+    direction = node.attributes.get("direction")
+    # OpenCV refuses a bidirectional node that lists its activations, even the default ones.
+    lists_defaults = "activations" in node.attributes and not recurrence.cell.unusual_part
+    faults = (
+        not (has_states and is_named),
+        node.optional(4),
+        direction == b"reverse" or _follows_reverse_sequence(node.input(0)),
+        direction == b"bidirectional" and lists_defaults,
+        node.proto in sharing_their_input(node.scope.graph),
+    )
+    return not any(faults)
+
+
+def _follows_reverse_sequence(sequence: Tensor) -> bool:
+    """That is how tf2onnx flips the steps for a backward layer, and tract has no such op."""
+    while (change := layout_change_of(sequence)) and change.source.rank == 3:
+        if sequence.op == "ReverseSequence" and change.flips is not None:
+            return True
+        sequence = change.source
+    return False
 
 
 def _as_plain_steps(block: Block) -> bool:
