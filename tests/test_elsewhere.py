@@ -129,6 +129,14 @@ def test_padding_of_negative_zeros(run_there, target):
     assert_close(run_there(fuse_all(path, target=target, fix={name: x.shape}), feeds, want), want)
 
 
+def test_a_stream_that_repeats_its_previous_output(run_there):
+    source = build(given_state=True, emit="previous")
+    fix = {value.name: feeds_for(source)[value.name].shape for value in source.graph.input}
+    streaming = fuse_all(source, target="portable", stream=True, fix=fix)
+    want = run(streaming, feeds := feeds_for(streaming))
+    assert_close(run_there(streaming, feeds, want), want)
+
+
 def test_a_mask_that_each_step_takes_from_its_ids(run_there):
     path = ROOT / "models" / "exporters" / "pytorch" / "traced_embedding_in_step.onnx"
     feeds, outputs = stored(path)

@@ -85,7 +85,9 @@ class StateWriter:
             else:
                 value = run.sequences["zero" if emit == "zero" else "state"]
                 if emit == "previous" and valid:
-                    value = builder.op("Where", self._begun(x, valid), value, previous(0)[0])
+                    # MNN's Where is wrong if it has to broadcast both its condition and a matrix.
+                    before = builder.op("Expand", previous(0)[0], builder.op("Shape", value))
+                    value = builder.op("Where", self._begun(x, valid), value, before)
                 value = builder.swap(value, 3) if output.batch_major else value
                 axes.insert(int(output.batch_major), (STEPS,))
             if output.stack_axis is not None:
