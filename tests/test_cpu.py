@@ -4,7 +4,20 @@ import numpy as np
 import onnx
 import pytest
 from graphs import GATES, Graph, Spec, build, feeds_for
-from support import BOTH, CONTROL, EXAMPLE, NATIVE, assert_close, assert_same, fuse_all, nodes, ops, run, session
+from support import (
+    BOTH,
+    CONTROL,
+    EXAMPLE,
+    NATIVE,
+    assert_close,
+    assert_same,
+    attributes,
+    fuse_all,
+    nodes,
+    ops,
+    run,
+    session,
+)
 
 import maskfuse
 from maskfuse.options import Options
@@ -122,6 +135,17 @@ def test_a_fixed_small_batch_has_no_control_flow_and_can_be_quantised(tmp_path):
     small, feeds = onnx.load(tmp_path / "small.onnx"), feeds_for(source, 16, 9)
     assert "DynamicQuantizeLSTM" in ops(small) and small.ByteSize() < 0.45 * fused.ByteSize()
     assert_close(run(small, feeds), run(source, feeds), tolerance=0.03)
+
+
+def test_a_native_op_two_graphs_down_has_its_matrices_made_there():
+    """ONNX Runtime does not pack a matrix from further out, and lanes then take nearly twice the time."""
+    fused = fuse_all(build(**WIDE, outputs=("last",)), target="cpu")
+    lanes = attributes(first_in(attributes(first_in(fused.graph, "If"))["else_branch"], "If"))["then_branch"]
+    assert set(first_in(lanes, "LSTM").input[1:3]) <= {name for node in lanes.node for name in node.output}
+
+
+def first_in(graph, op):
+    return next(node for node in graph.node if node.op_type == op)
 
 
 def test_a_simple_rnn_gets_a_loop_under_cpu_and_a_warning_under_generic():

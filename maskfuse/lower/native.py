@@ -42,9 +42,13 @@ class Kernel:
         names = [builder.weight(array) for array in arrays[:3]]
         return Kernel(layer, cells, [*names, builder.weight(arrays[3]) if cells[0].has_peepholes else ""])
 
-    def widened(self, builder: Builder, columns: Array) -> Kernel:
+    def widened(self, builder: Builder, columns: Array, is_nested: bool) -> Kernel:
         """With more input channels. Their weights are [directions, gates * hidden, channels]."""
-        return replace(self, weights=[builder.concat([self.weights[0], columns], 2), *self.weights[1:]])
+        kernel, recurrent, *others = self.weights
+        # ONNX Runtime packs a matrix beforehand only if it is stored at most one graph further out. The Reshape is
+        # folded into such a copy.
+        recurrent = builder.op("Reshape", recurrent, [0, 0, -1]) if is_nested else recurrent
+        return replace(self, weights=[builder.concat([kernel, columns], 2), recurrent, *others])
 
     def call(self, builder: Builder, x: str, lengths: str, initial: States) -> tuple[str, States]:
         """x is [steps, rows, inputs], and states are [directions, rows, hidden]."""

@@ -80,7 +80,8 @@ def steer(
     if is_quantisable:
         kernel = Kernel.store(builder, members[0].name, [*map(widened, cells, columns)], kernels.dtype)
     else:
-        kernel = kernels.of(builder, members).widened(builder, np.reshape(columns, (len(cells), -1, 1)).astype(dtype))
+        added = np.reshape(columns, (len(cells), -1, 1)).astype(dtype)
+        kernel = kernels.of(builder, members).widened(builder, added, is_nested=kernels.shared)
     return Steered(kernel, (value * signs).astype(dtype))
 
 
