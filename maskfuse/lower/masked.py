@@ -108,7 +108,8 @@ class Masked(Packing):
         indices = [builder.op("Compress", grid, builder.flat(self.is_valid)) for grid in grids]
         if len({part.table for part in parts}) == 1:
             rows = builder.op("Gather", parts[0].table, self._side_by_side(indices, 1))
-            return builder.op("Flatten", rows, axis=1)
+            # As the output of a branch, even a Flatten that changes nothing is a copy.
+            return rows if len(parts) == 1 else builder.op("Flatten", rows, axis=1)
         return builder.concat([builder.op("Gather", p.table, i) for p, i in zip(parts, indices, strict=True)], 1)
 
     def after_per_step(self, output: BlockOutput, rows: str) -> str:
