@@ -12,6 +12,7 @@ from support import (
     assert_close,
     assert_same,
     attributes,
+    body,
     fuse_all,
     nodes,
     ops,
@@ -25,6 +26,7 @@ from maskfuse.pipeline import tune
 from maskfuse.pipeline.bench import Pace
 from maskfuse.pipeline.prepare import best_rewrite
 from maskfuse.targets.cpu import LANES, LEAN_LOOP, Cpu, Way
+from maskfuse.targets.cpu import NATIVE as NATIVE_OPS
 
 # Large enough for the target to have a choice.
 WIDE = {"features": 40, "units": 64, "scale": 0.1}
@@ -135,6 +137,34 @@ def test_a_fixed_small_batch_has_no_control_flow_and_can_be_quantised(tmp_path):
     small, feeds = onnx.load(tmp_path / "small.onnx"), feeds_for(source, 16, 9)
     assert "DynamicQuantizeLSTM" in ops(small) and small.ByteSize() < 0.45 * fused.ByteSize()
     assert_close(run(small, feeds), run(source, feeds), tolerance=0.03)
+
+
+def narrow(g, y, width):
+    return g("MatMul", y, np.sin(np.arange(2.0 * width)).reshape(width, 2))
+
+
+NARROW_HEADS = {
+    "dense": lambda g, y, width: g("Softmax", g("Add", narrow(g, y, width), np.arange(2.0))),
+    "bypassed": lambda g, y, width: g("Mul", narrow(g, y, width), g("ReduceMean", y, axes=[2])),
+    "second": lambda g, y, width: narrow(g, g("Tanh", y), width),
+}
+
+
+@pytest.mark.parametrize("way", [Way(NATIVE_OPS), Way(LANES), Way(LEAN_LOOP)], ids=lambda way: way.lowering)
+@pytest.mark.parametrize("head", NARROW_HEADS)
+@pytest.mark.parametrize(
+    "layer", [{"layers": 2}, {"directions": ("backward",)}, {"directions": BOTH}, {"directions": BOTH, "merge": "Add"}]
+)
+def test_a_narrow_dense_layer(layer, head, way):
+    width = 8 if layer == {"directions": BOTH} else 4
+    source = with_head(
+        build(**layer, emit="zero" if width == 8 else "previous"), lambda g, y: NARROW_HEADS[head](g, y, width)
+    )
+    fused = written_as(source, way)
+    assert_same(fused, source, sizes=[(1, 1), (7, 6), (21, 3)])
+    if way.lowering == LEAN_LOOP:
+        in_loop = [node.op_type for node in body(fused).node]
+        assert ("MatMul" in in_loop) == (head == "dense" and "merge" not in layer)
 
 
 def test_a_native_op_two_graphs_down_has_its_matrices_made_there():

@@ -32,6 +32,17 @@ class NeededOutputs(NamedTuple):
     cell: bool
 
 
+class Narrowing(NamedTuple):
+    """A product of each step with a constant matrix of few columns, as a tagger's Dense layer is."""
+
+    node: Node
+    columns: int
+
+    @property
+    def matrix(self) -> str:
+        return self.node.input(1).name
+
+
 @dataclass(eq=False)
 class Stage:
     # The forward one first.
@@ -74,6 +85,21 @@ class BlockOutput:
     def constants(self) -> list[Tensor]:
         """What the per-step nodes read besides the sequence."""
         return [tensor for node in self.per_step if node.op != "Reshape" for tensor in node.reads if tensor.compute]
+
+    @property
+    def narrowing(self) -> Narrowing | None:
+        """The MatMul with which the per-step nodes begin, if it leaves few columns and nothing goes around it."""
+        wide = {self.per_step_input}
+        for node in self.per_step:
+            if node.op == "Reshape" and node.input(0).origin in wide:
+                wide.add(node.outputs[0])
+        readers = [n for n in self.per_step if n.op != "Reshape" and not wide.isdisjoint(t.origin for t in n.reads)]
+        if [node.op for node in readers] != ["MatMul"] or not (len(self.members) == 1 or self.is_side_by_side):
+            return None
+        columns = (readers[0].outputs[0].shape or ())[-1]
+        if isinstance(columns, int) and 2 * columns <= self.members[0].cell.hidden_size:
+            return Narrowing(readers[0], columns)
+        return None
 
     @property
     def is_side_by_side(self) -> bool:
@@ -137,10 +163,18 @@ class Block:
 
     def needed_of(self, stage: Stage, ignoring: Collection[Stage] = ()) -> NeededOutputs:
         """`ignoring` are later stages that are handed this one's steps directly."""
-        readers = (later.source for later in self.stages if later.source and later not in ignoring)
-        asked = [output for output in (*self.outputs.values(), *readers) if output.stage is stage]
+        asked = self._asked_of(stage, ignoring)
         parts = {"sequence" if output.step >= 0 else output.part for output in asked}
         return NeededOutputs("sequence" in parts, "step" in parts, "cell" in parts)
+
+    def only_sequence_of(self, stage: Stage) -> BlockOutput | None:
+        """The one output that reads a stage's steps, if nothing else does."""
+        sequences = [output for output in self._asked_of(stage, ()) if not output.is_final]
+        return sequences[0] if len(sequences) == 1 else None
+
+    def _asked_of(self, stage: Stage, ignoring: Collection[Stage]) -> list[BlockOutput]:
+        readers = (later.source for later in self.stages if later.source and later not in ignoring)
+        return [output for output in (*self.outputs.values(), *readers) if output.stage is stage]
 
     def returns_cell(self, recurrence: Recurrence) -> bool:
         return any(output.part == "cell" and recurrence in output.members for output in self.outputs.values())

@@ -73,7 +73,8 @@ class Compaction(Masked, Reversible):
             return self._scattered(builder.op("Where", self.is_valid, from_end, self._places_ahead()))
         beyond = builder.op("Mul", builder.op("Add", self.lengths, 1), sequence.stride)
         backwards = builder.op("Sub", 0, sequence.stride)
-        return self.located(sequence.table, builder.op("Add", sequence.start, beyond), backwards)
+        located = self.located(sequence.table, builder.op("Add", sequence.start, beyond), backwards)
+        return replace(located, is_narrowed=sequence.is_narrowed)
 
     def is_past_end(self) -> str:
         """As [steps, rows, 1]."""

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import TensorProto
@@ -87,10 +87,20 @@ class LeanLoops:
         new = advance(loop.builder, cell, packing.block.dtype, products, States(*map(batch.running, carried)))
         for before, after in zip(carried, new, strict=False):
             loop.update(before, after)
-        stacked = batch.stack(new.hidden, units) if needed.sequence else lambda: PackedSequence("")
+        stacked = self._stack(loop, batch, member, new.hidden) if needed.sequence else lambda: PackedSequence("")
         wanted = (needed.hidden, needed.cell)
         finals = [batch.final(before, units) if want else str for before, want in zip(carried, wanted, strict=False)]
         return new.hidden, lambda: DirectionResult(stacked(), States(*(final() for final in finals)))
+
+    def _stack(self, loop: LoopBody, batch: _Whole, member: Recurrence, hidden: str) -> Callable[[], PackedSequence]:
+        """Stacking copies each step several times, so a narrow Dense layer is cheaper before it than after."""
+        builder, block = self.packing.builder, self.packing.block
+        output = block.only_sequence_of(next(stage for stage in block.stages if member in stage.recurrences))
+        if not output or not (narrowing := output.narrowing) or member not in output.members:
+            return batch.stack(hidden, member.cell.hidden_size)
+        matrix = builder.split(narrowing.matrix, len(output.members), 0)[output.members.index(member)]
+        stacked = batch.stack(loop.builder.op("MatMul", hidden, matrix), narrowing.columns)
+        return lambda: replace(stacked(), is_narrowed=True)
 
 
 class _Whole:

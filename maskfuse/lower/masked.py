@@ -80,7 +80,7 @@ class Masked(Packing):
 
     def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
         if output.per_step:
-            return self._valid_rows(parts)
+            return self._valid_rows(output, parts)
         builder, places = self.builder, self._places(output)
         # The table opens with what a step shows before any valid one: zeros, or each row's initial state.
         initial = self.initial(output.members[0]).hidden if output.emit == "state" else ""
@@ -101,21 +101,25 @@ class Masked(Packing):
         builder = self.builder
         return indices[0] if len(indices) == 1 else builder.concat([builder.unsqueeze(i, axis) for i in indices], axis)
 
-    def _valid_rows(self, parts: list[PackedSequence]) -> str:
-        """The outputs of the valid steps alone, row after row."""
+    def _valid_rows(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        """The outputs of the valid steps alone, row after row, and past the output's narrowing if it has one."""
         builder = self.builder
         grids = (self._rows_at(self.rank, part.start, part.stride) for part in parts)
         indices = [builder.op("Compress", grid, builder.flat(self.is_valid)) for grid in grids]
-        if len({part.table for part in parts}) == 1:
-            rows = builder.op("Gather", parts[0].table, self._side_by_side(indices, 1))
-            # As the output of a branch, even a Flatten that changes nothing is a copy.
-            return rows if len(parts) == 1 else builder.op("Flatten", rows, axis=1)
-        return builder.concat([builder.op("Gather", p.table, i) for p, i in zip(parts, indices, strict=True)], 1)
+        by_part = [builder.op("Gather", part.table, index) for part, index in zip(parts, indices, strict=True)]
+        if parts[0].is_narrowed:
+            return by_part[0] if len(parts) == 1 else builder.op("Add", *by_part)
+        if len(parts) == 2 and parts[0].table == parts[1].table:
+            rows = builder.op("Flatten", builder.op("Gather", parts[0].table, self._side_by_side(indices, 1)), axis=1)
+        else:
+            rows = builder.concat(by_part, 1)
+        return builder.op("MatMul", rows, output.narrowing.matrix) if output.narrowing else rows
 
     def after_per_step(self, output: BlockOutput, rows: str) -> str:
         """Runs the output's per-step layers on the valid steps and on one step of zeros, and spreads the results."""
         builder = self.builder
-        blank = replay(builder, output, builder.name(np.zeros((1, output.width), self.zero.dtype)))
+        width = output.narrowing.columns if output.narrowing else output.width
+        blank = replay(builder, output, builder.name(np.zeros((1, width), self.zero.dtype)))
         table = builder.concat([blank, replay(builder, output, rows)], 0)
         numbers = builder.op("Add", self._places(output), builder.op("CumSum", self.counts, 0, exclusive=1))
         return builder.op("Gather", table, self._shown(output, numbers))

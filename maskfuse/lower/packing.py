@@ -33,6 +33,8 @@ class PackedSequence:
     index: str = ""
     start: str = ""
     stride: str = ""
+    # Whether the steps have been multiplied by their direction's part of the output's narrowing.
+    is_narrowed: bool = False
 
 
 @dataclass(frozen=True)

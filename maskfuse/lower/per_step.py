@@ -11,12 +11,12 @@ from maskfuse.ir.block import ACROSS_FEATURES, BlockOutput
 
 
 def replay(builder: Builder, output: BlockOutput, rows: str) -> str:
-    """From [count, width] to [count, new width]."""
+    """From [count, width] to [count, new width]. If the output has a narrowing, the rows are past that already."""
     # The source's nodes expect three axes, and its Reshapes only join and part the first two.
     current = builder.unsqueeze(rows, 0)
-    made = {output.per_step_input: current}
+    made, narrowing = {output.per_step_input: current}, output.narrowing
     for node in output.per_step:
-        if node.op == "Reshape":
+        if node.op == "Reshape" or (narrowing and node is narrowing.node):
             current = made[node.input(0).origin]
         else:
             inputs = ["" if not t else t.name if t.compute else made[t.origin] for t in node.inputs]
