@@ -84,14 +84,16 @@ def _by_rule(block: Block) -> list[Way]:
     has_lanes = can_use_lanes(block) and not is_small
     # A step of the Loop has a fixed cost, which it earns back on each row and unit.
     if cell.kind == "RNN":
-        break_even = 1600.0 if block.mask else 400.0
+        break_even = 1600 if block.mask else 400
     elif has_fast_kernel:
         break_even = 15000 if has_lanes else 6000
+    elif has_lanes:
+        break_even = 3200 if cell.unusual_part else 5000
     else:
-        break_even = 3200 if has_lanes else 2400
-    if can_project(block):
-        break_even /= 2 if block.needed_of(block.stages[-1]).sequence else 4
-    lean = Way(LEAN_LOOP, max(2, math.ceil(break_even / (cell.hidden_size + 8))))
+        break_even = 2400
+    # A projected embedding spares it the input product too.
+    spared = block.recurrences[0].cell.input_size * (3 if has_fast_kernel else 1.5) if can_project(block) else 0
+    lean = Way(LEAN_LOOP, max(2, math.ceil(break_even / (cell.hidden_size + 8 + spared))))
     if not has_lanes:
         return [Way(NATIVE), lean]
     return [Way(NATIVE), Way(LANES, _LANES_FROM_ROWS), replace(lean, from_rows=max(lean.from_rows, _LANES_TO_ROWS))]
