@@ -10,6 +10,8 @@ from maskfuse.graph.builder import Builder
 from maskfuse.lower import lanes, lean_loop, merged, native, plain_steps, steering
 from maskfuse.lower.masked import Masked
 
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
 WIDE = {"features": 24, "units": 32, "scale": 0.2}
 # Each lowering: a target, and a layer for which it writes that. A fixed batch of 8 never takes the large branches.
 LOWERINGS = {

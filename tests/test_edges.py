@@ -17,6 +17,8 @@ from maskfuse.parity.subject import Subject
 from maskfuse.parity.tolerance import Limit, Tolerance
 from maskfuse.runtime.session import Runtime
 
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
 IDS = value("ids", ["batch", "steps"], TensorProto.INT64)
 RNG = np.random.default_rng(0)
 TABLE, DENSE = RNG.normal(size=(10000, 4)), RNG.normal(size=(4, 500))

@@ -10,6 +10,8 @@ from support import CONTROL, NATIVE, ROOT, TARGETS, assert_close, export_id, ops
 import maskfuse
 from maskfuse.cli import main
 
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
 FOLDER = ROOT / "models" / "exporters"
 EXPORTS = sorted(path for path in FOLDER.glob("*/*.onnx") if not path.name.endswith(".fused.onnx"))
 BINARY = [path for path in EXPORTS if path.stem.startswith("binary_")]

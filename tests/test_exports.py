@@ -7,6 +7,8 @@ from support import CONTROL, EXPORTS, NATIVE, ROOT, TARGETS, assert_close, expor
 
 import maskfuse
 
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
 FUSABLE = [path for path in EXPORTS if not path.stem.startswith("keep_")]
 REASONS = {
     "keep_swish": "activation swish has no native form",

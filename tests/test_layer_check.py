@@ -13,6 +13,8 @@ from maskfuse.parity.layer import LayerChecker
 from maskfuse.pipeline.prepare import best_rewrite
 from maskfuse.runtime.session import Runtime
 
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
 
 @pytest.fixture(scope="module")
 def check_after():

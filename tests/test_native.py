@@ -12,6 +12,8 @@ from support import NATIVE, TARGETS, assert_same, nodes, ops
 import maskfuse
 from maskfuse.cli import main
 
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
 EVERY_TARGET = [*TARGETS, "unrolled"]
 
 

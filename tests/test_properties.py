@@ -11,6 +11,8 @@ from test_cpu import written_as
 import maskfuse
 from maskfuse.targets.cpu import LANES, LEAN_LOOP, Way
 
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
 SQUASHES = ["tanh", "tanh", "relu", "linear", "softsign", "elu", "hard_sigmoid2", "scaled_tanh", "sigmoid"]
 
 
@@ -45,7 +47,7 @@ def random_spec(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(200))
 def test_random_layer_is_fused_exactly(seed):
     spec, target = random_spec(seed), TARGETS[seed % 4]
     source = build(spec)

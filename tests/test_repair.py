@@ -11,6 +11,8 @@ import maskfuse
 from maskfuse.adapt import repair as repairing
 from maskfuse.cli import main
 
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
 
 def as_keras(model, ids, emit, reverse=False):
     """The sequence and the final states, with `emit` at masked steps."""

@@ -11,6 +11,8 @@ import maskfuse
 from maskfuse.adapt import states
 from maskfuse.cli import main
 
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
 
 def shapes(values):
     return {value.name: [d.dim_value or d.dim_param for d in value.type.tensor_type.shape.dim] for value in values}
