@@ -53,6 +53,7 @@ def test_fuses_to_what_the_framework_computes(path):
         )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_target_matches_and_leaves_nothing_that_looks_unfused(target):
     for path in FUSABLE:

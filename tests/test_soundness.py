@@ -13,7 +13,7 @@ import maskfuse
 from maskfuse.runtime import session as runtime
 from maskfuse.runtime.child import Crashed
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
+pytestmark = [pytest.mark.usefixtures("warm_runtime"), pytest.mark.thorough]
 
 NAMES = ("lstm_embedding", "report3", "backwards", "bidirectional", "states", "hard_sigmoid", "cells", "unrolled")
 SOURCES = [path for path in EXPORTS if any(name in path.stem for name in NAMES) and "cudnn" not in path.stem]
@@ -144,7 +144,7 @@ def test_a_mutant_is_kept_or_still_equal(change, monkeypatch):
                 result = maskfuse.fuse(model, check=False)
                 assert_close(outputs(result.model, feeds, child), want)
                 fused += any(layer.status == "fused" for layer in result.report.layers)
-                if (tried := tried + 1) == 20:
+                if (tried := tried + 1) == 30:
                     break
     assert tried >= 10
     # A matcher that kept everything would agree with every mutant.
@@ -180,7 +180,7 @@ def damage(model, rng):
     )()
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(10))
 def test_damage_gives_a_refusal_or_a_clear_error(seed):
     rng, outcomes = random.Random(seed), set()
     for _ in range(60):
