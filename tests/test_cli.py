@@ -128,7 +128,7 @@ def test_failed_parity_writes_nothing(error, swapped_gates):  # noqa: F811
 
 def test_strict(cli, error):
     kept = ROOT / "models" / "keras3" / "keep_swish.onnx"
-    assert "1 of 1 layers kept" in error("convert", kept, "-o", "out.onnx", "--strict", status=3)
+    assert "1 of 1 loops kept" in error("convert", kept, "-o", "out.onnx", "--strict", status=3)
     assert "activation swish has no native form [activation]" in cli("convert", kept, "-o", "out.onnx").out
     cli("convert", "a.onnx", "--strict")
 

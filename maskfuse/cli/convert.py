@@ -56,7 +56,7 @@ def convert_one(args: Namespace, model: Path, output: Path, other_inputs: Sequen
         return Outcome(model, PARITY_FAILED, error.report, error=f"{error}; nothing was written")
     kept = sum(layer.status == "kept" for layer in result.report.layers)
     if args.strict and kept:
-        message = f"{kept} of {len(result.report.layers)} layers kept under --strict; nothing was written"
+        message = f"{kept} of {len(result.report.layers)} loops kept under --strict; nothing was written"
         return Outcome(model, KEPT, result.report, error=message)
     save_model(result.model, output, external)
     return Outcome(model, DONE, result.report, str(output))
