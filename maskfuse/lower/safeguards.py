@@ -9,13 +9,17 @@ Each writes its nodes with the builder, and points the graph's own nodes at them
 from __future__ import annotations
 
 import collections
+import weakref
 from collections.abc import Iterable, Iterator
 
 from onnx import GraphProto, NodeProto
 
 from maskfuse.graph.builder import END, Builder
 from maskfuse.graph.protos import FLOATS, NATIVE_OPS, names_read
-from maskfuse.graph.view import SMALL, Tensor
+from maskfuse.graph.view import SMALL, Node, Scope, Tensor
+
+# One pass over a graph answers for all its nodes.
+_sharing_by_scope = weakref.WeakKeyDictionary[Scope, set[tuple[str, ...]]]()
 
 
 def give_inputs_of_their_own(builder: Builder, natives: Iterable[NodeProto]) -> None:
@@ -26,6 +30,12 @@ def give_inputs_of_their_own(builder: Builder, natives: Iterable[NodeProto]) -> 
     for count, node in enumerate(natives, 1):
         builder.names.layer = node.name.rpartition("/")[0]
         node.input[0] = builder.slice(builder.with_zeros(node.input[0], 3, before=count), [count], [END], [0])
+
+
+def shares_its_input(native: Node) -> bool:
+    if native.scope not in _sharing_by_scope:
+        _sharing_by_scope[native.scope] = {tuple(node.output) for node in sharing_their_input(native.scope.graph)}
+    return tuple(native.proto.output) in _sharing_by_scope[native.scope]
 
 
 def sharing_their_input(graph: GraphProto) -> list[NodeProto]:

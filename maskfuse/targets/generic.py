@@ -13,7 +13,7 @@ from maskfuse.ir.recurrence import Recurrence
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.outputs import lower_with
-from maskfuse.lower.safeguards import give_inputs_of_their_own, sharing_their_input
+from maskfuse.lower.safeguards import give_inputs_of_their_own, shares_its_input, sharing_their_input
 from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets import misreadings
@@ -43,7 +43,7 @@ class Generic(Target):
         return found
 
     def native_warnings(self, node: Node) -> list[str]:
-        if node.proto not in sharing_their_input(node.scope.graph):
+        if not shares_its_input(node):
             return []
         return [
             "OpenVINO can give wrong numbers where something else reads this op's input; use --target portable there"

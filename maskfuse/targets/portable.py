@@ -16,7 +16,7 @@ from maskfuse.lower import plain_steps
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.outputs import lower_with
-from maskfuse.lower.safeguards import sharing_their_input
+from maskfuse.lower.safeguards import shares_its_input
 from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets import misreadings
@@ -88,7 +88,7 @@ def _runs_everywhere(recurrence: Recurrence) -> bool:
         node.optional(4),
         direction == b"reverse" or _follows_reverse_sequence(node.input(0)),
         direction == b"bidirectional" and lists_defaults,
-        node.proto in sharing_their_input(node.scope.graph),
+        shares_its_input(node),
     )
     return not any(faults)
 
