@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from graphs import feeds_for
 
 import maskfuse
@@ -17,6 +18,13 @@ NATIVE, CONTROL = {"LSTM", "GRU", "RNN"}, {"Loop", "Scan", "If"}
 # Those that take any sizes. `unrolled` needs fixed steps.
 TARGETS = ("generic", "cpu", "cuda", "portable")
 BOTH = ("forward", "backward")
+
+ORT_RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+
+
+def skip_if_no_reference(op):
+    if op == "RNN" and ORT_RELEASE < (1, 21):
+        pytest.skip("this ONNX Runtime's RNN gives garbage for a length of 0, so the source is no reference")
 
 
 def export_id(path):

@@ -7,7 +7,7 @@ import pytest
 from graphs import build
 from natives import COUNTS, FEATURES, INT64, UNITS, Sketch, packed, summed, with_lengths
 from onnxruntime.quantization import quantize_dynamic
-from support import NATIVE, TARGETS, assert_same, nodes, ops
+from support import NATIVE, TARGETS, assert_same, nodes, ops, skip_if_no_reference
 
 import maskfuse
 from maskfuse.cli import main
@@ -103,6 +103,7 @@ def assert_retargets(source, target):
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize(("op", "given_state"), [("LSTM", True), ("GRU", False), ("RNN", True)])
 def test_a_target_keeps_the_meaning_of_lengths(target, direction, op, given_state):
+    skip_if_no_reference(op)
     assert_retargets(with_lengths(op, direction, given_state, 6 if target == "unrolled" else "steps"), target)
 
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from graphs import build, feeds_for
 from natives import FEATURES, FLOAT, INT64, UNITS, Sketch, packed, sorted_by_lengths, summed, with_lengths
-from support import CONTROL, ROOT, TARGETS, assert_close, ops, run, session, stored
+from support import CONTROL, ROOT, TARGETS, assert_close, ops, run, session, skip_if_no_reference, stored
 
 import maskfuse
 from maskfuse.adapt import states
@@ -66,6 +66,7 @@ def test_source_forms(form, changes):
 @pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])
 @pytest.mark.parametrize("given_state", [False, True])
 def test_native_nodes_with_lengths(op, given_state):
+    skip_if_no_reference(op)
     result = assert_streams(with_lengths(op, given_state=given_state))
     assert "input 'lengths' now counts the steps within each chunk" in result.report.warnings
 

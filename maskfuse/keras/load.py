@@ -19,7 +19,8 @@ SUFFIXES = (".keras", ".h5", ".hdf5")
 # The ways in which the loaders of Keras 2 and 3 say that they do not know a name.
 _UNKNOWN = re.compile(
     r"(?:Could not locate \w+|Unknown [\w ]+:|Cannot deserialize object of type|function identifier:"
-    r"|Could not deserialize \w+(?= '[^']*' because its parent module)) ['`]?([\w>.]*\w)"
+    r"|Unknown activation function(?= '\w)|The RNN was passed: cell"
+    r"|Could not deserialize \w+(?= '[^']*' because its parent module))[ =]['`]?([\w>.]*\w)"
 )
 
 

@@ -24,6 +24,14 @@ def _say_reset_before(record: Record) -> None:
         record["config"].setdefault("reset_after", False)
 
 
+def _name_own_activations(record: Record) -> None:
+    """Keras 2.13 to 2.15 write a user's function as an object, which their HDF5 loader cannot read."""
+    for key in ("activation", "recurrent_activation"):
+        value = record["config"].get(key)
+        if isinstance(value, dict) and (value.get("module"), value.get("class_name")) == ("builtins", "function"):
+            record["config"][key] = value["config"]
+
+
 def _rename_initializer(record: Record) -> None:
     if record["class_name"] in ("OrthogonalInitializer", "IdentityInitializer", "STFTInitializer"):
         record["class_name"] = record["class_name"].removesuffix("Initializer")
@@ -58,6 +66,7 @@ def _unwrap_output(record: Record) -> None:
 # Which files, and what is done to each object in their configuration.
 _REPAIRS: tuple[tuple[Callable[[Stored], bool], Callable[[Record], None]], ...] = (
     (lambda stored: stored.release < (3, 0), _say_reset_before),
+    (lambda stored: stored.release < (3, 0), _name_own_activations),
     (lambda stored: stored.release >= (3, 0), _rename_initializer),
     (lambda stored: stored.release >= (3, 0) and stored.is_hdf5, _locate_operation),
     (lambda stored: stored.release >= (3, 0) and stored.is_hdf5, _keep_arguments),

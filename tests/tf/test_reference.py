@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from graphs import Graph, Spec
 from onnx import TensorProto
+from support import skip_if_no_reference
 from test_forms import model_of, value
 
 import maskfuse
@@ -31,6 +32,7 @@ def native(model, with_lengths):
 
 
 def test_the_sum_of_the_mask_fails_with_inputs_that_replay_it(tmp_path):
+    skip_if_no_reference("RNN")
     model = keras_model()
     model.save(tmp_path / "model.keras")
     wrong = native(model, with_lengths=True)
