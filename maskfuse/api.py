@@ -36,37 +36,26 @@ def fuse(
     tune: bool = False,
     batch: int | None = None,
     threads: int | None = None,
+    traced_on: str | None = None,
 ) -> Result:
     """Rewrites the recurrent layers of a model, or of the file at a path, as native operators.
 
     The argument is not changed. Raises ParityError if the result disagrees with it, and MaskfuseError on bad input.
     """
-    options = Options(
-        check,
-        target,
-        provider,
-        inputs,
-        shapes,
-        atol,
-        rtol,
-        progress,
-        runtime=runtime,
-        fix=fix,
-        assume_binary=assume_binary,
-        repair=repair,
-        stream=stream,
-        tune=tune,
-        batch=batch,
-        threads=threads,
-    )
+    options = Options.among(locals())
     return fuse_model(load(model).model, options)
 
 
 def inspect(
-    model: Source, *, target: str = "generic", fix: Shapes | None = None, assume_binary: Sequence[str] = ()
+    model: Source,
+    *,
+    target: str = "generic",
+    fix: Shapes | None = None,
+    assume_binary: Sequence[str] = (),
+    traced_on: str | None = None,
 ) -> Inspection:
     """Lists each recurrent layer, and whether it would fuse. Nothing is run or written."""
-    options = Options(target=target, fix=fix, assume_binary=assume_binary)
+    options = Options.among(locals())
     return inspect_model(load(model).model, options)
 
 
@@ -86,9 +75,7 @@ def check(
 
     `a` may also be the path of a Keras file or of a SavedModel.
     """
-    options = Options(
-        provider=provider, inputs=inputs, shapes=shapes, atol=atol, rtol=rtol, progress=progress, runtime=runtime
-    )
+    options = Options.among(locals())
     with contained():
         if isinstance(a, (str, os.PathLike)) and is_saved(Path(a)):
             return check_saved(Path(a), load(b).model, options)

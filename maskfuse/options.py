@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from maskfuse.errors import MaskfuseError
@@ -13,6 +13,8 @@ from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.targets import TARGETS
 
 PROVIDERS = ("cpu", "cuda")
+# The builds of TensorFlow that trace cuDNN nodes. They differ in the order of the gates.
+BUILDS = ("nvidia", "rocm", "apple")
 PADDINGS = ("end", "front", "holes", "full")
 
 Inputs = Mapping[str, Any] | str | os.PathLike[str]
@@ -41,11 +43,14 @@ class Options:
     # What `tune` times, if there are no inputs.
     batch: int | None = None
     threads: int | None = None
+    traced_on: str | None = None
 
     def __post_init__(self) -> None:
         require_one_of("runtime", self.runtime, RUNTIMES)
         require_one_of("target", self.target_name, TARGETS)
         require_one_of("provider", self.provider, PROVIDERS)
+        if self.traced_on is not None:
+            require_one_of("traced_on", self.traced_on, BUILDS)
         for name, value in (("atol", self.atol), ("rtol", self.rtol)):
             if value is not None and not (math.isfinite(value) and value >= 0):
                 raise MaskfuseError(f"{name} must be zero or a positive number, not {value}")
@@ -58,6 +63,11 @@ class Options:
         for name, count in (("batch", self.batch), ("threads", self.threads)):
             if count is not None and not (self.tune and count >= 1):
                 raise MaskfuseError(f"{name} is for tune, and must be at least 1")
+
+    @staticmethod
+    def among(arguments: Mapping[str, Any]) -> Options:
+        """From the arguments of a function or a command, which have the names of the fields."""
+        return Options(**{field.name: arguments[field.name] for field in fields(Options) if field.name in arguments})
 
     @property
     def target_name(self) -> str:

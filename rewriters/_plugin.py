@@ -33,18 +33,7 @@ class Rewriter:
         runtime: str = "onnxruntime",
         assume_binary: Sequence[str] = (),
     ) -> None:
-        self._options = Options(
-            check,
-            target,
-            provider,
-            inputs,
-            shapes,
-            atol,
-            rtol,
-            may_raise_opset=False,
-            runtime=runtime,
-            assume_binary=assume_binary,
-        )
+        self._options = Options.among({**locals(), "may_raise_opset": False})
         self.report: Report | None = None
         self.__name__ = "maskfuse"  # tf2onnx's debug mode takes a rewriter for a function
 

@@ -88,7 +88,7 @@ def assert_same(fused, source, sizes=((7, 6), (1, 1), (2, 11)), tolerance=2e-5):
 
 def fuse_all(model, **options):
     """The fused model, which must have kept nothing and be valid."""
-    result = maskfuse.fuse(model, **{"check": False, **options})
+    result = maskfuse.fuse(model, **{"check": False, "traced_on": "nvidia", **options})
     assert [layer.reason for layer in result.report.layers if layer.status != "fused"] == []
     assert result.report.layers
     assert ops(result.model, NATIVE) or options.get("target") in ("portable", "unrolled")

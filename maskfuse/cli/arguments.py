@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from maskfuse._version import __version__
 from maskfuse.errors import MaskfuseError
-from maskfuse.options import PADDINGS, PROVIDERS
+from maskfuse.options import BUILDS, PADDINGS, PROVIDERS
 from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.targets import TARGETS
 
@@ -55,6 +55,7 @@ def _add_rewriting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--assume-binary", action="append", default=[], metavar="NAME", help="promise that an input holds only 0 and 1"
     )
+    parser.add_argument("--traced-on", choices=BUILDS, help="the build of TensorFlow that traced a model's cuDNN nodes")
 
 
 def _add_running(parser: argparse.ArgumentParser) -> None:

@@ -52,7 +52,11 @@ def _convert(args: Namespace) -> int:
 
 def _inspect(args: Namespace) -> int:
     result = api.inspect(
-        args.model, target=args.target or "generic", fix=dict(args.fix), assume_binary=args.assume_binary
+        args.model,
+        target=args.target or "generic",
+        fix=dict(args.fix),
+        assume_binary=args.assume_binary,
+        traced_on=args.traced_on,
     )
     if args.json:
         render.document(result.to_dict())

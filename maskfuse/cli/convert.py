@@ -37,10 +37,7 @@ def running(args: Namespace) -> dict[str, Any]:
 
 
 def options_of(args: Namespace, progress: Progress | None) -> Options:
-    plain = ("check", "target", "atol", "rtol", "assume_binary", "repair", "stream", "tune", "batch", "threads")
-    return Options(
-        **{name: getattr(args, name) for name in plain}, **running(args), fix=dict(args.fix), progress=progress
-    )
+    return Options.among({**vars(args), **running(args), "fix": dict(args.fix), "progress": progress})
 
 
 def default_output(model: Path) -> Path:

@@ -55,24 +55,7 @@ def from_keras(
     Raises `ParityError` if a check fails, saying whether the export or the rewrite is at fault, and
     `MaskfuseError` if the model cannot be exported.
     """
-    options = Options(
-        check,
-        target,
-        provider,
-        inputs,
-        shapes,
-        atol,
-        rtol,
-        progress,
-        runtime=runtime,
-        fix=fix,
-        assume_binary=assume_binary,
-        repair=repair,
-        stream=stream,
-        tune=tune,
-        batch=batch,
-        threads=threads,
-    )
+    options = Options.among(locals())
 
     def trace() -> Traced:
         traced = _for_options(trace_model(model, input_signature, expose_states), options)

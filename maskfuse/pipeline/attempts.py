@@ -63,9 +63,10 @@ def _key(loop: NodeProto) -> LoopKey:
 class Attempts:
     large_weights: LargeWeights
     target: Target
+    traced_on: str | None
 
     def plain(self, model: ModelProto) -> Rewrite:
-        result = rewrite(model, self.large_weights, self.target)
+        result = rewrite(model, self.large_weights, self.target, self.traced_on)
         refused = [kept.node for kept in result.kept if not kept.recurrence]
         result.kept += [steps.kept() for steps in _leftovers(result) if not any(map(steps.includes, refused))]
         result.kept += kept_native_steps(result.scope, _matched(result))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from onnx import ModelProto
 
-from maskfuse.errors import ParityError, contained
+from maskfuse.errors import MaskfuseError, ParityError, contained
 from maskfuse.graph.protos import count_nodes, opset_of
 from maskfuse.graph.skeleton import attach, detach
+from maskfuse.match.forms.cudnn import UNKNOWN_ORDER
 from maskfuse.options import Options
 from maskfuse.pipeline.adapted import Adapted
 from maskfuse.pipeline.confirm import confirm
@@ -41,6 +42,8 @@ def fuse_model(model: ModelProto, options: Options) -> Result:
         skeleton, options = changed.model, changed.options
         skeleton = pinned(skeleton, large_weights, options.fix) if options.fix else skeleton
         rewrite, warnings, trials = tuned_rewrite(skeleton, large_weights, options)
+        if any(kept.refusal is UNKNOWN_ORDER for kept in rewrite.kept):
+            raise MaskfuseError(UNKNOWN_ORDER.reason)
         if rewrite.blocks and (options.fix or has_fixed_sizes(skeleton)):
             rewrite.model = with_shapes_folded(rewrite.model, large_weights)
         skipped = Parity("not_run", detail="nothing was rewritten" if options.check else "the check was turned off")

@@ -14,7 +14,6 @@ from maskfuse.graph.analyse import MAX_NESTING
 from maskfuse.graph.protos import CUDNN_OPS, all_graphs, all_nodes, copy_without, required_inputs, set_opset, subgraphs
 from maskfuse.graph.skeleton import LargeWeights
 from maskfuse.ir.refusal import Refusal
-from maskfuse.match.forms import cudnn
 from maskfuse.normalise import listed_weights
 from maskfuse.normalise.binary import possible_masks
 from maskfuse.options import Options
@@ -32,7 +31,7 @@ def best_rewrite(
 ) -> tuple[Rewrite, list[str]]:
     """The rewrite, and warnings about what was done, or could not be done, to get it."""
     _require_inputs(skeleton, options.assume_binary)
-    attempts = Attempts(large_weights, target or target_named(options.target_name))
+    attempts = Attempts(large_weights, target or target_named(options.target_name), options.traced_on)
     best, warnings = attempts.plain(skeleton), []
 
     if functions := _recurrent_functions(skeleton):
@@ -73,8 +72,6 @@ def _improved(plain: Rewrite, attempts: Attempts, options: Options) -> tuple[Rew
                 kept if (kept.node.op, *kept.node.proto.output) in left else replace(kept, refusal=_unproved(suspects))
                 for kept in best.kept
             ]
-    if any(each.form == "cudnn" and each.cell.kind != "RNN" for block in best.blocks for each in block.recurrences):
-        warnings.append(cudnn.GATE_ORDER_WARNING)
     return best, warnings
 
 

@@ -16,6 +16,7 @@ from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
 from maskfuse.ir.refusal import Kept, internal_fault
 from maskfuse.match import match
+from maskfuse.match.forms.cudnn import as_traced_on
 from maskfuse.pipeline.selection import is_choice_by_batch, is_compacted, without_parts_of_others
 from maskfuse.pipeline.splice import add_nodes, list_initializers_as_inputs, splice
 from maskfuse.plan import Plan, make_plan
@@ -30,6 +31,7 @@ class Rewrite:
     model: ModelProto
     scope: Scope
     target: Target
+    traced_on: str | None
     blocks: list[Block] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
     # Native nodes that could not be rewritten.
@@ -38,8 +40,8 @@ class Rewrite:
     left: list[Recurrence] = field(default_factory=list)
 
 
-def rewrite(source: ModelProto, large_weights: LargeWeights, target: Target) -> Rewrite:
-    result = Rewrite(source, source, analyse(source, large_weights), target)
+def rewrite(source: ModelProto, large_weights: LargeWeights, target: Target, traced_on: str | None) -> Rewrite:
+    result = Rewrite(source, source, analyse(source, large_weights), target, traced_on)
     graph = _rewrite_graph(result.scope, result, target, Names(all_names(source.graph)))
     if graph is not None:
         result.model = copy_without(source, ["graph"])
@@ -59,7 +61,7 @@ def _rewrite_graph(scope: Scope, result: Rewrite, target: Target, names: Names) 
                 next(entry for entry in proto.attribute if entry.name == attribute).g.CopyFrom(graph)
     reads = {node: [t for name in names_read(proto) if (t := scope.find(name))] for node, proto in changed.items()}
 
-    findings = without_parts_of_others(scope, match(scope))
+    findings = without_parts_of_others(scope, [as_traced_on(finding, result.traced_on) for finding in match(scope)])
     understood = [finding for finding in findings if isinstance(finding, Recurrence)]
     natives = (each for each in understood if each.form == NATIVE_FORM)
     done = [each for each in natives if not target.rewrites_native_ops or is_compacted(each.node)]

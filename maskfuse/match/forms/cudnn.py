@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,9 +16,9 @@ from maskfuse.graph.dims import broadcast
 from maskfuse.graph.protos import CUDNN_OPS, Array
 from maskfuse.graph.view import Node, Scope
 from maskfuse.ir.recurrence import Activation, Cell, LengthMask, Output, Recurrence, Sequence, State
-from maskfuse.ir.refusal import Refusal
+from maskfuse.ir.refusal import Kept, Refusal
 from maskfuse.match.reasons import require_kernel
-from maskfuse.match.search import Search
+from maskfuse.match.search import Finding, Search
 from maskfuse.match.weights import cell_from_rows, weights_of
 
 # The native operator, and cuDNN's gates in that operator's order. cuDNN has i, f, c, o and r, z, h.
@@ -28,12 +29,25 @@ _MODES = {
     b"rnn_relu": ("RNN", [0]),
 }
 _ADVICE = "export the model with use_cudnn=False"
-# Keras orders the blob for the build of TensorFlow that traces it, and the exporter folds it into one constant.
-GATE_ORDER_WARNING = (
-    "the cuDNN nodes were read in NVIDIA's gate order, and the graph cannot show whether that is right: a ROCm build "
-    "of TensorFlow orders an LSTM's and a GRU's gates otherwise, and an Apple build a GRU's; if the model was traced "
-    f"on one of those, the result is wrong, so {_ADVICE}"
+# Keras orders the weights for the build of TensorFlow that traces it. These are the true gates among those that are
+# read in NVIDIA's order, for the builds that differ from it.
+_OTHER_ORDERS = {"LSTM": {"rocm": (0, 3, 2, 1)}, "GRU": {"rocm": (1, 0, 2), "apple": (1, 0, 2)}}
+UNKNOWN_ORDER = Refusal(
+    "cudnn",
+    "the order of a cuDNN node's gates depends on the build of TensorFlow that traced it, which the graph does not "
+    "show; name that with --traced-on nvidia|rocm|apple (traced_on=)",
 )
+
+
+def as_traced_on(finding: Finding, build: str | None) -> Finding:
+    """A cuDNN layer with its gates in their true order. Any other finding is returned as it is."""
+    if isinstance(finding, Kept) or finding.form != "cudnn" or finding.cell.kind not in _OTHER_ORDERS:
+        return finding
+    if build is None:
+        return Kept.despite(finding, UNKNOWN_ORDER)
+    gates = finding.cell.gates
+    order = _OTHER_ORDERS[finding.cell.kind].get(build, range(len(gates)))
+    return replace(finding, cell=replace(finding.cell, gates=tuple(gates[index] for index in order)))
 
 
 def searches(scope: Scope) -> Iterator[Search]:
