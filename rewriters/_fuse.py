@@ -9,13 +9,15 @@ from tf2onnx.graph import Graph
 
 from maskfuse._text import one_line, summary
 from maskfuse.errors import MaskfuseError, ParityError
-from maskfuse.keras.export import finished
+from maskfuse.keras.export import finished, has_cudnn
+from maskfuse.keras.gate_order import with_build_of
 from maskfuse.options import Options
 from maskfuse.pipeline.compare import check_models
 from maskfuse.pipeline.fuse import fuse_model
 from maskfuse.report import Layer, Parity, Report, Result
 
 from . import _bridge
+from ._source import function_being_converted
 
 logger = logging.getLogger("maskfuse")
 
@@ -24,7 +26,10 @@ def fuse_graph(graph: Graph, options: Options) -> Report | None:
     """A failure is a warning in the log, never an exception: the export is to go on without the rewrite."""
     report = None
     try:
-        result = fuse_model(finished(graph, "before the rewrite"), options)
+        source = finished(graph, "before the rewrite")
+        if has_cudnn(source) and (function := function_being_converted()) is not None:
+            options = with_build_of(function, options)
+        result = fuse_model(source, options)
         report = result.report
         is_changed = any(layer.status == "fused" for layer in report.layers)
         if is_changed:

@@ -32,6 +32,7 @@ class Rewriter:
         rtol: float | None = None,
         runtime: str = "onnxruntime",
         assume_binary: Sequence[str] = (),
+        traced_on: str | None = None,
     ) -> None:
         self._options = Options.among({**locals(), "may_raise_opset": False})
         self.report: Report | None = None

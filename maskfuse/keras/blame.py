@@ -10,6 +10,7 @@ from onnx import NodeProto
 from maskfuse.errors import MaskfuseError
 from maskfuse.keras.frameworks import gist, tensorflow
 from maskfuse.keras.layers import all_layers
+from maskfuse.keras.tf_graph import tf_nodes
 from maskfuse.keras.trace import Traced
 
 _REMEDIES = (
@@ -24,8 +25,7 @@ _ANY_OTHER = "try a higher opset (--opset), or else compute that part outside th
 
 def require_no_bfloat16(traced: Traced) -> None:
     """tf2onnx takes bfloat16 for float16, and ONNX Runtime has next to no kernels for it."""
-    graph, bfloat16 = traced.function.graph.as_graph_def(), tensorflow().bfloat16.as_datatype_enum
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    nodes, bfloat16 = (node.proto for node in tf_nodes(traced.function)), tensorflow().bfloat16.as_datatype_enum
     if names := [node.name for node in nodes if any(value.type == bfloat16 for value in node.attr.values())]:
         raise MaskfuseError(
             f"tf2onnx cannot export bfloat16{_places(traced, names)}: build the model with the float32 dtype policy, "

@@ -12,8 +12,9 @@ from typing import Any
 from maskfuse._text import one_line
 from maskfuse.errors import ParityError
 from maskfuse.keras.agreement import compare_with_keras
-from maskfuse.keras.export import export, require_no_cudnn, require_usable_opset
+from maskfuse.keras.export import export, has_cudnn, require_no_cudnn, require_usable_opset
 from maskfuse.keras.frameworks import silence
+from maskfuse.keras.gate_order import with_build_of
 from maskfuse.keras.load import require_saved, trace_saved
 from maskfuse.keras.trace import Arrays, Traced, trace_model
 from maskfuse.options import Inputs, Options, Progress, Shapes
@@ -45,6 +46,7 @@ def from_keras(
     tune: bool = False,
     batch: int | None = None,
     threads: int | None = None,
+    traced_on: str | None = None,
 ) -> Result:
     """Export a Keras model, fuse its recurrent layers, and compare the result with Keras on padded inputs.
 
@@ -84,6 +86,8 @@ def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, a
         require_usable_opset(opset)
         traced = trace()
         exported = export(traced, opset)
+    if has_cudnn(exported):
+        options = with_build_of(traced.function, options)
     result = fuse_model(exported, dataclasses.replace(options, may_raise_opset=False))
     require_no_cudnn(result)
 

@@ -71,9 +71,13 @@ def finished(graph: Any, description: str) -> onnx.ModelProto:
     return model
 
 
+def has_cudnn(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in CUDNN_OPS for node in all_nodes(model.graph))
+
+
 def require_no_cudnn(result: Result) -> None:
     """A SavedModel was traced before it got here, perhaps on a machine with a GPU."""
-    if any(node.op_type in CUDNN_OPS for node in all_nodes(result.model.graph)):
+    if has_cudnn(result.model):
         reasons = [layer.reason for layer in result.report.layers if layer.form == "cudnn" and layer.reason]
         raise MaskfuseError(
             "the model holds a cuDNN node, which no ONNX runtime has, and it cannot be rewritten"

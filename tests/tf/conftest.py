@@ -17,6 +17,13 @@ def gpu_host(monkeypatch):
 
 
 @pytest.fixture
+def keras_2():
+    from .support import IS_KERAS_3, keras
+
+    return pytest.importorskip("tf_keras") if IS_KERAS_3 else keras
+
+
+@pytest.fixture
 def convert(capfd, tmp_path):
     def converted(path, *arguments):
         capfd.readouterr()

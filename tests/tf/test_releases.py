@@ -23,11 +23,6 @@ TOKENS = definitions.tokens()
 needs_keras_3 = pytest.mark.skipif(not IS_KERAS_3, reason="needs Keras 3")
 
 
-@pytest.fixture
-def keras_2():
-    return pytest.importorskip("tf_keras") if IS_KERAS_3 else keras
-
-
 def unpacked(release, folder):
     """The inputs, and the outputs of that release."""
     with zipfile.ZipFile(release) as archive:

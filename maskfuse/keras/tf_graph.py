@@ -1,0 +1,27 @@
+"""The nodes of a traced TensorFlow function, and of the functions that it calls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TfNode:
+    """`body` holds the NodeDefs of the same function by name. `output` is the one by which the node was reached."""
+
+    proto: Any
+    body: dict[str, Any]
+    output: int = 0
+
+    def source(self, position: int) -> TfNode | None:
+        """The node that computes this input, or None for an argument of the function."""
+        name, *rest = self.proto.input[position].split(":")
+        return TfNode(self.body[name], self.body, int(rest[-1]) if rest else 0) if name in self.body else None
+
+
+def tf_nodes(function: Any) -> list[TfNode]:
+    graph = function.graph.as_graph_def()
+    functions = [graph.node, *(inner.node_def for inner in graph.library.function)]
+    bodies = [{proto.name: proto for proto in protos} for protos in functions]
+    return [TfNode(proto, body) for body in bodies for proto in body.values()]
