@@ -133,7 +133,9 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument("--threads", type=int, metavar="N", help="the threads to tune for (default: 1)")
     convert.add_argument("--opset", type=int, metavar="N", help="the opset to export a Keras model or SavedModel at")
     convert.add_argument(
-        "--expose-states", action="store_true", help="make a stateful Keras model's states inputs and outputs"
+        "--expose-states",
+        action=argparse.BooleanOptionalAction,
+        help="make a stateful Keras model's states inputs and outputs, as is done unless this is turned off",
     )
     _add_imports(convert)
 

@@ -29,7 +29,7 @@ def from_keras(
     input_signature: Any = None,
     opset: int | None = None,
     *,
-    expose_states: bool = False,
+    expose_states: bool | None = None,
     check: bool = True,
     target: str | None = None,
     provider: str = "cpu",
@@ -51,8 +51,8 @@ def from_keras(
     """Export a Keras model, fuse its recurrent layers, and compare the result with Keras on padded inputs.
 
     `input_signature` holds a `tf.TensorSpec` for each input, and defaults to the inputs that the model declares.
-    `opset` defaults to tf2onnx's, and is never raised. With `expose_states`, each state of a stateful layer becomes
-    an input and an output. The other options are those of `fuse`. The model and its states are not changed.
+    `opset` defaults to tf2onnx's, and is never raised. Each state of a stateful layer becomes an input and an output,
+    unless `expose_states` is False. The other options are those of `fuse`. The model and its states are not changed.
 
     Raises `ParityError` if a check fails, saying whether the export or the rewrite is at fault, and
     `MaskfuseError` if the model cannot be exported.
@@ -60,7 +60,7 @@ def from_keras(
     options = Options.among(locals())
 
     def trace() -> Traced:
-        traced = _for_options(trace_model(model, input_signature, expose_states), options)
+        traced = trace_model(model, input_signature, expose_states, stream)
         for warning in traced.warnings:
             warnings.warn(one_line(warning), stacklevel=4)
         return traced
@@ -68,16 +68,10 @@ def from_keras(
     return _convert(trace, opset, options, contextlib.nullcontext)
 
 
-def convert_saved(path: Path, opset: int | None, expose_states: bool, options: Options) -> Result:
+def convert_saved(path: Path, opset: int | None, expose_states: bool | None, options: Options) -> Result:
     """The command line's `from_keras`, for a .keras file, an .h5 file or a SavedModel folder. It prints nothing."""
     require_saved(path, expose_states)
-    return _convert(lambda: _for_options(trace_saved(path, expose_states), options), opset, options, silence)
-
-
-def _for_options(traced: Traced, options: Options) -> Traced:
-    """Streaming carries the states over, so the advice on how to do that does not apply."""
-    kept = (text for text in traced.warnings if not (options.stream and "stateful" in text))
-    return dataclasses.replace(traced, warnings=tuple(kept))
+    return _convert(lambda: trace_saved(path, expose_states, options.stream), opset, options, silence)
 
 
 def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: Surroundings) -> Result:

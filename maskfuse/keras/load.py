@@ -38,7 +38,7 @@ def _is_saved_model(path: Path) -> bool:
     return any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt"))
 
 
-def require_saved(path: Path, expose_states: bool) -> None:
+def require_saved(path: Path, expose_states: bool | None) -> None:
     """The checks that need no TensorFlow, which takes seconds to import."""
     if not path.exists():
         raise MaskfuseError(f"{path} does not exist")
@@ -50,12 +50,13 @@ def require_saved(path: Path, expose_states: bool) -> None:
         )
 
 
-def trace_saved(path: Path, expose_states: bool) -> Traced:
+def trace_saved(path: Path, expose_states: bool | None, stream: bool = False) -> Traced:
     tf = frameworks.tensorflow()
     if _is_saved_model(path):
         with frameworks.failing_as(f"cannot load the SavedModel {path}"), tf.device("/cpu:0"):
             # An absolute path, so that TensorFlow cannot take the name for a URL.
-            return trace_saved_model(path.resolve().name, tf.saved_model.load(str(path.absolute())))
+            loaded = tf.saved_model.load(str(path.absolute()))
+            return trace_saved_model(path.resolve().name, loaded, expose_states, stream)
 
     with frameworks.failing_as(f"cannot read {path}"):
         stored = read(path)
@@ -63,7 +64,7 @@ def trace_saved(path: Path, expose_states: bool) -> Traced:
     keras = frameworks.keras_for(max(stored.release[0], 2), f"Keras {stored.version} saved {path}")
     objects = custom.objects_for(keras, stored)
     with releases.masking_as_saved(keras, stored):
-        traced = trace_model(_load(keras, stored, objects), None, expose_states)
+        traced = trace_model(_load(keras, stored, objects), None, expose_states, stream)
 
     def run(feeds: Arrays, eagerly: bool) -> list[Any]:
         with releases.masking_as_saved(keras, stored):

@@ -16,6 +16,7 @@ from maskfuse.graph.skeleton import detach
 from maskfuse.keras.agreement import against_keras
 from maskfuse.keras.frameworks import silence, tensorflow
 from maskfuse.keras.load import require_saved, trace_saved
+from maskfuse.keras.states import are_exposed
 from maskfuse.keras.trace import Arrays, Traced
 from maskfuse.options import Options
 from maskfuse.parity.compare import not_run
@@ -35,7 +36,7 @@ def check_saved(path: Path, model: ModelProto, options: Options) -> Comparison:
     generator = Generator(analyse(subject.model, subject.large_weights), options)
     options.announce("loading the Keras model")
     with silence():
-        traced = trace_saved(path, False)
+        traced = trace_saved(path, None if are_exposed(subject.inputs, subject.outputs) else False)
     for what, ours, theirs in (("inputs", subject.inputs, traced.inputs), ("outputs", subject.outputs, traced.outputs)):
         if len(ours) != len(theirs):
             raise MaskfuseError(f"the models have different {what}: Keras has {theirs}, and the ONNX model has {ours}")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from maskfuse.errors import MaskfuseError
-from maskfuse.keras import layers
+from maskfuse.keras import layers, states
 from maskfuse.keras.frameworks import failing_as, tensorflow
 from maskfuse.keras.signature import distinct, output_names, signature_of
 
@@ -17,6 +18,7 @@ _NOTHING_TO_EXPOSE = (
     "expose_states (--expose-states) found nothing to expose, as no layer has stateful=True. To run any model in "
     "chunks, use stream=True (--stream)"
 )
+_FROZEN = "the model is stateful, but its states are not exposed: every run starts from the state that it has now"
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ class Traced:
     warnings: tuple[str, ...] = ()
 
 
-def trace_model(model: Any, input_signature: Any, expose_states: bool) -> Traced:
+def trace_model(model: Any, input_signature: Any, expose_states: bool | None, stream: bool = False) -> Traced:
+    """By default, states are exposed unless the export is to be streamed, which exposes them later."""
     tf = tensorflow()
+    exposing = not stream if expose_states is None else expose_states
     _require_tensorflow_keras(model)
     with failing_as("input_signature does not fit the model"):
         signature = signature_of(model, input_signature)
@@ -51,13 +55,13 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool) -> Traced
         names: list[str] = []
 
         def forward(*inputs: Any) -> list[Any]:
-            starts = inputs[len(specs) :] if expose_states else [tf.constant(value.numpy()) for value in present]
-            with layers.starting_from(stateful, starts) as states:
+            starts = inputs[len(specs) :] if exposing else [tf.constant(value.numpy()) for value in present]
+            with layers.starting_from(stateful, starts) as carried:
                 outputs = call(*inputs[: len(specs)])
             names[:] = output_names(model, outputs)
-            return [*tf.nest.flatten(outputs), *(state.value for state in states if expose_states)]
+            return [*tf.nest.flatten(outputs), *(state.value for state in carried if exposing)]
 
-        state_specs = [tf.TensorSpec(value.shape, value.dtype) for value in present if expose_states]
+        state_specs = [tf.TensorSpec(value.shape, value.dtype) for value in present if exposing]
 
         def trace() -> Any:
             return tf.function(forward).get_concrete_function(*specs, *state_specs)
@@ -65,21 +69,32 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool) -> Traced
         function = trace()
         droppers = _losing_masks(model, function, trace)
 
-    state_names = _state_names(stateful) if expose_states else []
+    lost = states.assignments(function)
+    if expose_states is not False:
+        states.require_none_lost(lost)
+    state_names = states.state_names(stateful) if exposing else []
     inputs = distinct([*signature.specs, *state_names])
-    outputs = distinct([*names, *(f"{name}_out" for name in state_names)], taken=inputs)
+    outputs = distinct([*names, *(name + states.OUTPUT_SUFFIX for name in state_names)], taken=inputs)
 
     def run(feeds: Arrays, eagerly: bool) -> list[Any]:
-        with tf.device("/cpu:0"):
+        with tf.device("/cpu:0"), _restoring(function.variables if lost else ()):
             results = (forward if eagerly else function)(*(tf.constant(feeds[name]) for name in inputs))
         return [value.numpy() for value in results]
 
-    warnings = [] if expose_states else [_frozen_state_warning(layer.name) for layer in stateful]
+    warnings = [_FROZEN] if lost or (stateful and not exposing and not stream) else []
     if expose_states and not stateful:
         warnings.append(_NOTHING_TO_EXPOSE)
     if droppers:
         warnings.append(_lost_mask_warning(droppers))
     return Traced(model.name, model, function, inputs, outputs, run, tuple(warnings))
+
+
+@contextlib.contextmanager
+def _restoring(variables: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for variable in variables:
+            undo.callback(variable.assign, variable.numpy())
+        yield
 
 
 def _losing_masks(model: Any, function: Any, trace_again: Callable[[], Any]) -> list[str]:
@@ -123,37 +138,23 @@ def _require_tensorflow_keras(model: Any) -> None:
         raise MaskfuseError("tf2onnx needs Keras on its TensorFlow backend: set KERAS_BACKEND=tensorflow")
 
 
-def _state_names(stateful: list[Any]) -> list[str]:
-    return [f"{layer.name}_state_{i}" for layer in stateful for i in range(len(layers.state_variables(layer)))]
-
-
-def _frozen_state_warning(layer: str) -> str:
-    return (
-        f"layer {layer} is stateful, but an ONNX model keeps nothing between runs: every run starts from the state "
-        "that the layer has now. To carry the state over, export it with expose_states=True (--expose-states)"
-    )
-
-
-def trace_saved_model(name: str, loaded: Any) -> Traced:
+def trace_saved_model(name: str, loaded: Any, expose_states: bool | None, stream: bool) -> Traced:
     tf = tensorflow()
     function = _serving_function(loaded)
     specs = function.structured_input_signature[1]
     inputs = sorted(specs)  # the order in which TensorFlow flattens keyword arguments and results
     keys = sorted(function.structured_outputs)
-    changing = [(variable, variable.numpy()) for variable in function.variables] if _keeps_state(function) else []
+    assignments = states.assignments(function)
+    lost = [node for node in assignments if not (stream and states.is_in_recurrent_layer(node))]
+    if expose_states is not False:
+        states.require_none_lost(lost)
 
     def run(feeds: Arrays, eagerly: bool) -> list[Any]:
-        with tf.device("/cpu:0"):
+        with tf.device("/cpu:0"), _restoring(function.variables if assignments else ()):
             results = function(**{key: tf.constant(feeds[key]) for key in inputs})
-        for variable, value in changing:
-            variable.assign(value)
         return [results[key].numpy() for key in keys]
 
-    warning = (
-        "the SavedModel is stateful, but an ONNX model keeps nothing between runs: every run starts from the saved "
-        "state. To carry the state over, convert a .keras file with --expose-states"
-    )
-    return Traced(name, loaded, function, inputs, distinct(keys, inputs), run, (warning,) if changing else ())
+    return Traced(name, loaded, function, inputs, distinct(keys, inputs), run, (_FROZEN,) if lost else ())
 
 
 def _serving_function(loaded: Any) -> Any:
@@ -164,11 +165,3 @@ def _serving_function(loaded: Any) -> Any:
         return loaded.signatures[offered[0]]
     found = f"several ({', '.join(offered)})" if offered else "none"
     raise MaskfuseError(f"the SavedModel needs a signature named serving_default, or only one, but it has {found}")
-
-
-def _keeps_state(function: Any) -> bool:
-    """Whether a call assigns to a float variable. The integer ones are Keras' random seeds."""
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-    as_dtype = tensorflow().as_dtype
-    return any(node.op == "AssignVariableOp" and as_dtype(node.attr["dtype"].type).is_floating for node in nodes)

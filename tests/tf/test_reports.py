@@ -1,7 +1,5 @@
 """The five reported models, each through the command line, the API and the plugin, against Keras' own outputs."""
 
-import warnings
-
 import numpy as np
 import onnx
 import pytest
@@ -21,9 +19,7 @@ def through_the_command_line(model, feeds, folder):
 
 
 def through_the_api(model, feeds, folder):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "layer gru is stateful")
-        result = maskfuse.from_keras(model)
+    result = maskfuse.from_keras(model)
     assert result.report.confirmed
     assert result.report.keras.status == "passed"
     return result.model
@@ -41,8 +37,10 @@ def test_a_reported_model_is_native_and_matches_keras(name, door, tmp_path):
     model, feeds = reference(name)
     fused = door(model, feeds, tmp_path)
     assert_native(fused)
-    assert [value.name for value in fused.graph.input] == list(feeds)
-    got = run(fused, feeds)
+    has_state = name == "report5_stateful" and door is not through_the_plugin
+    states = {"gru_state_0": np.zeros((2, definitions.UNITS), np.float32)} if has_state else {}
+    assert [value.name for value in fused.graph.input] == [*feeds, *states]
+    got = run(fused, feeds | states)[: len(model.outputs)]
     assert_close(got, keras_outputs(model, feeds))
 
     if name == "report3_explicit_mask":

@@ -78,22 +78,6 @@ def test_a_saved_model_from_a_machine_with_a_gpu(tmp_path, convert, monkeypatch,
     assert report["keras"]["status"] == ("not_run" if IS_KERAS_3 else "passed")
 
 
-def test_a_stateful_saved_model_warns(tmp_path, convert, refusal):
-    model, feeds = reference("report5_stateful")
-    save_folder(model, tmp_path / "saved")
-    assert "--expose-states needs a .keras file" in refusal(tmp_path / "saved", "--expose-states")
-    fused, report = convert(tmp_path / "saved", "--shape", "x:2,10,8")
-    assert report["keras"]["status"] == "passed"
-    assert any("the SavedModel is stateful" in warning for warning in report["warnings"])
-    assert_close(run(fused, feeds), keras_outputs(model, feeds))
-
-
-def test_states_are_exposed_on_request(tmp_path, convert):
-    reference("report5_stateful")[0].save(tmp_path / "model.keras")
-    fused, _ = convert(tmp_path / "model.keras", "--expose-states", "--no-check")
-    assert [value.name for value in fused.graph.input] == ["x", "gru_state_0"]
-
-
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])
 def test_stored_python_code_is_refused_and_not_run(suffix, tmp_path, refusal):
     witness = tmp_path / "ran"
