@@ -19,16 +19,18 @@ def all_layers(model: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _set_for_now(layer: Any, name: str, value: Any) -> Iterator[None]:
+def set_for_now(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of a layer or of a class."""
     # Keras' own __setattr__ would track the values, and so change the layer's list of weights.
-    original, was_own = getattr(layer, name), name in vars(layer)
-    object.__setattr__(layer, name, value)
+    plain: Any = type if isinstance(owner, type) else object
+    original, was_own = getattr(owner, name), name in vars(owner)
+    plain.__setattr__(owner, name, value)
     try:
         yield
     finally:
-        object.__setattr__(layer, name, original)
-        if not was_own:
-            vars(layer).pop(name, None)
+        plain.__setattr__(owner, name, original)
+        if not was_own and name in vars(owner):
+            plain.__delattr__(owner, name)
 
 
 @contextlib.contextmanager
@@ -37,7 +39,7 @@ def without_cudnn(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for layer in all_layers(model):
             if hasattr(layer, "use_cudnn"):
-                undo.enter_context(_set_for_now(layer, "use_cudnn", False))
+                undo.enter_context(set_for_now(layer, "use_cudnn", False))
         yield
 
 
@@ -57,20 +59,20 @@ def mask_droppers(model: Any) -> list[Any]:
 def passing_masks_on(layers: Sequence[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for layer in layers:
-            undo.enter_context(_set_for_now(layer, "supports_masking", True))
+            undo.enter_context(set_for_now(layer, "supports_masking", True))
         yield
 
 
 @contextlib.contextmanager
 def with_steps_as_rows(model: Any) -> Iterator[None]:
-    """Over a dynamic number of steps, Keras 3 traces a TimeDistributed into a vectorised map, which exports wrongly.
+    """Keras 3 traces a TimeDistributed over dynamic steps as a map, which from 3.14 on runs over the batch size.
 
     Keras 2's way takes its place. Fixed steps are left to Keras, so an eager call still tells if the two differ.
     """
     with contextlib.ExitStack() as undo:
         for layer in all_layers(model):
             if _is_keras_3(layer, "TimeDistributed") and type(layer).call.__module__.startswith("keras."):
-                undo.enter_context(_set_for_now(layer, "call", partial(_call_on_rows, layer.layer, layer.call)))
+                undo.enter_context(set_for_now(layer, "call", partial(_call_on_rows, layer.layer, layer.call)))
         yield
 
 
@@ -124,7 +126,7 @@ def starting_from(layers: Sequence[Any], values: Sequence[Any]) -> Iterator[list
     unused = iter(states)
     with contextlib.ExitStack() as undo:
         for layer in layers:
-            undo.enter_context(_set_for_now(layer, "states", _like(layer.states, unused)))
+            undo.enter_context(set_for_now(layer, "states", _like(layer.states, unused)))
         yield states
 
 

@@ -14,10 +14,9 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from maskfuse.keras.frameworks import tensorflow
-from maskfuse.keras.layers import MASK_DROPPERS
+from maskfuse.keras.layers import MASK_DROPPERS, set_for_now
 from maskfuse.keras.stored import Stored, records, release_of
 
 
@@ -27,7 +26,7 @@ def masking_as_saved(keras: Any, stored: Stored) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
 
         def replace(owner: type, name: str, value: Any) -> None:
-            undo.enter_context(mock.patch.object(owner, name, value))
+            undo.enter_context(set_for_now(owner, name, value))
 
         if stored.release >= (3, 0) and stored.version != keras.__version__:
             installed = release_of(keras.__version__)
