@@ -55,7 +55,7 @@ def read(path: Path) -> Stored:
     """Goes by the content, not the suffix: until 2.13, Keras wrote HDF5 under the name .keras."""
     import h5py
 
-    is_hdf5 = not path.is_dir() and h5py.is_hdf5(path)
+    is_hdf5 = not path.is_dir() and not _starts_as_zip(path) and h5py.is_hdf5(path)
     if is_hdf5:
         with h5py.File(path, "r") as file:
             if "model_config" not in file.attrs:
@@ -76,6 +76,12 @@ def read(path: Path) -> Stored:
             "load it yourself and call maskfuse.from_keras"
         )
     return Stored(path, config, version, is_hdf5)
+
+
+def _starts_as_zip(path: Path) -> bool:
+    """HDF5 may start at any power of two from 512 on, which is where an archive's weights lie now and then."""
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
 
 
 def copy_weights(stored: Stored, scratch: Path) -> Path:
