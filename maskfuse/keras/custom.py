@@ -7,16 +7,18 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from maskfuse._text import summary
 from maskfuse.errors import MaskfuseError
-from maskfuse.keras.frameworks import silence
-from maskfuse.keras.stored import Stored, entries
+from maskfuse.keras.frameworks import silence, tensorflow
+from maskfuse.keras.stored import Stored, entries, records
 
 _FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "numpy", *sys.stdlib_module_names)
 
@@ -94,14 +96,41 @@ def objects_for(keras: Any, stored: Stored) -> dict[str, Any]:
             raise MaskfuseError(
                 f"Keras {stored.version} saved {stored.path}, but {name} is for another Keras: {remedy}"
             )
+        if _may_mean_keras_own(keras, stored, name, value):
+            raise MaskfuseError(
+                f"{stored.path} uses {name}, and does not say whether that is Keras' or the imported one: if it is "
+                "Keras', rename yours; if it is yours, load the model yourself and call maskfuse.from_keras"
+            )
     return found
 
 
-def clashes(keras: Any, stored: Stored, objects: Mapping[str, Any]) -> list[str]:
-    """A .keras file says where a class is from. Otherwise a name is all that there is to go by."""
-    return [
-        f"the file uses {name}, which both Keras and the imported code define: if it was saved with Keras' own, "
-        "rename yours, or it may be used in its place"
-        for name in sorted(objects)
-        if hasattr(keras.activations, name) or (stored.is_hdf5 and hasattr(keras.layers, name))
-    ]
+def _may_mean_keras_own(keras: Any, stored: Stored, name: str, imported: Any) -> bool:
+    """A .keras file says where a class is from. Otherwise a name that Keras has too may stand for either."""
+    if hasattr(keras.activations, name):
+        # Keras writes an activation as an object only if it is not its own.
+        activations = (
+            value for record in records(stored.config) for key, value in record.items() if "activation" in key
+        )
+        is_marked = any(isinstance(value, dict) and value.get("config") == name for value in activations)
+        return not (is_marked or _compute_the_same(getattr(keras.activations, name), imported))
+    if stored.is_hdf5 and inspect.isclass(theirs := getattr(keras.layers, name, None)):
+        configs = (record["config"] for record in records(stored.config) if record.get("class_name") == name)
+        return any(_could_have_written(theirs, imported, set(config)) for config in configs)
+    return False
+
+
+def _compute_the_same(first: Any, second: Any) -> bool:
+    magnitudes = np.geomspace(1e-3, 1e4, 500, dtype=np.float32)
+    x = tensorflow().constant(np.stack([magnitudes, -magnitudes], axis=1))
+    try:
+        return bool(np.allclose(first(x), second(x), rtol=1e-6, atol=1e-6))
+    except Exception:  # the user's code can raise anything
+        return False
+
+
+def _could_have_written(theirs: type, imported: Any, keys: set[str]) -> bool:
+    """Keras' layer writes its arguments, and none that only the imported one takes."""
+    of_every_layer = {"name", "dtype", "trainable", "args", "kwargs"}
+    their_arguments, own_arguments = (set(inspect.signature(c).parameters) - of_every_layer for c in (theirs, imported))
+    lacks_theirs = bool(their_arguments) and keys.isdisjoint(their_arguments)
+    return not lacks_theirs and keys.isdisjoint(own_arguments - their_arguments)

@@ -20,7 +20,7 @@ def all_layers(model: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def set_for_now(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a layer or of a class."""
+    """Set an attribute of a layer, a tensor or a class."""
     # Keras' own __setattr__ would track the values, and so change the layer's list of weights.
     plain: Any = type if isinstance(owner, type) else object
     original, was_own = getattr(owner, name), name in vars(owner)

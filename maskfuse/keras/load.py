@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from maskfuse.errors import MaskfuseError
-from maskfuse.keras import custom, frameworks, releases, repairs
+from maskfuse.keras import casts, custom, frameworks, releases, repairs, rms_scaling
 from maskfuse.keras.signature import declared_inputs
 from maskfuse.keras.stored import CONFIG, Stored, copy_weights, entries, files_in, put_together, read
 from maskfuse.keras.trace import Arrays, Traced, trace_model, trace_saved_model
@@ -70,8 +70,7 @@ def trace_saved(path: Path, expose_states: bool | None, stream: bool = False) ->
         with releases.masking_as_saved(keras, stored):
             return traced.run(feeds, eagerly)
 
-    warnings = (*traced.warnings, *releases.doubts(keras, stored), *custom.clashes(keras, stored, objects))
-    return dataclasses.replace(traced, run=run, warnings=warnings)
+    return dataclasses.replace(traced, run=run)
 
 
 def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
@@ -81,9 +80,14 @@ def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
             weights = copy_weights(stored, Path(scratch))
             repairs.repair_config(stored, objects)
             repairs.repair_weights(stored, weights)
+            rms_scaling.restore_in_hdf5(stored, weights)
             copy = put_together(stored, weights)
         try:
-            with frameworks.tensorflow().device("/cpu:0"), keras.utils.custom_object_scope(objects):
+            with (
+                frameworks.tensorflow().device("/cpu:0"),
+                keras.utils.custom_object_scope(objects),
+                rms_scaling.restoring_in_archive(keras, stored),
+            ):
                 model = keras.models.load_model(str(copy), compile=False, safe_mode=True)
         except Exception as error:  # a user's layer can raise anything
             raise MaskfuseError(f"cannot load {stored.path}: {_why_not(stored, error)}") from error
@@ -92,7 +96,9 @@ def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
             f"the model in {stored.path} does not declare its inputs, as a subclassed one does not: "
             "load it yourself, and call maskfuse.from_keras with an input_signature"
         )
+    releases.require_followable(keras, stored, model)
     releases.restore_padded_outputs(keras, stored, model)
+    casts.restore_input_types(stored, model)
     return model
 
 

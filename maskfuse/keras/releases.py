@@ -2,10 +2,13 @@
 the rules of the one that saved a file, for as long as that model is loaded, traced or run.
 
     before 3.4    a layer with a list of inputs passes no mask on, and Add and its like ignore their inputs' masks
+    before 3.8    MultiHeadAttention goes by `query_mask=`, and leaves the masks on its inputs for other layers
     before 3.10   Softmax, and so MultiHeadAttention, spreads a row that is all masked evenly, where it now gives zeros
     before 3.11   a mask that is given as `mask=` is used by that layer, but not passed on
     before 3.16   Attention does with such a row what Softmax once did
     3.16          RNN, Bidirectional and TimeDistributed pass no mask on
+
+casts.py has the rules for a layer that casts its input.
 """
 
 from __future__ import annotations
@@ -15,9 +18,15 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from maskfuse.errors import MaskfuseError
+from maskfuse.keras import casts
 from maskfuse.keras.frameworks import tensorflow
-from maskfuse.keras.layers import MASK_DROPPERS, set_for_now
+from maskfuse.keras.layers import MASK_DROPPERS, all_layers, set_for_now
 from maskfuse.keras.stored import Stored, records, release_of
+
+_NEWEST_KNOWN = (3, 16)
+# A Keras from before one of these cannot be made to follow its change.
+_ONE_WAY_CHANGES = ((3, 4), (3, 5), (3, 8), (3, 10), (3, 11))
 
 
 @contextlib.contextmanager
@@ -31,19 +40,24 @@ def masking_as_saved(keras: Any, stored: Stored) -> Iterator[None]:
         if stored.release >= (3, 0) and stored.version != keras.__version__:
             installed = release_of(keras.__version__)
             passes_on = property(lambda _: stored.release != (3, 16), lambda _, value: None)
-            for name in MASK_DROPPERS:
+            for name in MASK_DROPPERS if stored.release <= _NEWEST_KNOWN else ():
                 replace(getattr(keras.layers, name), "supports_masking", passes_on)
             if stored.release < (3, 16) <= installed:
                 attention = keras.layers.Attention
                 replace(attention, "_apply_scores", _lowering_masked_scores(attention._apply_scores))
             if stored.release < (3, 10) <= installed:
                 replace(keras.layers.Softmax, "call", _lowering_masked_inputs(keras.layers.Softmax.call))
+            if stored.release < (3, 8) <= installed:
+                heads = keras.layers.MultiHeadAttention
+                replace(heads, "call", _attending_to_copies(heads.call))
             if stored.release < min((3, 11), installed):
                 attach = _passing_on_attached_masks(keras.Layer._set_mask_metadata, of_lists=stored.release >= (3, 4))
                 replace(keras.Layer, "_set_mask_metadata", attach)
             if stored.release < (3, 4) <= installed:
                 merge = keras.layers.Add.__base__
                 replace(merge, "call", _blind_to_masks(merge.call))
+            for replacement in casts.replacements(keras, stored.release, installed):
+                replace(*replacement)
         yield
 
 
@@ -66,6 +80,21 @@ def _blind_to_masks(call: Any) -> Any:
         return call(layer, [tensorflow().identity(tensor) for tensor in inputs])
 
     return call_on_copies
+
+
+def _attending_to_copies(call: Any) -> Any:
+    tf = tensorflow()
+
+    def copies(tensors: Any) -> Any:
+        return tf.nest.map_structure(lambda tensor: None if tensor is None else tf.identity(tensor), tensors)
+
+    @functools.wraps(call)
+    def attend(layer: Any, query: Any, value: Any, key: Any = None, query_mask: Any = None, **kwargs: Any) -> Any:
+        query, value, key = copies((query, value, key))
+        query._keras_mask = query_mask
+        return copies(call(layer, query, value, key, **kwargs))
+
+    return attend
 
 
 def _lowered(scores: Any, mask: Any) -> Any:
@@ -104,11 +133,17 @@ def restore_padded_outputs(keras: Any, stored: Stored, model: Any) -> None:
                 layer.forward_layer.zero_output_for_mask = layer.backward_layer.zero_output_for_mask = False
 
 
-def doubts(keras: Any, stored: Stored) -> list[str]:
-    """What may still differ from the Keras that saved the file."""
-    if stored.release < (3, 0) or stored.release <= release_of(keras.__version__):
-        return []
-    return [
-        f"Keras {stored.version} saved the file, and the older Keras {keras.__version__} loaded it, which may treat "
-        f"masks differently: run pip install keras=={stored.version}"
-    ]
+def require_followable(keras: Any, stored: Stored, model: Any) -> None:
+    """A file from a later Keras than the installed one is taken only if every change between them can be followed."""
+    if stored.release < (3, 0):
+        return
+    changes = [*_ONE_WAY_CHANGES]
+    if any(isinstance(layer, keras.layers.Attention) for layer in all_layers(model)):
+        changes.append((3, 16))
+    if stored.release > _NEWEST_KNOWN:
+        changes.append(stored.release)
+    if any(release_of(keras.__version__) < change <= stored.release for change in changes):
+        raise MaskfuseError(
+            f"Keras {stored.version} saved {stored.path}, and the older Keras {keras.__version__} may compute other "
+            f"results from it: run pip install keras=={stored.version}"
+        )

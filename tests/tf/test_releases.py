@@ -108,13 +108,53 @@ def test_a_mask_that_nothing_would_use_is_not_missed(tmp_path):
 
 
 @needs_keras_3
-def test_a_file_from_a_later_keras_warns_and_one_from_no_known_keras_is_refused(tmp_path, refusal):
+def test_a_file_from_a_later_keras_or_from_no_known_keras_is_refused(tmp_path, refusal):
     stack().save(tmp_path / "model.keras")
     say_saved_by(tmp_path / "model.keras", "3.99.0")
-    [warning] = trace_saved(tmp_path / "model.keras", False).warnings
-    assert "pip install keras==3.99.0" in warning
+    assert "may compute other results from it: run pip install keras==3.99.0" in refusal(tmp_path / "model.keras")
     say_saved_by(tmp_path / "model.keras", "")
     assert "does not say which Keras saved it" in refusal(tmp_path / "model.keras")
+
+
+@needs_keras_3
+def test_an_older_keras_takes_a_file_only_if_it_can_follow_each_change(tmp_path, monkeypatch):
+    x = keras.Input((4, 2))
+    for name, model in {"plain": stack(), "attention": keras.Model(x, keras.layers.Attention()([x, x]))}.items():
+        model.save(tmp_path / f"{name}.keras")
+        say_saved_by(tmp_path / f"{name}.keras", "3.16.0")
+    monkeypatch.setattr("keras.__version__", "3.15.0")
+    trace_saved(tmp_path / "plain.keras", False)
+    with pytest.raises(maskfuse.MaskfuseError, match=r"the older Keras 3\.15\.0 may compute other results"):
+        trace_saved(tmp_path / "attention.keras", False)
+    monkeypatch.setattr("keras.__version__", "3.10.0")
+    with pytest.raises(maskfuse.MaskfuseError, match=r"the older Keras 3\.10\.0 may compute other results"):
+        trace_saved(tmp_path / "plain.keras", False)
+
+
+@needs_keras_3
+def test_an_input_keeps_its_type_though_an_early_keras_retypes_it(tmp_path):
+    x = keras.Input((2,), dtype="float64")
+    keras.Model(x, keras.layers.Dense(2)(x)).save(tmp_path / "model.h5")
+    with h5py.File(tmp_path / "model.h5", "r+") as file:
+        file.attrs["keras_version"] = "3.3.3"
+    assert trace_saved(tmp_path / "model.h5", False).function.inputs[0].dtype.name == "float64"
+
+
+def test_an_archive_that_hdf5_takes_for_its_own(tmp_path):
+    model, path = stack(), tmp_path / "model.keras"
+    model.save(path)
+
+    def with_padding(size):
+        def edit(members):
+            others = {name: members.pop(name) for name in list(members) if name != "padding"}
+            members.update({"padding": bytes(size), "model.weights.h5": None} | others)
+
+        edit_archive(path, edit)
+
+    with_padding(0)
+    with_padding(512 - path.read_bytes().index(b"\x89HDF"))
+    assert h5py.is_hdf5(path)
+    assert_close(trace_saved(path, False).run(TOKENS, False), keras_outputs(model, TOKENS))
 
 
 @needs_keras_3

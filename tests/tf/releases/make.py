@@ -18,6 +18,24 @@ from keras import layers
 TOKENS = np.array([[3, 4, 5, 0], [0, 0, 2, 1], [1, 0, 6, 2], [0, 0, 0, 0], [1, 2, 3, 4]], np.int32)
 
 
+def routes_of_keras_3(tokens, unmasked):
+    def in_float64():
+        """The next layer casts this as it does float16, but with no rounding to allow for."""
+        return layers.Embedding(7, 2, mask_zero=True, dtype="float64")
+
+    x, query = keras.Input((4, 2), dtype="float64"), layers.Embedding(7, 2, mask_zero=True)(tokens)
+    stack = [keras.Input((4,), dtype="int32"), in_float64(), layers.Dense(2), layers.SimpleRNN(2)]
+    return {
+        "cast_for_layer": layers.SimpleRNN(2)(in_float64()(tokens)),
+        "cast_in_sequential": keras.Sequential(stack)(tokens),
+        "cast_in_nested": keras.Model(x, layers.SimpleRNN(2)(x))(in_float64()(tokens)),
+        "residual": layers.Add()([query, layers.MultiHeadAttention(1, 2, dropout=0.1)(query, query)]),
+        "rms": layers.LayerNormalization(rms_scaling=True)(unmasked),
+        "rms_alone": layers.LayerNormalization(rms_scaling=True, center=False, scale=False)(unmasked),
+        "no_beta": layers.LayerNormalization(center=False)(unmasked),
+    }
+
+
 def build():
     tokens = keras.Input((4,), dtype="int32", name="tokens")
     masked, unmasked = layers.Embedding(7, 2, mask_zero=True)(tokens), layers.Embedding(7, 2)(tokens)
@@ -35,6 +53,8 @@ def build():
         "causal": layers.Attention()([masked, masked], mask=[tokens >= 0, tokens > 0], use_causal_mask=True),
         "axes": layers.Softmax(axis=[1, 2])(layers.Dense(2)(layers.Dense(2)(layers.Dense(2)(unmasked)))),
     }
+    if hasattr(keras, "ops"):
+        outputs |= routes_of_keras_3(tokens, unmasked)
     return keras.Model(tokens, [layers.Activation("linear", name=name)(y) for name, y in outputs.items()])
 
 
