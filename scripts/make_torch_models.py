@@ -7,7 +7,7 @@ import io
 
 import onnx
 import torch
-from reference_files import MODELS, store
+from reference_files import MODELS, drop_stack_traces, store
 from torch_definitions import TORCH_DEFINITIONS, TorchDefinition
 
 
@@ -26,12 +26,6 @@ def export(definition: TorchDefinition, module: torch.nn.Module, inputs: tuple[t
     source = torch.jit.script(module) if is_scripted else module
     torch.onnx.export(source, inputs, file, dynamo=False, dynamic_axes=axes, **options)
     return onnx.load_from_string(file.getvalue())
-
-
-def drop_stack_traces(graph: onnx.GraphProto) -> None:
-    """They are most of a dynamo export's size, and hold the paths of the machine that made it."""
-    for item in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        item.ClearField("metadata_props")
 
 
 def main() -> None:

@@ -15,6 +15,12 @@ MODELS = Path(__file__).resolve().parent.parent / "models"
 sys.path.insert(0, str(MODELS))
 
 
+def drop_stack_traces(graph: onnx.GraphProto) -> None:
+    """They are most of a dynamo export's size, and hold the paths of the machine that made it."""
+    for item in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        item.ClearField("metadata_props")
+
+
 def store(path: Path, exported: onnx.ModelProto, feeds: Mapping[str, Any], outputs: Sequence[Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(exported, path)

@@ -1,4 +1,4 @@
-"""Exports from PyTorch, TensorFlow 1 and older releases of Keras 3, against what the framework computed."""
+"""Exports from PyTorch, flax, TensorFlow 1 and other setups of Keras 3, against what the framework computed."""
 
 import json
 
