@@ -6,12 +6,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from maskfuse.errors import contained
+from onnx import ModelProto
+
+from maskfuse.errors import MaskfuseError, contained
 from maskfuse.files.load import Source, load
+from maskfuse.keras import export_saved
 from maskfuse.keras.load import is_saved
 from maskfuse.keras.reference import check_saved
 from maskfuse.options import Inputs, Options, Progress, Shapes
-from maskfuse.pipeline.bench import bench_models
+from maskfuse.pipeline.bench import Workload, bench_models, bench_targets
 from maskfuse.pipeline.compare import check_models
 from maskfuse.pipeline.fuse import fuse_model, inspect_model
 from maskfuse.report import Benchmark, Comparison, Inspection, Result
@@ -37,6 +40,8 @@ def fuse(
     batch: int | None = None,
     threads: int | None = None,
     traced_on: str | None = None,
+    add_mask: str | None = None,
+    int8: bool = False,
 ) -> Result:
     """Rewrites the recurrent layers of a model, or of the file at a path, as native operators.
 
@@ -54,9 +59,12 @@ def inspect(
     assume_binary: Sequence[str] = (),
     traced_on: str | None = None,
 ) -> Inspection:
-    """Lists each recurrent layer, and whether it would fuse. Nothing is run or written."""
+    """Lists each recurrent layer, and whether it would fuse. Nothing is run or written.
+
+    `model` may also be the path of a Keras file or of a SavedModel.
+    """
     options = Options.among(locals())
-    return inspect_model(load(model).model, options)
+    return inspect_model(*_as_onnx(model, options))
 
 
 def check(
@@ -84,10 +92,10 @@ def check(
 
 def bench(
     a: Source,
-    b: Source,
+    b: Source | None = None,
     *,
     batches: Sequence[int] = (1, 32, 256),
-    steps: int = 64,
+    steps: int | None = None,
     padding: str = "end",
     threads: int = 1,
     seconds: float = 1.0,
@@ -96,8 +104,26 @@ def bench(
     shapes: Shapes | None = None,
     progress: Progress | None = None,
     runtime: str = "onnxruntime",
+    fix: Shapes | None = None,
+    assume_binary: Sequence[str] = (),
+    traced_on: str | None = None,
 ) -> Benchmark:
-    """Times two models in turns on the same padded inputs, for at least `seconds` at each batch size."""
-    options = Options(provider=provider, inputs=inputs, shapes=shapes, progress=progress, runtime=runtime)
+    """Times two models in turns on the same padded inputs, for at least `seconds` at each batch size.
+
+    Without `b`, it times `a` beside what each target makes of it. The last three arguments are for that.
+    """
+    workload = Workload(batches, steps, padding, threads, seconds)
+    options = Options.among(locals())
     with contained():
-        return bench_models(load(a).model, load(b).model, options, batches, steps, padding, threads, seconds)
+        if b is None:
+            name = "model.onnx" if isinstance(a, ModelProto) else str(a)
+            return bench_targets(*_as_onnx(a, options), name, workload)
+        if fix or assume_binary or traced_on:
+            raise MaskfuseError("fix, assume_binary and traced_on are for timing one model under each target")
+        return bench_models(load(a).model, load(b).model, options, workload)
+
+
+def _as_onnx(model: Source, options: Options) -> tuple[ModelProto, Options]:
+    if isinstance(model, (str, os.PathLike)) and is_saved(Path(model)):
+        return export_saved(Path(model), options)
+    return load(model).model, options

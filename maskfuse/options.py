@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.runtime import REFERENCE, RUNTIMES
-from maskfuse.targets import TARGETS
+from maskfuse.targets import TARGETS, target_named
+
+if TYPE_CHECKING:
+    from maskfuse.targets.base import Target
 
 PROVIDERS = ("cpu", "cuda")
 # The builds of TensorFlow that trace cuDNN nodes. They differ in the order of the gates.
@@ -33,7 +36,9 @@ class Options:
     atol: float | None = None
     rtol: float | None = None
     progress: Progress | None = None
+    # These two are for tf2onnx's graphs, which keep their opset and have no way to leave an output unnamed.
     may_raise_opset: bool = True
+    names_all_outputs: bool = False
     runtime: str = REFERENCE
     fix: Shapes | None = None
     assume_binary: Sequence[str] = ()
@@ -42,8 +47,13 @@ class Options:
     tune: bool = False
     # What `tune` times, if there are no inputs.
     batch: int | None = None
+    # None is for the runtime's default, which is every core.
     threads: int | None = None
     traced_on: str | None = None
+    add_mask: str | None = None
+    int8: bool = False
+    # Whether the options are for several models, so that a name applies to those that have it.
+    is_shared: bool = False
 
     def __post_init__(self) -> None:
         require_one_of("runtime", self.runtime, RUNTIMES)
@@ -60,9 +70,10 @@ class Options:
             raise MaskfuseError(f"provider {self.provider} is for ONNX Runtime; {self.runtime} is run on the CPU")
         if isinstance(self.assume_binary, str):
             raise MaskfuseError(f"assume_binary takes a list of input names, such as [{self.assume_binary!r}]")
-        for name, count in (("batch", self.batch), ("threads", self.threads)):
-            if count is not None and not (self.tune and count >= 1):
-                raise MaskfuseError(f"{name} is for tune, and must be at least 1")
+        if self.batch is not None and not (self.tune and self.batch >= 1):
+            raise MaskfuseError("batch is for tune, and must be at least 1")
+        if self.threads is not None and self.threads < 1:
+            raise MaskfuseError("threads must be at least 1")
 
     @staticmethod
     def among(arguments: Mapping[str, Any]) -> Options:
@@ -76,6 +87,19 @@ class Options:
         if self.runtime != REFERENCE:
             return "portable"
         return self.provider if self.tune else "generic"
+
+    def for_inputs(self, names: Collection[str]) -> Options:
+        if not self.is_shared:
+            return self
+        fix, shapes = (
+            {name: own for name, own in (each or {}).items() if name in names} for each in (self.fix, self.shapes)
+        )
+        return replace(
+            self, fix=fix, shapes=shapes, assume_binary=[name for name in self.assume_binary if name in names]
+        )
+
+    def made_target(self) -> Target:
+        return target_named(self.target_name, self.threads, self.int8)
 
     def announce(self, message: str) -> None:
         if self.progress:

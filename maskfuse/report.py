@@ -67,6 +67,19 @@ class Layer:
     reason: str | None = None
     parity: Parity | None = None
     warnings: tuple[str, ...] = ()
+    # What it was written as. Several are chosen among by the batch, at run time.
+    lowerings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class QuantisedOutput:
+    """How far int8 has moved one output. `spread` is how far the inputs move it, and `labels` counts the top ones."""
+
+    output: str
+    error: float | None
+    spread: float | None
+    labels: int
+    labels_agreeing: int
 
 
 @dataclass(frozen=True)
@@ -104,11 +117,21 @@ class Report(_Document):
     # The inputs that carry a streaming model from one chunk to the next.
     states: tuple[str, ...] = ()
     tuning: tuple[Trial, ...] = ()
+    # The names of the layers that were given a mask.
+    masked: tuple[str, ...] = ()
+    # For a model with nothing to rewrite: whether ONNX Runtime loads and runs it.
+    trial_run: Parity | None = None
+    # The check of the int8 model against the float32 one.
+    int8: Parity | None = None
+    quantised: tuple[QuantisedOutput, ...] = ()
+    # What would make it faster.
+    advice: tuple[str, ...] = ()
 
     @property
     def confirmed(self) -> bool:
         """True only if every rewrite and the whole model were checked and passed."""
         checks = [self.parity, *(layer.parity for layer in self.layers if layer.status == "fused")]
+        checks += [self.int8] if self.int8 else []
         passed = all(check is not None and check.status == "passed" for check in checks)
         return passed and not (self.keras and self.keras.status == "failed")
 
@@ -127,6 +150,7 @@ class Inspection(_Document):
     layers: tuple[Layer, ...]
     nodes: int
     opset: int
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -164,6 +188,7 @@ class Comparison(_Document):
     failure: Failure | None = None
     warnings: tuple[str, ...] = ()
     runtime: str = "onnxruntime"
+    quantised: tuple[QuantisedOutput, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -182,6 +207,8 @@ class Timing:
     b_spread_ms: float
     speedup: float
     rounds: int
+    # With one model: the target that B was converted for.
+    target: str | None = None
 
 
 @dataclass(frozen=True)
@@ -193,3 +220,7 @@ class Benchmark(_Document):
     padding: str
     timings: tuple[Timing, ...]
     runtime: str = "onnxruntime"
+    # Whether B is a streamed model. The times are then those of one step.
+    per_step: bool = False
+    # With one model: the command that writes the fastest, unless that is the source.
+    command: str | None = None

@@ -260,7 +260,7 @@ DEFINITIONS = {
     "rnn_masked": on_features(one("SimpleRNN")),
     "rnn_unmasked": on_features(one("SimpleRNN"), padding=None),
     "rnn_linear": on_features(one("SimpleRNN", activation="linear")),
-    "rnn_softplus": on_features(one("SimpleRNN", activation="softplus")),
+    "keep_softplus": on_features(one("SimpleRNN", activation="softplus")),
     "bilstm_concat": on_tokens(both_ways("LSTM")),
     "bilstm_last": on_tokens(both_ways("LSTM", return_sequences=False)),
     "bigru_sum": on_features(both_ways("GRU", "sum")),

@@ -105,7 +105,7 @@ TF1_DEFINITIONS = {
     "one_step_gru": Tf1Definition(lambda i: one_step(i, gru()), opset=8),
     "one_step_joined_rnn_stack": Tf1Definition(lambda i: one_step(i, stack(rnn, joined=True))),
     "keep_cell_clip": Tf1Definition(lambda i: dynamic(i, lstm(cell_clip=0.5)())),
-    "keep_projection": Tf1Definition(lambda i: dynamic(i, lstm(num_proj=2)())),
+    "projection": Tf1Definition(lambda i: dynamic(i, lstm(num_proj=2)())),
     "keep_steps_under_if": Tf1Definition(lambda i: static(i, gru(), lengths=True)),
     "keep_block_lstm": Tf1Definition(block_lstm),
 }

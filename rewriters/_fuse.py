@@ -90,7 +90,7 @@ def _withdrawn(report: Report, warning: str) -> Report:
 def _log(report: Report, options: Options) -> None:
     for layer in report.layers:
         if layer.status == "fused":
-            logger.info("%s", one_line(f"maskfuse rewrote {layer.name} as a native {layer.cell}"))
+            logger.info("%s", one_line(f"maskfuse rewrote {layer.name} as {', '.join(layer.lowerings)}"))
         else:
             logger.warning("%s", one_line(f"maskfuse kept {layer.name}: {layer.reason}"))
     notes = [*map(_why_unconfirmed, _unconfirmed(report, options)), *report.warnings]

@@ -34,7 +34,7 @@ class Rewriter:
         assume_binary: Sequence[str] = (),
         traced_on: str | None = None,
     ) -> None:
-        self._options = Options.among({**locals(), "may_raise_opset": False})
+        self._options = Options.among({**locals(), "may_raise_opset": False, "names_all_outputs": True})
         self.report: Report | None = None
         self.__name__ = "maskfuse"  # tf2onnx's debug mode takes a rewriter for a function
 

@@ -10,6 +10,11 @@ import pytest
 from graphs import feeds_for
 
 import maskfuse
+from maskfuse.graph.model import Model
+from maskfuse.options import Options
+from maskfuse.parity.inputs.generator import Generator
+from maskfuse.pipeline.rewrite import rewrite
+from maskfuse.prepare.driver import prepare
 
 ROOT = Path(__file__).resolve().parent.parent
 EXPORTS = sorted(path for path in (ROOT / "models").glob("*/*.onnx") if not path.name.endswith(".fused.onnx"))
@@ -91,7 +96,9 @@ def fuse_all(model, **options):
     result = maskfuse.fuse(model, **{"check": False, "traced_on": "nvidia", **options})
     assert [layer.reason for layer in result.report.layers if layer.status != "fused"] == []
     assert result.report.layers
-    assert ops(result.model, NATIVE) or options.get("target") in ("portable", "unrolled")
+    for layer in result.report.layers:
+        assert "native ops" not in layer.lowerings or ops(result.model, NATIVE)
+        assert options.get("target", "generic") != "generic" or layer.lowerings == ("native ops",)
     onnx.checker.check_model(result.model, full_check=True)
     return result.model
 
@@ -103,4 +110,19 @@ def refusal(model, **options):
     assert result.model.graph == before.graph
     (layer,) = result.report.layers
     assert layer.status == "kept"
-    return f"{layer.reason_code}: {layer.reason}"
+    return f"{layer.reason_code}: {layer.reason}".partition("; --target cpu runs it")[0]
+
+
+def rewritten(source, target=None):
+    """The engine's own result, for a target that no option names."""
+    return rewrite(prepare(Model.of(source), Options(), target), Options())
+
+
+def cases_for(model, options):
+    return Generator(Model.of(model), options).cases()
+
+
+def products(model):
+    """The number of MatMuls, without those that look for a NaN and end in an Abs."""
+    probes = {node.input[0] for node in nodes(model.graph) if node.op_type == "Abs"}
+    return sum(node.op_type == "MatMul" and node.output[0] not in probes for node in nodes(model.graph))

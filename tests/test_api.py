@@ -15,7 +15,8 @@ import maskfuse
 from maskfuse.graph.view import Tensor
 
 RUNNING = "provider inputs shapes atol rtol progress runtime"
-CONVERTING = f"check target {RUNNING} fix assume_binary repair stream tune batch threads"
+FACTS = "fix assume_binary traced_on"
+CONVERTING = f"check target {RUNNING} fix assume_binary repair stream tune batch threads traced_on add_mask int8"
 
 
 def test_public_names():
@@ -29,9 +30,12 @@ def test_public_names():
     ("function", "arguments"),
     [
         ("fuse", f"model {CONVERTING}"),
-        ("inspect", "model target fix assume_binary"),
+        ("inspect", f"model target {FACTS}"),
         ("check", f"a b {RUNNING}"),
-        ("bench", "a b batches steps padding threads seconds provider inputs shapes progress runtime"),
+        (
+            "bench",
+            f"a b batches steps padding threads seconds provider inputs shapes progress runtime {FACTS}",
+        ),
         ("from_keras", f"model input_signature opset expose_states {CONVERTING}"),
     ],
 )

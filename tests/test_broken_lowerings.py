@@ -35,14 +35,14 @@ def wrap(patch, owner, name, change):
 def lengths_one_short(patch):
     def shorten(init, self, *args):
         init(self, *args)
-        self.lengths = self.builder.at_least(self.builder.op("Sub", self.lengths, 1), 1)
+        self.lengths = self.builder.floored(self.builder.op("Sub", self.lengths, 1), 1)
 
     wrap(patch, Masked, "__init__", shorten)
 
 
 def outputs_one_step_late(patch):
     def earlier(places, self, output):
-        return self.builder.at_least(self.builder.op("Sub", places(self, output), 1), 0)
+        return self.builder.floored(self.builder.op("Sub", places(self, output), 1), 0)
 
     wrap(patch, Masked, "_places", earlier)
 
@@ -83,7 +83,7 @@ def lanes_one_step_off(patch):
 def rows_left_sorted(patch):
     def unsorted(init, self, packing, *args):
         init(self, packing, *args)
-        self._seats = packing.builder.count(packing.rows)
+        self._columns = packing.builder.count(packing.rows)
 
     wrap(patch, lean_loop._Shrinking, "__init__", unsorted)
 

@@ -78,9 +78,10 @@ def with_external_data(path="a.onnx", location="weights.bin"):
 def test_convert(cli):
     lines = cli("convert", "a.onnx").out.splitlines()
     assert_works("a.fused.onnx")
-    assert lines[0].startswith("fused   functional/lstm (loop, LSTM 4 -> 3, forward, mask tokens != 0")
-    assert "parity passed, largest difference" in lines[0]
-    assert lines[1] == f"nodes: {len(ops(onnx.load('a.onnx')))} -> {len(ops(onnx.load('a.fused.onnx')))}"
+    assert lines[0] == "fused   functional/lstm: LSTM 4 -> 3 forward"
+    assert "mask tokens != 0" in lines[1] and "parity passed, largest difference" in lines[3]
+    assert lines[4] == f"nodes: {len(ops(onnx.load('a.onnx')))} -> {len(ops(onnx.load('a.fused.onnx')))}"
+    assert max(map(len, lines)) <= 80
     assert lines[-1] == "wrote a.fused.onnx"
 
 
@@ -128,8 +129,8 @@ def test_failed_parity_writes_nothing(error, swapped_gates):  # noqa: F811
 
 def test_strict(cli, error):
     kept = ROOT / "models" / "keras3" / "keep_swish.onnx"
-    assert "1 of 1 loops kept" in error("convert", kept, "-o", "out.onnx", "--strict", status=3)
-    assert "activation swish has no native form [activation]" in cli("convert", kept, "-o", "out.onnx").out
+    assert "1 of 1 layers were kept" in error("convert", kept, "-o", "out.onnx", "--strict", status=3)
+    assert "activation swish has no native form; --target cpu" in cli("convert", kept, "-o", "out.onnx").out
     cli("convert", "a.onnx", "--strict")
 
 
@@ -180,9 +181,7 @@ def test_bench(cli):
         ("convert missing.onnx", "No such file"),
         ("convert a.onnx -o a.onnx", "is an input, which is never overwritten"),
         ("convert a.onnx -o nowhere/b.onnx", "the folder nowhere does not exist"),
-        ("convert a.onnx -o new/", "expected the name of a file"),
-        ("convert a.onnx -o .", "is a folder"),
-        ("convert a.onnx b.onnx -o c.onnx", "with several models, -o names a folder"),
+        ("convert a.onnx b.onnx -o c.onnx", "-o names a folder here"),
         ("convert a.onnx b.onnx --atol -1", "atol must be zero or a positive number"),
         ("convert a.onnx --import json", "--import is for Keras models"),
         ("check a.onnx a.onnx --import json", "--import is for Keras models"),

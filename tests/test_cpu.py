@@ -16,15 +16,14 @@ from support import (
     fuse_all,
     nodes,
     ops,
+    rewritten,
     run,
     session,
 )
 
 import maskfuse
-from maskfuse.options import Options
-from maskfuse.pipeline import tune
-from maskfuse.pipeline.bench import Pace
-from maskfuse.pipeline.prepare import best_rewrite
+from maskfuse.pipeline import timing, tune
+from maskfuse.pipeline.timing import Pace
 from maskfuse.targets.cpu import LANES, LEAN_LOOP, Cpu, Way
 from maskfuse.targets.cpu import NATIVE as NATIVE_OPS
 
@@ -34,10 +33,10 @@ WAYS = pytest.mark.parametrize("way", [Way(LANES), Way(LEAN_LOOP)], ids=["lanes"
 
 
 def written_as(source, way):
-    rewrite, _ = best_rewrite(source, {}, Options(), Cpu(way))
-    assert rewrite.blocks and not rewrite.kept
-    onnx.checker.check_model(rewrite.model, full_check=True)
-    return rewrite.model
+    rewrite = rewritten(source, Cpu(only=way))
+    assert rewrite.findings.blocks and not rewrite.findings.kept
+    onnx.checker.check_model(model := rewrite.model.whole(), full_check=True)
+    return model
 
 
 def with_head(source, head):
@@ -178,10 +177,10 @@ def first_in(graph, op):
     return next(node for node in graph.node if node.op_type == op)
 
 
-def test_a_simple_rnn_gets_a_loop_under_cpu_and_a_warning_under_generic():
+def test_a_simple_rnn_gets_a_loop_under_cpu_and_advice_under_generic():
     for layer in {"masking": None}, {"form": "unrolled", "steps": 4}, {}:
         source = build(cell="rnn", **WIDE, **layer)
-        assert "--target cpu" in maskfuse.inspect(source).layers[0].warnings[0]
+        assert "--target cpu" in maskfuse.fuse(source, check=False).report.advice[0]
         fused = fuse_all(source, target="cpu")
         assert "Gemm" in ops(fused)
         assert_same(fused, source, sizes=[(1, 4), (300, 4)])
@@ -195,7 +194,7 @@ def fastest(monkeypatch):
         def race(sessions, seconds):
             return [Pace(1.0 if at == position % len(sessions) else 2.0, 0.0, 5) for at in range(len(sessions))]
 
-        monkeypatch.setattr(tune, "race", race)
+        monkeypatch.setattr(timing, "_paces", race)
 
     return rig
 

@@ -66,10 +66,10 @@ def test_every_sum_keeps_its_axis():
     [
         ({"cell": "lstm"}, None),
         ({"cell": "gru"}, None),
-        ({"cell": "gru_before"}, "on the CPU: it has no GRU with reset_after=False"),
-        ({"gate": "hard_sigmoid2"}, "on the CPU: it has no LSTM with activations HardSigmoid, Tanh, Tanh"),
-        ({"cell": "rnn", "activation": "relu"}, "on the CPU: it has no RNN with activations Relu"),
-        ({"peepholes": True}, "on the CPU: it has no LSTM with peepholes"),
+        ({"cell": "gru_before"}, "on the CPU, because of its reset_after=False"),
+        ({"gate": "hard_sigmoid2"}, "on the CPU, because of its activations"),
+        ({"cell": "rnn", "activation": "relu"}, "on the CPU, because of its activations"),
+        ({"peepholes": True}, "on the CPU, because of its peepholes"),
     ],
 )
 def test_warnings_of_cells_that_run_on_the_cpu(layer, warning):
@@ -78,11 +78,12 @@ def test_warnings_of_cells_that_run_on_the_cpu(layer, warning):
         assert [warning in text for text in found] == [True] * bool(warning)
 
 
-def test_a_warning_of_opset_22():
+@pytest.mark.parametrize("opset", [19, 22])
+def test_a_warning_of_later_opsets(opset):
     source = build(opset=18)
-    source.opset_import[0].version = 22
+    source.opset_import[0].version = opset
     (warning,) = maskfuse.inspect(source, target="cuda").layers[0].warnings
-    assert "up to 1.24 runs the recurrent ops of opset 22 on the CPU" in warning
+    assert f"up to 1.26 runs some operators of opset {opset} on the CPU" in warning and "at opset 18" in warning
 
 
 @pytest.mark.skipif(HAS_CUDA, reason="the CUDA provider is installed")

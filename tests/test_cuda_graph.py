@@ -60,7 +60,7 @@ def test_a_graph_is_replayed_on_new_inputs_or_run_plainly(monkeypatch, path, cap
         OrtValue=types.SimpleNamespace(ortvalue_from_numpy=Memory),
     )
     monkeypatch.setattr(ort, "onnxruntime", mock)
-    loaded = ort.Runner(Settings("cuda")).load(ModelFile(path, ("x",), ("y",), capture=capture))
+    loaded = ort.Backend(Settings("cuda")).load(ModelFile(path, ("x",), ("y",), capture=capture))
     assert [loaded.run({"x": np.full(2, x)})[0].tolist() for x in (1, 2, 3)] == [[2, 2], [4, 4], [6, 6]]
     assert loaded.session.replays == replays
 

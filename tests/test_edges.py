@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from graphs import Graph, Spec, build, feeds_for
 from onnx import TensorProto
-from support import run
+from support import cases_for, run
 from test_forms import model_of, value
 
 import maskfuse
 from maskfuse.graph.analyse import analyse
+from maskfuse.graph.model import Model
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare
 from maskfuse.parity.deviation import measure
-from maskfuse.parity.inputs import cases_for
-from maskfuse.parity.subject import Subject
+from maskfuse.parity.runners import Runner
 from maskfuse.parity.tolerance import Limit, Tolerance
 from maskfuse.runtime.session import Runtime
 
@@ -31,8 +31,9 @@ def check():
 
         def compared(a, b, **options):
             options = Options(**options)
-            subjects = Subject(a, {}, "model A"), Subject(b, {}, "model B")
-            return compare(runtime, *subjects, cases_for(a, options), Tolerance.choose(options, a, b))
+            models = Model.of(a), Model.of(b)
+            runners = (Runner(runtime, model, f"model {name}") for model, name in zip(models, "AB", strict=True))
+            return compare(*runners, cases_for(a, options), Tolerance.choose(options, *models))
 
         yield compared
 

@@ -16,6 +16,7 @@ from test_runtimes import PACKAGES, installed
 from test_targets import UNUSUAL, USUAL
 
 import maskfuse
+from maskfuse.graph.model import Model
 from maskfuse.runtime.child import Crashed
 from maskfuse.runtime.session import Rejected, Runtime
 
@@ -38,7 +39,7 @@ def run_there(request):
         if not runtime.is_running:
             runtime.__exit__()
             runtime.__enter__()
-        with runtime.load(model) as session:
+        with runtime.load(Model.of(model)) as session:
             return [np.asarray(a, b.dtype).reshape(b.shape) for a, b in zip(session.run(feeds), want, strict=True)]
 
     outputs_of.title = runtime.title
@@ -72,21 +73,22 @@ def test_dynamic_sizes_are_right_or_refused(run_there, layer, target):
         got = run_there(fuse_all(source, target=target), feeds, want)
     except (Rejected, Crashed):
         assert run_there.title != "OpenVINO"
+        # The refusal must be of this model's sizes, and not of every model.
+        fixed = fuse_all(build(**layer, **FIXED), target="portable")
+        assert_close(run_there(fixed, feeds, want), want)
     else:
         assert_close(got, want)
 
 
 @pytest.mark.parametrize("layer", USUAL + UNUSUAL, ids=str)
-def test_generic_is_never_wrong_in_silence(run_there, layer):
+def test_generic_is_right_or_refused(run_there, layer):
     source = build(**layer, **FIXED)
     result, want = maskfuse.fuse(source, check=False), run(source, feeds := feeds_for(source))
-    is_foretold = run_there.title in " ".join(result.report.layers[0].warnings)
     try:
         assert_close(run_there(result.model, feeds, want), want)
     except (Rejected, Crashed):
-        assert is_foretold or run_there.title == "tract"
-    except AssertionError:
-        assert is_foretold
+        assert layer in UNUSUAL or run_there.title == "tract"
+        assert_close(run_there(fuse_all(source, target="portable"), feeds, want), want)
 
 
 @pytest.mark.parametrize("target", ["portable", "generic"])
@@ -113,11 +115,12 @@ def native_stack(direction):
 @pytest.mark.parametrize("direction", ["forward", "backward", "bidirectional"])
 def test_native_layers_whose_inner_sequence_is_returned(run_there, direction):
     source = native_stack(direction)
-    assert "OpenVINO can give wrong numbers" in maskfuse.fuse(source).report.warnings[0]
     fused, feeds = maskfuse.fuse(source, check=False, target="portable").model, feeds_for(source)
     want = run(source, feeds)
     assert_close(run_there(fused, feeds, want), want)
     assert maskfuse.fuse(fused, check=False, target="portable").model == fused
+    if run_there.title == "OpenVINO":
+        assert_close(run_there(maskfuse.fuse(source, check=False).model, feeds, want), want)
 
 
 @pytest.mark.parametrize("target", ["portable", "unrolled"])

@@ -18,7 +18,6 @@ BINARY = [path for path in EXPORTS if path.stem.startswith("binary_")]
 FUSABLE = [path for path in EXPORTS if not path.stem.startswith(("keep_", "binary_", "not_"))]
 REASONS = {
     "keep_cell_clip": "equation: the cell clips its cell state",
-    "keep_projection": "equation: the cell projects its output",
     "keep_steps_under_if": "masking: each step runs under an If of its own",
     "keep_block_lstm": "operator: BlockLSTM is a TensorFlow op that no ONNX runtime loads",
 }

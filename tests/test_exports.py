@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("warm_runtime")
 
 FUSABLE = [path for path in EXPORTS if not path.stem.startswith("keep_")]
 REASONS = {
+    "keep_softplus": "softplus overflows",
     "keep_swish": "activation swish has no native form",
     "keep_extra_term": "the cell state has a term that LSTM does not compute",
     "keep_conv_lstm": "the cell is convolutional",
@@ -27,7 +28,7 @@ def assert_matches_keras(model, path):
 def test_fuses_to_what_keras_computes(path):
     source = onnx.load(path)
     untouched = source.SerializeToString()
-    result = maskfuse.fuse(source)
+    result = maskfuse.fuse(source, traced_on="nvidia")
     fused = result.model
 
     assert source.SerializeToString() == untouched
@@ -38,18 +39,18 @@ def test_fuses_to_what_keras_computes(path):
     assert (fused.graph.input, fused.graph.output) == (source.graph.input, source.graph.output)
     # A cuDNN node cannot be run, and a model that is native already needs no check.
     assert result.report.confirmed == (not path.stem.startswith("cudnn") and fused.graph != source.graph)
-    assert maskfuse.fuse(source, check=False).model.SerializeToString() == fused.SerializeToString()
+    assert maskfuse.fuse(source, check=False, traced_on="nvidia").model.SerializeToString() == fused.SerializeToString()
     assert maskfuse.fuse(fused, check=False).model.SerializeToString() == fused.SerializeToString()
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
 def test_every_target_matches_keras(target):
     for path in FUSABLE:
-        result = maskfuse.fuse(path, check=False, target=target)
+        result = maskfuse.fuse(path, check=False, target=target, traced_on="nvidia")
         kept = {layer.reason_code for layer in result.report.layers if layer.status == "kept"}
         assert kept <= ({"target"} if target == "portable" else set()), path
-        if not ops(result.model, {"CudnnRNNV3"}):
-            assert_matches_keras(result.model, path)
+        assert_matches_keras(result.model, path)
+    assert len(FUSABLE) > 20
 
 
 @pytest.mark.parametrize("path", sorted(set(EXPORTS) - set(FUSABLE)), ids=export_id)
@@ -64,7 +65,7 @@ def test_keeps_what_has_no_native_form(path):
 
 @pytest.mark.parametrize("path", [path for path in FUSABLE if path.stem.startswith("cudnn")], ids=export_id)
 def test_report_says_that_cudnn_was_not_compared(path):
-    for layer in maskfuse.fuse(path).report.layers:
+    for layer in maskfuse.fuse(path, traced_on="nvidia").report.layers:
         assert (layer.form, layer.parity.status) == ("cudnn", "not_run")
         assert "not compared" in layer.parity.detail
 

@@ -9,6 +9,7 @@ from support import EXAMPLE, assert_same, first, refusal
 import maskfuse
 from maskfuse.cli import main
 from maskfuse.graph import contents
+from maskfuse.graph.model import Model
 from maskfuse.lower import native
 from maskfuse.match import cells
 from maskfuse.runtime.session import Runtime
@@ -78,7 +79,7 @@ def customise(monkeypatch, folder, code):
 def test_a_sitecustomize_may_print(monkeypatch, tmp_path, code):
     customise(monkeypatch, tmp_path, code)
     source = build()
-    with Runtime() as runtime, runtime.load(source) as session:
+    with Runtime() as runtime, runtime.load(Model.of(source)) as session:
         assert np.isfinite(session.run(feeds_for(source))[0]).all()
 
 

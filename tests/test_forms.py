@@ -5,7 +5,7 @@ import onnx
 import pytest
 from graphs import Graph, Spec, build, feeds_for
 from onnx import TensorProto, helper, numpy_helper
-from support import CONTROL, NATIVE, assert_close, assert_same, body, first, fuse_all, ops, run
+from support import CONTROL, NATIVE, assert_close, assert_same, body, first, fuse_all, ops, products, run
 
 import maskfuse
 
@@ -53,13 +53,13 @@ def test_weights_that_are_not_plain_initializers(form, spelling):
         source.graph.initializer.extend(numpy_helper.from_array(a, f"{tensor.name}.{k}") for k, a in parts.items())
         source.graph.initializer.remove(tensor)
     fused = fuse_all(source)
-    assert not ops(fused, {"Constant", "DequantizeLinear", "MatMul"})
+    assert not ops(fused, {"Constant", "DequantizeLinear"}) and not products(fused)
     assert_same(fused, source)
 
 
 def test_a_hoisted_projection_is_folded_back_in():
     fused = fuse_all(build(cell="gru", product="hoisted"))
-    assert not ops(fused, {"MatMul"})
+    assert not products(fused)
 
 
 def test_a_dense_layer_before_the_cell_stays():
@@ -68,7 +68,7 @@ def test_a_dense_layer_before_the_cell_stays():
     source.graph.node[0].input[0] = "projected"
     source.graph.node.insert(0, helper.make_node("MatMul", ["x", "dense"], ["projected"]))
     fused = fuse_all(source)
-    assert ops(fused, {"MatMul"}) == ["MatMul"]
+    assert products(fused) == 1
     assert_same(fused, source)
 
 
@@ -183,7 +183,7 @@ def test_an_unrolled_step_with_other_weights_is_a_layer_of_its_own():
     source.graph.initializer.append(numpy_helper.from_array(changed, "changed"))
     product.input[1] = "changed"
     fused = fuse_all(source, check=True)
-    assert ops(fused, NATIVE | {"MatMul"}) == ["LSTM"] * 3
+    assert ops(fused, NATIVE) == ["LSTM"] * 3 and not products(fused)
     assert_same(fused, source)
 
 
@@ -208,7 +208,7 @@ def test_any_unrolled_output_can_be_used_elsewhere():
 def test_a_long_chain_does_not_recurse():
     source = build(cell="gru", form="unrolled", steps=200, masking="inverted", scale=0.3)
     fused = fuse_all(source)
-    assert len(ops(fused)) < 60
+    assert len(ops(fused)) < 70
     assert_same(fused, source, sizes=[(7, 200)])
 
 

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 from graphs import Graph, Spec, build
 from onnx import TensorProto, helper, numpy_helper
-from support import EXAMPLE, NATIVE, nodes
+from support import EXAMPLE, NATIVE, nodes, rewritten
 from test_forms import value
 
 from maskfuse.files.load import load
 from maskfuse.options import Options
 from maskfuse.parity.layer import LayerChecker
-from maskfuse.pipeline.prepare import best_rewrite
 from maskfuse.runtime.session import Runtime
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
@@ -22,10 +21,10 @@ def check_after():
     with Runtime() as runtime:
 
         def checked(tamper, source=None, hints=False):
-            rewrite, _ = best_rewrite(source or build(), {}, Options())
-            (block,) = rewrite.blocks
-            tamper(rewrite.model, next(iter(block.outputs)).name)
-            return LayerChecker(runtime, rewrite.source, rewrite.model, {}, Options()).check(block, hints).parity
+            rewrite = rewritten(source or build())
+            (block,), model = rewrite.findings.blocks, rewrite.model.copy()
+            tamper(model.skeleton, next(iter(block.outputs)).name)
+            return LayerChecker(runtime, rewrite.findings.model, model, Options()).check(block, hints).parity
 
         yield checked
 

@@ -7,14 +7,14 @@ import onnx
 import pytest
 from graphs import Graph, Spec, build, feeds_for
 from onnx import TensorProto, helper, numpy_helper
-from support import EXAMPLE, EXPORTS, ROOT, assert_close, export_id, first, fuse_all, ops, run
+from support import EXAMPLE, EXPORTS, ROOT, assert_close, cases_for, export_id, first, fuse_all, ops, run
 from test_forms import model_of, value
 
 import maskfuse
+from maskfuse.graph.model import Model
 from maskfuse.lower import native
 from maskfuse.options import Options
-from maskfuse.parity.compare import fallback_warnings
-from maskfuse.parity.inputs import cases_for
+from maskfuse.parity.runners import fallback_warnings
 from maskfuse.runtime import session as runtime
 
 
@@ -239,7 +239,7 @@ def test_a_model_that_hangs_is_an_error(monkeypatch):
 
 
 def test_a_runtime_that_dies_is_an_error():
-    with runtime.Runtime() as child, child.load(build()) as session:
+    with runtime.Runtime() as child, child.load(Model.of(build())) as session:
         child._child._process.kill()
         with pytest.raises(maskfuse.MaskfuseError, match="ONNX Runtime crashed"):
             session.run(feeds_for(build()))
@@ -247,7 +247,7 @@ def test_a_runtime_that_dies_is_an_error():
 
 def test_the_profiler_names_what_ran_on_the_cpu():
     fused = fuse_all(ROOT / "models" / "keras3" / "lstm_embedding.onnx")
-    with runtime.Runtime() as child, child.load(fused, profile=True) as session:
+    with runtime.Runtime() as child, child.load(Model.of(fused), profile=True) as session:
         session.run(feeds_for(fused))
         named, others = fallback_warnings(session)
     assert named == f"the LSTM node {first(fused, 'LSTM').name!r} fell back to the CPU"

@@ -182,7 +182,9 @@ def test_the_opset_is_not_raised_past_a_resize():
 
 
 def test_the_unrolled_target_needs_fixed_steps():
-    assert refusal(build(), target="unrolled").startswith("target: plain steps need a fixed number of steps")
+    with pytest.raises(maskfuse.MaskfuseError, match=r"needs a fixed number of steps.*--fix x:1,50,3"):
+        maskfuse.fuse(build(), target="unrolled")
+    assert refusal(build(steps=5000), target="unrolled").startswith("target: plain steps need a fixed number of steps")
 
 
 def test_the_portable_target_needs_fixed_steps_to_hold_a_cell_state_without_saturating_gates():

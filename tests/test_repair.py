@@ -8,8 +8,8 @@ from natives import COUNTS, FEATURES, INT64, UNITS, Sketch, summed
 from support import CONTROL, TARGETS, assert_close, ops, run, session
 
 import maskfuse
-from maskfuse.adapt import repair as repairing
 from maskfuse.cli import main
+from maskfuse.lower import plain_loop
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
 
@@ -104,7 +104,7 @@ def test_mask_input_beside_a_convolution_and_a_given_state():
     x = g("Conv", g("Transpose", x, perm=[0, 2, 1]), g.weights(FEATURES, FEATURES, 3), pads=[1, 1])
     state = g("Unsqueeze", g.input("h", ["batch", UNITS]), [0])
     y, finals = g.native(g("Transpose", x, perm=[2, 0, 1]), COUNTS["floats"](g, mask), "GRU", states=[state])
-    result = maskfuse.fuse(g.model(g.swap(y), *finals), repair=True)
+    result = maskfuse.fuse(g.model(g.swap(y), *finals), repair=True, assume_binary=["mask"])
     assert result.report.confirmed
     feeds = feeds_for(result.model)
     sequence, final = run(result.model, {**feeds, "mask": feeds["mask"].astype(np.float32)})
@@ -114,12 +114,12 @@ def test_mask_input_beside_a_convolution_and_a_given_state():
 
 
 def test_the_check_sees_a_wrong_repair(monkeypatch):
-    write_loop = repairing.write_loop
+    write_loop = plain_loop.write_loop
 
-    def with_the_mask_turned_round(draft, recurrence, x, valid, *rest):
-        return write_loop(draft, recurrence, x, valid._replace(name=draft.builder.flip(*valid)), *rest)
+    def with_the_mask_turned_round(builder, layer, x, valid, *rest):
+        return write_loop(builder, layer, x, valid._replace(name=builder.flip(*valid)), *rest)
 
-    monkeypatch.setattr(repairing, "write_loop", with_the_mask_turned_round)
+    monkeypatch.setattr(plain_loop, "write_loop", with_the_mask_turned_round)
     with pytest.raises(maskfuse.ParityError, match="valid steps alone"):
         maskfuse.fuse(summed(), repair=True)
 

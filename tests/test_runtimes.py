@@ -12,7 +12,7 @@ from test_parity import with_custom_operator, with_strings
 
 import maskfuse
 from maskfuse.cli import main
-from maskfuse.parity.elsewhere import conformed
+from maskfuse.parity.deviation import conformed
 
 PACKAGES = {"openvino": "openvino", "opencv": "cv2", "tract": "tract", "mnn": "MNN"}
 
@@ -112,7 +112,7 @@ def test_a_missing_package_names_its_extra(tmp_path, monkeypatch):
 @pytest.mark.parametrize("runtime", [installed("openvino"), installed("mnn")])
 def test_no_module_that_reports_usage_is_imported(runtime):
     script = (
-        f"import sys; from maskfuse.runtime import {runtime}, protocol; {runtime}.Runner(protocol.Settings()); "
+        f"import sys; from maskfuse.runtime import {runtime}, protocol; {runtime}.Backend(protocol.Settings()); "
         "print(*(name for name, module in sys.modules.items() if module))"
     )
     modules = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from support import EXPORTS, assert_close, export_id, nodes, stored
 
 import maskfuse
+from maskfuse.graph.model import Model
 from maskfuse.runtime import session as runtime
 from maskfuse.runtime.child import Crashed
 
@@ -117,7 +118,7 @@ NEVER_FUSED = [Mutant.counter_start, Mutant.counter_stride, Mutant.trip_count]
 
 
 def outputs(model, feeds, child):
-    with child.load(model) as session:
+    with child.load(Model.of(model)) as session:
         return session.run(feeds)
 
 

@@ -8,8 +8,8 @@ from natives import FEATURES, FLOAT, INT64, UNITS, Sketch, packed, sorted_by_len
 from support import CONTROL, ROOT, TARGETS, assert_close, ops, run, session, skip_if_no_reference, stored
 
 import maskfuse
-from maskfuse.adapt import states
 from maskfuse.cli import main
+from maskfuse.stream.states import StateStore
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
 
@@ -186,21 +186,25 @@ def test_the_batch_stays_fixed_where_the_graph_needs_it():
 
 
 ACROSS_TIME = {
-    "Conv node .* across time": {"before": lambda g, x: channels_first(g, "Conv", x, g.weights(3, 3, 2))},
-    "MaxPool node .* across time": {"after": lambda g, y: channels_first(g, "MaxPool", y, kernel_shape=[2])},
-    "ReduceMean node .* across time": {"after": lambda g, y: g("ReduceMean", y, axes=[1])},
-    "Softmax node .* across time": {"after": lambda g, y: g("Softmax", y, axis=1)},
-    "MatMul node .* across time": {"after": lambda g, y: g("MatMul", y, g("Transpose", y, perm=[0, 2, 1]))},
-    "Gather node .* across time": {"after": lambda g, y: g("Gather", y, 0, axis=1)},
-    "Slice node .* across time": {"after": lambda g, y: g("Slice", y, [0], [5], [1])},
-    "Flatten node .* flattens the steps": {"after": lambda g, y: g("Flatten", y)},
-    "Add node .* a value for each step": {"before": lambda g, x: g("Add", x, g.weights(6, FEATURES))},
-    "Sub node .* spreads a layer's last output": {"after": lambda g, y: g("Sub", y, g("Gather", y, [-1], axis=1))},
-    "Mul node .* position of a step": {
+    "the Conv node .* looks ahead by 1 step; make it causal": {
+        "before": lambda g, x: channels_first(g, "Conv", x, g.weights(3, 3, 2))
+    },
+    "the MaxPool node .* looks ahead by 1 step": {
+        "after": lambda g, y: channels_first(g, "MaxPool", y, kernel_shape=[2])
+    },
+    "the ReduceMean node .* across time": {"after": lambda g, y: g("ReduceMean", y, axes=[1])},
+    "the Softmax node .* across time": {"after": lambda g, y: g("Softmax", y, axis=1)},
+    "the MatMul node .* across time": {"after": lambda g, y: g("MatMul", y, g("Transpose", y, perm=[0, 2, 1]))},
+    "the Gather node .* across time": {"after": lambda g, y: g("Gather", y, 0, axis=1)},
+    "the Slice node .* across time": {"after": lambda g, y: g("Slice", y, [0], [5], [1])},
+    "output .* has its steps flattened": {"after": lambda g, y: g("Flatten", y)},
+    "the Add node .* whose values differ along the steps": {"before": lambda g, x: g("Add", x, g.weights(6, FEATURES))},
+    "the Sub node .* spreads a layer's last output": {"after": lambda g, y: g("Sub", y, g("Gather", y, [-1], axis=1))},
+    "the Mul node .* position of a step": {
         "after": lambda g, y: g("Mul", y, g("Cast", step_numbers(g, y), to=FLOAT)),
         "steps": "t",
     },
-    "Shape node .* counts the steps": {
+    "the Div node .* counts the steps": {
         "after": lambda g, y: g("Div", y, g("Cast", g("Gather", g("Shape", y), 1), to=FLOAT)),
         "steps": "t",
     },
@@ -209,7 +213,7 @@ ACROSS_TIME = {
 
 @pytest.mark.parametrize("reason", ACROSS_TIME)
 def test_what_looks_across_time_is_named(reason):
-    with pytest.raises(maskfuse.MaskfuseError, match=f"cannot stream the model: the {reason}"):
+    with pytest.raises(maskfuse.MaskfuseError, match=f"cannot stream the model: {reason}"):
         maskfuse.fuse(around(**ACROSS_TIME[reason]), stream=True)
 
 
@@ -217,11 +221,10 @@ def test_what_looks_across_time_is_named(reason):
     ("make", "reason"),
     [
         (lambda: build(directions=("forward", "backward")), "runs backwards"),
-        (packed, "runs backwards"),
+        (packed, "ReduceSum node .* looks across time"),
         (summed, "add --repair"),
-        (lambda: build(activation="swish"), "swish has no native form"),
         (lambda: sorted_by_lengths(back=None), "has its rows sorted by length"),
-        (lambda: sorted_by_lengths(back="wrongly"), "Gather node .* looks across the batch"),
+        (lambda: sorted_by_lengths(back="wrongly"), "sorted by length"),
         (lambda: sorted_by_lengths(beside=True), "sorted beside rows that are not"),
         (lambda: (g := Sketch()).model(g("Relu", g.input("x", [1, 2, 3]))), "no recurrent layer"),
     ],
@@ -254,9 +257,7 @@ def test_the_stacked_states_of_pytorch_are_checked():
 
 
 def test_the_check_sees_a_state_that_is_not_handed_on(monkeypatch):
-    monkeypatch.setattr(
-        states.StateWriter, "_hand_on", lambda self, name, _: self.tracker.draft.define(f"{name}_out", name)
-    )
+    monkeypatch.setattr(StateStore, "hand_on", lambda self, name, _: self.patch.define(f"{name}_out", name))
     with pytest.raises(maskfuse.ParityError, match="in chunks"):
         maskfuse.fuse(build(), stream=True)
 

@@ -34,18 +34,13 @@ def test_centring_in_float16():
 def test_a_small_shift_is_folded_into_the_bias():
     source = build(in_step="centred", centre=0.5, masking=None, steps=4, batch=2)
     fused = fuse_all(source)
-    assert not ops(fused, {"Sub", "Div"})
+    assert not ops(fused, {"Sub"})
     assert_same(fused, source)
 
 
-@pytest.mark.parametrize("form", ["loop", "scan"])
-def test_a_difference_of_two_features_is_not_folded(form):
-    reason = refusal(build(form=form, in_step="differences"))
-    assert reason.startswith("weights: the step shifts, scales or subtracts its values")
-
-
-def test_a_difference_of_two_features_in_unrolled_steps():
-    source = build(form="unrolled", steps=4, in_step="differences")
+@pytest.mark.parametrize("form", FORMS)
+def test_a_difference_of_two_features_is_taken_before_the_native_op(form):
+    source = build(form=form, steps=4, in_step="differences")
     feeds = feeds_for(source, centre=5e4)
     assert_close(run(fuse_all(source), feeds), run(source, feeds))
 

@@ -13,6 +13,10 @@ from maskfuse.options import BUILDS, PADDINGS, PROVIDERS
 from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.targets import TARGETS
 
+_ANY_MODEL = "an .onnx, .keras or .h5 file, or a Keras or SavedModel folder"
+# A parser, or a group of its options.
+_Options = argparse._ActionsContainer
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -45,32 +49,35 @@ def _file(text: str) -> Path:
     return Path(text)
 
 
-def _add_shapes(parser: argparse.ArgumentParser, flag: str, meaning: str) -> None:
+def _add_shapes(parser: _Options, flag: str, meaning: str) -> None:
     parser.add_argument(flag, type=_shape, action="append", default=[], metavar="NAME:D,D,...", help=meaning)
 
 
-def _add_rewriting(parser: argparse.ArgumentParser) -> None:
+def _add_target(parser: _Options) -> None:
     parser.add_argument("--target", choices=TARGETS, help="what to write for (default: generic)")
-    _add_shapes(parser, "--fix", "pin an input's sizes in the model")
+
+
+def _add_facts(parser: _Options) -> None:
+    _add_shapes(parser, "--fix", "pin an input's sizes in the model; -1 leaves an axis as it is")
     parser.add_argument(
         "--assume-binary", action="append", default=[], metavar="NAME", help="promise that an input holds only 0 and 1"
     )
     parser.add_argument("--traced-on", choices=BUILDS, help="the build of TensorFlow that traced a model's cuDNN nodes")
 
 
-def _add_running(parser: argparse.ArgumentParser) -> None:
+def _add_running(parser: _Options) -> None:
     parser.add_argument("--inputs", type=Path, metavar="FILE.npz", help="use these inputs in place of generated ones")
     _add_shapes(parser, "--shape", "set a generated input's shape")
     parser.add_argument("--provider", choices=PROVIDERS, default="cpu", help="where ONNX Runtime runs (default: cpu)")
     parser.add_argument("--runtime", choices=RUNTIMES, default=REFERENCE, help="where to run (default: onnxruntime)")
 
 
-def _add_tolerances(parser: argparse.ArgumentParser) -> None:
+def _add_tolerances(parser: _Options) -> None:
     parser.add_argument("--atol", type=float, metavar="X", help="absolute tolerance (default: 1e-5 for float32)")
     parser.add_argument("--rtol", type=float, metavar="X", help="relative tolerance (default: 1e-4 for float32)")
 
 
-def _add_imports(parser: argparse.ArgumentParser) -> None:
+def _add_imports(parser: _Options) -> None:
     parser.add_argument(
         "--import",
         dest="imports",
@@ -82,12 +89,49 @@ def _add_imports(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_converting(convert: argparse.ArgumentParser) -> None:
+    convert.add_argument("models", type=Path, nargs="+", metavar="MODEL", help=_ANY_MODEL)
+    convert.add_argument(
+        "-o", "--output", type=_name, metavar="OUT", help="a file or a folder (default: a.fused.onnx beside a.onnx)"
+    )
+    group = convert.add_argument_group("to make it fast or small where it will run")
+    _add_target(group)
+    group.add_argument("--threads", type=int, metavar="N", help="the threads that it will run on (default: all cores)")
+    group.add_argument(
+        "--int8", action="store_true", help="store the weights as int8, and compute so if that is faster"
+    )
+    group.add_argument("--tune", action="store_true", help="time each lowering on this machine, and write the fastest")
+    group.add_argument("--batch", type=int, metavar="N", help="the batch size to tune for (default: 32)")
+
+    _add_facts(convert.add_argument_group("to say what the file does not show"))
+
+    group = convert.add_argument_group("to change what it computes")
+    group.add_argument("--repair", action="store_true", help="mend an exporter's fault, as sequence_lens = sum(mask)")
+    group.add_argument("--add-mask", metavar="NAME", help="mask the layers by this input: lengths, booleans or ids")
+    group.add_argument("--stream", action="store_true", help="make the states inputs and outputs, to run in chunks")
+
+    group = convert.add_argument_group("to control the check")
+    group.add_argument("--strict", action="store_true", help="exit 3 if a layer is kept or a check cannot run")
+    group.add_argument("--no-check", dest="check", action="store_false", help="do not confirm the result")
+    _add_running(group)
+    _add_tolerances(group)
+
+    group = convert.add_argument_group("to export a Keras model")
+    group.add_argument("--opset", type=int, metavar="N", help="the opset to export at")
+    group.add_argument(
+        "--expose-states",
+        action=argparse.BooleanOptionalAction,
+        help="make a stateful model's states inputs and outputs, as is done unless this is turned off",
+    )
+    _add_imports(group)
+
+
 def parser() -> argparse.ArgumentParser:
     # Abbreviations would turn every prefix of a flag into a promise.
     root = _Parser(
         prog="maskfuse",
         description="Rewrite masked LSTM, GRU and RNN loops in ONNX models as native ops, exact for every mask.",
-        epilog="exit codes: 0 done, 1 parity failed, 2 bad input or usage, 3 a layer was kept under --strict",
+        epilog="exit codes: 0 done, 1 parity failed, 2 bad input or usage, 3 kept or not confirmed under --strict",
         allow_abbrev=False,
     )
     root.add_argument("--version", action="version", version=f"maskfuse {__version__}")
@@ -102,46 +146,12 @@ def parser() -> argparse.ArgumentParser:
         made.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
         return made
 
-    convert = command("convert", "fuse models, confirm them and write them")
-    convert.add_argument(
-        "models",
-        type=Path,
-        nargs="+",
-        metavar="MODEL",
-        help="an .onnx, .keras or .h5 file, or a Keras or SavedModel folder",
-    )
-    convert.add_argument(
-        "-o",
-        "--output",
-        type=_name,
-        metavar="OUT",
-        help="a file, or for several models a folder (default: a.fused.onnx beside a.onnx)",
-    )
-    _add_rewriting(convert)
-    convert.add_argument("--strict", action="store_true", help="exit 3 and write nothing if any layer is kept")
-    convert.add_argument("--no-check", dest="check", action="store_false", help="do not confirm the result")
-    _add_running(convert)
-    _add_tolerances(convert)
-    convert.add_argument(
-        "--repair", action="store_true", help="rewrite sequence_lens = sum(mask) to what Keras computes"
-    )
-    convert.add_argument("--stream", action="store_true", help="make the states inputs and outputs, to run in chunks")
-    convert.add_argument(
-        "--tune", action="store_true", help="time each lowering on this machine, and write the fastest"
-    )
-    convert.add_argument("--batch", type=int, metavar="N", help="the batch size to tune for (default: 32)")
-    convert.add_argument("--threads", type=int, metavar="N", help="the threads to tune for (default: 1)")
-    convert.add_argument("--opset", type=int, metavar="N", help="the opset to export a Keras model or SavedModel at")
-    convert.add_argument(
-        "--expose-states",
-        action=argparse.BooleanOptionalAction,
-        help="make a stateful Keras model's states inputs and outputs, as is done unless this is turned off",
-    )
-    _add_imports(convert)
+    _add_converting(command("convert", "fuse models, confirm them and write them"))
 
-    _add_rewriting(
-        command("inspect", "list a model's recurrent layers and whether they would fuse", ("model", "an .onnx file"))
-    )
+    inspect = command("inspect", "list a model's recurrent layers and whether they would fuse", ("model", _ANY_MODEL))
+    _add_target(inspect)
+    _add_facts(inspect)
+    _add_imports(inspect)
 
     check = command(
         "check",
@@ -154,15 +164,13 @@ def parser() -> argparse.ArgumentParser:
     _add_imports(check)
     check.add_argument("--save-inputs", type=_file, metavar="FILE.npz", help="on failure, save the inputs for --inputs")
 
-    bench = command(
-        "bench", "time two models on the same padded inputs", ("a", "the baseline"), ("b", "the model to time")
-    )
+    bench = command("bench", "time two models, or one under each target", ("a", "the baseline, or the one model"))
+    bench.add_argument("b", type=Path, nargs="?", metavar="B", help="the model to time")
     bench.add_argument("--batch", type=_sizes, nargs="+", default=[[1, 32, 256]], metavar="N", help="default: 1 32 256")
-    bench.add_argument(
-        "--steps", type=int, default=64, metavar="N", help="padded length, if it is dynamic (default: 64)"
-    )
+    bench.add_argument("--steps", type=int, metavar="N", help="if dynamic (default: 64, or 1 for a streamed model)")
     bench.add_argument("--padding", choices=PADDINGS, default="end", help="where the padding is (default: end)")
     bench.add_argument("--threads", type=int, default=1, metavar="N", help="default: 1")
     bench.add_argument("--seconds", type=float, default=1.0, metavar="X", help="least time for each batch (default: 1)")
     _add_running(bench)
+    _add_facts(bench.add_argument_group("to convert the one model"))
     return root

@@ -27,6 +27,9 @@ def convert_all(args: Namespace) -> int:
         if outcome.error:
             fail(f"{outcome.model}: {outcome.error}", outcome.status)
     worst = max(outcome.status for outcome in outcomes)
+    named = {*dict(args.fix), *dict(args.shape), *args.assume_binary}
+    if not worst and (unknown := named.difference(*(outcome.inputs for outcome in outcomes))):
+        worst = fail(f"none of the models has an input {min(unknown)!r}", BAD_INPUT)
     if args.json:
         render.document({**envelope("batch"), "exit_code": worst, "models": [_entry(outcome) for outcome in outcomes]})
     else:
@@ -46,7 +49,7 @@ def _entry(outcome: Outcome) -> dict[str, object]:
 
 def _outcomes(args: Namespace) -> Iterator[Outcome]:
     models: list[Path] = list(dict.fromkeys(args.models))
-    folder = _output_folder(args.output) if args.output else None
+    folder = output_folder(args.output) if args.output else None
     inputs = [file for model in models for file in _files_of(model)]
     claimed: dict[Path, Path] = {}
     for model in models:
@@ -62,10 +65,10 @@ def _outcomes(args: Namespace) -> Iterator[Outcome]:
         yield outcome
 
 
-def _output_folder(name: str) -> Path:
+def output_folder(name: str) -> Path:
     folder = Path(name)
     if not folder.is_dir() and (folder.exists() or folder.suffix.lower() == ".onnx"):
-        raise MaskfuseError(f"with several models, -o names a folder, not the file {folder}")
+        raise MaskfuseError(f"-o names a folder here, not the file {folder}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from maskfuse import api
 from maskfuse.cli import render
-from maskfuse.cli.batch import convert_all
+from maskfuse.cli.batch import convert_all, output_folder
 from maskfuse.cli.convert import convert_one, default_output, options_of, running
 from maskfuse.cli.exits import BAD_INPUT, DONE, PARITY_FAILED, fail
 from maskfuse.errors import MaskfuseError
@@ -16,13 +17,13 @@ from maskfuse.files.load import load
 from maskfuse.files.save import require_writable, write_bytes
 from maskfuse.keras import custom
 from maskfuse.keras.load import files_of, is_saved
-from maskfuse.parity.user_inputs import npz_bytes
+from maskfuse.parity.inputs.given import npz_bytes
 
 
 def run(args: Namespace) -> int:
     command = {"convert": _convert, "inspect": _inspect, "check": _check, "bench": _bench}[args.command]
     imports = getattr(args, "imports", [])
-    if imports and not any(map(is_saved, args.models if args.command == "convert" else [args.a])):
+    if imports and not any(map(is_saved, getattr(args, "models", None) or [getattr(args, "model", None) or args.a])):
         raise MaskfuseError("--import is for Keras models; an ONNX file has no custom layers")
     with custom.imported(imports):
         return command(args)
@@ -38,11 +39,10 @@ def _convert(args: Namespace) -> int:
     if len(args.models) > 1:
         return convert_all(args)
     [model] = args.models
-    if args.output and args.output.endswith(("/", os.sep)):
-        raise MaskfuseError(
-            f"argument -o/--output: expected the name of a file, not {args.output!r} (see `maskfuse convert --help`)"
-        )
-    outcome = convert_one(args, model, Path(args.output) if args.output else default_output(model))
+    output = Path(args.output or default_output(model))
+    if args.output and (args.output.endswith(("/", os.sep)) or output.is_dir()):
+        output = output_folder(args.output) / default_output(model).name
+    outcome = convert_one(args, model, output)
     if args.json:
         render.document(outcome.document())
     elif outcome.report:
@@ -50,14 +50,12 @@ def _convert(args: Namespace) -> int:
     return fail(outcome.error, outcome.status) if outcome.error else DONE
 
 
+def _facts(args: Namespace) -> dict[str, Any]:
+    return {"fix": dict(args.fix), "assume_binary": args.assume_binary, "traced_on": args.traced_on}
+
+
 def _inspect(args: Namespace) -> int:
-    result = api.inspect(
-        args.model,
-        target=args.target or "generic",
-        fix=dict(args.fix),
-        assume_binary=args.assume_binary,
-        traced_on=args.traced_on,
-    )
+    result = api.inspect(args.model, target=args.target or "generic", **_facts(args))
     if args.json:
         render.document(result.to_dict())
     else:
@@ -92,7 +90,9 @@ def _bench(args: Namespace) -> int:
     batches = [batch for group in args.batch for batch in group]
     timing = {name: getattr(args, name) for name in ("steps", "padding", "threads", "seconds")}
     with render.progress() as progress:
-        result = api.bench(args.a, args.b, batches=batches, progress=progress, **timing, **running(args))
+        result = api.bench(
+            args.a, args.b, batches=batches, progress=progress, **timing, **running(args), **_facts(args)
+        )
     if args.json:
         render.document(result.to_dict())
     else:

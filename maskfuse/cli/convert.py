@@ -27,6 +27,7 @@ class Outcome:
     report: Report | None = None
     written: str | None = None
     error: str | None = None
+    inputs: Sequence[str] = ()
 
     def document(self) -> dict[str, Any] | None:
         return {**self.report.to_dict(), "input": str(self.model), "output": self.written} if self.report else None
@@ -37,7 +38,8 @@ def running(args: Namespace) -> dict[str, Any]:
 
 
 def options_of(args: Namespace, progress: Progress | None) -> Options:
-    return Options.among({**vars(args), **running(args), "fix": dict(args.fix), "progress": progress})
+    own = {"fix": dict(args.fix), "progress": progress, "is_shared": len(args.models) > 1}
+    return Options.among({**vars(args), **running(args), **own})
 
 
 def default_output(model: Path) -> Path:
@@ -51,12 +53,18 @@ def convert_one(args: Namespace, model: Path, output: Path, other_inputs: Sequen
         result, external = _fuse(args, model, output, [*other_inputs, *([args.inputs] if args.inputs else [])])
     except ParityError as error:
         return Outcome(model, PARITY_FAILED, error.report, error=f"{error}; nothing was written")
-    kept = sum(layer.status == "kept" for layer in result.report.layers)
-    if args.strict and kept:
-        message = f"{kept} of {len(result.report.layers)} loops kept under --strict; nothing was written"
-        return Outcome(model, KEPT, result.report, error=message)
+    if args.strict and (shortfall := _shortfall(result.report, args.check)):
+        return Outcome(model, KEPT, result.report, error=f"under --strict, {shortfall}; nothing was written")
     save_model(result.model, output, external)
-    return Outcome(model, DONE, result.report, str(output))
+    return Outcome(model, DONE, result.report, str(output), inputs=[value.name for value in result.model.graph.input])
+
+
+def _shortfall(report: Report, was_checked: bool) -> str | None:
+    if kept := sum(layer.status == "kept" for layer in report.layers):
+        return f"{kept} of {len(report.layers)} layers were kept"
+    checks = [report.trial_run or report.parity, *(layer.parity for layer in report.layers), report.keras, report.int8]
+    missing = (check for check in checks if was_checked and check and check.status != "passed")
+    return next((f"the model was not confirmed: {check.detail}" for check in missing), None)
 
 
 def _fuse(args: Namespace, model: Path, output: Path, protected: list[Path]) -> tuple[Result, bool]:
@@ -68,4 +76,5 @@ def _fuse(args: Namespace, model: Path, output: Path, protected: list[Path]) -> 
             return convert_saved(model, args.opset, args.expose_states, options), False
         loaded = load(model)
         require_writable(output, [*protected, model, *loaded.data_files])
+        options = options.for_inputs([value.name for value in loaded.model.graph.input])
         return fuse_model(loaded.model, options), bool(loaded.data_files)

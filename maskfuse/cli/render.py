@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -14,7 +15,7 @@ from rich.text import Text
 
 from maskfuse._text import printable
 from maskfuse.options import Progress
-from maskfuse.report import Benchmark, Comparison, Inspection, Layer, Parity, Report
+from maskfuse.report import Benchmark, Comparison, Inspection, Layer, Parity, QuantisedOutput, Report, Timing
 from maskfuse.runtime import RUNTIMES
 
 _STYLES = {
@@ -28,14 +29,18 @@ _STYLES = {
 _EMITS = {"zero": "emit zeros", "previous": "repeat the previous output", "state": "emit the state"}
 # Off a terminal, progress is a line now and then, and only once the wait is long enough to notice.
 _QUIET_SECONDS = 2.0
+_INDENT, _LONGEST_NAME = 8, 46
 
 
 def _text(content: str, style: str = "") -> Text:
     return Text(printable(content), style=style)
 
 
-def _print(*parts: Text | str) -> None:
-    Console(soft_wrap=True).print(Text.assemble(*(_text(p) if isinstance(p, str) else p for p in parts)))
+def _print(*parts: Text | str, indent: int = 0) -> None:
+    """Only a terminal gets its lines wrapped, so that a log can be searched."""
+    console, text = Console(soft_wrap=True), Text.assemble(*(_text(p) if isinstance(p, str) else p for p in parts))
+    for line in text.wrap(console, console.width - indent) if console.is_terminal and indent else [text]:
+        console.print(Text(" " * indent) + line)
 
 
 def _print_table(header: Iterable[str], rows: Iterable[Iterable[Text]]) -> None:
@@ -76,20 +81,20 @@ def _place(result: Report | Comparison | Benchmark) -> str:
 
 
 def _layer(layer: Layer) -> None:
-    facts: list[str] = [layer.form] if layer.form != "native" else []
+    cell = f": {layer.cell} {layer.input_size or '?'} -> {layer.hidden_size or '?'} {layer.direction or ''}"
+    name = layer.name if len(layer.name) <= _LONGEST_NAME else f"...{layer.name[3 - _LONGEST_NAME :]}"
+    status = _text(f"{layer.status:{_INDENT - 1}} ", _STYLES.get(layer.status, ""))
+    _print(status, _text(name, "bold"), cell.rstrip() if layer.cell else f": {layer.form}")
     if layer.cell:
-        facts += [f"{layer.cell} {layer.input_size or '?'} -> {layer.hidden_size or '?'}", layer.direction or ""]
-        facts.append(f"mask {layer.mask}" if layer.mask else "no mask")
-    if layer.masked_output:
-        facts.append(f"masked steps {_EMITS[layer.masked_output]}")
-    line: list[Text | str] = [_text(f"{layer.status:8}", _STYLES.get(layer.status, "")), _text(layer.name, "bold")]
-    line.append(f" ({', '.join(facts)})")
+        emit = f"; masked steps {_EMITS[layer.masked_output]}" if layer.masked_output else ""
+        _print(f"mask {layer.mask}{emit}" if layer.mask else "no mask", indent=_INDENT)
+    if layer.lowerings:
+        _print(f"{layer.form} -> {' or '.join(layer.lowerings)}", indent=_INDENT)
     if layer.reason:
-        line.append(f": {layer.reason}" + (f" [{layer.reason_code}]" if layer.reason_code else ""))
+        _print(layer.reason + (f" [{layer.reason_code}]" if layer.reason_code else ""), indent=_INDENT)
     if layer.parity:
-        line += [": parity ", _parity(layer.parity)]
-    _print(*line)
-    _warnings(layer.warnings, indent=8)
+        _print("parity ", _parity(layer.parity), indent=_INDENT)
+    _warnings(layer.warnings, _INDENT)
 
 
 def _layers(layers: tuple[Layer, ...], none: str) -> None:
@@ -101,17 +106,16 @@ def _layers(layers: tuple[Layer, ...], none: str) -> None:
 
 def _warnings(warnings: Iterable[str], indent: int = 0) -> None:
     for warning in warnings:
-        _print(" " * indent, _text("warning: ", "yellow"), warning)
+        _print(_text("warning: ", "yellow"), warning, indent=indent)
 
 
 def report(result: Report, written: str | None) -> None:
     # The warnings of the other layers are among the report's own.
     others = (dataclasses.replace(layer, warnings=()) for layer in result.other_layers)
-    _layers((*result.layers, *others), "no recurrent loops found")
-    for name in result.repaired:
-        _print(
-            _text("repaired ", "yellow"), f"{name}: its results now differ from the source's unless padded at the end"
-        )
+    _layers((*result.layers, *others), "no recurrent layers found")
+    for what, names in (("repaired", result.repaired), ("masked", result.masked)):
+        for name in names:
+            _print(_text(f"{what} ", "yellow"), f"{name}: its results now differ from the source's, on purpose")
     if result.assumed_binary:
         _print(f"assumed to hold only 0 and 1: {', '.join(result.assumed_binary)}")
     if result.states:
@@ -120,12 +124,31 @@ def report(result: Report, written: str | None) -> None:
         rows = ([_text(t.lowering), _text(f"{t.ms:.3f}"), _text("chosen" * t.chosen, "green")] for t in result.tuning)
         _print_table(["lowering", "ms", ""], rows)
     _print(f"nodes: {result.nodes_before} -> {result.nodes_after}")
-    _print(f"whole model {_place(result)}: parity ", _parity(result.parity))
-    if result.keras:
-        _print("against Keras: parity ", _parity(result.keras))
+    if result.trial_run:
+        _print("nothing to rewrite; trial run in ONNX Runtime ", _parity(result.trial_run))
+    if not result.trial_run or result.parity.status != "not_run":
+        _print(f"whole model {_place(result)}: parity ", _parity(result.parity))
+    for title, parity in (("against Keras", result.keras), ("int8 against float32", result.int8)):
+        if parity:
+            _print(f"{title}: parity ", _parity(parity))
+    _quantised(result.quantised)
     _warnings(result.warnings)
+    for advice in result.advice:
+        _print(advice)
     if written:
         _print(f"wrote {written}", _text(" (not confirmed)" if _is_unconfirmed(result) else "", "yellow"))
+
+
+def _quantised(outputs: Sequence[QuantisedOutput]) -> None:
+    def cells(output: QuantisedOutput) -> list[str]:
+        sizes = ["-" if size is None else f"{size:.2g}" for size in (output.error, output.spread)]
+        share = f"{output.error / output.spread:.1%}" if output.error is not None and output.spread else "-"
+        return [output.output, *sizes, share, f"{output.labels_agreeing} of {output.labels}" if output.labels else "-"]
+
+    if outputs:
+        _print_table(
+            ["output", "error", "spread", "share", "top labels that agree"], (map(_text, cells(o)) for o in outputs)
+        )
 
 
 def document(content: object) -> None:
@@ -156,6 +179,7 @@ def _is_unconfirmed(result: Report) -> bool:
 
 def inspection(result: Inspection) -> None:
     _layers(result.layers, "no recurrent layers found")
+    _warnings(result.warnings)
     _print(f"{result.nodes} nodes, opset {result.opset}")
 
 
@@ -168,7 +192,9 @@ def comparison(result: Comparison, saved: str | None) -> None:
         size = "-" if entry.max_difference is None else f"{entry.max_difference:.1e}"
         return _text(f"{size} ok", "green") if entry.passed else _text(f"{size} FAIL", "red")
 
-    if cells:
+    if result.quantised:
+        _quantised(result.quantised)
+    elif cells:
         _print_table(["padding", *outputs], ([_text(p), *(cell(p, output) for output in outputs)] for p in patterns))
     _print(f"parity {_place(result)} ", _parity(result.parity))
     _warnings(result.warnings)
@@ -177,17 +203,16 @@ def comparison(result: Comparison, saved: str | None) -> None:
 
 
 def benchmark(result: Benchmark) -> None:
-    rows = (
-        [
-            _text(str(timing.batch or "-")),
-            _text(str(timing.steps or "-")),
-            _text(f"{timing.a_ms:.3f} ({timing.a_spread_ms:.3f})"),
-            _text(f"{timing.b_ms:.3f} ({timing.b_spread_ms:.3f})"),
-            _text(f"{timing.speedup:.2f}x", "bold"),
-        ]
-        for timing in result.timings
-    )
-    _print_table(["batch", "steps", "A ms (spread)", "B ms (spread)", "speed-up"], rows)
-    _print(
-        f"{_place(result)}, threads: {result.threads}, padding: {result.padding}; medians, with interquartile ranges"
-    )
+    def cells(timing: Timing) -> list[Text]:
+        times = ((timing.a_ms, timing.a_spread_ms), (timing.b_ms, timing.b_spread_ms))
+        sizes = [str(timing.batch or "-"), str(timing.steps or "-"), *filter(None, [timing.target])]
+        shown = [*sizes, *("-" if math.isnan(ms) else f"{ms:.{digits}f} ({spread:.{digits}f})" for ms, spread in times)]
+        return [*map(_text, shown), _text("-" if math.isnan(timing.speedup) else f"{timing.speedup:.2f}x", "bold")]
+
+    digits, has_targets = 4 if result.per_step else 3, any(timing.target for timing in result.timings)
+    sides = ["target", "source ms (spread)", "ms (spread)"] if has_targets else ["A ms (spread)", "B ms (spread)"]
+    _print_table(["batch", "steps", *sides, "speed-up"], map(cells, result.timings))
+    what = "medians for one step" if result.per_step else "medians"
+    _print(f"{_place(result)}, threads: {result.threads}, padding: {result.padding}; {what}, with interquartile ranges")
+    if has_targets:
+        _print(result.command or "no target is faster than the source")

@@ -18,8 +18,8 @@ from onnx import ModelProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.files.load import PROTOBUF_LIMIT
+from maskfuse.graph.model import has_plain_bytes, plain_bytes, stub, without_initializers
 from maskfuse.graph.protos import numpy_type
-from maskfuse.graph.skeleton import has_plain_bytes, plain_bytes, stub, without_initializers
 
 # Shape inference needs small constants in the model itself.
 _MIN_EXTERNAL_ELEMENTS = 256

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
 import onnx
@@ -15,34 +15,24 @@ from maskfuse.graph.defects import axis_defect, constant_defect, is_data_type, n
 from maskfuse.graph.dims import symbols_in
 from maskfuse.graph.fold import REDUCTIONS
 from maskfuse.graph.loops import analyse_loop, seen_from_outside, stack_list, with_symbols
+from maskfuse.graph.operators import ELEMENTWISE, Trait, has_trait
 from maskfuse.graph.protos import declared_shape, in_order, names_read, opset_of
-from maskfuse.graph.shapes import ELEMENTWISE, Shapes, Type
-from maskfuse.graph.view import SMALL, Node, Scope, Tensor
+from maskfuse.graph.shapes import InferenceFailed, ShapeInference, Type, ask_onnx
+from maskfuse.graph.view import SMALL, Node, NotKnown, Scope, Tensor
 
 MAX_NESTING = 16
-
-_INFERENCE_ERRORS = (
-    *contents.UNKNOWABLE,
-    RuntimeError,
-    onnx.checker.ValidationError,
-    onnx.shape_inference.InferenceError,
-    onnx.defs.SchemaError,
-)
 
 
 def analyse(model: onnx.ModelProto, large_weights: Mapping[str, TensorProto] | None = None) -> Scope:
     """The view of the main graph. `large_weights` holds the data of initializers that are only stubs in the model."""
     scope = Scope(model.graph, opset_of(model))
-    # Before IR version 4 every initializer had to be listed as an input, and runtimes treat it as a constant.
-    _Analysis(scope, Shapes(), large_weights or {}, overridable=model.ir_version >= 4).run(lambda *_: None)
+    _Analysis(scope, ShapeInference(), large_weights or {}).run(lambda *_: None)
     return scope
 
 
 class _Analysis:
-    def __init__(
-        self, scope: Scope, shapes: Shapes, large_weights: Mapping[str, TensorProto], overridable: bool = True
-    ) -> None:
-        self.scope, self.shapes, self.large_weights, self.overridable = scope, shapes, large_weights, overridable
+    def __init__(self, scope: Scope, shapes: ShapeInference, large_weights: Mapping[str, TensorProto]) -> None:
+        self.scope, self.shapes, self.large_weights = scope, shapes, large_weights
         self.declared = {value.name: value for value in (*scope.graph.output, *scope.graph.value_info)}
 
     def run(self, describe_inputs: Callable[[Scope, list[Tensor]], None]) -> None:
@@ -62,8 +52,6 @@ class _Analysis:
                 raise MaskfuseError(f"the model is not valid ONNX: its initializer {proto.name!r} {defect}")
             if proto.name not in scope.tensors:
                 contents.set_constant(self._define(proto.name), self.large_weights.get(proto.name, proto))
-            elif not self.overridable:
-                contents.set_constant(scope.tensors[proto.name], self.large_weights.get(proto.name, proto))
             elif not scope.parent:
                 scope.tensors[proto.name].varies = False
         for sparse in graph.sparse_initializer:
@@ -103,18 +91,18 @@ class _Analysis:
         node.defect = node_defect(proto, self.scope.opset) or axis_defect(node)
         node.outputs = [Tensor(name, self.scope, node) for name in proto.output]
         types: list[Type] = []
-        with contextlib.suppress(*_INFERENCE_ERRORS):
+        with _as_far_as_known(node):
             types = [] if node.defect else self._types(node)
         self.scope.nodes.append(node)
         for tensor in dict.fromkeys(node.reads):
             if tensor.scope is self.scope:
                 tensor.users.append(node)
-        varies = any(tensor.varies for tensor in node.reads) or node.op.startswith("Random")
+        varies = any(tensor.varies for tensor in node.reads) or has_trait(node.op, Trait.RANDOM)
         for index, tensor in enumerate(node.outputs):
             self._register(tensor)
             tensor.varies = varies
             self._set_type(tensor, types[index] if index < len(types) else (0, None))
-        with contextlib.suppress(*contents.UNKNOWABLE):
+        with _as_far_as_known(node):
             self._contents(node)
         for tensor in node.outputs:
             contents.name_unknown_integer(tensor)
@@ -128,6 +116,8 @@ class _Analysis:
             for name in ("then_branch", "else_branch"):
                 node.bodies[name] = self._enter(node.attributes[name], lambda *_: None)
             then, otherwise = [node.branch_taken] * 2 if node.branch_taken else node.bodies.values()
+            if len(then.outputs) != len(otherwise.outputs):
+                raise NotKnown("the branches differ in their number of outputs")
             return [_either(*pair, then) for pair in zip(then.outputs, otherwise.outputs, strict=True)]
         return [] if node.op == "Constant" else self.shapes.infer(node)
 
@@ -188,6 +178,21 @@ class _Analysis:
         return ranks
 
 
+@contextlib.contextmanager
+def _as_far_as_known(node: Node) -> Iterator[None]:
+    """A rule may trip over an invalid node. Unless onnx rejects that node too, the fault is ours and is raised."""
+    try:
+        yield
+    except NotKnown:
+        pass
+    except (ValueError, IndexError, ArithmeticError):
+        try:
+            ask_onnx(node)
+        except InferenceFailed:
+            return
+        raise
+
+
 def _either(a: Tensor, b: Tensor, branch: Scope) -> Type:
     sizes = seen_from_outside(a.shape, branch)
     if sizes is None or b.shape is None or len(sizes) != len(b.shape):
@@ -200,7 +205,7 @@ def _follow_decided_branch(node: Node) -> None:
     if (branch := node.branch_taken) is None:
         return
     for output, result in zip(node.outputs, branch.outputs, strict=True):
-        dims = [*(result.shape or ()), *(result.dims or ())]
+        dims = [*(result.shape or ()), *(result.symbolic or ())]
         if result.origin.scope is not branch:
             contents.make_alias(output, result)
         elif result.elements is not None and not any(symbol.scope is branch for symbol in symbols_in(dims)):

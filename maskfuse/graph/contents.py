@@ -10,14 +10,12 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from maskfuse.graph.dims import Dim, Linear, Symbol, dim_of, is_size
-from maskfuse.graph.fold import FOLDABLE, MOVES, REDUCTIONS, fill_of, fold, slice_ranges
+from maskfuse.graph.fold import FOLDABLE, GUARDS, REDUCTIONS, axis_among, fill_of, fold, slice_ranges
 from maskfuse.graph.layout import column_cut_of, joined_parts
+from maskfuse.graph.operators import MOVES
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, Array, numpy_type
-from maskfuse.graph.shapes import shape_window, takes_all
-from maskfuse.graph.view import SMALL, Node, Tensor
-
-# What a rule raises on arguments that are unknown or out of range. Nothing is then known of the node's outputs.
-UNKNOWABLE = (ValueError, IndexError, ArithmeticError)
+from maskfuse.graph.shapes import ENDLESS, shape_window, takes_all
+from maskfuse.graph.view import SMALL, Node, NotKnown, Tensor
 
 
 def make_alias(tensor: Tensor, source: Tensor) -> None:
@@ -27,30 +25,30 @@ def make_alias(tensor: Tensor, source: Tensor) -> None:
 
 def copy_facts(tensor: Tensor, source: Tensor) -> None:
     tensor.dtype, tensor.shape, tensor.varies = source.dtype, source.shape, source.varies
-    tensor.dims, tensor.fill, tensor.negatives = source.dims, source.fill, source.negatives
+    tensor.symbolic, tensor.fill, tensor.negatives = source.symbolic, source.fill, source.negatives
     origin, tensor.parts = source.origin, source.parts
-    tensor.compute = (lambda: origin.value) if source.compute else None
+    tensor.evaluate = (lambda: origin.value) if source.is_constant else None
 
 
 def set_constant(tensor: Tensor, proto: TensorProto) -> None:
     def read() -> Array | None:
         try:
             return numpy_helper.to_array(proto)
-        except UNKNOWABLE:
+        except ValueError:  # the data does not fit the shape
             return None
 
     tensor.dtype, tensor.shape, tensor.varies = proto.data_type, tuple(proto.dims), False
-    tensor.compute = read if proto.data_location != TensorProto.EXTERNAL else None
+    tensor.evaluate = read if proto.data_location != TensorProto.EXTERNAL else None
 
 
 def set_elements(tensor: Tensor, elements: Array) -> None:
     """Symbolic elements that all turn out to be numbers make a constant."""
     tensor.shape = elements.shape
     if any(isinstance(element, Linear) for element in elements.flat):
-        tensor.dims = tuple(elements.flat)
+        tensor.symbolic = tuple(elements.flat)
     else:
         constant = elements.astype(numpy_type(tensor.dtype))
-        tensor.compute = lambda: constant
+        tensor.evaluate = lambda: constant
 
 
 def set_integer(tensor: Tensor, value: Dim) -> None:
@@ -88,9 +86,12 @@ def infer_contents(node: Node) -> None:
     elif node.op in ("Split", "Slice") and (parts := _parts_cut_out(node)):
         for output, part in zip(node.outputs, parts, strict=True):
             make_alias(output, part)
-    elif node.op in FOLDABLE and all(tensor.compute for tensor in node.reads):
+    elif node.op in GUARDS and _is_guard(node):
+        result.dtype = node.input(0).dtype
+        set_elements(result, np.ones([1] * (node.input(0).rank or 0), object))
+    elif node.op in FOLDABLE and all(tensor.is_constant for tensor in node.reads):
         for index, output in enumerate(node.outputs):
-            output.compute = functools.partial(_fold_constants, node, index)
+            output.evaluate = functools.partial(_fold_constants, node, index)
             _ = output.elements  # evaluating small ones now keeps long chains from recursing later
     else:
         fill = _fill(node)
@@ -100,6 +101,13 @@ def infer_contents(node: Node) -> None:
             result.negatives = _negatives(node)
         if node.reads and all(tensor.elements is not None for tensor in node.reads):
             _fold_symbols(node)
+
+
+def _is_guard(node: Node) -> bool:
+    data, *others = node.reads
+    is_plain = all(np.all(np.equal(value, 1)) for value in node.attributes.values())
+    settings = all(tensor.uniform == (node.op == "Compress") and tensor.size in (1, 5) for tensor in others)
+    return data.size == 1 and data.uniform == 1 and is_plain and settings
 
 
 def _changes_nothing(node: Node) -> bool:
@@ -128,7 +136,7 @@ def _other_factor_of_one(node: Node) -> Tensor | None:
     """At inference, Keras 2 multiplies by a dropout mask of ones."""
     result = node.outputs[0]
     for ones, factor in (node.reads, node.reads[::-1]):
-        is_ones = ones.uniform == 1 if ones.rank == 2 and ones.compute else _cheap_uniform(ones) == 1
+        is_ones = ones.uniform == 1 if ones.rank == 2 and ones.is_constant else _cheap_uniform(ones) == 1
         if is_ones and result.shape is not None and factor.shape == result.shape:
             return factor
     return None
@@ -142,7 +150,9 @@ def _parts_cut_out(node: Node) -> list[Tensor] | None:
         while cut := column_cut_of(whole):
             whole, start = cut[0], start + cut[1]
         part = (
-            _part_at(whole, start, output) if whole.op == "Concat" and whole.rank == 2 and not whole.compute else None
+            _part_at(whole, start, output)
+            if whole.op == "Concat" and whole.rank == 2 and not whole.is_constant
+            else None
         )
         if part is None:
             return None
@@ -178,7 +188,7 @@ def _split_into_steps(node: Node) -> None:
         # PyTorch's unbind passes a length of 1. ONNX Runtime drops the axis all the same, as PyTorch means it to.
         is_single = (length := node.optional(1)) is None or (length.rank == 0 and length.integer == 1)
         if source.shape and is_single and not node.attributes.get("keepdims", 1):
-            result.parts = source.origin, range(len(source.shape))[node.attributes.get("axis", 0)]
+            result.parts = source.origin, axis_among(source.rank, node.attributes.get("axis", 0))
     elif source.parts and (shape := source.parts[0].shape):
         whole, axis = source.parts
         if node.op == "SequenceAt":
@@ -193,7 +203,7 @@ def _fold_constants(node: Node, output: int) -> Array | None:
     known = [value for value in values if value is not None]
     try:
         return fold(node, known, output) if len(known) == len(values) else None
-    except UNKNOWABLE:
+    except NotKnown:
         return None
 
 
@@ -202,7 +212,7 @@ def _fold_symbols(node: Node) -> None:
     values = [tensor.elements for tensor in node.reads if tensor.elements is not None]
     if result.size is None or result.size > SMALL:
         return
-    if op in ("Gather", "Tile", "Slice") and any(tensor.dims for tensor in node.reads[1:]):
+    if op in ("Gather", "Tile", "Slice") and any(tensor.symbolic for tensor in node.reads[1:]):
         return  # which elements move is not known
     if op in MOVES or op in ("Concat", "Where"):
         for index, output in enumerate(node.outputs):
@@ -212,16 +222,27 @@ def _fold_symbols(node: Node) -> None:
         numbers = [number for number in values[0].flat if not isinstance(number, Linear)]
         if result.dtype != TensorProto.INT32 or all(-(2**31) <= number < 2**31 for number in numbers):
             set_elements(result, _truncated(values[0]) if result.dtype in INDEX_TYPES else values[0])
-    elif op in ("Ceil", "Floor") and node.input(0).dims:
+    elif op in ("Ceil", "Floor") and node.input(0).symbolic:
         set_elements(result, values[0])
-    elif op == "Div" and node.input(0).dims and node.input(1).integer in (1, -1) and result.shape == values[0].shape:
+    elif (
+        op == "Div" and node.input(0).symbolic and node.input(1).integer in (1, -1) and result.shape == values[0].shape
+    ):
         # TorchScript counts the steps of `range(n - 1, -1, -1)` as `ceil(-n / -1)`.
         set_elements(result, np.asarray(values[0] * node.input(1).integer, object))
+    elif op == "Max" and any(_is_endless(tensor.uniform) for tensor in node.reads):
+        # tf2onnx spells "to the end" as the larger of an index and a number that no index reaches.
+        numbers = [number for value in values for number in value.flat if not isinstance(number, Linear)]
+        if len({number for number in numbers if _is_endless(number)}) == 1:
+            set_elements(result, np.full(result.fixed_shape, max(numbers), object))
     elif op in REDUCTIONS and values[0].size == 1:
         set_elements(result, values[0].reshape([1] * (result.rank or 0)))
     elif op in _SYMBOLIC and all(value.dtype.kind in "iO" for value in values) and node.input(0).dtype in INDEX_TYPES:
         combined = np.frompyfunc(_SYMBOLIC[op], len(values), 1)(*(value.astype(object) for value in values))
         set_elements(result, np.asarray(combined, object))
+
+
+def _is_endless(number: object) -> bool:
+    return isinstance(number, (int, float, np.number)) and float(number) >= ENDLESS
 
 
 def _truncated(elements: Array) -> Array:
@@ -235,7 +256,7 @@ def _times(a: Dim, b: Dim) -> Dim:
         return a * b
     if isinstance(a, int):
         return b * a
-    raise ValueError("a product of unknowns is not linear")
+    raise NotKnown("a product of unknowns is not linear")
 
 
 def _equal(a: Dim, b: Dim) -> bool:
@@ -243,13 +264,13 @@ def _equal(a: Dim, b: Dim) -> bool:
         return a == b
     if any(is_size(size) and isinstance(other, int) and other < 0 for size, other in ((a, b), (b, a))):
         return False
-    raise ValueError("not decided")
+    raise NotKnown("not decided")
 
 
 def _larger(a: Dim, b: Dim, sign: int) -> Dim:
     margin = a - b
     if not isinstance(margin, int):
-        raise ValueError("not decided")
+        raise NotKnown("not decided")
     return a if margin * sign > 0 else b
 
 

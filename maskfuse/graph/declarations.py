@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from onnx import GraphProto, ValueInfoProto, helper
 
-from maskfuse.graph.protos import all_graphs, all_names, declared_shape, subgraphs
+from maskfuse.graph.protos import all_names, declared_shape, rename
 from maskfuse.graph.view import Scope, Tensor
 
 
@@ -42,9 +42,9 @@ def correct_ranks(graph: GraphProto, scope: Scope) -> None:
             value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, [None] * tensor.rank))
 
 
-def correct_sizes(graph: GraphProto, scope: Scope) -> None:
+def correct_sizes(scope: Scope, values: Iterable[ValueInfoProto]) -> None:
     """Once the inputs are pinned, ONNX Runtime refuses a stale size, and tract even a symbolic one."""
-    for value in graph.value_info:
+    for value in values:
         tensor = scope.tensors.get(value.name)
         for dim, size in zip(value.type.tensor_type.shape.dim, (tensor and tensor.shape) or (), strict=False):
             if isinstance(size, int):
@@ -68,8 +68,5 @@ def _detach_output(graph: GraphProto, name: str) -> None:
     inner, taken = name, all_names(graph)
     while inner in taken:
         inner += "/inner"
-    for node in graph.node:
-        node.output[:] = [inner if output == name else output for output in node.output]
-        for reader in (node, *(n for top in subgraphs(node) for body in all_graphs(top) for n in body.node)):
-            reader.input[:] = [inner if read == name else read for read in reader.input]
+    rename(graph.node, {name: inner})
     graph.node.append(helper.make_node("Identity", [inner], [name], inner + "/copy"))

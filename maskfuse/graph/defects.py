@@ -18,7 +18,7 @@ _SIZED = FLOATS | {TensorProto.INT32, TensorProto.INT64}
 
 
 @functools.cache
-def _schema(op: str, opset: int) -> onnx.defs.OpSchema | None:
+def schema_of(op: str, opset: int) -> onnx.defs.OpSchema | None:
     try:
         return onnx.defs.get_schema(op, opset)
     except onnx.defs.SchemaError:
@@ -40,7 +40,7 @@ def node_defect(node: NodeProto, opset: int) -> str | None:
         return "has no output"
     if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type):
         return None
-    if (schema := _schema(node.op_type, opset)) is None:
+    if (schema := schema_of(node.op_type, opset)) is None:
         return f"does not exist in opset {opset}"
     if not schema.min_input <= len(node.input) <= schema.max_input:
         return f"has {len(node.input)} inputs"

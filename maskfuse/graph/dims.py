@@ -104,7 +104,7 @@ def is_size(dim: Dim) -> bool:
     return dim >= 0 if isinstance(dim, int) else bool(size_symbols(dim))
 
 
-def at_least(dim: Dim, bound: Dim) -> bool:
+def is_at_least(dim: Dim, bound: Dim) -> bool:
     """Whether `dim >= bound` is certain."""
     margin = dim - bound
     return isinstance(margin, int) and margin >= 0

@@ -13,12 +13,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from maskfuse.graph.operators import MOVES, RESHAPES
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Node, NotKnown
 
-# These only move elements of their data inputs, so they work on symbols as well as on numbers.
-RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
-MOVES = RESHAPES | {"Identity", "Transpose", "Slice", "Split", "Gather", "Expand", "Tile"}
 REDUCTIONS: dict[str, Any] = {"ReduceProd": np.prod, "ReduceSum": np.sum, "ReduceMax": np.max, "ReduceMin": np.min}
 
 _UNARY: dict[str, Callable[[Array], Any]] = {
@@ -59,6 +57,8 @@ _OTHERS = {
 }
 _NUMPY_TYPES = {TensorProto.BOOL, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
 _NUMPY_TYPES |= {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
+# Each of these makes a lone 1 of a lone 1, which is all that maskfuse's guards ask of it.
+GUARDS = frozenset({"Hardmax", "MaxUnpool", "Compress", "MaxRoiPool"})
 FOLDABLE = MOVES | {*REDUCTIONS, *_UNARY, *_FOLDED, *_OTHERS}
 
 
@@ -67,6 +67,8 @@ def fold(node: Node, values: list[Array], output: int) -> Array:
     op, first, result = node.op, values[0], node.outputs[output]
     shape = [dim for dim in result.shape or () if isinstance(dim, int)]
     if op in RESHAPES or op == "Identity":
+        if first.size != result.size:
+            raise NotKnown("the new shape does not fit")
         return first.reshape(shape)
     if op == "Transpose":
         return first.transpose(node.attributes.get("perm"))
@@ -78,7 +80,10 @@ def fold(node: Node, values: list[Array], output: int) -> Array:
         axis, start = split_start(node, output)
         return first[(slice(None),) * axis + (slice(start, start + shape[axis]),)]
     if op == "Gather":
-        return np.asarray(np.take(first, values[1], axis=node.attributes.get("axis", 0)), first.dtype)
+        axis = axis_among(first.ndim, node.attributes.get("axis", 0))
+        if ((values[1] < -first.shape[axis]) | (values[1] >= first.shape[axis])).any():
+            raise NotKnown("an index is out of range")
+        return np.asarray(np.take(first, values[1], axis), first.dtype)
     if op == "Expand":
         return np.broadcast_to(first, shape)
     if op == "Tile":
@@ -118,6 +123,15 @@ def _arithmetic(node: Node, values: list[Array], shape: list[int]) -> Any:
     return _castable(first, numpy_type(node.outputs[0].dtype))
 
 
+def on_numbers(op: str, numbers: list[float]) -> float | None:
+    """An element-wise operator's result for operands that each hold one number throughout, if it is folded here."""
+    values = [np.asarray(number) for number in numbers]
+    if op in _UNARY or (op in _FOLDED and op != "MatMul"):
+        with np.errstate(all="ignore"):
+            return float(_UNARY[op](values[0]) if op in _UNARY else functools.reduce(_FOLDED[op], values))
+    return None
+
+
 def _castable(values: Array, target: np.dtype[Any]) -> Array:
     if values.dtype.kind == "f" and target.kind in "iu":
         limits = np.iinfo(target)
@@ -130,7 +144,7 @@ def _requantize(node: Node, values: list[Array]) -> Array:
     data, scale = values[:2]
     stored = data.dtype if node.op == "DequantizeLinear" else numpy_type(node.outputs[0].dtype)
     if stored.kind not in "iu" or stored.fields or node.attributes.get("block_size"):
-        raise ValueError("only per-tensor and per-axis integer quantisation is folded")
+        raise NotKnown("only per-tensor and per-axis integer quantisation is folded")
     along = [1] * data.ndim
     if scale.size > 1:
         along[node.attributes.get("axis", 1)] = -1
@@ -138,6 +152,13 @@ def _requantize(node: Node, values: list[Array]) -> Array:
     if node.op == "DequantizeLinear":
         return np.asarray((data.astype(np.int64) - zero).astype(scale.dtype) * scale.reshape(along))
     return np.asarray(np.clip(np.rint(data / scale.reshape(along)) + zero, np.iinfo(stored).min, np.iinfo(stored).max))
+
+
+def axis_among(rank: int | None, axis: object) -> int:
+    """An axis that may count from the end, counted from the front."""
+    if rank is None or not isinstance(axis, int) or not -rank <= axis < rank:
+        raise NotKnown("an axis is not known, or is out of range")
+    return axis % rank
 
 
 def fill_of(node: Node) -> Any:
@@ -159,15 +180,18 @@ def slice_ranges(node: Node) -> dict[int, tuple[Any, Any, Any]]:
         raise NotKnown("the Slice has no bounds, or its input no known rank")
     axes = node.integers("axes", 3) or range(len(starts))
     steps = node.integers("steps", 4) or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise NotKnown("the bounds of the Slice do not fit one another")
     bounds = zip(starts, ends, steps, strict=True)
-    return dict(zip((range(rank)[axis] for axis in axes), bounds, strict=True))
+    return dict(zip((axis_among(rank, axis) for axis in axes), bounds, strict=True))
 
 
 def split_start(node: Node, output: int) -> tuple[int, int]:
     """The axis of a Split, and where along it one of the outputs begins."""
-    axis = range(node.input(0).rank or 0)[node.attributes.get("axis", 0)]
+    axis = axis_among(node.input(0).rank, node.attributes.get("axis", 0))
     sizes = node.integers("split", 1)
-    start = sum(sizes[:output]) if sizes else (node.outputs[0].shape or ())[axis] * output
+    shape = node.outputs[0].shape
+    start = sum(sizes[:output]) if sizes else shape and shape[axis] * output
     if not isinstance(start, int):
         raise NotKnown("the sizes of the Split are not known")
     return axis, start

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from maskfuse.graph.dims import Dim, Linear, terms_of, without_ones
-from maskfuse.graph.fold import MOVES, RESHAPES, slice_ranges, split_start
+from maskfuse.graph.axes import Link, links_of
+from maskfuse.graph.dims import Dim, Linear, is_at_least, terms_of, without_ones
+from maskfuse.graph.fold import axis_among, slice_ranges, split_start
+from maskfuse.graph.operators import MOVES, RESHAPES
 from maskfuse.graph.shapes import ENDLESS, takes_all
-from maskfuse.graph.view import Scope, Tensor
+from maskfuse.graph.view import Node, NotKnown, Scope, Tensor, before
 
 
 class StepSlice(NamedTuple):
@@ -24,24 +26,42 @@ class LayoutChange(NamedTuple):
     flips: int | None = None
 
 
+# By where the first two axes go: whether they swap, and which of them is flipped.
+_LAYOUT_CHANGES: dict[tuple[Link | None, Link | None], tuple[bool, int | None]] = {
+    (Link(0), Link(1)): (False, None),
+    (Link(1), Link(0)): (True, None),
+    (Link(0, mirrored=True), Link(1)): (False, 0),
+    (Link(0), Link(1, mirrored=True)): (False, 1),
+}
+
+
 def step_slice_of(tensor: Tensor) -> StepSlice | None:
     """The position along one of the first two axes that the tensor is cut from."""
+    try:
+        cut = cut_of(tensor)
+    except NotKnown:
+        return None
+    return cut if cut and cut.axis < 2 and (cut.sequence.rank in (2, 3) or tensor.op == "SequenceAt") else None
+
+
+def cut_of(tensor: Tensor) -> StepSlice | None:
+    """The same along any axis of any tensor. It raises if the node's bounds are not known."""
     node = tensor.node
     if node is None or node.op not in ("Gather", "Slice", "Split", "SequenceAt"):
         return None
     source = node.input(0).origin
     if node.op == "SequenceAt" and source.parts and (position := node.input(1).integer) is not None:
         source, axis = source.parts
-    elif source.shape is None or source.rank not in (2, 3) or tensor.shape is None:
+    elif not source.shape or tensor.shape is None:
         return None
     elif node.op == "Gather":
-        axis, position = range(len(source.shape))[node.attributes.get("axis", 0)], node.input(1).integer
+        axis, position = axis_among(source.rank, node.attributes.get("axis", 0)), node.input(1).integer
     elif node.op == "Split":
-        axis = range(len(source.shape))[node.attributes.get("axis", 0)]
+        axis = axis_among(source.rank, node.attributes.get("axis", 0))
         position = split_start(node, node.outputs.index(tensor))[1] if tensor.shape[axis] == 1 else None
     else:
-        axis, position = _sliced_position(tensor, source.shape)
-    if position is None or axis > 1 or source.shape is None:
+        axis, position = _sliced_position(node, source.shape)
+    if position is None or source.shape is None:
         return None
     # A negative position counts from the end, and so does -1 - i.
     factors = [factor for _, factor in terms_of(position)]
@@ -49,12 +69,10 @@ def step_slice_of(tensor: Tensor) -> StepSlice | None:
     return StepSlice(source, axis, position + source.shape[axis] if from_end else position)
 
 
-def _sliced_position(tensor: Tensor, shape: tuple[Dim, ...]) -> tuple[int, Dim | None]:
-    try:
-        ranges = slice_ranges(tensor.node) if tensor.node else {}
-    except ValueError:
-        return 0, None
-    cuts = [(axis, *r) for axis, r in ranges.items() if r[2] != 1 or not takes_all(shape[axis], *r)]
+def _sliced_position(node: Node, shape: tuple[Dim, ...]) -> tuple[int, Dim | None]:
+    cuts = [(axis, *r) for axis, r in slice_ranges(node).items() if r[2] != 1 or not takes_all(shape[axis], *r)]
+    if len(cuts) == 1 and is_at_least(cuts[0][2], ENDLESS) and is_at_least(cuts[0][3], ENDLESS):
+        return cuts[0][:2]  # a stride longer than any axis takes the first position alone
     if len(cuts) != 1 or cuts[0][3] != 1:
         return 0, None
     axis, start, end, _ = cuts[0]
@@ -73,17 +91,13 @@ def layout_change_of(tensor: Tensor) -> LayoutChange | None:
     source = node and node.optional(0)
     if not node or not source or not shape or not source.shape or not {len(shape), len(source.shape)} <= {2, 3}:
         return None
-    if node.op == "Transpose" and node.attributes.get("perm", [*range(len(shape))][::-1]) == [1, 0, 2][: len(shape)]:
-        return LayoutChange(source, swaps=True)
-    if node.op == "ReverseSequence":
-        axis = node.attributes.get("time_axis", 0)
-        return LayoutChange(source, flips=axis) if node.input(1).uniform == shape[axis] else None
-    if node.op == "Slice" and shape == source.shape:
+    if node.op in ("Transpose", "ReverseSequence", "Slice", "Gather") and len(shape) == len(source.shape):
         try:
-            flipped = [axis for axis, bounds in slice_ranges(node).items() if bounds[2] != 1]
-        except ValueError:
+            first, second, *others = links_of(node)[0]
+        except NotKnown:
             return None
-        return LayoutChange(source, flips=flipped[0]) if flipped in ([0], [1]) else None
+        change = _LAYOUT_CHANGES.get((first, second))
+        return LayoutChange(source, *change) if change and others in ([], [Link(2)]) else None
     if node.op in RESHAPES and without_ones(shape[2:]) == without_ones(source.shape[2:]):
         if shape[:2] == source.shape[:2]:
             return LayoutChange(source)
@@ -123,7 +137,7 @@ def column_cut_of(tensor: Tensor) -> tuple[Tensor, int] | None:
             axis, start = split_start(node, node.outputs.index(tensor))
             return (node.input(0).origin, start) if axis == 1 else None
         ranges = slice_ranges(node)
-    except ValueError:
+    except NotKnown:
         return None
     start = ranges.get(1, (0,))[0]
     if not isinstance(start, int) or any(step != 1 for *_, step in ranges.values()):
@@ -133,10 +147,7 @@ def column_cut_of(tensor: Tensor) -> tuple[Tensor, int] | None:
 
 def before_reshapes(tensor: Tensor) -> Tensor:
     """The tensor before axes of size 1 were added or dropped."""
-    tensor = tensor.origin
-    while tensor.node and only_moves_unit_axes(tensor):
-        tensor = tensor.node.input(0).origin
-    return tensor
+    return before(tensor, lambda node: only_moves_unit_axes(node.outputs[0]))
 
 
 def matrix_behind(step: Tensor, axis: int) -> Tensor | None:
@@ -153,9 +164,7 @@ def matrix_behind(step: Tensor, axis: int) -> Tensor | None:
 
 def is_fed(tensor: Tensor) -> bool:
     """Whether it is an input of the model, or a part of one."""
-    tensor = tensor.origin
-    while tensor.node and tensor.op in MOVES:
-        tensor = tensor.node.input(0).origin
+    tensor = before(tensor, lambda node: node.op in MOVES)
     return tensor.node is None and tensor.varies and tensor.scope.parent is None
 
 
@@ -170,10 +179,10 @@ def takes_only_entry(tensor: Tensor) -> bool:
 def only_moves_unit_axes(tensor: Tensor) -> bool:
     if tensor.node is None or (tensor.op not in RESHAPES and tensor.op != "Transpose"):
         return False
-    before, after = tensor.node.input(0).shape, tensor.shape
+    old, new = tensor.node.input(0).shape, tensor.shape
     if tensor.op == "Transpose":
-        order = tensor.node.attributes.get("perm", range(len(before or ()))[::-1])
-        moved = [axis for axis in order if before and before[axis] != 1]
-        return before is not None and after is not None and moved == sorted(moved)
-    same = before is not None and after is not None and without_ones(before) == without_ones(after)
+        order = tensor.node.attributes.get("perm", range(len(old or ()))[::-1])
+        moved = [axis for axis in order if old and old[axis] != 1]
+        return old is not None and new is not None and moved == sorted(moved)
+    same = old is not None and new is not None and without_ones(old) == without_ones(new)
     return same or tensor.op == "Squeeze"

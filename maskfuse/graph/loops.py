@@ -10,11 +10,12 @@ import onnx
 from onnx import TensorProto
 
 from maskfuse.graph.contents import conditions, make_alias, set_elements, set_integer
-from maskfuse.graph.dims import Dim, Symbol, at_least, broadcast_shapes, dim_of, is_size, split_on, symbols_in
+from maskfuse.graph.dims import Dim, Symbol, broadcast_shapes, dim_of, is_at_least, is_size, split_on, symbols_in
+from maskfuse.graph.fold import axis_among
 from maskfuse.graph.layout import matrix_behind
 from maskfuse.graph.protos import INDEX_TYPES, all_nodes
 from maskfuse.graph.shapes import ENDLESS, Sizes, Type
-from maskfuse.graph.view import Loop, Node, Scanned, Scope, Slot, Tensor
+from maskfuse.graph.view import Loop, Node, NotKnown, Scanned, Scope, Slot, Tensor
 from maskfuse.graph.writes import step_write_of
 
 SlotKind = Literal["invariant", "counter", "state"]
@@ -30,7 +31,7 @@ def analyse_loop(node: Node, enter: Enter) -> tuple[Loop, list[Type]]:
     count = len(node.inputs) - (node.attributes["num_scan_inputs"] if is_scan else 2)
     result_count = len(graph.output) - extra_outputs
     if len(graph.input) != len(node.inputs) or count < 0 or result_count < max(count, len(node.outputs)):
-        raise ValueError("the body does not fit its node")
+        raise NotKnown("the body does not fit its node")
     initials = [node.input(extra_inputs + index) for index in range(count)]
     kinds = [_slot_kind(graph, node, extra_inputs + i, extra_outputs + i, initials[i]) for i in range(count)]
     iteration: list[Symbol] = []
@@ -173,7 +174,9 @@ def _widened(initial: Tensor, after: Tensor) -> Sizes:
 
 def _placement(node: Node, side: str, index: int, rank: int) -> tuple[int, bool]:
     axes, directions = (node.attributes.get(f"scan_{side}_{what}") for what in ("axes", "directions"))
-    return range(rank)[axes[index]] if axes else 0, bool(directions and directions[index])
+    if any(listed and index >= len(listed) for listed in (axes, directions)):
+        raise NotKnown("the Scan lists too few axes or directions")
+    return axis_among(rank, axes[index]) if axes else 0, bool(directions and directions[index])
 
 
 def _scan_inputs(node: Node, slices: list[Tensor]) -> list[Scanned]:
@@ -215,15 +218,15 @@ def _trip_count(node: Node, body: Scope, iteration: Symbol) -> Dim | None:
     gates = [-test for test in entry]  # it starts only if all of these are positive
 
     def allows(bound: Dim, trips: Dim) -> bool:
-        return at_least(bound, trips) or (at_least(bound, ENDLESS) and not isinstance(trips, int))
+        return is_at_least(bound, trips) or (is_at_least(bound, ENDLESS) and not isinstance(trips, int))
 
     for trips in bounds:
-        stops_at_zero = at_least(trips, 1) or trips in limits or trips in gates
-        starts = all(at_least(gate, 1) or at_least(gate, trips) for gate in gates)
+        stops_at_zero = is_at_least(trips, 1) or trips in limits or trips in gates
+        starts = all(is_at_least(gate, 1) or is_at_least(gate, trips) for gate in gates)
         if stops_at_zero and starts and all(allows(bound, trips) for bound in bounds):
             # An expression that may go negative would be a length of less than nothing.
             is_plain = is_size(trips) or [dim_of(s) for s in symbols_in([trips]) if s.tensor] == [trips]
-            return trips if is_plain and not at_least(trips, ENDLESS) else None
+            return trips if is_plain and not is_at_least(trips, ENDLESS) else None
     return None
 
 
@@ -236,7 +239,7 @@ def stack_list(node: Node) -> None:
     if not loop or not appended:
         return
     step, axis = appended.slice, node.attributes["axis"]
-    axis = range((step.rank or 0) + bool(node.attributes.get("new_axis")))[axis]
+    axis = axis_among((step.rank or 0) + bool(node.attributes.get("new_axis")), axis)
     if item := step if node.attributes.get("new_axis") else matrix_behind(step, axis):
         loop.stacked.append(entry := Scanned(result, item, axis, appended.reverse))
         if (sizes := _stacked_shape(entry, loop.trips, loop.body)) is not None:

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 
 
 class Names:
     """Names that the model does not have yet. Nodes are named after their layer, which errors then show."""
 
-    def __init__(self, taken: set[str]) -> None:
+    def __init__(self, list_taken: Callable[[], set[str]]) -> None:
         self.layer = "maskfuse"
-        self._taken = taken
+        self._list_taken = list_taken
         self._numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
+    @functools.cached_property
+    def _taken(self) -> set[str]:
+        """Many a patch stays empty, so these are listed only when a name is needed."""
+        return self._list_taken()
+
+    @functools.cached_property
+    def _tensors(self) -> Iterator[int]:
+        """Numbers only rise, so a name that one change has dropped means nothing else after the next."""
+        found = (re.fullmatch(r"mf\.([0-9]{1,18})", name) for name in self._taken)
+        return itertools.count(max((int(match[1]) + 1 for match in found if match), default=0))
+
     def tensor(self) -> str:
-        return next(name for number in self._numbers[""] if (name := f"mf.{number}") not in self._taken)
+        return f"mf.{next(self._tensors)}"
 
     def node(self, op: str, layer: str = "") -> str:
         plain = f"{layer or self.layer}/{op}"

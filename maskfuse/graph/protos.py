@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +20,6 @@ _M = TypeVar("_M", bound=Message)
 STANDARD_DOMAINS = ("", "ai.onnx")
 FLOATS: frozenset[int] = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16})
 INDEX_TYPES: frozenset[int] = frozenset({TensorProto.INT32, TensorProto.INT64})
-NATIVE_OPS = ("LSTM", "GRU", "RNN")
 QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 CUDNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
 
@@ -117,6 +116,26 @@ def reachable(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> set[str]:
         if not live.isdisjoint(node.output):
             live.update(names_read(node))
     return live
+
+
+def with_nodes(graph: GraphProto, nodes: Iterable[NodeProto], wanted: set[str]) -> GraphProto:
+    """A copy of a graph with those of the nodes, and of its own initializers and declarations, that are wanted."""
+    result = copy_without(graph, ["node", "initializer", "value_info"])
+    result.node.extend(node for node in nodes if not wanted.isdisjoint(node.output))
+    wanted = wanted | {value.name for value in graph.input} | {name for node in result.node for name in node.output}
+    result.initializer.extend(tensor for tensor in graph.initializer if tensor.name in wanted)
+    result.value_info.extend(value for value in graph.value_info if value.name in wanted)
+    return result
+
+
+def rename(nodes: Iterable[NodeProto], new_names: Mapping[str, str]) -> None:
+    """Wherever the nodes, or those in their subgraphs, read or write one of the names."""
+    for node in nodes:
+        for names in (node.input, node.output):
+            if not new_names.keys().isdisjoint(names):
+                names[:] = [new_names.get(name, name) for name in names]
+        for graph in subgraphs(node) if node.attribute else ():
+            rename(graph.node, new_names)
 
 
 def copy_without(message: _M, skipped: Collection[str] = ()) -> _M:

@@ -15,32 +15,35 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from maskfuse.graph.dims import Dim, Linear, Shape, broadcast_shapes, is_size, size_symbols, without_ones
-from maskfuse.graph.fold import python_slice, slice_ranges
-from maskfuse.graph.protos import CUDNN_OPS, NATIVE_OPS
+from maskfuse.graph.fold import axis_among, python_slice, slice_ranges
+from maskfuse.graph.native import Native
+from maskfuse.graph.operators import ELEMENTWISE, NATIVE_OPS, Trait, has_trait
+from maskfuse.graph.protos import CUDNN_OPS
 from maskfuse.graph.view import Node, NotKnown, Tensor
 
 # A size of None is not known, and will get a symbol of its own.
 Sizes = Sequence[Dim | None] | None
 Type = tuple[int, Sizes]
 
-COMPARISONS = frozenset({"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"})
-_LOGIC = COMPARISONS | {"Not", "And", "Or", "Xor"}
-_BROADCASTING = {"Add", "Sub", "Mul", "Div", "Min", "Max", "Sum", "Where"}
-_SAME_SHAPE = {"Identity", "Cast", "Neg", "Abs", "Sigmoid", "Tanh", "Relu", "Clip", "ReverseSequence"}
-ELEMENTWISE = _LOGIC | _BROADCASTING | _SAME_SHAPE - {"ReverseSequence"}
-# Exporters write "to the end" as the largest int32 or int64.
-ENDLESS = 2**31 - 1
+# Exporters write "to the end" as the largest int32 or int64, and tf2onnx at times as this. No axis is as long.
+ENDLESS = 10**9
 
 
-class Shapes:
+class InferenceFailed(NotKnown):
+    """onnx's own inference does not accept the node, as far as its inputs are known."""
+
+
+class ShapeInference:
     """Infers one node at a time, and remembers onnx's answers: an unrolled layer asks the same ones at every step."""
 
     def __init__(self) -> None:
         self._answers: dict[object, list[Type]] = {}
 
     def infer(self, node: Node) -> list[Type]:
-        if node.op in _LOGIC or node.op in _BROADCASTING or node.op in _SAME_SHAPE:
+        if node.op in ELEMENTWISE:
             return [_elementwise(node)]
+        if node.op == "ReverseSequence":
+            return [(node.input(0).dtype, node.input(0).shape)]
         if node.proto.op_type in CUDNN_OPS:
             return _cudnn(node)
         if node.op in _RULES:
@@ -54,14 +57,14 @@ class Shapes:
             tuple(tensor and (tensor.dtype, tensor.shape, _contents(tensor)) for tensor in node.inputs),
         )
         if key not in self._answers:
-            self._answers[key] = _ask_onnx(node)
-        return _with_rows_of_states(node, self._answers[key]) if node.op in NATIVE_OPS else self._answers[key]
+            self._answers[key] = ask_onnx(node)
+        return _with_rows_of_states(Native(node), self._answers[key]) if node.op in NATIVE_OPS else self._answers[key]
 
 
-def _with_rows_of_states(native: Node, types: list[Type]) -> list[Type]:
+def _with_rows_of_states(native: Native, types: list[Type]) -> list[Type]:
     """One step has as many rows as its input and as its states, which other spellings show by broadcasting."""
-    shapes = [tensor.shape for index in (0, 5, 6) if (tensor := native.optional(index))]
-    if native.attributes.get("layout") or any(not shape or len(shape) != 3 or shape[0] != 1 for shape in shapes):
+    shapes = [tensor.shape for tensor in (native.x, *native.initial) if tensor]
+    if native.is_batch_major or any(not shape or len(shape) != 3 or shape[0] != 1 for shape in shapes):
         return types
     (rows,) = broadcast_shapes(shape[1:2] for shape in shapes if shape)
     return [(dtype, sizes and [*sizes[:-2], rows, sizes[-1]]) for dtype, sizes in types]
@@ -69,7 +72,7 @@ def _with_rows_of_states(native: Node, types: list[Type]) -> list[Type]:
 
 def _is_argument(tensor: Tensor) -> bool:
     """Whether the contents may decide a shape, as axes or the sizes of a long Split do."""
-    return tensor.compute is not None and tensor.rank in (0, 1) and (tensor.elements is not None or _is_list(tensor))
+    return tensor.is_constant and tensor.rank in (0, 1) and (tensor.elements is not None or _is_list(tensor))
 
 
 def _is_list(tensor: Tensor) -> bool:
@@ -80,7 +83,7 @@ def _contents(tensor: Tensor) -> bytes | None:
     return tensor.value.tobytes() if _is_argument(tensor) and tensor.value is not None else None
 
 
-def _ask_onnx(node: Node) -> list[Type]:
+def ask_onnx(node: Node) -> list[Type]:
     if node.proto.op_type != node.op or not onnx.defs.has(node.op):
         return []
     names: dict[Dim, str] = {}
@@ -98,7 +101,10 @@ def _ask_onnx(node: Node) -> list[Type]:
             contents[tensor.name] = numpy_helper.from_array(tensor.value, tensor.name)
     schema = onnx.defs.get_schema(node.op, node.scope.opset)
     opsets = [helper.make_opsetid("", node.scope.opset)]
-    answers = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, contents, opset_imports=opsets)
+    try:
+        answers = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, contents, opset_imports=opsets)
+    except (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise InferenceFailed(str(error)) from None
     dims = {name: dim for dim, name in names.items()}
     typed = not node.inputs or node.input(0).dtype
     result: list[Type] = []
@@ -110,21 +116,21 @@ def _ask_onnx(node: Node) -> list[Type]:
 
 
 def _elementwise(node: Node) -> Type:
-    operands = [node.input(0)] if node.op in _SAME_SHAPE else [node.input(i) for i in range(len(node.inputs))]
-    if node.op in _LOGIC:
+    operands = [node.input(0)] if node.op == "Clip" else [node.input(i) for i in range(len(node.inputs))]
+    if has_trait(node.op, Trait.BOOLEAN):
         dtype: int = TensorProto.BOOL
     elif node.op == "Cast":
         dtype = int(node.attributes["to"])
     else:
-        dtype = max(tensor.dtype for tensor in operands[node.op == "Where" :])
+        dtype = operands[0].dtype if node.op == "Pow" else max(t.dtype for t in operands[node.op == "Where" :])
     shapes = [tensor.shape for tensor in operands if tensor.shape is not None]
     return dtype, broadcast_shapes(shapes) if len(shapes) == len(operands) else None
 
 
 def _listed(tensor: Tensor) -> list[Any] | None:
     """The elements of a shape argument, with None for each that is not known."""
-    if tensor.elements is not None:
-        return list(tensor.elements.reshape(-1).tolist())
+    if tensor.listed is not None:
+        return tensor.listed
     return [None] * tensor.size if tensor.size is not None and tensor.size <= 64 else None
 
 
@@ -231,7 +237,7 @@ def _slice(node: Node) -> Type:
         return data.dtype, None
     try:
         ranges = slice_ranges(node)
-    except ValueError:
+    except NotKnown:
         return data.dtype, [None] * len(data.shape)
     sizes: list[Dim | None] = list(data.shape)
     for axis, bounds in ranges.items():
@@ -251,7 +257,9 @@ def _concat(node: Node) -> Type:
     dtype = max(tensor.dtype for tensor in node.reads)
     if not shapes:
         return dtype, None
-    axis = range(len(shapes[0]))[node.attributes["axis"]]
+    axis = axis_among(len(shapes[0]), node.attributes["axis"])
+    if len(set(map(len, shapes))) > 1:
+        raise NotKnown("the parts differ in rank")
     sizes: list[Dim | None] = list(broadcast_shapes((*shape[:axis], 1, *shape[axis + 1 :]) for shape in shapes))
     total = sum(shape[axis] for shape in shapes)
     sizes[axis] = total if len(shapes) == len(node.reads) and is_size(total) else None

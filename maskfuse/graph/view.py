@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -18,9 +18,11 @@ from maskfuse.graph.protos import STANDARD_DOMAINS, Array
 MAX_FOLDED_ELEMENTS = 2**27
 # Shapes, axes and the like are evaluated at once; anything larger only when the matcher asks.
 SMALL = 64
+# The doc string of the control flow that maskfuse writes, and of its recurrent ops that run on compacted steps.
+MARK = "written by maskfuse"
 
 
-class NotKnown(ValueError):
+class NotKnown(Exception):
     """A fact that a rule needs depends on the model's inputs, or is not in the graph."""
 
 
@@ -34,11 +36,11 @@ class Tensor:
     users: list[Node] = field(default_factory=list)
     # Set when the tensor is another one under a new name: Identity, a Cast that changes nothing, and so on.
     alias: Tensor | None = None
-    # Set for constants.
-    compute: Callable[[], Array | None] | None = None
-    # The elements of a small integer tensor, if some are symbolic. Not an array: the garbage collector cannot see
-    # into one, so the view and the model behind it would never be freed.
-    dims: Shape | None = None
+    # For a constant: a function that gives its value, or None if that cannot be read.
+    evaluate: Callable[[], Array | None] | None = None
+    # The elements of a small integer tensor, if some are symbolic. They are not kept as an array, because the garbage
+    # collector cannot see into one, and would never free the view.
+    symbolic: Shape | None = None
     # The value of every element, where the shape need not be known.
     fill: Dim | float | None = None
     # For a one-element bool: it is true exactly when all of these are negative.
@@ -67,30 +69,42 @@ class Tensor:
         return math.prod(dim for dim in self.shape if isinstance(dim, int))
 
     @property
-    def symbolic(self) -> Array | None:
-        sizes = [size for size in self.shape or () if isinstance(size, int)]
-        return None if self.dims is None else np.array(self.dims, object).reshape(sizes)
+    def fixed_shape(self) -> tuple[int, ...]:
+        """The sizes that are numbers."""
+        return tuple(size for size in self.shape or () if isinstance(size, int))
+
+    @property
+    def is_constant(self) -> bool:
+        return self.evaluate is not None
 
     @cached_property
     def value(self) -> Array | None:
-        if self.compute is None or self.size is None or self.size > MAX_FOLDED_ELEMENTS:
+        if self.evaluate is None or self.size is None or self.size > MAX_FOLDED_ELEMENTS:
             return None
-        return self.compute()
+        return self.evaluate()
+
+    @property
+    def contents(self) -> Array | None:
+        """Its elements, constant or symbolic."""
+        return np.array(self.symbolic, object).reshape(self.fixed_shape) if self.symbolic else self.value
 
     @property
     def elements(self) -> Array | None:
-        """A small tensor's contents, constant or symbolic."""
-        if self.dims:
-            return self.symbolic
-        return self.value if self.compute and self.size is not None and self.size <= SMALL else None
+        """Its contents, if it is small enough to be read at once."""
+        return self.contents if self.size is not None and self.size <= SMALL else None
+
+    @property
+    def listed(self) -> list[Any] | None:
+        """Those elements as a flat list."""
+        return None if self.elements is None else list(self.elements.reshape(-1).tolist())
 
     @property
     def uniform(self) -> Dim | float | None:
         """The one value that all elements share."""
         if self.fill is not None:
             return self.fill
-        known = self.symbolic if self.dims else self.value
-        if known is None or not known.size or (known.dtype.kind not in "biuf" and not self.dims):
+        known = self.contents
+        if known is None or not known.size or (known.dtype.kind not in "biuf" and not self.symbolic):
             return None
         first = known.flat[0]
         if not (known == first).all():
@@ -136,10 +150,20 @@ class Node:
         return {a.name: onnx.helper.get_attribute_value(a) for a in self.proto.attribute}
 
     @property
+    def mention(self) -> str:
+        """The node in words, for a message."""
+        return f"the {self.proto.op_type} node {self.proto.name or next(iter(self.proto.output), '')!r}"
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether maskfuse wrote it. A node whose mark was stripped is rewritten again, which only costs speed."""
+        return bool(self.proto.doc_string == MARK)
+
+    @property
     def branch_taken(self) -> Scope | None:
         """For an If whose condition is a constant."""
         condition = self.optional(0) if self.op == "If" and len(self.bodies) == 2 else None
-        if not condition or not condition.compute or condition.size != 1 or condition.value is None:
+        if not condition or not condition.is_constant or condition.size != 1 or condition.value is None:
             return None
         return self.bodies["then_branch" if condition.uniform else "else_branch"]
 
@@ -159,10 +183,9 @@ class Node:
         tensor = self.optional(index)
         if tensor is None:
             return None
-        if tensor.elements is None and tensor.value is None:
+        if tensor.contents is None:
             raise NotKnown(f"the {name} of {self.op} are not known")
-        known = tensor.symbolic if tensor.dims else tensor.value
-        return None if known is None else list(known.reshape(-1).tolist())
+        return list(tensor.contents.reshape(-1).tolist())
 
 
 @dataclass(eq=False, repr=False)
@@ -191,6 +214,13 @@ class Scope:
 
     def live_nodes(self) -> Iterator[Node]:
         return (node for node in self.nodes if not self.live.isdisjoint(node.outputs))
+
+    def all_scopes(self) -> Iterator[Scope]:
+        """Its live subgraphs at any depth, each before the graph around it, and then itself."""
+        for node in self.live_nodes():
+            for body in node.bodies.values():
+                yield from body.all_scopes()
+        yield self
 
     @cached_property
     def live(self) -> set[Tensor]:
@@ -237,3 +267,20 @@ class Loop:
     @property
     def index(self) -> Dim:
         return dim_of(self.iteration)
+
+
+def upstream(tensors: Iterable[Tensor], passes: Callable[[Node], bool] = lambda _: True) -> Iterator[Tensor]:
+    """The tensors, and all that they are computed from by nodes that pass. Each comes once, under its first name."""
+    seen, pending = set(), list(tensors)
+    while pending:
+        if (tensor := pending.pop().origin) not in seen:
+            seen.add(tensor)
+            yield tensor
+            pending += tensor.node.reads if tensor.node and passes(tensor.node) else ()
+
+
+def before(tensor: Tensor, passes: Callable[[Node], bool]) -> Tensor:
+    """The tensor that it is made from by nodes that pass, going by their first inputs."""
+    while (node := tensor.origin.node) and node.optional(0) and passes(node):
+        tensor = node.input(0)
+    return tensor.origin

@@ -8,7 +8,7 @@ import numpy as np
 
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim, Linear, without_ones
-from maskfuse.graph.fold import RESHAPES
+from maskfuse.graph.operators import RESHAPES
 from maskfuse.graph.view import Tensor
 
 
@@ -50,7 +50,7 @@ def _addressed_step(indices: Tensor, rows: Dim) -> tuple[int, Dim | float | None
         return 0, indices.integer
     if not indices.shape or indices.shape[-1] != 2 or without_ones(indices.shape[:-1]) != without_ones([rows]):
         return 0, None
-    pairs = indices.symbolic if indices.dims else indices.value
+    pairs = indices.contents
     if pairs is not None:
         numbers, positions = pairs.reshape(-1, 2).T.tolist()
         return 1, positions[0] if numbers == [*range(len(numbers))] and len(set(positions)) == 1 else None

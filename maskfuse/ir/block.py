@@ -7,29 +7,16 @@ input tensor, and a stage's directions are relative to that.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 from maskfuse.graph.dims import Dim, symbols_in
+from maskfuse.graph.respelling import RowWise
 from maskfuse.graph.view import Node, Tensor
-from maskfuse.ir.recurrence import NATIVE_FORM, Emit, Mask, Recurrence, Sequence, StepMask
-
-# What a block may take over from the layers after it.
-ON_EACH_ELEMENT = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Clip", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Log", "Erf"}
-    | {"Sigmoid", "Tanh", "Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Gelu", "Softplus", "Softsign", "HardSigmoid"}
-)
-ACROSS_FEATURES = frozenset({"Softmax", "LogSoftmax", "LayerNormalization"})
-PER_STEP_OPERATORS = ON_EACH_ELEMENT | ACROSS_FEATURES | {"MatMul", "ReduceMean", "Reshape"}
-
-
-class NeededOutputs(NamedTuple):
-    """Which of a stage's results something reads."""
-
-    sequence: bool
-    hidden: bool
-    cell: bool
+from maskfuse.ir.recurrence import NATIVE_FORM, Emit, Mask, Part, Recurrence, Sequence, StepMask
 
 
 class Narrowing(NamedTuple):
@@ -39,8 +26,22 @@ class Narrowing(NamedTuple):
     columns: int
 
     @property
-    def matrix(self) -> str:
-        return self.node.input(1).name
+    def matrix(self) -> Tensor:
+        return self.node.input(1)
+
+
+@dataclass(frozen=True, eq=False)
+class PerStep:
+    """Nodes that treat each step of a sequence alone, as a Dense layer does."""
+
+    nodes: RowWise
+    source: Tensor
+    result: Tensor
+
+    @cached_property
+    def parts(self) -> tuple[list[Node], list[Tensor]]:
+        """The nodes, and the constants that they read."""
+        return self.nodes.parts([self.result], [self.source])
 
 
 @dataclass(eq=False)
@@ -58,19 +59,18 @@ class BlockOutput:
     stage: Stage
     # One of the stage's recurrences, or both, joined by `merge`.
     members: tuple[Recurrence, ...]
-    part: Literal["sequence", "step", "cell"]
+    part: Part
     emit: Emit
     batch_major: bool
     flipped: bool
     step: int
     stack_axis: int | None
+    state: int
     merge: str = "Concat"
     # An operator and a constant that are applied after the merge, to average it.
     scale: tuple[str, float] | None = None
-    # Nodes that treat each step of the merged sequence alone, as a Dense layer does. The last one gives this output.
-    per_step: tuple[Node, ...] = ()
-    # The sequence that they start from.
-    per_step_input: Tensor | None = None
+    # What is applied to the merged sequence to give this output.
+    per_step: PerStep | None = None
 
     @property
     def is_final(self) -> bool:
@@ -84,20 +84,29 @@ class BlockOutput:
     @property
     def constants(self) -> list[Tensor]:
         """What the per-step nodes read besides the sequence."""
-        return [tensor for node in self.per_step if node.op != "Reshape" for tensor in node.reads if tensor.compute]
+        return self.per_step.parts[1] if self.per_step else []
 
-    @property
+    @cached_property
     def narrowing(self) -> Narrowing | None:
         """The MatMul with which the per-step nodes begin, if it leaves few columns and nothing goes around it."""
-        wide = {self.per_step_input}
-        for node in self.per_step:
-            if node.op == "Reshape" and node.input(0).origin in wide:
+        if not self.per_step:
+            return None
+        wide, readers, width = {self.per_step.source}, [], self.per_step.nodes.tracker.width
+        for node in self.per_step.parts[0]:
+            if node.op == "Reshape" and node.input(0).origin in wide and width(node.outputs[0]) == self.width:
                 wide.add(node.outputs[0])
-        readers = [n for n in self.per_step if n.op != "Reshape" and not wide.isdisjoint(t.origin for t in n.reads)]
+            elif not wide.isdisjoint(tensor.origin for tensor in node.reads):
+                readers.append(node)
         if [node.op for node in readers] != ["MatMul"] or not (len(self.members) == 1 or self.is_side_by_side):
             return None
         columns = (readers[0].outputs[0].shape or ())[-1]
-        if isinstance(columns, int) and 2 * columns <= self.members[0].cell.hidden_size:
+        is_dense = readers[0].input(1).is_constant and readers[0].input(1).rank == 2
+        if (
+            is_dense
+            and width(readers[0].input(0)) == self.width
+            and isinstance(columns, int)
+            and 2 * columns <= self.members[0].cell.hidden_size
+        ):
             return Narrowing(readers[0], columns)
         return None
 
@@ -139,6 +148,21 @@ class Block:
         return all(recurrence.form == NATIVE_FORM for recurrence in self.recurrences)
 
     @property
+    def has_native_ops(self) -> bool:
+        """Whether native ops can compute its cells. A block never mixes those that have one with those that do not."""
+        return self.stages[0].recurrences[0].cell.why_not_native is None
+
+    @cached_property
+    def finite_embedding(self) -> float | None:
+        """If the input is looked up in a constant table without NaN or infinity: the largest magnitude in that."""
+        node = self.input.tensor.node
+        table = node.input(0) if node and node.op == "Gather" else None
+        # Its value is not kept, since the table may be most of the model.
+        values = table.evaluate() if table and table.evaluate and table.size else None
+        largest = math.nan if values is None else max(float(values.max()), -float(values.min()))
+        return largest if math.isfinite(largest) else None
+
+    @property
     def lookup(self) -> tuple[Tensor, Tensor] | None:
         """The table and the ids, if the input is an embedding. Compacting the ids moves the features only once."""
         node = self.input.tensor.node
@@ -149,8 +173,9 @@ class Block:
 
     @property
     def data_inputs(self) -> list[Tensor]:
-        states = (state.tensor for recurrence in self.recurrences for state in recurrence.states)
-        constants = (tensor for output in self.outputs.values() for tensor in output.constants)
+        states = [state.tensor for recurrence in self.recurrences for state in recurrence.given_states]
+        constants = [tensor for recurrence in self.recurrences for tensor in recurrence.cell.reads]
+        constants += [tensor for output in self.outputs.values() for tensor in output.constants]
         return [*(self.lookup or [self.input.tensor]), *([self.mask.tensor] if self.mask else []), *states, *constants]
 
     @property
@@ -161,11 +186,9 @@ class Block:
             dims.append(self.mask.sequence.first if isinstance(self.mask, StepMask) else self.mask.first)
         return [*self.data_inputs, *(symbol.tensor for symbol in symbols_in(dims) if symbol.tensor)]
 
-    def needed_of(self, stage: Stage, ignoring: Collection[Stage] = ()) -> NeededOutputs:
+    def reads_sequence_of(self, stage: Stage, ignoring: Collection[Stage] = ()) -> bool:
         """`ignoring` are later stages that are handed this one's steps directly."""
-        asked = self._asked_of(stage, ignoring)
-        parts = {"sequence" if output.step >= 0 else output.part for output in asked}
-        return NeededOutputs("sequence" in parts, "step" in parts, "cell" in parts)
+        return not all(output.is_final for output in self._asked_of(stage, ignoring))
 
     def only_sequence_of(self, stage: Stage) -> BlockOutput | None:
         """The one output that reads a stage's steps, if nothing else does."""
@@ -177,4 +200,4 @@ class Block:
         return [output for output in (*self.outputs.values(), *readers) if output.stage is stage]
 
     def returns_cell(self, recurrence: Recurrence) -> bool:
-        return any(output.part == "cell" and recurrence in output.members for output in self.outputs.values())
+        return any(output.part == "state" and recurrence in output.members for output in self.outputs.values())

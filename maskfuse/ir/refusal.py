@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
 from maskfuse.errors import own_up_to
-from maskfuse.graph.view import Node, Tensor
-from maskfuse.ir.recurrence import Form, Recurrence
+from maskfuse.graph.view import Tensor
 
 Code = Literal[
     "not-recurrent",
@@ -42,7 +40,7 @@ class Refusal(Exception):
 def mention(tensor: Tensor) -> str:
     """A tensor in words. Its name alone, which may be '33', tells a reader nothing."""
     node = tensor.node
-    if tensor.compute:
+    if tensor.is_constant:
         return f"the constant {tensor.name!r}"
     if node:
         return f"the output {tensor.name!r} of {'an' if node.op[:1] in 'AEIOU' else 'a'} {node.op} node"
@@ -53,17 +51,3 @@ def internal_fault(error: Exception) -> Refusal:
     if isinstance(error, MemoryError):
         return Refusal("limit", "there is not enough memory to rewrite it")
     return Refusal("internal", f"it met {own_up_to(error)}")
-
-
-@dataclass(frozen=True)
-class Kept:
-    """`recurrence` is there if the layer was understood, and still could not be rewritten."""
-
-    form: Form
-    node: Node
-    refusal: Refusal
-    recurrence: Recurrence | None = None
-
-    @staticmethod
-    def despite(recurrence: Recurrence, refusal: Refusal) -> Kept:
-        return Kept(recurrence.form, recurrence.node, refusal, recurrence)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
+
 from maskfuse._text import one_line
 from maskfuse.errors import ParityError
 from maskfuse.keras.agreement import compare_with_keras
@@ -47,6 +49,8 @@ def from_keras(
     batch: int | None = None,
     threads: int | None = None,
     traced_on: str | None = None,
+    add_mask: str | None = None,
+    int8: bool = False,
 ) -> Result:
     """Export a Keras model, fuse its recurrent layers, and compare the result with Keras on padded inputs.
 
@@ -62,7 +66,7 @@ def from_keras(
     def trace() -> Traced:
         traced = trace_model(model, input_signature, expose_states, stream)
         for warning in traced.warnings:
-            warnings.warn(one_line(warning), stacklevel=4)
+            warnings.warn(one_line(warning), stacklevel=5)
         return traced
 
     return _convert(trace, opset, options, contextlib.nullcontext)
@@ -74,7 +78,15 @@ def convert_saved(path: Path, opset: int | None, expose_states: bool | None, opt
     return _convert(lambda: trace_saved(path, expose_states, options.stream), opset, options, silence)
 
 
-def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: Surroundings) -> Result:
+def export_saved(path: Path, options: Options) -> tuple[ModelProto, Options]:
+    """The plain export, and the options with what tracing it has shown."""
+    require_saved(path, None)
+    return _export(lambda: trace_saved(path, None), None, options, silence)[1:]
+
+
+def _export(
+    trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: Surroundings
+) -> tuple[Traced, ModelProto, Options]:
     options.announce("exporting with tf2onnx")
     with around_tf():
         require_usable_opset(opset)
@@ -82,7 +94,13 @@ def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, a
         exported = export(traced, opset)
     if has_cudnn(exported):
         options = with_build_of(traced.function, options)
-    result = fuse_model(exported, dataclasses.replace(options, may_raise_opset=False))
+    options = options.for_inputs([value.name for value in exported.graph.input])
+    return traced, exported, dataclasses.replace(options, may_raise_opset=False)
+
+
+def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: Surroundings) -> Result:
+    traced, exported, options = _export(trace, opset, options, around_tf)
+    result = fuse_model(exported, options)
     require_no_cudnn(result)
 
     def run_keras(feeds: Arrays, eagerly: bool) -> list[Any]:
@@ -92,8 +110,9 @@ def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, a
     parity = Parity("not_run", detail="the check was turned off")
     if options.check:
         options.announce("comparing with Keras")
-        # A streaming model has other inputs than Keras, and was compared with the export.
-        parity = compare_with_keras(run_keras, exported, None if options.stream else result.model, options)
+        # These change the model on purpose, and it was compared with the export.
+        differs = options.stream or options.add_mask is not None or options.int8
+        parity = compare_with_keras(run_keras, exported, None if differs else result.model, options)
     notes = (*result.report.warnings, *map(one_line, traced.warnings))
     report = dataclasses.replace(result.report, keras=parity, warnings=notes)
     if parity.status == "failed":

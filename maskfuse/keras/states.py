@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from maskfuse.errors import MaskfuseError
+from maskfuse.graph.model import STATE_SUFFIX
 from maskfuse.keras import layers
 from maskfuse.keras.tf_graph import TfNode, tf_nodes
-
-OUTPUT_SUFFIX = "_out"
 
 _ASSIGNING_OP = re.compile(r"Assign\w*VariableOp|ResourceScatter\w+|ResourceStridedSliceAssign")
 # The names that Keras gives to a layer's steps: a loop, unrolled cells, cuDNN, or a function of Keras 2.
@@ -23,7 +22,7 @@ def state_names(stateful: Sequence[Any]) -> list[str]:
 
 def are_exposed(inputs: Sequence[str], outputs: Sequence[str]) -> bool:
     """Whether an ONNX model with these inputs and outputs has states."""
-    return any(re.search(r"_state_\d+$", name) and name + OUTPUT_SUFFIX in outputs for name in inputs)
+    return any(re.search(r"_state_\d+$", name) and name + STATE_SUFFIX in outputs for name in inputs)
 
 
 def assignments(function: Any) -> list[TfNode]:

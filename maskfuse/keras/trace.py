@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maskfuse.errors import MaskfuseError
+from maskfuse.graph.model import STATE_SUFFIX
 from maskfuse.keras import layers, states
 from maskfuse.keras.frameworks import failing_as, tensorflow
 from maskfuse.keras.signature import distinct, output_names, signature_of
@@ -74,7 +75,7 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
         states.require_none_lost(lost)
     state_names = states.state_names(stateful) if exposing else []
     inputs = distinct([*signature.specs, *state_names])
-    outputs = distinct([*names, *(name + states.OUTPUT_SUFFIX for name in state_names)], taken=inputs)
+    outputs = distinct([*names, *(name + STATE_SUFFIX for name in state_names)], taken=inputs)
 
     def run(feeds: Arrays, eagerly: bool) -> list[Any]:
         with tf.device("/cpu:0"), _restoring(function.variables if lost else ()):

@@ -13,23 +13,23 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnx import TensorProto
-
 from maskfuse.graph.builder import Builder
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Mask
-from maskfuse.lower.masked import Masked
+from maskfuse.lower.masked import INT64, Masked
 from maskfuse.lower.packing import PackedSequence, Reversible
 
 
 class Compaction(Masked, Reversible):
     def __init__(
-        self, builder: Builder, block: Block, mask: Mask, trim: bool, count_type: int = TensorProto.INT64
+        self, builder: Builder, block: Block, mask: Mask, trim: bool, count_type: int = INT64, pad_type: int = INT64
     ) -> None:
         """With `trim`, steps beyond the longest row are cut, which makes shapes depend on the data."""
-        super().__init__(builder, block, mask, count_type)
+        super().__init__(builder, block, mask, count_type, pad_type)
         self.trim = trim
-        padded = builder.name(builder.sizes(block.steps)) if self.has_steps else builder.op("Gather", self.room, [1])
+        padded = (
+            builder.name(builder.sizes(block.steps)) if self.has_steps else builder.op("Gather", self.padded_size, [1])
+        )
         self.steps = builder.op("ReduceMax", self.lengths) if trim else padded
 
     def input(self) -> PackedSequence:
@@ -43,20 +43,18 @@ class Compaction(Masked, Reversible):
 
     def _scattered(self, places: str) -> PackedSequence:
         builder, (table, numbers, dtype) = self.builder, self.source()
-        order = builder.op("ScatterElements", builder.full(self.room, 0, dtype), places, numbers, axis=1)
+        order = builder.op("ScatterElements", builder.full(self.padded_size, 0, dtype), places, numbers, axis=1)
         order = builder.slice(order, [0], self.steps, [1]) if self.trim else order
         return self._indexed(table, builder.swap(order, 2))
 
     def _indexed(self, table: str, index: str) -> PackedSequence:
         return PackedSequence(self.builder.op("Gather", table, index), table, index)
 
-    def packed(self, dense: str, width: int) -> PackedSequence:
-        return replace(self.columns_of(self.builder.rows_of(dense, width)), dense=dense)
-
-    def columns_of(self, table: str, seats: str = "") -> PackedSequence:
-        """A table that is [steps, rows] flattened. `seats` has each row's column, if that is not its own number."""
+    def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
         builder = self.builder
-        return self.located(table, builder.op("Sub", seats or builder.count(self.rows), self.rows), self.rows)
+        start = builder.op("Sub", columns or builder.count(self.rows), self.rows)
+        located = self.located(builder.rows_of(dense, width), start, self.rows)
+        return located if columns else replace(located, dense=dense)
 
     def located(self, table: str, start: str, stride: str) -> PackedSequence:
         """Past its end, a row repeats its last step."""
@@ -75,9 +73,3 @@ class Compaction(Masked, Reversible):
         backwards = builder.op("Sub", 0, sequence.stride)
         located = self.located(sequence.table, builder.op("Add", sequence.start, beyond), backwards)
         return replace(located, is_narrowed=sequence.is_narrowed)
-
-    def is_past_end(self) -> str:
-        """As [steps, rows, 1]."""
-        builder = self.builder
-        places = builder.unsqueeze(builder.count(self.steps, first=1), 1)
-        return builder.unsqueeze(builder.op("Greater", places, self.lengths), 2)

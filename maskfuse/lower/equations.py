@@ -16,8 +16,6 @@ from maskfuse.graph.protos import numpy_type
 from maskfuse.ir.recurrence import Activation, Cell
 from maskfuse.lower.native import States
 
-ACTIVATION_OPERATORS = frozenset({"Sigmoid", "Tanh", "Relu", "LeakyRelu", "Elu", "Softsign", "Softplus"})
-
 
 class Products(Protocol):
     """Gates are numbered in the operator's order."""
@@ -33,7 +31,7 @@ class Products(Protocol):
 
 
 def advance(builder: Builder, cell: Cell, dtype: int, products: Products, states: States) -> States:
-    op, (hidden, memory) = builder.op, states
+    op, hidden, memory = builder.op, states[0], states[-1]
 
     def activate(which: int, value: str) -> str:
         return _activate(builder, cell.activations[which], dtype, value)
@@ -45,17 +43,17 @@ def advance(builder: Builder, cell: Cell, dtype: int, products: Products, states
         return activate(0, total)
 
     if cell.kind == "RNN":
-        return States(gate(0))
+        return (gate(0),)
     if cell.kind == "LSTM":
         admitted = op("Mul", gate(0, memory), activate(1, products.gate(3, hidden)))
         memory = op("Add", op("Mul", gate(2, memory), memory), admitted)
-        return States(op("Mul", gate(1, memory), activate(2, memory)), memory)
+        return op("Mul", gate(1, memory), activate(2, memory)), memory
     if cell.reset_bias is None:
         total = products.gate(2, op("Mul", gate(1), hidden))
     else:
         total = op("Add", products.of_input(2), op("Mul", gate(1), products.before_reset(hidden)))
     candidate = activate(1, total)
-    return States(op("Add", candidate, op("Mul", gate(0), op("Sub", hidden, candidate))))
+    return (op("Add", candidate, op("Mul", gate(0), op("Sub", hidden, candidate))),)
 
 
 def _activate(builder: Builder, activation: Activation, dtype: int, value: str) -> str:
@@ -70,9 +68,7 @@ def _activate(builder: Builder, activation: Activation, dtype: int, value: str) 
     # OpenVINO computes HardSigmoid wrongly with some parameters, and few runtimes have ThresholdedRelu.
     if name == "HardSigmoid":
         line = apply("Add", apply("Mul", value, alpha, 1), beta, 0)
-        if builder.opset < 11:
-            return builder.op("Clip", line, min=0.0, max=1.0)
-        return builder.op("Clip", line, *(np.array(bound, numpy_type(dtype)) for bound in (0, 1)))
+        return builder.op("Clip", line, min=np.array(0, numpy_type(dtype)), max=np.array(1, numpy_type(dtype)))
     if name == "ThresholdedRelu":
         zero, threshold = (np.array(number, numpy_type(dtype)) for number in (0, alpha))
         return builder.op("Where", builder.op("Greater", value, threshold), value, zero)

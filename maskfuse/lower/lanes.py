@@ -12,51 +12,55 @@ that can be shut, and gives no final cell state.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.protos import Array
 from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import Mask
 from maskfuse.lower import steering
 from maskfuse.lower.masked import INT64, Masked
-from maskfuse.lower.native import Kernels, States
+from maskfuse.lower.nans import finite_limit, made_finite
+from maskfuse.lower.native import Kernels
 from maskfuse.lower.packing import DirectionResult, PackedSequence
 from maskfuse.lower.stages import Results, direction_of
 
-# A larger embedding is not read to see that it is finite.
-_MAX_READ_ELEMENTS = 2**22
 _MAX_COPIED_ELEMENTS = 2**20
+
+
+# Gives the number of lanes for a number of rows. Both are one-element vectors.
+LaneCount = Callable[[Builder, str], str]
 
 
 def can_use_lanes(block: Block) -> bool:
     return bool(block.mask) and all(
-        steering.can_reset(member.cell) and not member.states and not block.returns_cell(member)
+        steering.can_reset(member.cell) and not member.given_states and not block.returns_cell(member)
         for member in block.recurrences
     )
 
 
 class Lanes(Masked):
-    def __init__(self, builder: Builder, block: Block, mask: Mask, kernels: Kernels, count: int) -> None:
+    def __init__(self, builder: Builder, block: Block, mask: Mask, kernels: Kernels, count_for: LaneCount) -> None:
         super().__init__(builder, block, mask)
-        self.kernels = kernels
-        self.count, self.stride, op = count, builder.name([count]), builder.op
+        self.kernels, op = kernels, builder.op
+        self.count = count = count_for(builder, self.rows)
+        self._by_lane = builder.concat([[-1], count], 0)
         longest_first, by_length = builder.ops("TopK", 2, self.lengths, self.rows)
-        turn = builder.count(self.rows)
-        in_round = op("Mod", turn, 2 * count)
-        lane = builder.minimum(in_round, op("Sub", 2 * count - 1, in_round))
-        seat = op("Add", op("Mul", op("Div", turn, count), count), lane)
-        seats = op("Mul", op("Div", op("Add", self.rows, count - 1), count), count)
-        spans = op("ScatterElements", builder.full(seats, 0, INT64), seat, op("Add", longest_first, 1))
-        ends = op("CumSum", op("Reshape", spans, [-1, count]), 0)
+        turn, both_ways = builder.count(self.rows), op("Add", count, count)
+        in_round = op("Mod", turn, both_ways)
+        lane = builder.minimum(in_round, op("Sub", op("Sub", both_ways, 1), in_round))
+        # Each row's place in a table of [rounds, lanes], flattened.
+        place = op("Add", op("Mul", op("Div", turn, count), count), lane)
+        places = op("Mul", op("Div", op("Add", self.rows, op("Sub", count, 1)), count), count)
+        spans = op("ScatterElements", builder.full(places, 0, INT64), place, op("Add", longest_first, 1))
+        ends = op("CumSum", op("Reshape", spans, self._by_lane), 0)
         self.steps = op("ReduceMax", builder.flat(ends))
-        first_step = op("Gather", op("Sub", builder.flat(ends), spans), seat)
+        first_step = op("Gather", op("Sub", builder.flat(ends), spans), place)
         # Where each row's reset step is, in [steps, lanes] flattened.
         self.start = op("ScatterElements", turn, by_length, op("Add", op("Mul", first_step, count), lane))
         # Where each valid step goes. Every other place resets.
-        self._taken = op("Compress", self._rows_at(self.rank, self.start, self.stride), builder.flat(self.is_valid))
+        self._taken = op("Compress", self._rows_at(self.rank, self.start, count), builder.flat(self.is_valid))
         self._blank = builder.full(op("Mul", self.steps, count), 0, INT64)
         self._table, self._index, self._is_reset = self._dealt_input()
 
@@ -72,7 +76,7 @@ class Lanes(Masked):
             numbers = builder.cast(numbers, INT64)
         index = op("ScatterElements", self._blank, self._taken, numbers)
         marks = index if self._resets_read_zeros else op("ScatterElements", self._blank, self._taken, self._taken)
-        return table, op("Reshape", index, [-1, self.count]), builder.cast(op("Equal", marks, 0), self.block.dtype)
+        return table, op("Reshape", index, self._by_lane), builder.cast(op("Equal", marks, 0), self.block.dtype)
 
     @property
     def _resets_read_zeros(self) -> bool:
@@ -85,33 +89,18 @@ class Lanes(Masked):
 
         Quantisation tools shrink only an embedding that is read as it is stored, and only outside an If.
         """
-        values = self._finite_embedding
-        return len(values) if values is not None and self.kernels.shared and values.size <= _MAX_COPIED_ELEMENTS else 0
-
-    @functools.cached_property
-    def _limit(self) -> Array:
-        """The largest feature with which `x W` cannot overflow."""
-        kernels = (gate.kernel for member in self.block.stages[0].recurrences for gate in member.cell.gates)
-        gain = max(1.0, *(float(abs(kernel).sum(axis=0).max()) for kernel in kernels))
-        dtype = self.zero.dtype
-        return np.array(min(float(np.finfo(np.float32).max) / (4 * gain), float(np.finfo(dtype).max)), dtype)
-
-    @functools.cached_property
-    def _finite_embedding(self) -> Array | None:
-        table = self.block.lookup[0] if self.block.lookup else None
-        values = table.value if table and (table.size or 0) <= _MAX_READ_ELEMENTS else None
-        return values if values is not None and (abs(values) <= self._limit).all() else None
+        table, largest = self.block.lookup[0] if self.block.lookup else None, self.block.finite_embedding
+        is_finite = largest is not None and largest <= finite_limit(self.block)
+        is_worth_it = table and is_finite and self.kernels.shared and (table.size or 0) <= _MAX_COPIED_ELEMENTS
+        return table.fixed_shape[0] if table and is_worth_it else 0
 
     def _by_place(self, flat: str) -> str:
         """As [steps, lanes, 1]. Arithmetic comes before this, since a last axis of 1 makes it many times slower."""
-        return self.builder.op("Reshape", flat, [-1, self.count, 1])
+        return self.builder.op("Reshape", flat, self.builder.concat([[-1], self.count, [1]], 0))
 
     def input(self) -> PackedSequence:
         op = self.builder.op
-        x = op("Gather", self._table, self._index)
-        if self._finite_embedding is None:
-            # A NaN would outlive the reset and reach the next row. The threshold passes all else, faster than Where.
-            x = op("ThresholdedRelu", op("Clip", x, np.array(-self._limit), self._limit), alpha=-2 * float(self._limit))
+        x = made_finite(self.builder, self.block, op("Gather", self._table, self._index))
         if not self._resets_read_zeros:
             x = op("Mul", x, self._by_place(op("Sub", np.ones_like(self.zero), self._is_reset)))
         return PackedSequence(x, index=self._index)
@@ -123,15 +112,15 @@ class Lanes(Masked):
         channels = builder.with_zeros(builder.name(steered.channels[None]), 2, after=self._copied_rows)
         return builder.op("Gather", builder.concat([self._table, channels], 1), source.index)
 
-    def packed(self, dense: str, width: int) -> PackedSequence:
-        return PackedSequence(dense, self.builder.rows_of(dense, width), start=self.start, stride=self.stride)
+    def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
+        return PackedSequence(dense, self.builder.rows_of(dense, width), start=self.start, stride=self.count)
 
     def run(self, stages: Sequence[Stage], source: PackedSequence) -> Results:
         builder, members = self.builder, stages[0].recurrences
         steered, units = steering.steer(builder, self.kernels, members, steering.RESET), members[0].cell.hidden_size
         x = self._steered_input(steered, source)
         is_backward = all(member.input.reverse for member in members)
-        outputs, _ = steered.kernel.call(builder, builder.flip(x, 0) if is_backward else x, "", States())
+        outputs, _ = steered.kernel.call(builder, builder.flip(x, 0) if is_backward else x, "", ())
         outputs = builder.flip(outputs, 0) if is_backward else outputs
         results: Results = {}
         for index, member in enumerate(members):
@@ -141,7 +130,7 @@ class Lanes(Masked):
             )
             first_step = builder.op("Gather", sequence.table, builder.op("Add", sequence.start, sequence.stride))
             results[member] = DirectionResult(
-                sequence, States(first_step if member.input.reverse else self.last_step(sequence))
+                sequence, (first_step if member.input.reverse else self.last_step(sequence),)
             )
         return results
 
@@ -149,7 +138,8 @@ class Lanes(Masked):
         """In [steps, 2, lanes] flattened, the steps before a row count twice."""
         builder = self.builder
         before = builder.op("Mul", builder.op("Div", self.start, self.count), self.count)
-        start = builder.op("Add", builder.op("Add", self.start, before), direction * self.count)
+        start = builder.op("Add", self.start, before)
+        start = builder.op("Add", start, self.count) if direction else start
         return PackedSequence(
-            dense, builder.rows_of(outputs, units), start=start, stride=builder.name([2 * self.count])
+            dense, builder.rows_of(outputs, units), start=start, stride=builder.op("Add", self.count, self.count)
         )

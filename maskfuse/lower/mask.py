@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.dims import at_least
+from maskfuse.graph.dims import is_at_least
 from maskfuse.graph.protos import INDEX_TYPES, numpy_type
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import LengthMask, Mask, Sequence, StepMask
@@ -67,6 +67,6 @@ def fit(builder: Builder, block: Block, grid: str, sequence: Sequence, must_be_w
         grid = builder.slice(grid, builder.sizes(start), builder.sizes(start + steps), [1])
     if sequence.reverse:
         grid = builder.flip(grid, 1, steps)
-    if sequence.batch != batch or not (at_least(start, 0) and at_least(sequence.length, start + steps)):
+    if sequence.batch != batch or not (is_at_least(start, 0) and is_at_least(sequence.length, start + steps)):
         grid = builder.op("Expand", grid, builder.sizes(batch, steps))
     return grid

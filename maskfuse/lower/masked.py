@@ -10,13 +10,16 @@ Nothing is multiplied by the mask, so a NaN in the padding goes nowhere.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.builder import END, Builder
 from maskfuse.ir.block import Block, BlockOutput
-from maskfuse.ir.recurrence import Mask, Recurrence, State
+from maskfuse.ir.recurrence import InitialState, Mask, Recurrence
 from maskfuse.lower.mask import fit, valid_steps
+from maskfuse.lower.nans import with_nans
 from maskfuse.lower.packing import PackedSequence, Packing
 from maskfuse.lower.per_step import replay
 
@@ -24,8 +27,10 @@ INT32, INT64, BOOL = TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
 
 
 class Masked(Packing):
-    def __init__(self, builder: Builder, block: Block, mask: Mask, count_type: int = INT64) -> None:
-        """`count_type` is the type that CumSum runs in."""
+    def __init__(
+        self, builder: Builder, block: Block, mask: Mask, count_type: int = INT64, pad_type: int = INT64
+    ) -> None:
+        """The types are those that CumSum and Pad run in, since some runtimes lack them for int64."""
         super().__init__(builder, block)
         self.is_valid = valid_steps(builder, block, mask)
         self.valid = builder.cast(self.is_valid, INT64)
@@ -37,14 +42,17 @@ class Masked(Packing):
         self.size = (
             builder.name(builder.sizes(block.batch, block.steps)) if is_fixed else builder.op("Shape", self.valid)
         )
-        self.room = builder.at_least(self.size, 1)
-        self.rows = builder.name(builder.sizes(block.batch)) if self.has_rows else builder.op("Gather", self.room, [0])
+        self.padded_size = builder.floored(self.size, 1)
+        self.rows = (
+            builder.name(builder.sizes(block.batch)) if self.has_rows else builder.op("Gather", self.padded_size, [0])
+        )
         lengths = builder.squeeze(self.counts, 1)
         if not self.has_rows:
-            lengths = builder.slice(builder.with_zeros(lengths, 1, after=1), [0], self.rows, [0])
+            lengths = builder.with_zeros(lengths if pad_type == INT64 else builder.cast(lengths, pad_type), 1, after=1)
+            lengths = builder.slice(lengths if pad_type == INT64 else builder.cast(lengths, INT64), [0], self.rows, [0])
         # A row without valid steps runs one of filler, and is restored afterwards. In int8, a length of 0 would
         # corrupt the other rows.
-        self.lengths = builder.at_least(lengths, 1)
+        self.lengths = builder.floored(lengths, 1)
 
     def source(self) -> tuple[str, str, int]:
         """A table of features, the [batch, steps] rows of it that are the input, and the type of those numbers."""
@@ -83,7 +91,7 @@ class Masked(Packing):
             return self._valid_rows(output, parts)
         builder, places = self.builder, self._places(output)
         # The table opens with what a step shows before any valid one: zeros, or each row's initial state.
-        initial = self.initial(output.members[0]).hidden if output.emit == "state" else ""
+        initial = self.initial(output.members[0])[0] if output.emit == "state" else ""
         opening = initial or np.zeros((1, output.width // len(parts)), self.zero.dtype)
         tables, indices = list(dict.fromkeys(part.table for part in parts)), []
         for part in parts:
@@ -115,12 +123,19 @@ class Masked(Packing):
             rows = builder.concat(by_part, 1)
         return builder.op("MatMul", rows, output.narrowing.matrix) if output.narrowing else rows
 
-    def after_per_step(self, output: BlockOutput, rows: str) -> str:
-        """Runs the output's per-step layers on the valid steps and on one step of zeros, and spreads the results."""
+    def finished(self, output: BlockOutput, sequence: str, nans: Sequence[str]) -> str:
         builder = self.builder
-        width = output.narrowing.columns if output.narrowing else output.width
-        blank = replay(builder, output, builder.name(np.zeros((1, width), self.zero.dtype)))
-        table = builder.concat([blank, replay(builder, output, rows)], 0)
+        if output.per_step:
+            marks = [builder.op("Compress", each, builder.flat(self.is_valid)) for each in nans]
+            return self._after_per_step(output, with_nans(builder, output, sequence, marks, rank=2))
+        # This Reshape is free here, but would be a copy as the last node of a branch.
+        joined = builder.op("Reshape", sequence, [0, 0, output.width]) if output.is_side_by_side else sequence
+        return super().finished(output, joined, nans)
+
+    def _after_per_step(self, output: BlockOutput, rows: str) -> str:
+        """Runs the output's per-step layers on one step of zeros and on the valid steps, and spreads the results."""
+        builder = self.builder
+        table = replay(builder, output, builder.with_zeros(rows, 2, before=1))
         numbers = builder.op("Add", self._places(output), builder.op("CumSum", self.counts, 0, exclusive=1))
         return builder.op("Gather", table, self._shown(output, numbers))
 
@@ -144,9 +159,9 @@ class Masked(Packing):
         if own_row:
             numbers = builder.unsqueeze(builder.count(self.rows), 1)
             index = builder.op("Add", index, builder.op("Mul", builder.op("Sub", 1, shows_one), numbers))
-        return index if output.batch_major else builder.swap(index, 2)
+        return self.in_layout(output, index)
 
-    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None) -> str:
+    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
         builder, shown = self.builder, self.counts
         if output.emit == "zero":
             start, end = (0, 1) if member.input.reverse else (-1, END)

@@ -21,7 +21,8 @@ import numpy as np
 from maskfuse.graph.protos import Array
 from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import Cell, Gate, Recurrence
-from maskfuse.lower.native import States
+from maskfuse.lower.nans import made_finite
+from maskfuse.lower.native import States, has_int8_weights
 from maskfuse.lower.packing import DirectionResult, PackedSequence
 from maskfuse.lower.stages import NativeOps, Results, either_way, stacked_states
 
@@ -35,14 +36,16 @@ def can_pair(stage: Stage) -> bool:
 
 def can_stack(block: Block, chain: Sequence[Stage], stage: Stage) -> bool:
     members = [each.recurrences[0] for each in (*chain, stage)]
-    stateless = not any(member.states or block.returns_cell(member) for member in members)
-    return stateless and all(member.cell.kind == "LSTM" for member in members) and _fits(members)
+    stateless = not any(member.given_states or block.returns_cell(member) for member in members)
+    # One row of R would hold the weights of two layers, which int8 cannot store with one scale.
+    is_int8 = has_int8_weights(members[0].node.scope)
+    return stateless and not is_int8 and all(member.cell.kind == "LSTM" for member in members) and _fits(members)
 
 
 def _fits(members: Sequence[Recurrence]) -> bool:
     """An unusual cell runs on the CPU, where the blocks of zeros would be paid for."""
     cells = [member.cell for member in members]
-    return sum(cell.hidden_size for cell in cells) <= MAX_UNITS and not any(cell.unusual_part for cell in cells)
+    return sum(cell.hidden_size for cell in cells) <= MAX_UNITS and all(cell.is_usual for cell in cells)
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,11 @@ class MergedOps:
     def _pair(self, members: list[Recurrence], source: PackedSequence) -> Results:
         packing = self.native.packing
         builder, units = packing.builder, members[0].cell.hidden_size
-        x = builder.concat([source.dense, packing.mirrored(source).dense], 2)
-        initial = States()
-        if any(member.states for member in members):
+        x = made_finite(builder, packing.block, builder.concat([source.dense, packing.mirrored(source).dense], 2))
+        initial: States = ()
+        if any(member.given_states for member in members):
             halves = [stacked_states(packing, [member], explicit=True) for member in members]
-            initial = States(*(pair[0] and builder.concat(pair, 2) for pair in zip(*halves, strict=True)))
+            initial = tuple(builder.concat(pair, 2) for pair in zip(*halves, strict=True))
         both = replace(members[0], cell=_side_by_side(*(member.cell for member in members)))
         outputs, cell = self.native.run_forwards(both, x, initial, any(map(packing.block.returns_cell, members)))
         cells = builder.split(cell, 2, axis=2) if cell else ["", ""]
@@ -79,9 +82,11 @@ class MergedOps:
         longer = builder.op("Add", steps, lag)
         has_begun = builder.op("Greater", builder.unsqueeze(builder.count(longer), 1, 2), np.arange(lag))
         channels = builder.op("Expand", builder.cast(has_begun, dtype), builder.concat([[1], packing.rows, [1]], 0))
-        x = builder.concat([builder.with_zeros(source.dense, 3, after=lag), channels], 2)
+        x = builder.concat(
+            [builder.with_zeros(made_finite(builder, packing.block, source.dense), 3, after=lag), channels], 2
+        )
         stacked = replace(members[0], cell=_staggered([member.cell for member in members]))
-        outputs, _ = self.native.run_forwards(stacked, x, States(), returns_cell=False)
+        outputs, _ = self.native.run_forwards(stacked, x, (), returns_cell=False)
         results, first_unit = {}, 0
         for level, member in enumerate(members):
             units = member.cell.hidden_size

@@ -4,27 +4,26 @@
     W, R, B ------------------+--> LSTM --> Y [steps, directions, rows, hidden], Y_h, Y_c
     lengths, initial states --+
 
-Every output is named, used or not: MNN crashes and OpenCV fails otherwise.
+Every output is named here. What becomes of those that nothing reads is up to `safeguards.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.protos import Array, numpy_type
+from maskfuse.graph.view import SMALL, Scope
+from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell, Recurrence
 
-
-class States(NamedTuple):
-    """Names of a hidden state and a cell state. The empty name is a zero state, or one that the cell has not."""
-
-    hidden: str = ""
-    cell: str = ""
+# A name for each of a cell's states, its output first. The empty name is a zero state, or one that is not wanted.
+States = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -53,9 +52,10 @@ class Kernel:
     def call(self, builder: Builder, x: str, lengths: str, initial: States) -> tuple[str, States]:
         """x is [steps, rows, inputs], and states are [directions, rows, hidden]."""
         kind, (*matrices, peepholes) = self.cells[0].kind, self.weights
-        inputs, attributes = [x, *matrices, lengths, *initial, peepholes], node_attributes(self.cells)
-        sequence, *final = builder.node(kind, inputs, 3 if kind == "LSTM" else 2, self.layer, **attributes)
-        return sequence, States(*final)
+        hidden, cell = (*initial, "", "")[:2]
+        inputs, count = [x, *matrices, lengths, hidden, cell, peepholes], 1 + len(self.cells[0].state_sizes)
+        sequence, *final = builder.node(kind, inputs, count, self.layer, **node_attributes(self.cells))
+        return sequence, tuple(final)
 
 
 class Kernels:
@@ -65,8 +65,10 @@ class Kernels:
     share one copy instead, and derive the rest by nodes that ONNX Runtime folds when it loads the model.
     """
 
-    def __init__(self, builder: Builder, dtype: int, shared: bool = False) -> None:
-        self.builder, self.dtype, self.shared = builder, dtype, shared
+    def __init__(self, builder: Builder, block: Block, shared: bool = False) -> None:
+        self.builder, self.dtype, self.shared = builder, block.dtype, shared
+        # Whether the weights will be stored as int8 again, which takes each matrix as the source has it.
+        self.are_int8 = has_int8_weights(block.recurrences[0].node.scope)
         self._stored: dict[Recurrence, Kernel] = {}
 
     def of(self, builder: Builder, members: Sequence[Recurrence]) -> Kernel:
@@ -78,6 +80,11 @@ class Kernels:
                 self._stored[member] = Kernel.store(self.builder, member.name, [member.cell], self.dtype)
         by_weight = zip(*(self._stored[member].weights for member in members), strict=True)
         return Kernel(members[0].name, cells, [names[0] and builder.concat(names, 0) for names in by_weight])
+
+
+def has_int8_weights(scope: Scope) -> bool:
+    stored = (t for t in scope.tensors.values() if t.dtype in (TensorProto.INT8, TensorProto.UINT8) and t.is_constant)
+    return any((tensor.size or 0) > SMALL for tensor in stored) or bool(scope.parent and has_int8_weights(scope.parent))
 
 
 def widened(cell: Cell, columns: list[Array]) -> Cell:

@@ -14,7 +14,7 @@ from maskfuse.graph.protos import numpy_type
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, BlockOutput, Stage
 from maskfuse.ir.recurrence import Recurrence
-from maskfuse.lower.masked import Masked
+from maskfuse.lower.nans import NanMarks
 from maskfuse.lower.packing import DirectionResult, PackedSequence, Packing
 from maskfuse.lower.stages import Results
 
@@ -38,16 +38,20 @@ def run_stages(packing: Packing, run: RunChain, may_join: MayJoin | None = None)
     return [_gathered(packing, output, results) for output in block.outputs.values()]
 
 
-def finish(packing: Packing, values: list[str]) -> dict[Tensor, str]:
-    """Names the new tensor for each of the block's outputs."""
+def finish(packing: Packing, values: list[str], swallows_nan: bool = True) -> dict[Tensor, str]:
+    """Names the new tensor for each of the block's outputs. `swallows_nan` says that a native op may have run."""
     builder, produced = packing.builder, {}
+    nans = NanMarks(builder, packing.block, packing.is_valid) if swallows_nan else None
     for (tensor, output), value in zip(packing.block.outputs.items(), values, strict=True):
-        # A Reshape is free here, but would be a copy as the last node of a branch.
-        if isinstance(packing, Masked) and output.per_step:
-            value = packing.after_per_step(output, value)
-        elif isinstance(packing, Masked) and output.is_side_by_side and not output.is_final:
-            value = builder.op("Reshape", value, [0, 0, output.width])
-        produced[tensor] = value if output.is_final else in_final_form(builder, output, value)
+        if not output.is_final:
+            value = in_final_form(
+                builder, output, packing.finished(output, value, nans.of_sequence(output) if nans else [])
+            )
+        elif nans and (marks := nans.of_final(output)):
+            if output.emit == "zero":
+                marks = [packing.last(output, *each, None) for each in zip(output.members, marks, strict=True)]
+            value = builder.op("Add", value, stack_finals(builder, output, marks))
+        produced[tensor] = value
     return produced
 
 
@@ -110,9 +114,5 @@ def _gathered(packing: Packing, output: BlockOutput, results: Results) -> str:
 
 
 def _final(packing: Packing, output: BlockOutput, member: Recurrence, result: DirectionResult) -> str:
-    value, initial = (
-        (result.final.cell, member.initial_cell)
-        if output.part == "cell"
-        else (result.final.hidden, member.initial_hidden)
-    )
-    return packing.last(output, member, value, initial if output.emit == "state" else None)
+    initial = member.initial[output.state] if output.emit == "state" else None
+    return packing.last(output, member, result.final[output.state], initial)

@@ -9,15 +9,18 @@ The dummies are dropped again from everything that it hands back.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.dims import at_least
+from maskfuse.graph.dims import is_at_least
 from maskfuse.graph.protos import numpy_type
+from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, BlockOutput
-from maskfuse.ir.recurrence import Recurrence, State
+from maskfuse.ir.recurrence import InitialState, Recurrence
+from maskfuse.lower.nans import with_nans
 from maskfuse.lower.native import States
 
 
@@ -45,23 +48,27 @@ class DirectionResult:
     final: States
 
 
-def state_rows(builder: Builder, block: Block, state: State) -> str:
-    """As [batch, hidden]."""
-    value, shape = state.tensor.name, state.tensor.shape or ()
+def state_rows(builder: Builder, block: Block, state: InitialState) -> str:
+    """With a row for each sequence."""
+    value, shape = builder.name(state.tensor), state.tensor.shape or ()
     if state.slice_at:
         axis, index = state.slice_at
         value, shape = builder.op("Gather", value, index, axis=axis), shape[:axis] + shape[axis + 1 :]
-    return value if shape[:1] == (block.batch,) else builder.op("Expand", value, builder.sizes(block.batch, 1))
+    if shape[:1] == (block.batch,):
+        return value
+    return builder.op("Expand", value, builder.sizes(block.batch, *([1] * (len(shape) - 1) if shape else [1])))
 
 
 class Packing(ABC):
     # Each is a one-element vector, and at least 1.
     rows: str
     steps: str
+    # Under a mask: which steps are valid, as [batch, steps], and the number of steps that each row runs.
+    is_valid = lengths = ""
 
     def __init__(self, builder: Builder, block: Block) -> None:
         self.builder, self.block = builder, block
-        self.has_rows, self.has_steps = at_least(block.batch, 1), at_least(block.steps, 1)
+        self.has_rows, self.has_steps = is_at_least(block.batch, 1), is_at_least(block.steps, 1)
         self.zero = np.zeros((), numpy_type(block.dtype))
 
     @abstractmethod
@@ -69,28 +76,37 @@ class Packing(ABC):
         """The block's input."""
 
     @abstractmethod
-    def packed(self, dense: str, width: int) -> PackedSequence:
-        """Results that are laid out as the input is."""
+    def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
+        """Results that are laid out as the input is, except that each row may be in another of the `columns`."""
 
     @abstractmethod
     def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
         """In the output's layout, but not yet flipped. Two parts may stay apart on an axis of their own."""
 
     @abstractmethod
-    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None) -> str:
+    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
         """What the output holds after the last step, from a final state of [rows, hidden]."""
 
-    def state(self, state: State) -> str:
+    def finished(self, output: BlockOutput, sequence: str, nans: Sequence[str]) -> str:
+        """The last touches to a `sequence`, which are the same however the stages were run. See `nans.py`."""
+        return with_nans(self.builder, output, sequence, [self.in_layout(output, marks) for marks in nans], rank=3)
+
+    def in_layout(self, output: BlockOutput, grid: str) -> str:
+        return grid if output.batch_major else self.builder.swap(grid, 2)
+
+    def state(self, state: InitialState) -> str:
         return state_rows(self.builder, self.block, state)
+
+    def context(self, tensor: Tensor) -> str:
+        """A tensor that has a row for each sequence, with at least one."""
+        sizes = (self.block.batch, *[1] * ((tensor.rank or 1) - 1))
+        return self.builder.pad_if_empty(self.state(InitialState(tensor)), sizes, tensor.dtype)
 
     def initial(self, member: Recurrence) -> States:
         """As [rows, hidden]."""
-
-        def padded(state: State | None) -> str:
-            sizes = (self.block.batch, member.cell.hidden_size)
-            return self.builder.pad_if_empty(self.state(state), sizes, self.block.dtype) if state else ""
-
-        return States(padded(member.initial_hidden), padded(member.initial_cell))
+        pairs = zip(member.initial, member.cell.state_sizes, strict=True)
+        pad, batch = self.builder.pad_if_empty, self.block.batch
+        return tuple(pad(self.state(state), (batch, size), self.block.dtype) if state else "" for state, size in pairs)
 
     def zero_state(self, units: int, *leading: int, value: float = 0) -> str:
         """As [*leading, rows, units]."""
@@ -108,3 +124,9 @@ class Reversible(Packing):
     @abstractmethod
     def last_step(self, result: PackedSequence) -> str:
         """Each row's last valid step, as [rows, width]."""
+
+    def is_past_end(self) -> str:
+        """As [steps, rows, 1], under a mask."""
+        builder = self.builder
+        places = builder.unsqueeze(builder.count(self.steps, first=1), 1)
+        return builder.unsqueeze(builder.op("Greater", places, self.lengths), 2)

@@ -7,6 +7,7 @@ h0 --> [ Gather(p, 0) + h R --> gates --> Where(valid, new, old) ] --> h1 --> [ 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,8 @@ from maskfuse.graph.layout import before_reshapes, joined_parts, step_slice_of
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, BlockOutput
-from maskfuse.ir.recurrence import Cell, Emit, Recurrence
+from maskfuse.ir.recurrence import Cell, CustomCell, Emit, InitialState, Recurrence
+from maskfuse.lower import custom
 from maskfuse.lower.equations import advance
 from maskfuse.lower.mask import valid_steps
 from maskfuse.lower.native import States
@@ -26,10 +28,17 @@ from maskfuse.lower.unmasked import time_major_input
 
 # A step is some fifteen nodes, and converters take minutes over graphs much larger than this gives.
 MAX_STEPS = 2048
+# From the number of a step and the states before it to those after it.
+_StepAt = Callable[[int, States], States]
 
 
 def can_spell_out(block: Block) -> bool:
     return isinstance(block.steps, int) and 0 < block.steps <= MAX_STEPS
+
+
+def suits_unusual(block: Block) -> bool:
+    """Whether it has a cell that is not one of cuDNN's, and can be spelled out instead."""
+    return can_spell_out(block) and not all(member.cell.is_usual for member in block.recurrences)
 
 
 def is_spelled_out(block: Block) -> bool:
@@ -72,27 +81,26 @@ class _Chain:
         self.builder, self.member, cell = builder, member, member.cell
         self.order = range(len(flags))[:: -1 if member.input.reverse else 1]
         self.flags = [flags[step] for step in self.order]
-        self.zeros = builder.full(builder.sizes(block.batch, cell.hidden_size), 0, block.dtype)
-        weights = _Weights(builder, cell, numpy_type(block.dtype))
-        projected = builder.op("Add", builder.op("MatMul", x, weights.kernel), weights.bias)
-        given = (member.initial_hidden, member.initial_cell)[: 1 + (cell.kind == "LSTM")]
-        self.states = States(*(state_rows(builder, block, state) if state else self.zeros for state in given))
+        self.blank = [builder.full(builder.sizes(block.batch, size), 0, block.dtype) for size in cell.state_sizes]
+        self.zeros = self.blank[0]
+        step_at = (
+            _custom_steps(builder, block, cell, x) if isinstance(cell, CustomCell) else _steps(builder, block, cell, x)
+        )
+        initial = zip(member.initial, self.blank, strict=True)
+        self.states = tuple(state_rows(builder, block, state) if state else zeros for state, zeros in initial)
         self.computed: list[str] = []
         self.held: list[str] = []
         for step, flag in zip(self.order, self.flags, strict=True):
-            products = _Products(weights, builder.op("Gather", projected, step))
-            new = advance(builder, cell, block.dtype, products, self.states)
-            self.states = States(
-                *(old and self._select(flag, value, old) for value, old in zip(new, self.states, strict=True))
-            )
-            self.computed.append(new.hidden)
-            self.held.append(self.states.hidden)
+            new = step_at(step, self.states)
+            self.states = tuple(self._select(flag, *pair) for pair in zip(new, self.states, strict=True))
+            self.computed.append(new[0])
+            self.held.append(self.states[0])
 
     def _select(self, flag: str, valid: str, masked: str) -> str:
         return self.builder.op("Where", flag, valid, masked) if flag else valid
 
     def _emitted(self, emit: Emit) -> list[str]:
-        if emit == "state" or (emit == "previous" and not self.member.initial_hidden):
+        if emit == "state" or (emit == "previous" and not self.member.initial[0]):
             return self.held
         shown = [self.zeros]
         for flag, value in zip(self.flags, self.computed, strict=True):
@@ -105,12 +113,36 @@ class _Chain:
         return self.builder.concat([self.builder.unsqueeze(emitted[step], 0) for step in self.order], 0)
 
     def final(self, output: BlockOutput) -> str:
-        if output.part != "cell":
+        if output.part != "state":
             return self._emitted(output.emit)[-1]
         if output.emit == "state" or not self.flags[0]:
-            return self.states.cell
+            return self.states[output.state]
         has_run = functools.reduce(functools.partial(self.builder.op, "Or"), self.flags)
-        return self._select(has_run, self.states.cell, self.zeros)
+        return self._select(has_run, self.states[output.state], self.blank[output.state])
+
+
+def _steps(builder: Builder, block: Block, cell: Cell, x: str) -> _StepAt:
+    weights = _Weights(builder, cell, numpy_type(block.dtype))
+    projected = builder.op("Add", builder.op("MatMul", x, weights.kernel), weights.bias)
+    return lambda step, states: advance(
+        builder, cell, block.dtype, _Products(weights, builder.op("Gather", projected, step)), states
+    )
+
+
+def _custom_steps(builder: Builder, block: Block, cell: CustomCell, x: str) -> _StepAt:
+    rows = block.batch if isinstance(block.batch, int) else builder.name(builder.sizes(block.batch))
+    count, work = builder.sizes(block.batch), custom.input_work(cell)
+    prepared = custom.prepared(
+        builder, cell, builder.rows_of(x, cell.input_size), builder.op("Mul", count, builder.sizes(block.steps))
+    )
+    contexts = {tensor: state_rows(builder, block, InitialState(tensor)) for tensor in cell.contexts}
+
+    def step_at(step: int, states: States) -> States:
+        start, end = (builder.op("Mul", count, number) for number in (step, step + 1))
+        given = {tensor: builder.slice(each, start, end, [0]) for tensor, each in zip(work, prepared, strict=True)}
+        return custom.advance(builder, cell, contexts | given, states, rows)
+
+    return step_at
 
 
 class _Weights:

@@ -1,101 +1,97 @@
-"""Changes to a rewritten graph that compute the same, and keep another runtime from misreading it.
+"""Changes to a finished graph that compute the same, and keep a runtime from getting it wrong.
 
-    x --> LSTM                 becomes        x --> Pad --> Slice --> LSTM,  if something else reads x too
-    Equal(x, 0.0)                             Equal(Abs(x), 0.0),            if a mask comes of it
-
-Each writes its nodes with the builder, and points the graph's own nodes at them.
+x --> LSTM                 becomes        x --> Pad --> Slice --> LSTM,  if something else reads x too
+Equal(x, 0.0)                             Equal(Abs(x), 0.0),            if a mask comes of it
+LSTM --> Y, Y_h, Y_c                      Y alone,                       if nothing reads the others
 """
 
 from __future__ import annotations
 
 import collections
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from onnx import GraphProto, NodeProto
-
-from maskfuse.graph.builder import END, Builder
-from maskfuse.graph.protos import FLOATS, NATIVE_OPS, names_read
-from maskfuse.graph.view import SMALL, Node, Scope, Tensor
-
-# One pass over a graph answers for all its nodes.
-_sharing_by_scope = weakref.WeakKeyDictionary[Scope, set[tuple[str, ...]]]()
+from maskfuse.graph.builder import END
+from maskfuse.graph.native import Native, X, natives_in
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import FLOATS
+from maskfuse.graph.view import SMALL, Node, Scope, Tensor, upstream
 
 
-def give_inputs_of_their_own(builder: Builder, natives: Iterable[NodeProto]) -> None:
+def give_inputs_of_their_own(patch: Patch) -> None:
     """OpenVINO puts a Transpose before a one-way op, merges it with any that is equal, and then rearranges it in place.
 
     Every other reader of that Transpose gets wrong numbers. Padding by another amount for each op prevents the merge.
     """
-    for count, node in enumerate(natives, 1):
-        builder.names.layer = node.name.rpartition("/")[0]
-        node.input[0] = builder.slice(builder.with_zeros(node.input[0], 3, before=count), [count], [END], [0])
+    builder = patch.builder
+    for count, native in enumerate(sharing_their_input(patch.scope), 1):
+        _name_after(patch, native.node)
+        patch.edit(native.node).input[X] = builder.slice(
+            builder.with_zeros(native.x.name, 3, before=count), [count], [END], [0]
+        )
 
 
-def shares_its_input(native: Node) -> bool:
-    if native.scope not in _sharing_by_scope:
-        _sharing_by_scope[native.scope] = {tuple(node.output) for node in sharing_their_input(native.scope.graph)}
-    return tuple(native.proto.output) in _sharing_by_scope[native.scope]
-
-
-def sharing_their_input(graph: GraphProto) -> list[NodeProto]:
+def sharing_their_input(scope: Scope) -> list[Native]:
     """The one-way native nodes whose sequence something else reads too, in either layout."""
+    one_way = [native for native in natives_in(scope) if native.direction != "bidirectional"]
     # Each tensor as the first that is computed in the same way, and whether its first two axes are swapped.
-    roots: dict[str, tuple[object, bool]] = {
-        tensor.name: ((tensor.data_type, *tensor.dims, tensor.raw_data), False)
-        for tensor in graph.initializer
-        if 0 < len(tensor.raw_data) <= 8 * SMALL
-    }
+    roots: dict[Tensor, tuple[object, bool]] = {}
     readers = collections.Counter[object]()
-    computed: dict[object, NodeProto] = {}
+    computed: dict[object, Node] = {}
 
-    def root(name: str) -> tuple[object, bool]:
-        return roots.get(name, (name, False))
+    def root(tensor: Tensor) -> tuple[object, bool]:
+        if tensor.is_constant and (tensor.size or 0) <= SMALL and tensor.value is not None:
+            return (tensor.dtype, tensor.shape, tensor.value.tobytes()), False
+        return roots.get(tensor, (tensor, False))
 
-    for node in graph.node:
-        if node.op_type == "Identity" or _swaps_axes(node):
-            origin, is_swapped = root(node.input[0])
-            roots[node.output[0]] = origin, is_swapped != _swaps_axes(node)
+    for node in scope.live_nodes() if one_way else ():
+        swaps = node.op == "Transpose" and node.attributes.get("perm") == [1, 0, 2]
+        if node.op == "Identity" or swaps:
+            origin, is_swapped = root(node.input(0))
+            roots[node.outputs[0]] = origin, is_swapped != swaps
             continue
-        recipe = (node.op_type, *map(root, node.input), *(entry.SerializeToString() for entry in node.attribute))
+        recipe = (node.op, *map(root, node.reads), *(entry.SerializeToString() for entry in node.proto.attribute))
         first = computed.setdefault(recipe, node)
-        roots |= {name: (earlier, False) for name, earlier in zip(node.output, first.output, strict=False) if earlier}
-        if node.op_type != "Shape":
-            readers.update({root(name)[0] for name in names_read(node)})
-    readers.update(root(value.name)[0] for value in graph.output)
+        roots |= {tensor: (earlier, False) for tensor, earlier in zip(node.outputs, first.outputs, strict=False)}
+        if node.op != "Shape":
+            readers.update({root(tensor)[0] for tensor in node.reads})
+    readers.update(root(tensor)[0] for tensor in scope.outputs)
     # Before a batch-major input of the model, the two Transposes cancel.
-    safe = {(value.name, True) for value in graph.input}
-    one_way = (node for node in graph.node if node.op_type in NATIVE_OPS and not _is_bidirectional(node))
-    return [node for node in one_way if readers[root(node.input[0])[0]] > 1 and root(node.input[0]) not in safe]
+    safe = {(scope.tensors[value.name], True) for value in scope.graph.input}
+    return [native for native in one_way if readers[root(native.x)[0]] > 1 and root(native.x) not in safe]
 
 
-def _swaps_axes(node: NodeProto) -> bool:
-    return node.op_type == "Transpose" and any(entry.ints == [1, 0, 2] for entry in node.attribute)
-
-
-def _is_bidirectional(node: NodeProto) -> bool:
-    return any(entry.s == b"bidirectional" for entry in node.attribute)
-
-
-def take_negative_zero_for_zero(builder: Builder, graph: GraphProto, masks: Iterable[Tensor]) -> None:
+def take_negative_zero_for_zero(patch: Patch, masks: Iterable[str]) -> None:
     """MNN compares floats bit by bit. Padding that was made as `x * valid` is half -0.0, which it would not mask."""
-    compared = dict(_zero_tests(masks))
-    for node in graph.node:
-        if node.op_type == "Equal" and node.output[0] in compared:
-            side = compared[node.output[0]]
-            node.input[side] = builder.op("Abs", node.input[side])
-
-
-def _zero_tests(masks: Iterable[Tensor]) -> Iterator[tuple[str, int]]:
-    """The nearest comparisons of floats with zero, by their outputs, and the side that the floats are on."""
-    seen, pending = set(), list(masks)
-    while pending:
-        if (node := pending.pop().node) is None or node in seen:
-            continue
-        seen.add(node)
-        if node.op != "Equal":
-            pending += node.reads
-            continue
-        for side, (data, other) in enumerate((node.reads, node.reads[::-1])):
+    tensors = (patch.scope.tensors[name] for name in masks if name in patch.scope.tensors)
+    for tensor in upstream(tensors, lambda node: node.op != "Equal"):
+        node = tensor.node
+        for side in (0, 1) if node and node.op == "Equal" and node.scope is patch.scope else ():
+            assert node is not None
+            data, other = node.input(side), node.input(1 - side)
             if data.dtype in FLOATS and data.varies and data.op != "Abs" and other.uniform == 0:
-                yield node.outputs[0].name, side
+                patch.edit(node).input[side] = patch.builder.op("Abs", data)
+
+
+def settle_unread_outputs(patch: Patch, keeps_names: bool) -> None:
+    """ONNX Runtime 1.18 writes a named output that nothing reads over live data, from a session's second run on.
+
+    Such an output loses its name. MNN and OpenCV need the names, so with `keeps_names` it gets a reader instead.
+    """
+    builder, live = patch.builder, patch.scope.live
+    for node in (native.node for native in natives_in(patch.scope)):
+        used = [tensor for tensor in node.outputs if tensor in live]
+        unread = [tensor for tensor in node.outputs if tensor.name and tensor not in live and not tensor.users]
+        if unread and not keeps_names:
+            names = ["" if tensor in unread else tensor.name for tensor in node.outputs]
+            patch.edit(node).output[:] = names[: max(at for at, name in enumerate(names) if name) + 1]
+        elif unread:
+            _name_after(patch, node)
+            # No number is less than itself, NaN included, so this is 0. Optimisers cannot know that.
+            corners = [builder.op("Gather", builder.flat(tensor.name), [0]) for tensor in unread]
+            corner = corners[0] if len(corners) == 1 else builder.op("Add", *corners)
+            zero = builder.cast(builder.op("Less", corner, corner), Native(node).dtype)
+            patch.define(used[-1], builder.op("Add", patch.former(used[-1]), zero))
+
+
+def _name_after(patch: Patch, node: Node) -> None:
+    patch.names.layer = node.proto.name.rpartition("/")[0] or "maskfuse"

@@ -21,7 +21,6 @@ from maskfuse.graph.builder import Builder
 from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.lower import steering
-from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernel, Kernels, States, widened
 from maskfuse.lower.packing import DirectionResult, PackedSequence, Packing, Reversible
 
@@ -60,7 +59,7 @@ class NativeOps:
 
     def __call__(self, stages: Sequence[Stage], source: PackedSequence) -> Results:
         (stage,), packing = stages, self.packing
-        if not isinstance(packing, Compaction):
+        if not packing.lengths:
             backward = all(member.input.reverse for member in stage.recurrences)
             return either_way(packing, backward, source, functools.partial(self._as_one_node, stage.recurrences))
         results: Results = {}
@@ -84,7 +83,7 @@ class NativeOps:
         return {
             member: DirectionResult(
                 packing.packed(direction_of(builder, outputs, index, count, axis=1), member.cell.hidden_size),
-                States(*(state and direction_of(builder, state, index, count, axis=0) for state in final)),
+                tuple(direction_of(builder, state, index, count, axis=0) for state in final),
             )
             for index, member in enumerate(members)
         }
@@ -99,7 +98,7 @@ class NativeOps:
         """One forward node's Y and Y_c."""
         packing, builder = self.packing, self.packing.builder
         is_steered = returns_cell and steering.has_saturating_gates(member.cell)
-        if isinstance(packing, Compaction) and is_steered:
+        if packing.lengths and is_steered:
             steered, is_past_end = (
                 steering.steer(builder, self.kernels, [member], steering.HOLD_CELL),
                 packing.is_past_end(),
@@ -109,16 +108,16 @@ class NativeOps:
         else:
             kernel, x = self._kernel([member], x)
         lengths = ""
-        if isinstance(packing, Compaction) and (self.lengths or (returns_cell and not is_steered)):
+        if packing.lengths and (self.lengths or (returns_cell and not is_steered)):
             lengths = builder.cast(packing.lengths, TensorProto.INT32)
         outputs, final = kernel.call(builder, x, lengths, initial)
-        return outputs, final.cell
+        return outputs, final[1] if returns_cell else ""
 
     def result_of(self, outputs: str, units: int, cell: str) -> DirectionResult:
         """From a forward node's Y and Y_c."""
         packing, builder = self.packing, self.packing.builder
         sequence = packing.packed(builder.squeeze(outputs, 1), units)
-        return DirectionResult(sequence, States(packing.last_step(sequence), cell and builder.squeeze(cell, 0)))
+        return DirectionResult(sequence, (packing.last_step(sequence), cell and builder.squeeze(cell, 0)))
 
 
 def stacked_states(packing: Packing, members: list[Recurrence], explicit: bool) -> States:
@@ -131,7 +130,7 @@ def stacked_states(packing: Packing, members: list[Recurrence], explicit: bool) 
         zeros = packing.zero_state(cell.hidden_size, 1)
         return builder.concat([builder.unsqueeze(state, 0) if state else zeros for state in states], 0)
 
-    hidden, cells = zip(*map(packing.initial, members), strict=True)
+    hidden, *cells = zip(*map(packing.initial, members), strict=True)
     # tract fails on an LSTM that returns its cell state if both states start from the same constant.
     nearly_zero = _NEARLY_ZERO[packing.block.dtype] if any(map(packing.block.returns_cell, members)) else 0
-    return States(stacked(hidden), stacked(cells, nearly_zero) if cell.kind == "LSTM" else "")
+    return stacked(hidden), *(stacked(each, nearly_zero) for each in cells)

@@ -16,7 +16,7 @@ from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.protos import Array, numpy_type
-from maskfuse.ir.recurrence import Cell, Recurrence
+from maskfuse.ir.recurrence import Activation, Cell, Recurrence
 from maskfuse.lower.native import Kernel, Kernels, widened
 
 # Which way each gate is pushed, in the operator's order.
@@ -30,9 +30,12 @@ _QUANTISABLE_CHANNELS = 16
 _BOUNDED = ("Tanh", "Sigmoid", "Softsign", "HardSigmoid")
 
 
+def saturates(gate: Activation) -> bool:
+    return gate.name == "Sigmoid" or (gate.name == "HardSigmoid" and (gate.alpha or 0) > 0)
+
+
 def has_saturating_gates(cell: Cell) -> bool:
-    gate = cell.activations[0]
-    return cell.kind != "RNN" and (gate.name == "Sigmoid" or (gate.name == "HardSigmoid" and (gate.alpha or 0) > 0))
+    return cell.kind in ("LSTM", "GRU") and saturates(cell.activations[0])
 
 
 def has_bounded_state(cell: Cell) -> bool:
@@ -42,8 +45,12 @@ def has_bounded_state(cell: Cell) -> bool:
 
 
 def can_reset(cell: Cell) -> bool:
-    """A GRU's reset state is its candidate's activation of zero."""
-    return has_bounded_state(cell) and (cell.kind == "LSTM" or cell.activations[1].name in ("Tanh", "Softsign"))
+    """A GRU's reset state is its candidate's activation of zero. Its kernel's sigmoid never quite reaches 0."""
+    if cell.kind == "GRU" and (
+        cell.activations[0].name == "Sigmoid" or cell.activations[1].name not in ("Tanh", "Softsign")
+    ):
+        return False
+    return has_bounded_state(cell)
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ def steer(
     cells, dtype = [member.cell for member in members], numpy_type(kernels.dtype)
     is_bounded = has_bounded_state(cells[0])
     # ONNX Runtime quantises only an LSTM, and only if its W is an initializer.
-    is_quantisable = is_bounded and cells[0].kind == "LSTM" and not kernels.shared
+    is_quantisable = is_bounded and cells[0].kind == "LSTM" and not kernels.shared and not kernels.are_int8
     if is_quantisable:
         count, weight = _QUANTISABLE_CHANNELS, max(0.25, *(abs(g.kernel).max() for cell in cells for g in cell.gates))
         value = max(map(_push_needed, cells)) / (count * weight)

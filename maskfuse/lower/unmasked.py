@@ -8,9 +8,9 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.dims import Dim, at_least
+from maskfuse.graph.dims import Dim, is_at_least
 from maskfuse.ir.block import Block, BlockOutput
-from maskfuse.ir.recurrence import Recurrence, State
+from maskfuse.ir.recurrence import InitialState, Recurrence
 from maskfuse.lower.packing import PackedSequence, Reversible
 
 
@@ -21,7 +21,7 @@ def time_major_input(builder: Builder, block: Block) -> str:
     x = builder.swap(x, 3) if source.batch_major else x
     if not source.is_whole(block.steps):
         x = builder.slice(x, builder.sizes(source.first), builder.sizes(source.first + block.steps), [0])
-    if source.batch != block.batch or not at_least(source.length, source.first + block.steps):
+    if source.batch != block.batch or not is_at_least(source.length, source.first + block.steps):
         x = builder.op("Expand", x, builder.sizes(block.steps, block.batch, 1))
     return x
 
@@ -37,7 +37,7 @@ class Unmasked(Reversible):
     def input(self) -> PackedSequence:
         return PackedSequence(self._input)
 
-    def packed(self, dense: str, width: int) -> PackedSequence:
+    def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
         return PackedSequence(dense)
 
     def mirrored(self, sequence: PackedSequence) -> PackedSequence:
@@ -53,7 +53,7 @@ class Unmasked(Reversible):
             result = self._without_dummies(result, self.block.steps, self.block.batch)
         return self.builder.swap(result, 3) if output.batch_major else result
 
-    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: State | None) -> str:
+    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
         builder, block = self.builder, self.block
         if not self.has_rows:
             value = self._without_dummies(value, block.batch)
@@ -65,6 +65,7 @@ class Unmasked(Reversible):
     def _without_dummies(self, data: str, *sizes: Dim) -> str:
         builder = self.builder
         if builder.opset >= 10:
-            return builder.slice(data, [0] * len(sizes), builder.sizes(*sizes), list(range(len(sizes))))
+            unsure = {axis: size for axis, size in enumerate(sizes) if not is_at_least(size, 1)}
+            return builder.slice(data, [0] * len(unsure), builder.sizes(*unsure.values()), list(unsure))
         # Slice has fixed bounds there, but an axis of 1 broadcasts to 0.
         return builder.op("Expand", data, builder.sizes(*sizes, 1))

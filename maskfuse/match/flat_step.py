@@ -8,15 +8,15 @@ from onnx import TensorProto
 
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
-from maskfuse.graph.fold import RESHAPES
 from maskfuse.graph.layout import joined_parts
-from maskfuse.graph.protos import FLOATS, NATIVE_OPS
+from maskfuse.graph.native import Native, is_native_step
+from maskfuse.graph.operators import NATIVE_OPS, RESHAPES
+from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import LEAF, Atom
 from maskfuse.match.branches import Branches
 from maskfuse.match.step import PRODUCTS, Step
-from maskfuse.match.weights import is_plain_step
 
 # Eight layers on one input have about 400. The limit keeps matching linear when a step runs into the next ones.
 MAX_NODES = 2000
@@ -41,7 +41,7 @@ class Landmarks:
             if not self.starts.isdisjoint(tensor.origin for tensor in node.reads) and node.op != "Shape":
                 self.starts.update(filter(_is_constant, node.outputs))
             operands = node.reads[:1] if node.op in _ON_FLAGS - {"Add", "Sub", "Mul", "Div"} else node.reads
-            data = [tensor.origin for tensor in operands if not tensor.compute or tensor.origin in self.starts]
+            data = [tensor.origin for tensor in operands if not tensor.is_constant or tensor.origin in self.starts]
             self.flags.update(tensor for tensor in data if tensor.dtype == TensorProto.BOOL)
             for output in node.outputs:
                 if output.dtype == TensorProto.BOOL or (node.op in _ON_FLAGS and data and self.flags.issuperset(data)):
@@ -61,14 +61,14 @@ def _constant_states(scope: Scope) -> set[Tensor]:
             found += joined_parts(node.input(0).origin)
         elif node.op == "Add" and all(map(_is_gated, node.reads)):
             found += [factor for term in node.reads if term.node for factor in term.node.reads if factor.size != 1]
-        elif is_plain_step(node):
-            found += filter(None, (layout.matrix_behind(state, 0) for state in node.inputs[5:7] if state))
+        elif is_native_step(node):
+            found += filter(None, (layout.matrix_behind(state, 0) for state in Native(node).initial if state))
     return {t.origin for t in found if _is_constant(t) and t.rank == 2 and t.uniform != 0}
 
 
 def _is_constant(tensor: Tensor) -> bool:
     """A state that is filled with one number is a constant too, although its batch may be dynamic."""
-    return tensor.compute is not None or isinstance(tensor.fill, (int, float))
+    return tensor.is_constant or isinstance(tensor.fill, (int, float))
 
 
 def _is_gated(tensor: Tensor) -> bool:
@@ -172,5 +172,7 @@ class FlatStep(Step):
             continues = result in projections and consumer.op not in PRODUCTS and result not in self._downstream
             return is_summed or continues or state in self.states or state.fill == 0
         # A state times the mask is the held half of a blend, and a state times a constant is a peephole.
-        scaled = node.op == "Mul" and any(read.compute or read.origin in self.landmarks.flags for read in node.reads)
+        scaled = node.op == "Mul" and any(
+            read.is_constant or read.origin in self.landmarks.flags for read in node.reads
+        )
         return is_summed and scaled

@@ -6,7 +6,7 @@ import numpy as np
 
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim, Shape
-from maskfuse.graph.protos import NATIVE_OPS
+from maskfuse.graph.operators import NATIVE_OPS
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.recurrence import LengthMask, Mask, Output, Sequence, StepMask
 from maskfuse.match import reads

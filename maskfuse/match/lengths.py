@@ -1,81 +1,163 @@
-"""Where a native node's `sequence_lens` come from."""
+"""Proves that a layer's lengths count a mask, and that the layer's steps are that mask's steps in a known order."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from onnx import TensorProto
 
-from maskfuse.graph.fold import RESHAPES
-from maskfuse.graph.view import Node, NotKnown, Tensor
+from maskfuse.graph.dims import is_at_least, size_symbols
+from maskfuse.graph.operators import MOVES, RESHAPES
+from maskfuse.graph.protos import FLOATS, INDEX_TYPES
+from maskfuse.graph.tracking import Obstacle
+from maskfuse.graph.view import Node, NotKnown, Scope, Tensor, before, upstream
+from maskfuse.ir import recurrence as ir
+from maskfuse.ir.recurrence import LengthMask, Recurrence, StepMask
+from maskfuse.match.timeline import Timeline, input_axes
 
-# What stands between a sum and the node: casts, and guards against a length of 0 or an empty batch.
-_CARRIES_LENGTHS = RESHAPES | {"Cast", "Clip", "Max", "Min", "Where", "Slice", "Concat", "Pad"}
+
+class Unproved(Exception):
+    """The lengths come from a sum, and the message says what could not be proved of it."""
+
+    def __init__(self, reason: str, is_of_mask: bool = True) -> None:
+        super().__init__(reason)
+        # Whether that sum may be one of a mask.
+        self.is_of_mask = is_of_mask
 
 
 @dataclass(frozen=True)
-class SummedMask:
-    """The lengths count the steps at which a tensor is not zero, or with `inverted` those at which it is."""
+class Count:
+    """The number of steps at which a boolean tensor is true, or with `inverted` false."""
 
-    tensor: Tensor
-    batch_major: bool
+    flags: Tensor
+    time_axis: int
     inverted: bool
-    # Whether the rows' valid steps are moved to the front first, as maskfuse does, which makes the lengths right.
-    is_compacted: bool
     total: Tensor = field(compare=False)
 
 
-def summed_mask(native: Node) -> SummedMask | None:
-    if not (summed := summed_lengths(native.optional(4))):
+def count_behind(lengths: Tensor) -> Count | None:
+    """None if the lengths come from no sum. Raises Unproved if they come from one, and may differ from a count."""
+    sums = (tensor for tensor in upstream([lengths], _keeps_a_number_a_row) if tensor.op in ("ReduceSum", "ReduceL1"))
+    if (total := next(sums, None)) is None or total.node is None:
         return None
-    return replace(summed, is_compacted=summed.tensor in compacting_masks(native.input(0)))
-
-
-def compacting_masks(sequence: Tensor) -> set[Tensor]:
-    """The masks whose running count places the sequence's steps. A count alone may just be a position embedding."""
-    places = (node.input(1) for node in _upstream(sequence) if node.op.startswith("Scatter"))
-    return {_before_casts(node.input(0)) for place in places for node in _upstream(place) if node.op == "CumSum"}
-
-
-def summed_lengths(lengths: Tensor | None) -> SummedMask | None:
-    inverted = False
-    while lengths and (node := lengths.origin.node):
-        if node.op in ("ReduceSum", "ReduceL1"):
-            return _summed(node, inverted)
-        operands = [tensor for tensor in node.reads if tensor.dtype != TensorProto.BOOL and not tensor.compute]
-        if node.op == "Sub" and node.input(0).size == 1 and not inverted:  # steps - sum(is_padding)
-            lengths, inverted = node.input(1), True
-        else:
-            lengths = operands[0] if operands and node.op in _CARRIES_LENGTHS else None
-    return None
-
-
-def _summed(total: Node, inverted: bool) -> SummedMask | None:
-    flags = _before_casts(total.input(0))
+    summed = total.node.input(0)
+    flags = before(summed, lambda node: node.op == "Cast" and node.outputs[0].dtype != TensorProto.BOOL)
+    if flags.dtype != TensorProto.BOOL:
+        name = before(flags, lambda node: node.op in MOVES)
+        advice = f"; if it holds only 0 and 1, pass --assume-binary {name.name} --repair" if not name.node else ""
+        raise Unproved(f"{name.name!r}, which is summed, is not boolean{advice}", is_of_mask=not name.node)
     try:
-        axes = total.integers("axes", 1) or []
+        axes = {axis % (flags.rank or 1) for axis in total.node.integers("axes", 1) or ()} - {2}
     except NotKnown:
-        return None
-    if not flags.shape or flags.rank not in (2, 3) or flags.shape[2:] not in ((), (1,)):
-        return None
-    summed = {axis % len(flags.shape) for axis in axes if isinstance(axis, int)} - {2}
-    if len(summed) != 1:
-        return None
-    return SummedMask(flags, summed == {1}, inverted, False, total.outputs[0])
+        axes = set()
+    if not flags.shape or flags.rank not in (2, 3) or flags.shape[2:] not in ((), (1,)) or len(axes) != 1:
+        raise Unproved("the sum is not along one axis of a matrix of batch and steps", is_of_mask=False)
+    count = Count(flags, axes.pop(), False, total)
+    tensor = lengths.origin
+    while tensor is not total:
+        tensor, count = _one_step_back(tensor, count)
+    return count
 
 
-def _before_casts(flags: Tensor) -> Tensor:
-    flags = flags.origin
-    while flags.node and flags.op == "Cast" and flags.dtype != TensorProto.BOOL:
-        flags = flags.node.input(0).origin
-    return flags
+def _keeps_a_number_a_row(node: Node) -> bool:
+    return not node.op.startswith(("Reduce", "Shape", "TopK")) and not node.bodies and (node.outputs[0].rank or 0) < 3
 
 
-def _upstream(tensor: Tensor) -> Iterator[Node]:
-    seen, pending = set(), [tensor]
-    while pending:
-        if (node := pending.pop().node) and node not in seen:
-            seen.add(node)
-            yield node
-            pending += node.reads
+def _one_step_back(tensor: Tensor, count: Count) -> tuple[Tensor, Count]:
+    """Past a node that changes no count, except that it may make an empty row one step long."""
+    node, steps = tensor.node, (count.flags.shape or ())[count.time_axis]
+    assert node is not None
+    if node.op in RESHAPES or (node.op == "Cast" and tensor.dtype in INDEX_TYPES | FLOATS):
+        return node.input(0).origin, count
+    counts = [read for read in node.reads if count.total in upstream([read], _keeps_a_number_a_row)]
+    bounds = [read.uniform if read else None for read in node.inputs if read not in counts]
+    if node.op == "Sub" and counts == node.reads[1:] and bounds == [steps] and not count.inverted:
+        return counts[0].origin, replace(count, inverted=True)
+    low, high = {"Max": (bounds, []), "Min": ([], bounds)}.get(node.op, (bounds[:1], bounds[1:]))
+    is_guard = node.op in ("Max", "Min") or (node.op == "Clip" and not node.attributes and counts == node.reads[:1])
+    floors = all(bound in (0, 1) or (bound is None and not node.optional(1)) for bound in low)
+    caps = all(
+        bound is not None and is_at_least(bound if not isinstance(bound, float) else int(bound), steps)
+        for bound in high
+    )
+    if is_guard and len(counts) == 1 and floors and caps:
+        return counts[0].origin, count
+    raise Unproved(f"{node.mention} changes the count")
+
+
+class Lengths:
+    """The proofs for one graph."""
+
+    def __init__(self, scope: Scope, layers: Sequence[Recurrence]) -> None:
+        self.scope, self.layers = scope, layers
+
+    @cached_property
+    def reversals(self) -> dict[Node, Count]:
+        """The nodes that turn each row's first `sum(mask)` steps round, to make a backward layer of a forward one."""
+        found = {}
+        for node in (node for node in self.scope.live_nodes() if node.op == "ReverseSequence"):
+            try:
+                if count := count_behind(node.input(1)):
+                    found[node] = count
+            except Unproved:
+                continue
+        return found
+
+    @cached_property
+    def _timelines(self) -> dict[tuple[Tensor, int], Timeline]:
+        return {
+            (tensor, axis): Timeline(self.scope, self.layers, {tensor: axis}, self.reversals)
+            for tensor, axis in input_axes(self.scope)
+        }
+
+    def mask_of(self, layer: Recurrence) -> StepMask | None:
+        """The mask whose count the layer has as its lengths, in the order that it runs. See `count_behind`."""
+        mask, source = layer.mask, layer.input
+        if not isinstance(mask, LengthMask) or (count := count_behind(mask.tensor)) is None:
+            return None
+        if self.scope.parent:
+            raise Unproved("it is inside a Loop, Scan or If")
+        forward = mask.mirrored(layer.steps) if source.reverse else mask
+        if forward != LengthMask(mask.tensor) or not source.is_whole(layer.steps):
+            raise Unproved("it does not compare the lengths with the number of each step")
+        is_turned = self.is_mirrored(source.tensor, int(source.batch_major), count)
+        flags = ir.Sequence(count.flags, bool(count.time_axis), 0, False)
+        return StepMask(flags.mirrored(layer.steps) if is_turned != source.reverse else flags, None, count.inverted)
+
+    def is_mirrored(self, sequence: Tensor, axis: int, count: Count) -> bool:
+        """Whether the sequence has the mask's steps in the opposite order. Raises unless it has them in either."""
+        own, marked = self.sources(sequence, axis), self.sources(count.flags, count.time_axis)
+        shared = [key for key in marked if key in own]
+        if not shared and not any(tensor in upstream([sequence], self._reads_values) for tensor, _ in marked):
+            pairs = [(a, b) for a in own for b in marked if _may_be_one_axis(a, b)]
+        else:
+            pairs = [(key, key) for key in shared]
+        if len(ways := {own[a] != marked[b] for a, b in pairs}) != 1:
+            obstacles = (self._timelines[key].layouts.get(sequence) for key in marked)
+            why = next((f", since {each}" for each in obstacles if isinstance(each, Obstacle)), "")
+            raise Unproved(f"the layer's steps are not known to be the mask's steps{why}")
+        return ways.pop()
+
+    def sources(self, tensor: Tensor, axis: int) -> dict[tuple[Tensor, int], bool]:
+        """The axes of the model's inputs that this one holds, each with whether it is mirrored."""
+        found = ((key, line.labelled(tensor) and line.steps_of(tensor, axis)) for key, line in self._timelines.items())
+        return {key: label.mirrored for key, label in found if label}
+
+    def _reads_values(self, node: Node) -> bool:
+        """Whether a tensor that reaches the node may decide which step stands where after it."""
+        return node not in self.reversals and all(layer.node is not node for layer in self.layers)
+
+
+def _may_be_one_axis(a: tuple[Tensor, int], b: tuple[Tensor, int]) -> bool:
+    """For a sequence and a mask that are separate inputs: whether their declarations allow that.
+
+    Some exporters number every dynamic axis apart, so names tell two axes apart only if the inputs share another.
+    """
+    sizes = [(tensor.shape or ())[axis] for tensor, axis in (a, b)]
+    if not all(map(size_symbols, sizes)):
+        return sizes[0] == sizes[1]
+    declared = {value.name: value.type.tensor_type.shape.dim for value in a[0].scope.graph.input}
+    first, second = ([dim.dim_param for dim in declared[tensor.name]] for tensor, _ in (a, b))
+    return first[a[1]] == second[b[1]] or not {*first} & {*second} - {""}

@@ -6,10 +6,11 @@ import math
 from dataclasses import dataclass
 
 from maskfuse.graph import layout
-from maskfuse.graph.dims import Dim, at_least, split_on
+from maskfuse.graph.dims import Dim, is_at_least, split_on
 from maskfuse.graph.layout import StepSlice
 from maskfuse.graph.loops import is_inside
 from maskfuse.graph.view import Loop, Node, Slot, Tensor
+from maskfuse.ir.recurrence import InitialState
 from maskfuse.ir.refusal import Refusal, mention
 from maskfuse.match import cells, reads
 from maskfuse.match.algebra import Atom, Value
@@ -25,7 +26,11 @@ from maskfuse.match.weights import not_constant
 def is_step_of(loop: Loop, position: Dim) -> bool:
     factor, first = split_on(position, loop.iteration)
     # Positions below zero would wrap around.
-    return abs(factor) == 1 and loop.trips is not None and at_least(first, 0 if factor == 1 else loop.trips - 1)
+    return abs(factor) == 1 and loop.trips is not None and is_at_least(first, 0 if factor == 1 else loop.trips - 1)
+
+
+def initial_of(slot: Slot) -> InitialState | None:
+    return None if slot.initial.uniform == 0 else InitialState(slot.initial.origin)
 
 
 def step_slice_in(loop: Loop, tensor: Tensor) -> StepSlice | None:
@@ -61,7 +66,7 @@ class Body(Step):
             if tensor.rank != 2 or not tensor.shape:
                 raise Refusal("shape", "the loop's state is not a matrix of batch by units")
             return self.leaf(self.states[tensor], tensor.shape[1])
-        if tensor.scope is not self.loop.body or (tensor.compute and not tensor.node):
+        if tensor.scope is not self.loop.body or (tensor.is_constant and not tensor.node):
             raise not_constant(tensor)
         if flag := self.flag(tensor):
             return flag
@@ -88,7 +93,7 @@ class Body(Step):
 
 
 @dataclass
-class Layer:
+class LoopCell:
     """A cell of the loop, with its slots."""
 
     match: CellMatch
@@ -98,12 +103,12 @@ class Layer:
     output: Value
 
 
-def find_layers(body: Body, states: list[Slot]) -> tuple[list[Layer], Read, Read | None, bool]:
+def find_layers(body: Body, states: list[Slot]) -> tuple[list[LoopCell], Read, Read | None, bool]:
     """The cells, what the first one reads, the mask, and whether the mask is true at padding."""
     bottom, x, inverted = bottom_layer(body, states)
     mask = body.value(bottom.hidden.after).mask
-    layers: list[Layer] = []
-    layer: Layer | None = bottom
+    layers: list[LoopCell] = []
+    layer: LoopCell | None = bottom
     while layer:
         require_held(body, layer, mask, inverted)
         layers.append(layer)
@@ -127,7 +132,7 @@ def _only_carries(body: Body, slot: Slot, output: Value, inverted: bool) -> bool
         return False
 
 
-def bottom_layer(body: Body, states: list[Slot]) -> tuple[Layer, Atom, bool]:
+def bottom_layer(body: Body, states: list[Slot]) -> tuple[LoopCell, Atom, bool]:
     refusals: list[tuple[float, Refusal]] = []
     for slot in states:
         try:
@@ -154,7 +159,7 @@ def _depth(value: Value) -> int:
     return 1 + max((_depth(atom.argument) for atom in value.atoms() if atom.argument), default=0)
 
 
-def layer_above(body: Body, slots: list[Slot], below: Atom, inverted: bool) -> Layer | None:
+def layer_above(body: Body, slots: list[Slot], below: Atom, inverted: bool) -> LoopCell | None:
     """Raises only for a cell that is needed: slots that merely carry an output have no state among their leaves."""
     refusal = None
     for slot in slots:
@@ -173,7 +178,7 @@ def layer_above(body: Body, slots: list[Slot], below: Atom, inverted: bool) -> L
     return None
 
 
-def _layer(body: Body, slot: Slot, new_h: Value, x: Atom) -> Layer | None:
+def _layer(body: Body, slot: Slot, new_h: Value, x: Atom) -> LoopCell | None:
     """None if the slot holds a cell's output but is not its hidden state."""
     match = cells.recognise(new_h, x)
     if match.h.tag is not slot:
@@ -181,10 +186,10 @@ def _layer(body: Body, slot: Slot, new_h: Value, x: Atom) -> Layer | None:
     cell = match.c.tag if match.c else None
     if cell is not None and not isinstance(cell, Slot):
         raise Refusal("equation", "the LSTM's cell state is not carried from step to step")
-    return Layer(match, slot, cell, new_h)
+    return LoopCell(match, slot, cell, new_h)
 
 
-def require_held(body: Body, layer: Layer, mask: Read | None, inverted: bool) -> None:
+def require_held(body: Body, layer: LoopCell, mask: Read | None, inverted: bool) -> None:
     for slot, new in ((layer.hidden, layer.match.new_h), (layer.cell, layer.match.new_c)):
         if slot and new:
             update = body.value(slot.after)

@@ -10,7 +10,6 @@ from onnx import TensorProto
 
 from maskfuse.graph.contents import ORDERINGS
 from maskfuse.graph.dims import Dim
-from maskfuse.graph.fold import MOVES
 from maskfuse.graph.layout import (
     LayoutChange,
     StepSlice,
@@ -19,8 +18,9 @@ from maskfuse.graph.layout import (
     only_moves_unit_axes,
     step_slice_of,
 )
+from maskfuse.graph.operators import MOVES
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, Array
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import Node, Tensor, before
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def padding_test(tensor: Tensor) -> tuple[StepSlice, float, bool] | None:
     if node and node.op == "Cast" and tensor.dtype == TensorProto.BOOL:
         data, padding = node.input(0), 0
     elif node and node.op == "Equal":
-        data, other = sorted((node.input(0), node.input(1)), key=lambda operand: operand.compute is not None)
+        data, other = sorted((node.input(0), node.input(1)), key=lambda operand: operand.is_constant)
         if other.size != 1 or other.value is None or other.value.dtype.kind not in "iuf":
             return None
         padding = other.value.item()
@@ -134,16 +134,17 @@ def _lengths(tensor: Tensor) -> Tensor | None:
 
 
 def _holds_booleans(tensor: Tensor) -> bool:
-    while tensor.node and tensor.dtype != TensorProto.BOOL and (tensor.op in MOVES or tensor.op == "Cast"):
-        tensor = tensor.node.input(0).origin
-    return tensor.dtype == TensorProto.BOOL
+    def passes(node: Node) -> bool:
+        return node.outputs[0].dtype != TensorProto.BOOL and (node.op in MOVES or node.op == "Cast")
+
+    return before(tensor, passes).dtype == TensorProto.BOOL
 
 
 def hoisted_projection(read: Read) -> tuple[Read, Array, Array | None] | None:
     """If the sequence is `inputs @ kernel + bias`, computed for all steps at once: the read of those inputs."""
     tensor, bias = before_flattening(read.tensor), None
     if tensor.node and tensor.op == "Add":
-        data, offset = sorted((tensor.node.input(0), tensor.node.input(1)), key=lambda t: t.compute is not None)
+        data, offset = sorted((tensor.node.input(0), tensor.node.input(1)), key=lambda t: t.is_constant)
         if offset.value is None or offset.value.shape[:-1] not in ((), (1,), (1, 1)):
             return None
         tensor, bias = before_flattening(data), offset.value.reshape(-1)

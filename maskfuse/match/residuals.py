@@ -13,7 +13,7 @@ from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Loop, Node, Scanned, Slot, Tensor
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import Atom, Value
-from maskfuse.match.loop_cells import Body, Layer, bottom_layer, layer_above, require_held
+from maskfuse.match.loop_cells import Body, LoopCell, bottom_layer, layer_above, require_held
 from maskfuse.match.reads import Read
 
 
@@ -21,14 +21,14 @@ from maskfuse.match.reads import Read
 class Level:
     """One cell. What it passes on is its output, with its input added or not."""
 
-    layer: Layer
+    layer: LoopCell
     # The tensors through which it reads the level below.
     inputs: list[Tensor]
     adds_input: bool = False
 
 
 @dataclass(frozen=True)
-class Result:
+class StackedOutput:
     """A stacked output that is what one level passes on. At a masked step it is zero, or made of the held states."""
 
     stacked: Scanned
@@ -43,7 +43,7 @@ class ResidualStack:
     mask: Read | None
     inverted: bool
     levels: list[Level]
-    results: list[Result]
+    results: list[StackedOutput]
 
 
 def residual_stack(node: Node, loop: Loop) -> ResidualStack | None:
@@ -85,7 +85,8 @@ def _stack(node: Node, body: Body, states: list[Slot]) -> ResidualStack:
         if source.width == output.width:
             choices.insert(0, (body.name(output.value + source.value), held + held_source, True))
         above = None
-        for source, held_source, level.adds_input in choices:
+        for source, held_source, adds_input in choices:
+            level.adds_input = adds_input
             results = _results(stack, wanted, source, held_source)
             if (above := _level_above(body, states, layer, source, inverted)) or results:
                 stack.results.extend(results)
@@ -94,7 +95,7 @@ def _stack(node: Node, body: Body, states: list[Slot]) -> ResidualStack:
     return stack
 
 
-def _level_above(body: Body, states: list[Slot], below: Layer, source: Atom, inverted: bool) -> Level | None:
+def _level_above(body: Body, states: list[Slot], below: LoopCell, source: Atom, inverted: bool) -> Level | None:
     with contextlib.suppress(Refusal):
         layer = layer_above(body, states, source, inverted)
         if layer and _has_rows_within(below.hidden.after, layer.hidden.after):
@@ -116,7 +117,7 @@ def _has_rows_within(tensor: Tensor, other: Tensor) -> bool:
     return bool(tensor.shape and other.shape and broadcast(tensor.shape[0], other.shape[0]) == other.shape[0])
 
 
-def _results(stack: ResidualStack, wanted: list[Scanned], passed: Atom, held: Value) -> list[Result]:
+def _results(stack: ResidualStack, wanted: list[Scanned], passed: Atom, held: Value) -> list[StackedOutput]:
     results, hidden = [], stack.levels[-1].layer.hidden.after
     for entry in wanted:
         with contextlib.suppress(Refusal):
@@ -125,5 +126,5 @@ def _results(stack: ResidualStack, wanted: list[Scanned], passed: Atom, held: Va
             fits = found.mask == stack.mask and (entry.slice.shape, entry.slice.dtype) == (hidden.shape, hidden.dtype)
             is_zeroed = stack.mask is not None and not masked.terms
             if fits and valid.equals(passed.value) and (is_zeroed or not stack.mask or masked.equals(held)):
-                results.append(Result(entry, len(stack.levels) - 1, is_zeroed))
+                results.append(StackedOutput(entry, len(stack.levels) - 1, is_zeroed))
     return results

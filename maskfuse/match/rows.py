@@ -29,7 +29,7 @@ def _is_one_step(size: Dim) -> bool:
 
 
 def not_rows(tensor: Tensor) -> Refusal:
-    if tensor.compute:
+    if tensor.is_constant:
         return Refusal("weights", f"{mention(tensor)} differs from one row of the batch to the next")
     return Refusal("shape", f"{mention(tensor)} is not laid out as one row of features per sequence")
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maskfuse.graph.contents import UNKNOWABLE
 from maskfuse.graph.view import Node, NotKnown
-from maskfuse.ir.recurrence import Form, Recurrence
-from maskfuse.ir.refusal import Kept, Refusal, internal_fault
+from maskfuse.ir.recurrence import Form, Kept, Recurrence
+from maskfuse.ir.refusal import Refusal, internal_fault
 
 Finding = Recurrence | Kept
 
@@ -32,16 +31,14 @@ class Search:
             reason = self._malformed() or refusal
         except NotKnown as error:
             reason = self._malformed() or Refusal("shape", str(error))
-        except UNKNOWABLE as error:
-            reason = self._malformed() or internal_fault(error)
         except Exception as error:
-            reason = internal_fault(error)
+            reason = self._malformed() or internal_fault(error)
         return [Kept(self.form, self.node, reason)]
 
     def _malformed(self) -> Refusal | None:
         for node in self._nodes():
             if node.defect:
-                return Refusal("malformed", f"the {node.proto.op_type} node {node.proto.name!r} {node.defect}")
+                return Refusal("malformed", f"{node.mention} {node.defect}")
         return None
 
     def _nodes(self) -> Iterator[Node]:

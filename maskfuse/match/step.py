@@ -15,8 +15,11 @@ import numpy as np
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.layout import joined_parts
-from maskfuse.graph.protos import NATIVE_OPS, Array, numpy_type
+from maskfuse.graph.native import Native
+from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Node, Tensor
+from maskfuse.ir.recurrence import Cell
 from maskfuse.ir.refusal import Refusal, mention
 from maskfuse.match import cells, reads, rounding
 from maskfuse.match.algebra import LEAF, Atoms, Value
@@ -24,7 +27,7 @@ from maskfuse.match.branches import Branches, lift, mask_branches
 from maskfuse.match.operators import COMBINING, combine, unary, widen
 from maskfuse.match.reasons import unsupported
 from maskfuse.match.rows import chosen_columns, not_rows, row_width
-from maskfuse.match.weights import not_constant, plain_cell, weights_of
+from maskfuse.match.weights import native_cells, not_constant, weights_of
 
 # Real cells are about 25 operators deep.
 MAX_DEPTH = 120
@@ -44,6 +47,7 @@ class Step:
         # Values to be treated as given, such as the output of the cell below in a stack.
         self.named: list[tuple[Value, Value]] = []
         self._depth = 0
+        self._cuts_a_leaf = False
 
     def given(self, tensor: Tensor, consumer: Node | None) -> Branches | None:
         """The value of a tensor that is not to be computed from its node."""
@@ -68,6 +72,11 @@ class Step:
 
     def constant(self, tensor: Tensor) -> Branches | None:
         return _constant(tensor)
+
+    def require_all_features(self, cell: Cell) -> None:
+        """A native op multiplies a feature that the step cuts off by zero, and so would not ignore a NaN in it."""
+        if self._cuts_a_leaf and not np.any([gate.kernel.any(axis=1) for gate in cell.gates], axis=0).all():
+            raise Refusal("sequence", "the step uses only some features of its input; cut them out before the layer")
 
     def _by_name(self, value: Value) -> Value:
         return next((name for known, name in self.named if known.equals(value)), value)
@@ -112,7 +121,11 @@ class Step:
             return self._product(node)
         if op in ("Split", "Slice"):
             chosen = chosen_columns(node, tensor)
-            return lift(lambda value: value.columns(chosen), self._rows(node.input(0), node))
+            whole = self._rows(node.input(0), node)
+            self._cuts_a_leaf |= any(
+                weight.ndim == 1 and p and p[0].kind == LEAF for p, weight in whole.true.terms.items()
+            )
+            return lift(lambda value: value.columns(chosen), whole)
         if op in ("Tile", "Expand") or op in ("ReduceMin", "ReduceMax"):
             return self._across_units(node)
         if op in NATIVE_OPS:
@@ -130,14 +143,14 @@ class Step:
 
     def _elementwise(self, node: Node) -> Branches:
         tensors = [node.input(index) for index in range(len(node.inputs))]
-        lone = sum(not (tensor.compute and tensor.size == 1) for tensor in tensors) == 1
+        lone = sum(not (tensor.is_constant and tensor.size == 1) for tensor in tensors) == 1
         operands = [self.value(tensor, node) if lone else self._rows(tensor, node) for tensor in tensors]
         if not lone and row_width(node.outputs[0]) is None:
             raise not_rows(node.outputs[0])
         width = max(operand.true.width for operand in operands)
         widened = [o if o.true.width == width else lift(functools.partial(widen, width=width), o) for o in operands]
         result = lift(functools.partial(self._combined, node.op), *widened)
-        if node.op in ("Mul", "Div") and any(tensor.compute for tensor in tensors):
+        if node.op in ("Mul", "Div") and any(tensor.is_constant for tensor in tensors):
             return lift(lambda value: value.rounded(numpy_type(self.dtype)), result)
         return result
 
@@ -146,11 +159,11 @@ class Step:
 
         def compare(*sides: Value) -> Value:
             numbers = [side.scalar for side in sides]
-            if any(n is None or not (t.compute or n in (0, 1)) for t, n in zip(node.reads, numbers, strict=True)):
+            if any(n is None or not (t.is_constant or n in (0, 1)) for t, n in zip(node.reads, numbers, strict=True)):
                 raise unsupported(node)
             return Value.constant(_COMPARISONS[node.op](*numbers), max(side.width for side in sides))
 
-        if not any(tensor.compute and tensor.size == 1 for tensor in node.reads):
+        if not any(tensor.is_constant and tensor.size == 1 for tensor in node.reads):
             raise unsupported(node)
         return lift(compare, self.value(node.input(0), node), self.value(node.input(1), node))
 
@@ -198,9 +211,12 @@ class Step:
         return lift(lambda value: Value.constant(value.scalar or 0.0, width), operand)
 
     def _native(self, node: Node, tensor: Tensor) -> Branches:
-        cell, sequence = plain_cell(node), node.input(0)
+        native = Native(node)
+        if native.direction != "forward" or native.lengths:
+            raise Refusal("operator", f"each step runs a native {node.op} with options that maskfuse does not merge")
+        (cell,), sequence = native_cells(node), native.x
         zero = Branches.of(Value(cell.hidden_size, {}))
-        x, h, c = (self.value(t, node) if (t := node.optional(index)) else zero for index in (0, 5, 6))
+        x, h, c = (self.value(t, node) if t else zero for t in (sequence, *native.initial, None)[:3])
         widths = [branches.true.width for branches in (x, h, c)]
         if not sequence.shape or sequence.shape[0] != 1 or widths != [cell.input_size, *[cell.hidden_size] * 2]:
             raise unsupported(node)
@@ -215,7 +231,7 @@ def _constant(tensor: Tensor) -> Branches | None:
         return None
     if isinstance(tensor.fill, (int, float)):
         return Branches.of(Value.constant(tensor.fill, width))
-    if tensor.compute is None:
+    if not tensor.is_constant:
         return None
     rows = weights_of(tensor).reshape(-1, width)
     return Branches.of(Value.constant(rows[0], width)) if (rows == rows[0]).all() else None

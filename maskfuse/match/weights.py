@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from maskfuse.graph.protos import NATIVE_OPS, Array
-from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.native import BIAS, KERNEL, PEEPHOLES, RECURRENT, Native
+from maskfuse.graph.protos import Array
+from maskfuse.graph.view import MAX_FOLDED_ELEMENTS, Node, Tensor, upstream
+from maskfuse.ir.activations import native_activations
 from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell, Gate
 from maskfuse.ir.refusal import Refusal, mention
 from maskfuse.match.rows import not_rows
@@ -33,14 +36,16 @@ def not_constant(tensor: Tensor) -> Refusal:
     name = tensor.origin.name
     if tensor.value is not None:
         return not_rows(tensor.origin)
-    if tensor.compute:
-        return Refusal("limit", f"the constant {name!r} is too large to fold, or its data cannot be read")
+    if tensor.is_constant and any((each.size or 0) > MAX_FOLDED_ELEMENTS for each in upstream([tensor])):
+        return Refusal("limit", f"the constant {name!r} is too large to fold")
+    if tensor.is_constant:
+        return Refusal("weights", f"maskfuse could not work out the value of the constant {name!r}")
     if tensor.varies:
         return Refusal(
             "weights", f"the cell uses {mention(tensor.origin)}, which is neither a constant nor one step of a sequence"
         )
     source = tensor.origin
-    while source.node and (unknown := [read for read in source.node.reads if not read.compute]):
+    while source.node and (unknown := [read for read in source.node.reads if not read.is_constant]):
         source = unknown[0].origin
     if source.node:
         return Refusal("weights", f"the weights {name!r} are computed by {source.op}, which maskfuse cannot fold")
@@ -59,31 +64,26 @@ def cell_from_rows(kind: str, kernels: Array, recurrents: Array, biases: Array, 
     return Cell(kind, gates, DEFAULT_ACTIVATIONS[kind], reset_bias)
 
 
-def is_plain_step(node: Node) -> bool:
-    """Whether it is a native op that takes one step forward for every row."""
-    is_forward = node.attributes.get("direction", b"forward") == b"forward" and not node.attributes.get("layout")
-    return node.op in NATIVE_OPS and is_forward and (node.input(0).shape or ())[:1] == (1,) and not node.optional(4)
-
-
-def plain_cell(node: Node) -> Cell:
-    """For a forward node with default activations, as PyTorch writes for one scripted LSTMCell step."""
-    allowed = {"hidden_size": node.attributes.get("hidden_size"), "direction": b"forward", "layout": 0}
-    allowed |= {"activations": [activation.name.encode() for activation in DEFAULT_ACTIVATIONS[node.op]]}
-    options = {name: value for name, value in node.attributes.items() if name != "linear_before_reset"}
-    if (
-        any(allowed.get(name, 0) != value or name == "clip" for name, value in options.items())
-        or node.optional(4)
-        or node.optional(7)
-    ):
-        raise Refusal("operator", f"each step runs a native {node.op} with options that maskfuse does not merge")
-    count = GATE_COUNT[node.op]
-    kernels, recurrents = weights_of(node.input(1)), weights_of(node.input(2))
-    units = recurrents.shape[2]
-    biases = weights_of(bias) if (bias := node.optional(3)) else np.zeros(2 * count * units)
-    return cell_from_rows(
-        node.op,
-        kernels.reshape(count, units, -1),
-        recurrents.reshape(count, units, units),
-        biases.reshape(2, count, units),
-        bool(node.attributes.get("linear_before_reset")),
-    )
+def native_cells(node: Node) -> list[Cell]:
+    """The cell of each direction of a native node."""
+    options = [name for name in ("input_forget", "layout") if node.attributes.get(name)]
+    directions = {"forward": 1, "reverse": 1, "bidirectional": 2}.get(Native(node).direction)
+    if options or "clip" in node.attributes or not directions:
+        raise Refusal("operator", f"it has the option {(options or ['clip' if directions else 'direction'])[0]}")
+    count, kernels, recurrents = GATE_COUNT[node.op], weights_of(node.input(KERNEL)), weights_of(node.input(RECURRENT))
+    units = recurrents.shape[-1] if recurrents.ndim else 0
+    biases = weights_of(given) if (given := node.optional(BIAS)) else np.zeros((directions, 2 * count * units))
+    peepholes = weights_of(given) if (given := node.optional(PEEPHOLES)) else np.zeros((directions, 3 * units))
+    rows = (directions, count * units)
+    found = (kernels.shape[:-1], recurrents.shape[:-1], biases.shape, peepholes.shape)
+    if not kernels.size or found != (rows, rows, (directions, 2 * count * units), (directions, 3 * units)):
+        raise Refusal("malformed", "its weights do not fit one another")
+    activations, cells = native_activations(node), []
+    for kernel, recurrent, bias, peeped in zip(kernels, recurrents, biases, peepholes, strict=True):
+        by_gate = kernel.reshape(count, units, -1), recurrent.reshape(count, units, -1), bias.reshape(2, count, units)
+        cell = cell_from_rows(node.op, *by_gate, bool(node.attributes.get("linear_before_reset")))
+        gates = list(cell.gates)
+        if peepholes.any():
+            gates[:3] = [replace(gate, peephole=own) for gate, own in zip(gates, np.split(peeped, 3), strict=False)]
+        cells.append(replace(cell, gates=tuple(gates), activations=activations))
+    return cells

@@ -1,29 +1,29 @@
-"""Runs two models on the same cases and compares them."""
+"""The one loop over cases: runs a reference and a candidate on each, and compares them."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import numpy as np
 
 from maskfuse.errors import MaskfuseError
-from maskfuse.graph.protos import NATIVE_OPS, all_nodes
-from maskfuse.parity.elsewhere import conformed
-from maskfuse.parity.inputs import Case
-from maskfuse.parity.quirks import steadied
+from maskfuse.graph.operators import Trait, has_trait
+from maskfuse.graph.protos import all_nodes
+from maskfuse.parity.deviation import conformed
+from maskfuse.parity.inputs.generator import Case, Generator
+from maskfuse.parity.inputs.values import NoInputs
+from maskfuse.parity.quirks import without_empty_reversals
 from maskfuse.parity.rounding import follows_a_tie, noise_of
-from maskfuse.parity.subject import Subject, counterparts, feeds_for
+from maskfuse.parity.runners import Run, Runner, counterparts
 from maskfuse.parity.tails import values_before
 from maskfuse.parity.tally import Tally
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.report import Comparison, Parity
 from maskfuse.runtime.child import Crashed
-from maskfuse.runtime.session import Rejected, Runtime, Session
-
-_RANDOM_OPS = {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Multinomial", "Bernoulli"}
+from maskfuse.runtime.session import Rejected
 
 Announce = Callable[[str], None]
 
@@ -36,39 +36,59 @@ def failed(provider: str, reason: str) -> Comparison:
     return Comparison(provider, Parity("failed", detail=reason))
 
 
+def worst(checks: Sequence[Parity]) -> Parity:
+    order = ("passed", "not_run", "failed")
+    return max(checks, key=lambda check: (order.index(check.status), check.max_difference or 0))
+
+
+def on_generated(generator: Generator, attempt: Callable[[list[Case]], Comparison]) -> Comparison:
+    """Where the usual sizes get nowhere, others are tried."""
+    try:
+        result = attempt(generator.cases())
+        if result.parity.status != "not_run" or not (spare := generator.cases_of_other_sizes()):
+            return result
+        again = attempt(spare)
+    except NoInputs as error:
+        return not_run(generator.provider, str(error))
+    return result if again.parity.status == "not_run" else again
+
+
 def compare(
-    runtime: Runtime,
-    reference: Subject,
-    candidate: Subject,
+    reference: Runner,
+    candidate: Runner,
     cases: Sequence[Case],
     tolerance: Tolerance,
     announce: Announce = lambda _: None,
-    away: Runtime | None = None,
+    looks_inside: bool = True,
 ) -> Comparison:
     """Cases that the reference rejects are skipped. If it crashes or hangs, nothing can be said, and that raises.
 
-    The candidate runs in `away`, if that is given. Where an output shows too little, the values before it are compared.
+    With `looks_inside`, where an output shows too little, the values before it are compared.
     """
-    away = away or runtime
-    tolerance = dataclasses.replace(tolerance, elsewhere=away is not runtime)
-    tally = _run_pair(runtime, away, reference, candidate, cases, tolerance, announce)
+    is_elsewhere = candidate.runtime is not reference.runtime or not reference.is_onnx
+    tolerance = dataclasses.replace(tolerance, elsewhere=is_elsewhere)
+    # Other runtimes, and int8, have their own ways with NaN.
+    cases = [case for case in cases if not (case.has_nan and (is_elsewhere or tolerance.is_coarse))]
+    tally = _judge(reference, candidate, cases, tolerance, announce)
     if isinstance(tally, Comparison):
         return tally
     weak = tally.weak_outputs()
     doubtful = list(dict.fromkeys([*weak, *tally.coarse_outputs()]))
+    can_look = looks_inside and reference.is_onnx and reference.runtime.is_running and candidate.runtime.is_running
     # The user's tolerance is for the outputs alone.
-    if doubtful and not tally.failure and not tolerance.exact and runtime.is_running and away.is_running:
-        before = values_before(reference, candidate, doubtful)
+    if doubtful and can_look and not tally.failure and not tolerance.exact and not tolerance.is_coarse:
+        before = values_before(reference.model, candidate.model, doubtful)
         pairs = dict(before.values())
         if pairs and len(set(pairs.values())) == len(pairs):
-            shown = reference.showing(pairs), candidate.showing(pairs.values())
-            inner = _run_pair(runtime, away, *shown, cases, tolerance, announce)
+            inner = _judge(
+                reference.showing(pairs), candidate.showing(pairs.values()), cases, tolerance, announce, True
+            )
             if isinstance(inner, Tally) and inner.failure and inner.failure.index is not None:
                 return _with_hidden_failure(tally.result(), inner.result(), before)
             if isinstance(inner, Tally) and inner.result().passed:
                 telling = set(pairs) - set(inner.weak_outputs())
                 weak = [name for name in weak if name not in before or before[name][0] not in telling]
-    tally.warn_of_weakness([] if tally.failure else weak)
+    tally.warn_of_weakness(weak if looks_inside and not tally.failure and not tolerance.is_coarse else [])
     return tally.result()
 
 
@@ -88,113 +108,76 @@ def _with_hidden_failure(outer: Comparison, inner: Comparison, before: dict[str,
     return Comparison(outer.provider, Parity("failed", inner.parity.max_difference, message), grid, failure)
 
 
-def _run_pair(
-    home: Runtime,
-    away: Runtime,
-    reference: Subject,
-    candidate: Subject,
+def _judge(
+    reference: Runner,
+    candidate: Runner,
     cases: Sequence[Case],
     tolerance: Tolerance,
     announce: Announce,
+    by_position: bool = False,
 ) -> Tally | Comparison:
-    """A Comparison if no case could be tried."""
+    """Returns the tally of the cases, or the verdict itself if one of the two cannot be loaded."""
+    provider, names = reference.runtime.provider, reference.model.outputs
+    if random := [node.op_type for node in all_nodes(reference.model.graph) if has_trait(node.op_type, Trait.RANDOM)]:
+        return not_run(
+            provider, f"{reference.label} draws random numbers ({min(random)}); export it with training=False"
+        )
+    tally = Tally(names, tolerance, provider, reference.label, candidate.label)
+    theirs = candidate.model.outputs[: len(names)] if by_position else counterparts(names, candidate.model.outputs)
+    if theirs != candidate.model.outputs[: len(names)]:
+        candidate = candidate.with_model(candidate.model.with_outputs_first(theirs))
+    source = reference.model
+    if not tolerance.elsewhere:
+        candidate = dataclasses.replace(candidate, model=without_empty_reversals(candidate.model, source))
+    reference = dataclasses.replace(reference, model=without_empty_reversals(source, source))
     with contextlib.ExitStack() as sessions:
-        referee = Referee.seat(sessions, home, reference, tolerance)
-        if isinstance(referee, Comparison):
-            return referee
-        candidate = steadied(candidate, reference) if away is home else candidate
         try:
-            session = sessions.enter_context(
-                away.load(candidate.model, candidate.large_weights, home.provider == "cuda")
-            )
-        except (Rejected, Crashed) as error:
-            return failed(home.provider, f"cannot load {candidate.label}: {error}")
-        tally = referee.judge(candidate, session, cases, announce)
-        if home.provider == "cuda" and home.is_running:
-            tally.warnings += fallback_warnings(session)
-        return tally
-
-
-def fallback_warnings(session: Session) -> list[str]:
-    """Shape arithmetic belongs on the CPU, so other nodes are counted by operator and recurrent ones named."""
-    on_cpu = session.ran_on_cpu()
-    warnings = [f"the {op} node {name!r} fell back to the CPU" for op, name in on_cpu if op in NATIVE_OPS]
-    if others := collections.Counter(op for op, _ in on_cpu if op not in NATIVE_OPS):
-        warnings.append("also run on the CPU: " + ", ".join(f"{count} {op}" for op, count in sorted(others.items())))
-    return warnings
-
-
-class Referee:
-    """A loaded reference, which judges any number of candidates."""
-
-    def __init__(self, reference: Subject, session: Session, tolerance: Tolerance) -> None:
-        self.reference, self.session, self.tolerance = reference, session, tolerance
-        self.runtime = session.runtime
-        # What it gave for each case, if it is to be asked again.
-        self.answers: dict[Case, list[Any]] | None = None
-
-    @staticmethod
-    def seat(
-        sessions: contextlib.ExitStack, runtime: Runtime, reference: Subject, tolerance: Tolerance
-    ) -> Referee | Comparison:
-        """Loads the reference for as long as `sessions` lasts, or says why nothing can be compared with it."""
-        if random := _RANDOM_OPS.intersection(node.op_type for node in all_nodes(reference.model.graph)):
-            reason = f"{reference.label} draws random numbers ({min(random)}); export it with training=False"
-            return not_run(runtime.provider, reason)
-        reference = steadied(reference, reference)
-        try:
-            session = sessions.enter_context(runtime.load(reference.model, reference.large_weights, reference=True))
+            expect = sessions.enter_context(reference.started(is_reference=True))
         except Rejected as error:
-            return not_run(runtime.provider, f"{runtime.title} cannot load {reference.label}: {error}")
+            return not_run(provider, f"{reference.runtime.title} cannot load {reference.label}: {error}")
         except Crashed as error:
             raise _unchecked(reference, error) from error
-        return Referee(reference, session, tolerance)
-
-    def judge(
-        self, candidate: Subject, session: Session, cases: Sequence[Case], announce: Announce = lambda _: None
-    ) -> Tally:
-        reference = self.reference
-        tally = Tally(reference.outputs, self.tolerance, self.runtime.provider, reference.label, candidate.label)
-        order = [candidate.outputs.index(name) for name in counterparts(reference.outputs, candidate.outputs)]
+        try:
+            run = sessions.enter_context(candidate.started())
+        except (Rejected, Crashed) as error:
+            return failed(provider, f"cannot load {candidate.label}: {error}")
         for number, case in enumerate(cases, 1):
             announce(f"case {number} of {len(cases)}")
-            try:
-                want = self._answer(case)
-            except Rejected as error:
-                tally.skip(case, str(error))
-                continue
-            except Crashed as error:
-                # Pooling leaves no steps of a single one, and a native node may abort on that. Such cases come last.
-                if case.steps != 1 or cases[0].steps == 1:
-                    raise _unchecked(reference, error) from error
-                tally.skip(case, str(error))
+            if not _try(tally, (reference, candidate), (expect, run), case, is_first_size=case.steps == cases[0].steps):
                 break
-            try:
-                outputs = session.run(feeds_for(candidate, reference, case.feeds))
-            except Rejected as error:
-                tally.refuse(case, str(error))
-                continue
-            except Crashed as error:
-                tally.refuse(dataclasses.replace(case, uneven=False), str(error))
-                break
-            got = [outputs[position] for position in order]
-            if session.runtime is not self.runtime:
-                got = [conformed(*pair) for pair in zip(got, want, strict=True)]
-            noises = functools.partial(noise_of, self.runtime, reference, case.feeds, want)
-            tally.add(case, got, want, noises, functools.partial(self._is_tie, candidate, session.runtime, case))
-        return tally
-
-    def _answer(self, case: Case) -> list[Any]:
-        if self.answers is None:
-            return self.session.run(case.feeds)
-        if case not in self.answers:
-            self.answers[case] = self.session.run(case.feeds)
-        return self.answers[case]
-
-    def _is_tie(self, candidate: Subject, away: Runtime, case: Case, position: int) -> bool:
-        output = self.reference.outputs[position]
-        return follows_a_tie((self.runtime, away), (self.reference, candidate), case.feeds, output, self.tolerance)
+    tally.warnings += candidate.warnings
+    return tally
 
 
-def _unchecked(subject: Subject, error: Crashed) -> MaskfuseError:
-    return MaskfuseError(f"{error} on {subject.label}, so it cannot be checked")
+def _try(tally: Tally, runners: tuple[Runner, Runner], runs: tuple[Run, Run], case: Case, is_first_size: bool) -> bool:
+    """Returns whether both can go on."""
+    (reference, candidate), tolerance = runners, tally.tolerance
+    try:
+        want = runs[0](case, ())
+    except Rejected as error:
+        tally.skip(case, str(error))
+        return True
+    except Crashed as error:
+        # Pooling leaves no steps of a single one, and a native node may abort on that. Such cases come last.
+        if case.steps != 1 or is_first_size:
+            raise _unchecked(reference, error) from error
+        tally.skip(case, str(error))
+        return False
+    try:
+        got = runs[1](case, want)[: len(want)]
+    except (Rejected, Crashed) as error:
+        is_crash = isinstance(error, Crashed)
+        tally.refuse(dataclasses.replace(case, uneven=case.uneven and not is_crash), str(error))
+        return not is_crash
+    got = [conformed(*pair) for pair in zip(got, want, strict=True)] if tolerance.elsewhere else got
+    # A reference that masks some of its values says nothing of them.
+    known = [np.where(w.mask, g, w.data) if np.ma.isMaskedArray(w) else w for g, w in zip(got, want, strict=True)]
+    noises = functools.partial(
+        noise_of, reference if reference.is_onnx else candidate, case, want if reference.is_onnx else got
+    )
+    tally.add(case, got, known, noises, functools.partial(follows_a_tie, runners, case, tolerance))
+    return True
+
+
+def _unchecked(runner: Runner, error: Crashed) -> MaskfuseError:
+    return MaskfuseError(f"{error} on {runner.label}, so it cannot be checked")

@@ -36,6 +36,27 @@ def as_array(output: Any) -> Array:
     return np.asarray(output)
 
 
+def conformed(got: Any, want: Any) -> Array:
+    """An output without a runtime's habits: axes of size 1 added or dropped, and its own types. No value changes."""
+    got, want = as_array(got), as_array(want)
+    if got.squeeze().shape == want.squeeze().shape:
+        got = got.reshape(want.shape)
+    if got.dtype.kind not in "biuf" or want.dtype.kind not in "biuf":
+        return np.asarray(got)
+    with np.errstate(all="ignore"):
+        cast: Array = got.astype(want.dtype)
+    return cast if want.dtype.kind == "f" or np.array_equal(cast, got) else got
+
+
+def lost_nan(got: Array, want: Array) -> Deviation | None:
+    """For a case with a NaN in a valid step, which must come out wherever it does from the reference."""
+    if got.shape != want.shape or not got.dtype.kind == want.dtype.kind == "f":
+        return None
+    places = np.argwhere(np.isnan(want) & ~np.isnan(got))
+    index = tuple(places[0].tolist()) if len(places) else None
+    return None if index is None else Deviation(False, None, f"is {got[index]!s}, not nan", index)
+
+
 def measure(got: Any, want: Any, limit: Limit, noise: float = 0.0) -> Deviation:
     """`noise` is a further allowance for float outputs. Where it swamps the output, passing measures nothing."""
     got, want = as_array(got), as_array(want)
@@ -56,7 +77,8 @@ def measure(got: Any, want: Any, limit: Limit, noise: float = 0.0) -> Deviation:
             size = np.where(np.isfinite(theirs), np.abs(theirs.astype(np.float64)), 0)
             deviations = np.where(counts & (ours != theirs), np.abs(ours.astype(np.float64) - theirs), 0)
             deviations[np.isnan(deviations)] = np.inf
-            excess = deviations - (limit.at(size) + noise if is_float else limit.atol * limit.exact)
+            excess = deviations - (limit.at(size) + noise if is_float else limit.atol if limit.exact else 0)
+            excess[np.isnan(excess)] = np.inf
         if excess.max() > worst:
             worst, worst_at = excess.max(), start + int(excess.argmax())
         largest, magnitude = max(largest, float(deviations.max())), max(magnitude, size.max())
@@ -68,7 +90,7 @@ def measure(got: Any, want: Any, limit: Limit, noise: float = 0.0) -> Deviation:
 
 
 def comparable(want: Array) -> Array:
-    """A Loop spreads a NaN where the native operators do not. An infinity counts, unless it comes of an overflow."""
+    """A Loop spreads a NaN from a masked step, or from an overflow. An infinity counts, unless it comes of one."""
     finite: Array = np.isfinite(want)
     if finite.all() or np.isnan(want).any():
         return finite

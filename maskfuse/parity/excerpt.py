@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from maskfuse.graph.builder import Names
 from maskfuse.graph.dims import Shape, symbols_in
+from maskfuse.graph.model import Model
+from maskfuse.graph.names import Names
 from maskfuse.graph.protos import (
     STANDARD_DOMAINS,
     all_graphs,
@@ -19,7 +20,7 @@ from maskfuse.graph.protos import (
     names_read,
     subgraphs,
 )
-from maskfuse.graph.view import Scope, Tensor
+from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import LengthMask
 
@@ -33,14 +34,16 @@ class _Cut(NamedTuple):
 class Excerpt:
     """`source` and `shipped` run from the block's inputs to its outputs. Nothing is assumed about the new nodes."""
 
-    def __init__(self, block: Block, source: ModelProto, rewritten: ModelProto, opset: int) -> None:
+    def __init__(self, block: Block, source: Model, rewritten: Model, opset: int) -> None:
         self.block, self.scope = block, next(iter(block.outputs)).scope
-        self.names = Names(all_names(source.graph) | all_names(rewritten.graph))
+        self.names = Names(lambda: all_names(source.graph) | all_names(rewritten.graph))
         lookup: tuple[Tensor | None, Tensor | None] = block.lookup or (None, None)
         self.table, self.ids = lookup
         # A table stays the model's own, since the new nodes may rely on its size and its values.
         has_table = self.table is not None and isinstance((self.table.shape or [None])[0], int)
-        self.data = dict.fromkeys(t for t in block.data_inputs if not t.compute and not (has_table and t is self.table))
+        self.data = dict.fromkeys(
+            t for t in block.data_inputs if _is_fed(t, block) and not (has_table and t is self.table)
+        )
         # Inputs that stand for what the rest of the model contributes, which is sizes and zeros.
         self.known: dict[Tensor, None] = {}
         # Inputs that stand for the shapes of tensors outside the cut.
@@ -54,24 +57,27 @@ class Excerpt:
         )
         self.source, self.shipped = (self._model(cut, rewritten, opset) for cut in (before, after))
 
-    def is_new(self, node: NodeProto) -> bool:
+    def is_new(self, node: Node) -> bool:
         """For a node at the top of `shipped`."""
-        tensors = (self.scope.find(name) for name in node.output if name)
+        tensors = (self.scope.find(name) for name in node.proto.output if name)
         return all(tensor is None or tensor in self.block.outputs for tensor in tensors)
 
     def dtype(self, tensor: Tensor) -> int:
         is_index = tensor is self.ids or (isinstance(self.block.mask, LengthMask) and tensor is self.block.mask.tensor)
         return tensor.dtype or (TensorProto.INT64 if is_index else self.block.dtype)
 
-    def _model(self, cut: _Cut, whole: ModelProto, opset: int) -> ModelProto:
+    def _model(self, cut: _Cut, whole: Model, opset: int) -> Model:
         inputs = [helper.make_tensor_value_info(t.name, self.dtype(t), _fixed_sizes(t)) for t in self.data]
         inputs += [helper.make_tensor_value_info(tensor.name, self.dtype(tensor), None) for tensor in self.known]
         inputs += [helper.make_tensor_value_info(name, TensorProto.INT64, None) for name in self.shapes]
         outputs = [helper.make_tensor_value_info(t.name, self.dtype(t), None) for t in self.block.outputs]
         graph = helper.make_graph(in_order(cut.nodes), "layer", inputs, outputs, cut.stored)
         domains = {node.domain for node in all_nodes(graph)} - set(STANDARD_DOMAINS)
-        opsets = [helper.make_opsetid("", opset), *(entry for entry in whole.opset_import if entry.domain in domains)]
-        return helper.make_model(graph, ir_version=8, opset_imports=opsets)
+        opsets = [
+            helper.make_opsetid("", opset),
+            *(entry for entry in whole.skeleton.opset_import if entry.domain in domains),
+        ]
+        return Model(helper.make_model(graph, ir_version=8, opset_imports=opsets), whole.large_weights)
 
     def _cut(self, graphs: list[GraphProto], is_outside: Callable[[Tensor], bool]) -> _Cut:
         """Walks back from the block's outputs. The graphs go from the outermost in."""
@@ -121,9 +127,9 @@ class Excerpt:
             return tensor.varies and not tensor.alias
         if node.op == "Shape":
             return tensor.elements is not None and node.reads[0] not in self.data
-        is_own_symbol = any(symbol.tensor is tensor for symbol in symbols_in(tensor.dims or ()))
+        is_own_symbol = any(symbol.tensor is tensor for symbol in symbols_in(tensor.symbolic or ()))
         # A product of sizes has a symbol of its own, and yet follows from the others.
-        if is_own_symbol and tensor not in self.block.inputs and all(read.dims is not None for read in node.reads):
+        if is_own_symbol and tensor not in self.block.inputs and all(read.symbolic is not None for read in node.reads):
             return False
         return is_own_symbol or (node.op == "Mul" and tensor.fill == 0 and tensor.shape is not None and tensor.varies)
 
@@ -137,6 +143,13 @@ class Excerpt:
         return derived
 
 
+def _is_fed(tensor: Tensor, block: Block) -> bool:
+    """A custom cell's weights stay the model's own, even where a caller could override them."""
+    return not tensor.is_constant and (
+        tensor.varies or all(tensor not in each.cell.reads for each in block.recurrences)
+    )
+
+
 def _fixed_sizes(tensor: Tensor) -> list[int | None] | None:
     """As in the whole model. Without them, ONNX Runtime's optimiser crashes on plain steps in float16."""
     return None if tensor.shape is None else [size if isinstance(size, int) else None for size in tensor.shape]
@@ -147,7 +160,7 @@ def _enclosing(scope: Scope) -> list[Scope]:
     return [*(_enclosing(scope.parent) if scope.parent else ()), scope]
 
 
-def _rewritten_graphs(scope: Scope, rewritten: ModelProto) -> list[GraphProto]:
+def _rewritten_graphs(scope: Scope, rewritten: Model) -> list[GraphProto]:
     """The graphs that the enclosing scopes became. Two subgraphs may use one name, so this goes by their owners."""
     graphs = [rewritten.graph]
     for inner in _enclosing(scope)[1:]:

@@ -7,44 +7,36 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import onnx
-from onnx import ModelProto, TensorProto, helper
+from onnx import TensorProto, helper
 
-from maskfuse.graph.protos import opset_of
-from maskfuse.graph.skeleton import LargeWeights
+from maskfuse.graph.model import Model
 from maskfuse.ir.block import Block
 from maskfuse.options import Options
-from maskfuse.parity.budget import MAX_INPUT_ELEMENTS
-from maskfuse.parity.compare import Referee, failed, fallback_warnings, not_run
+from maskfuse.parity.compare import compare, not_run, worst
 from maskfuse.parity.excerpt import Excerpt
-from maskfuse.parity.inputs import Case
-from maskfuse.parity.layer_inputs import LayerInputs
-from maskfuse.parity.subject import Subject
+from maskfuse.parity.inputs.budget import MAX_INPUT_ELEMENTS
+from maskfuse.parity.inputs.generator import Case
+from maskfuse.parity.inputs.layer import LayerInputs
+from maskfuse.parity.runners import Runner
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.parity.variants import Branch, with_switches, without_lengths
 from maskfuse.report import Comparison
-from maskfuse.runtime.child import Crashed
-from maskfuse.runtime.session import Rejected, Runtime, Session
+from maskfuse.runtime.session import Rejected, Runtime
 
 # From here on, newer opsets only add types to the operators that a cell or its rewrite uses.
 _SETTLED_OPSET = 19
 _NO_SOURCE = "it was not compared with the cuDNN node, which ONNX Runtime cannot run"
-_END_PADDING_ONLY = (
-    "a cuDNN node takes lengths and no mask, so it and its rewrite are exact only for padding at the end"
-)
 
 
 class LayerChecker:
-    """`source` and `rewritten` are the skeletons that the blocks were found in and spliced into."""
+    """`source` and `rewritten` are the models that the blocks were found in and written into."""
 
-    def __init__(
-        self, runtime: Runtime, source: ModelProto, rewritten: ModelProto, large_weights: LargeWeights, options: Options
-    ) -> None:
-        self.runtime, self.source, self.rewritten = runtime, source, rewritten
-        self.large_weights, self.options = large_weights, options
-        self.opset = self._loadable(opset_of(rewritten))
+    def __init__(self, runtime: Runtime, source: Model, rewritten: Model, options: Options) -> None:
+        self.runtime, self.source, self.rewritten, self.options = runtime, source, rewritten, options
+        self.opset = self._loadable(rewritten.opset)
 
     def _loadable(self, opset: int) -> int:
         """A rewrite can still be checked when the model's opset is newer than the installed runtime."""
@@ -52,7 +44,7 @@ class LayerChecker:
             x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
             graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
             model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", candidate)])
-            with contextlib.suppress(Rejected), self.runtime.load(model):
+            with contextlib.suppress(Rejected), self.runtime.load(Model(model)):
                 return candidate
         return min(opset, _SETTLED_OPSET)
 
@@ -62,78 +54,50 @@ class LayerChecker:
         cases = list(LayerInputs(cut).cases())
         if not cases:
             return not_run(provider, f"its inputs would have over {MAX_INPUT_ELEMENTS} elements")
-        if all(recurrence.source_runs for recurrence in block.recurrences):
-            return self._against(self._subject(cut.source, "the source layer"), cut, cases, lengths_are_hints)
-        # The variants of the new nodes must still agree with each other.
-        result = self._against(self._subject(cut.shipped, "the rewritten layer"), cut, cases, lengths_are_hints)
-        result = result if result.parity.status == "failed" else not_run(provider, _NO_SOURCE)
-        return dataclasses.replace(result, warnings=(_END_PADDING_ONLY,) if block.mask else ())
-
-    def _subject(self, model: ModelProto, label: str) -> Subject:
-        return Subject(model, self.large_weights, label)
-
-    def _against(self, reference: Subject, cut: Excerpt, cases: list[Case], lengths_are_hints: bool) -> Comparison:
-        tolerance = Tolerance.choose(self.options, reference.model)
-        if cut.block.dtype == TensorProto.FLOAT16:
-            tolerance = dataclasses.replace(tolerance, in_float16=frozenset(reference.outputs))
-        with contextlib.ExitStack() as sessions:
-            referee = Referee.seat(sessions, self.runtime, reference, tolerance)
-            if isinstance(referee, Comparison):
-                return referee
-            referee.answers = {}
-            results = []
-            for circumstance, result in self._trials(referee, cut, cases, lengths_are_hints):
-                if not result.passed:
-                    parity = dataclasses.replace(result.parity, detail=f"{circumstance}{result.parity.detail}")
-                    result = dataclasses.replace(result, parity=parity)
-                results.append(result)
-                if result.parity.status == "failed" or not self.runtime.is_running:
-                    break
-        return _worst(results)
+        source_runs = all(recurrence.source_runs for recurrence in block.recurrences)
+        # Without a source to run, the variants of the new nodes must still agree with each other.
+        model, label = (cut.source, "the source layer") if source_runs else (cut.shipped, "the rewritten layer")
+        results: list[Comparison] = []
+        for circumstance, result in self._trials(
+            Runner(self.runtime, model, label, answers={}), cut, cases, lengths_are_hints
+        ):
+            if result.parity.status == "failed" or (results and not result.passed):
+                parity = dataclasses.replace(result.parity, detail=f"{circumstance}{result.parity.detail}")
+                result = dataclasses.replace(result, parity=parity)
+            results.append(result)
+            if not result.passed or not self.runtime.is_running:
+                break
+        parity = worst([each.parity for each in results])
+        result = dataclasses.replace(results[0] if results[-1].passed else results[-1], parity=parity)
+        return result if source_runs or result.parity.status == "failed" else not_run(provider, _NO_SOURCE)
 
     def _trials(
-        self, referee: Referee, cut: Excerpt, cases: list[Case], lengths_are_hints: bool
+        self, reference: Runner, cut: Excerpt, cases: list[Case], lengths_are_hints: bool
     ) -> Iterator[tuple[str, Comparison]]:
         """Each outcome, after words for how the new nodes were run."""
+        tolerance = Tolerance.choose(self.options, reference.model)
+        if cut.block.dtype == TensorProto.FLOAT16:
+            tolerance = dataclasses.replace(tolerance, in_float16=frozenset(reference.model.outputs))
         models = {"": cut.shipped}
-        if lengths_are_hints and (blind := without_lengths(cut.shipped, cut.is_new)):
+        if lengths_are_hints and (blind := without_lengths(cut.shipped, cut.is_new)) is not cut.shipped:
             models["without sequence_lens, "] = blind
         for circumstance, model in models.items():
-            subject = self._subject(model, "the rewritten layer")
+            shipped = Runner(self.runtime, model, "the rewritten layer")
+            yield circumstance, compare(reference, shipped, cases, tolerance, looks_inside=False)
             switched, branches = with_switches(model, cut.is_new)
-            profile = self.runtime.provider == "cuda" and model is cut.shipped
-            try:
-                with self.runtime.load(model, self.large_weights, profile) as session:
-                    tally = referee.judge(subject, session, cases)
-                    tally.warnings += fallback_warnings(session) if profile and self.runtime.is_running else []
-                yield circumstance, tally.result()
-                if branches:
-                    with self.runtime.load(switched, self.large_weights) as session:
-                        for branch in branches:
-                            forced = dataclasses.replace(subject, model=switched, presets=branch.forcing)
-                            outcome = self._in_branch(referee, forced, session, branch, cases)
-                            yield f"{circumstance}in {branch.title}, ", outcome
-            except (Rejected, Crashed) as error:
-                yield circumstance, failed(self.runtime.provider, f"cannot load {subject.label}: {error}")
-
-    def _in_branch(
-        self, referee: Referee, forced: Subject, session: Session, branch: Branch, cases: Sequence[Case]
-    ) -> Comparison:
-        result = referee.judge(forced, session, cases).result()
-        if not result.passed:
-            return result
-        for case in referee.answers or ():
-            try:
-                session.run({**case.feeds, **branch.tripwire})
-            except Rejected:
-                return result
-        return not_run(self.runtime.provider, "nothing was compared, since no input reached it")
+            for branch in branches:
+                forced = dataclasses.replace(shipped.with_model(switched), presets=branch.forcing)
+                result = compare(reference, forced, cases, tolerance, looks_inside=False)
+                if result.passed and not _is_reached(forced, branch, list(reference.answers or ())):
+                    result = not_run(self.runtime.provider, "nothing was compared, since no input reached it")
+                yield f"{circumstance}in {branch.title}, ", result
 
 
-def _worst(results: list[Comparison]) -> Comparison:
-    """The first failure, or else the first that could not run, or else the first with the largest difference of all."""
-    for status in ("failed", "not_run"):
-        if found := [result for result in results if result.parity.status == status]:
-            return found[0]
-    largest = max(result.parity.max_difference or 0.0 for result in results)
-    return dataclasses.replace(results[0], parity=dataclasses.replace(results[0].parity, max_difference=largest))
+def _is_reached(forced: Runner, branch: Branch, cases: list[Case]) -> bool:
+    try:
+        with dataclasses.replace(forced, presets=branch.tripwire).started(is_reference=True) as run:
+            for case in cases:
+                run(case, ())
+    except Rejected:
+        return True
+    return False

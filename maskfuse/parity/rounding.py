@@ -4,51 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
-from maskfuse.graph.contents import ORDERINGS
-from maskfuse.graph.protos import Array, all_graphs, all_nodes, copy_without, in_order, reachable
-from maskfuse.parity.deviation import as_array, measure
-from maskfuse.parity.elsewhere import conformed
-from maskfuse.parity.subject import Subject, feeds_for
+from maskfuse.graph.operators import Trait, has_trait
+from maskfuse.graph.protos import Array, all_graphs, all_nodes, in_order, reachable
+from maskfuse.parity.deviation import as_array, conformed, measure
+from maskfuse.parity.inputs.generator import Case
+from maskfuse.parity.runners import Runner
 from maskfuse.parity.tolerance import Limit, Spread, Tolerance
-from maskfuse.runtime.session import Rejected, Runtime
+from maskfuse.runtime.session import Rejected
 
 # How many times its own response to a nudge of the weights a model may differ from its rewrite.
 NOISE_MARGIN = 16
 _MAX_NUDGED_ELEMENTS = 2**24
-_DECISIONS = {
-    "ArgMax",
-    "ArgMin",
-    "TopK",
-    "Hardmax",
-    "Round",
-    "Floor",
-    "Ceil",
-    "Sign",
-    "Cast",
-    "QuantizeLinear",
-    *ORDERINGS,
-}
-_DECISIONS |= {"DynamicQuantizeLinear"}
+# Keras cannot be looked into for near ties, so this share of its decisions may differ.
+_UNSEEN_TIES = 1e-3
 
 
-def noise_of(runtime: Runtime, subject: Subject, feeds: Mapping[str, Array], outputs: list[Any]) -> list[float]:
+def noise_of(runner: Runner, case: Case, outputs: Sequence[Any]) -> list[float]:
     """How far each output may be off, going by how far it moves when the weights change in their last digit."""
-    nudged, rng = copy_without(subject.model), np.random.default_rng(0)
+    nudged, rng = runner.model.copy(), np.random.default_rng(0)
     for tensor in _weights(nudged.graph):
-        array = numpy_helper.to_array(
-            subject.large_weights.get(tensor.name, tensor) if tensor.external_data else tensor
-        )
+        array = numpy_helper.to_array(nudged.stored(tensor))
         if array.min() != array.max():
             factor = 1 + np.finfo(array.dtype).eps * rng.choice(np.array([-1, 1], array.dtype), array.shape)
             tensor.CopyFrom(numpy_helper.from_array((array * factor).astype(array.dtype), tensor.name))
-    with contextlib.suppress(Rejected), runtime.load(nudged, subject.large_weights) as session:
-        deviations = [measure(*pair, Limit(0, 0, exact=True)) for pair in zip(session.run(feeds), outputs, strict=True)]
+    with contextlib.suppress(Rejected), runner.with_model(nudged).started(is_reference=True) as run:
+        pairs = (
+            (np.ma.filled(a, 0), np.ma.filled(b, 0)) if np.ma.isMaskedArray(a) else (a, b)
+            for a, b in zip(run(case, outputs), outputs, strict=False)
+        )
+        deviations = [measure(got, want, Limit(0, 0, exact=True)) for got, want in pairs]
         return [
             NOISE_MARGIN * deviation.largest if deviation.largest and math.isfinite(deviation.largest) else 0.0
             for deviation in deviations
@@ -70,26 +60,24 @@ def _weights(graph: GraphProto) -> list[TensorProto]:
     return [tensor for tensor in arrays if max(tensor.dims) < math.prod(tensor.dims)] or arrays
 
 
-def follows_a_tie(
-    runtimes: tuple[Runtime, Runtime],
-    subjects: tuple[Subject, Subject],
-    feeds: Mapping[str, Array],
-    output: str,
-    tolerance: Tolerance,
-) -> bool:
-    """Whether an ArgMax, threshold or the like before the output decided differently on values that agree."""
-    nodes = in_order(list(subjects[0].model.graph.node))
-    upstream = reachable(nodes, [output])
-    others = {_identity(node) for node in subjects[1].model.graph.node}
-    decisions = [
-        n for n in nodes if n.op_type in _DECISIONS and _identity(n) in others and upstream.intersection(n.output)
-    ]
+def follows_a_tie(runners: tuple[Runner, Runner], case: Case, tolerance: Tolerance, output: str, share: float) -> bool:
+    """Whether an ArgMax, threshold or the like before the output decided differently on values that agree.
+
+    `share` is how much of the output differs, if it holds labels, and otherwise 1.
+    """
+    reference, candidate = runners
+    if not reference.is_onnx:
+        return share <= _UNSEEN_TIES
+    nodes = in_order(list(reference.model.graph.node))
+    upstream, others = reachable(nodes, [output]), {_identity(node) for node in candidate.model.graph.node}
+    deciding = (node for node in nodes if has_trait(node.op_type, Trait.DECIDES))
+    decisions = [node for node in deciding if _identity(node) in others and upstream.intersection(node.output)]
     names = list(dict.fromkeys(name for node in decisions for name in (*node.input, *node.output) if name))
     if not names:
         return False
     try:
-        want = _probe(runtimes[0], subjects[0], names, feeds)
-        got = _probe(runtimes[1], subjects[1], names, feeds_for(subjects[1], subjects[0], feeds))
+        want = _probe(reference, names, case, [])
+        got = _probe(candidate, names, case, list(want.values()))
     except Rejected:
         return False
 
@@ -108,6 +96,6 @@ def _identity(node: NodeProto) -> tuple[object, ...]:
     return node.op_type, *node.input, *node.output, *(attribute.SerializeToString() for attribute in node.attribute)
 
 
-def _probe(runtime: Runtime, subject: Subject, names: list[str], feeds: Mapping[str, Array]) -> dict[str, Array]:
-    with runtime.load(subject.showing(names).model, subject.large_weights) as session:
-        return dict(zip(names, map(as_array, session.run(feeds)), strict=True))
+def _probe(runner: Runner, names: list[str], case: Case, like: list[Array]) -> dict[str, Array]:
+    with runner.showing(names).started(is_reference=True) as run:
+        return dict(zip(names, map(as_array, run(case, like)), strict=False))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from maskfuse.graph.analyse import analyse
-from maskfuse.graph.fold import MOVES
-from maskfuse.graph.protos import FLOATS, NATIVE_OPS
+from maskfuse.graph.model import Model
+from maskfuse.graph.operators import MOVES, NATIVE_OPS
+from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Tensor
-from maskfuse.parity.subject import Subject, counterparts
+from maskfuse.parity.runners import counterparts
 
 
-def values_before(reference: Subject, candidate: Subject, outputs: list[str]) -> dict[str, tuple[str, str]]:
+def values_before(reference: Model, candidate: Model, outputs: list[str]) -> dict[str, tuple[str, str]]:
     """For each output that both models compute by the same last steps: the tensor that goes into them, in each."""
-    first, second = (analyse(subject.model, subject.large_weights).tensors for subject in (reference, candidate))
+    first, second = reference.scope.tensors, candidate.scope.tensors
     theirs = dict(zip(reference.outputs, counterparts(reference.outputs, candidate.outputs), strict=True))
     pairs = {name: _start_of_tail(first[name], second[theirs[name]]) for name in outputs}
     return {name: pair for name, pair in pairs.items() if pair}

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from maskfuse.graph.protos import Array
-from maskfuse.parity.deviation import Deviation, as_array, comparable, measure
-from maskfuse.parity.inputs import Case
-from maskfuse.parity.tolerance import Spread, Tolerance
-from maskfuse.report import Comparison, Difference, Failure, Parity
+from maskfuse.parity.deviation import Deviation, as_array, comparable, lost_nan, measure
+from maskfuse.parity.inputs.generator import Case
+from maskfuse.parity.tolerance import COARSE_SHARE, Spread, Tolerance
+from maskfuse.report import Comparison, Difference, Failure, Parity, QuantisedOutput
 
 
 class Tally:
@@ -30,35 +30,37 @@ class Tally:
         self._rejections: list[str] = []
         # For each output: its values, those that were not compared, and those of them that the candidate has.
         self._counts = {name: np.zeros(3, int) for name in outputs}
+        # For each output: its top labels, and those that agree.
+        self._labels = {name: np.zeros(2, int) for name in outputs}
 
     def add(
         self,
         case: Case,
         got: Sequence[Any],
         want: Sequence[Any],
-        noises: Callable[[], Sequence[float]] | None = None,
-        is_tie: Callable[[int], bool] | None = None,
+        noises: Callable[[], Sequence[float]],
+        is_tie: Callable[[str, float], bool],
     ) -> None:
-        """The last two are asked only after a difference: how far rounding can move each output (see `noise_of`), and
-        whether the output at a position follows a near tie.
-        """
+        """The last two are asked only after a difference. See `noise_of` and `follows_a_tie`."""
         allowances: Sequence[float] | None = None
-        may_allow = not self.tolerance.exact and not self.failure
+        may_allow = not self.tolerance.exact and not self.tolerance.is_coarse and not self.failure
         for position, (name, *pair) in enumerate(zip(self.outputs, got, want, strict=True)):
             ours, theirs = map(as_array, pair)
             self._spreads[name].add(theirs)
-            self._count(name, ours, theirs)
+            if not case.has_nan:
+                self._count(name, ours, theirs)
             limit = self.tolerance.limit(name, self._spreads[name])
             deviation = measure(ours, theirs, limit)
-            if not deviation.passed and may_allow and noises:
+            if not deviation.passed and may_allow:
                 allowances = allowances or noises()
                 deviation = measure(ours, theirs, limit, allowances[position])
                 if deviation.passed:
                     self.warnings.append(f"output {name!r} magnifies rounding, and was allowed its own sensitivity")
-            if not deviation.passed and may_allow and is_tie and is_tie(position):
+            has_labels = theirs.dtype.kind != "f" and ours.shape == theirs.shape and theirs.size
+            if not deviation.passed and may_allow and is_tie(name, float(np.mean(ours != theirs)) if has_labels else 1):
                 self.warnings.append(f"output {name!r} differed after a near tie between values that agree")
                 deviation = Deviation(True, 0.0)
-            self._record(case, name, deviation, theirs.shape)
+            self._record(case, name, (case.has_nan and lost_nan(ours, theirs)) or deviation, theirs.shape)
 
     def skip(self, case: Case, reason: str) -> None:
         """The reference does not take the case."""
@@ -87,6 +89,10 @@ class Tally:
         self.warnings += [f"the check of output {name!r} was weak: the inputs barely change it" for name in outputs]
 
     def _count(self, name: str, got: Array, want: Array) -> None:
+        has_classes = want.dtype.kind == "f" and want.ndim > 1 and want.shape[-1] > 1
+        if self.tolerance.is_coarse and got.shape == want.shape and (has_classes or want.dtype.kind != "f"):
+            agree = got.argmax(-1) == want.argmax(-1) if has_classes else np.asarray(got == want)
+            self._labels[name] += agree.size, np.count_nonzero(agree)
         if want.dtype.kind == got.dtype.kind == "f" and got.shape == want.shape:
             unknown = ~comparable(want)
             self._counts[name] += want.size, np.count_nonzero(unknown), np.count_nonzero(np.isfinite(got[unknown]))
@@ -103,6 +109,7 @@ class Tally:
         )
         every = [deviation for deviations in self._deviations.values() for deviation in deviations]
         failure, largest, label = self.failure, _largest(every), self.reference
+        outputs = tuple(map(self._coarse_result, self.outputs)) if self.tolerance.is_coarse else ()
         if failure:
             failure = _with_passing_atol(failure, every)
             parity = Parity("failed", largest, failure.message)
@@ -112,6 +119,8 @@ class Tally:
             )
         elif largest is None:
             parity = Parity("not_run", detail=f"{label} gave no finite, stable output to compare; pass --inputs")
+        elif too_far := next(filter(None, map(_too_far, outputs)), None):
+            parity = Parity("failed", largest, too_far)
         else:
             skipped = f"{len(self._rejections)} cases were skipped, since {label} rejects their sizes"
             parity = Parity("passed", largest, skipped if self._rejections else None)
@@ -121,7 +130,29 @@ class Tally:
             for name, (total, unknown, numbers) in self._counts.items()
             if unknown
         ]
-        return Comparison(self.provider, parity, grid, failure, tuple(dict.fromkeys([*self.warnings, *uncompared])))
+        warnings = tuple(dict.fromkeys([*self.warnings, *uncompared]))
+        return Comparison(self.provider, parity, grid, failure, warnings, quantised=outputs)
+
+    def _coarse_result(self, name: str) -> QuantisedOutput:
+        spread = self._spreads[name]
+        errors = [each for (_, output), own in self._deviations.items() if output == name for each in own]
+        measured = (_largest(errors), float(spread.scale)) if spread.is_float else (None, None)
+        return QuantisedOutput(name, *measured, *self._labels[name].tolist())
+
+
+def _too_far(output: QuantisedOutput) -> str | None:
+    """A coarse comparison is judged at its end, when the whole spread is known."""
+    if output.error is not None and output.spread is not None:
+        is_far = output.error > COARSE_SHARE * output.spread
+        return (
+            f"output {output.output!r} is off by {output.error:.2g}, over a tenth of its spread of {output.spread:.2g}"
+            if is_far
+            else None
+        )
+    is_far = output.labels_agreeing < (1 - COARSE_SHARE) * output.labels
+    return (
+        f"only {output.labels_agreeing} of {output.labels} labels of output {output.output!r} agree" if is_far else None
+    )
 
 
 def _largest(deviations: list[Deviation]) -> float | None:

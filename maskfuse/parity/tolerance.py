@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
-from maskfuse.graph.analyse import analyse
-from maskfuse.graph.fold import MOVES
+from maskfuse.graph.model import Model
+from maskfuse.graph.operators import MOVES, Trait, has_trait
 from maskfuse.graph.protos import FLOATS, Array, all_graphs
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.options import Options
-from maskfuse.parity.subject import counterparts
+from maskfuse.parity.runners import counterparts
 
 
 class _Precision(NamedTuple):
@@ -29,8 +29,10 @@ _FLOAT32 = _Precision(1e-5, 1e-4, 2e-4, 2e-6)
 _FLOAT16 = _Precision(1e-2, 1e-2, 3e-2, 2e-3)
 # Another runtime, or Keras, approximates exp and tanh in its own way.
 _FLOAT32_ELSEWHERE = _Precision(1e-5, 1e-4, 1e-2, 2e-5)
-# Runtimes compute these to a fixed number of decimals, however small the result.
-_SQUASHING_OPS, _SQUASHING_ERROR = {"Sigmoid", "Softplus", "Elu", "Selu", "Erf"}, 5e-7
+# How close runtimes get in operators that squash their input, such as Sigmoid.
+_SQUASHING_ERROR = 5e-7
+# The share of its spread by which an output may be off in int8, or in a runtime's own default precision.
+COARSE_SHARE = 0.1
 # Fewer rows than this may lie close together by chance.
 _MIN_ROWS = 4
 # An output shows a fault only if the inputs move it by this many times its limit.
@@ -103,16 +105,16 @@ class Tolerance:
     squashed: frozenset[str] = frozenset()
     # Whether the two sides are computed by different libraries.
     elsewhere: bool = False
+    # Whether the candidate computes with few digits. The tally then judges it as a whole, by `COARSE_SHARE`.
+    is_coarse: bool = False
 
     @staticmethod
-    def choose(options: Options, reference: ModelProto, *others: ModelProto, elsewhere: bool = False) -> Tolerance:
-        names = [value.name for value in reference.graph.output]
-        in_float16: set[str] = set()
-        for model in (reference, *others):
-            own, rounded = counterparts(names, [value.name for value in model.graph.output]), _float16_tensors(model)
-            in_float16.update(name for name, other in zip(names, own, strict=True) if other in rounded)
-        in_float16.update(_float16_tensors(reference))
-        return Tolerance(options.atol, options.rtol, frozenset(in_float16), _squashed_tensors(reference), elsewhere)
+    def choose(options: Options, reference: Model, *others: Model) -> Tolerance:
+        in_float16 = _float16_tensors(reference)
+        for model in others:
+            own, rounded = counterparts(reference.outputs, model.outputs), _float16_tensors(model)
+            in_float16.update(name for name, other in zip(reference.outputs, own, strict=True) if other in rounded)
+        return Tolerance(options.atol, options.rtol, frozenset(in_float16), _squashed_tensors(reference))
 
     @property
     def exact(self) -> bool:
@@ -120,6 +122,8 @@ class Tolerance:
 
     def limit(self, name: str, spread: Spread) -> Limit:
         usual = _FLOAT16 if name in self.in_float16 else _FLOAT32_ELSEWHERE if self.elsewhere else _FLOAT32
+        if self.is_coarse:
+            return Limit(math.inf, 0, exact=True)
         if self.exact:
             atol, rtol = usual.atol if self.atol is None else self.atol, usual.rtol if self.rtol is None else self.rtol
             return Limit(atol, rtol, exact=True)
@@ -127,20 +131,20 @@ class Tolerance:
         return Limit(usual.atol, usual.rtol, False, fine_atol, usual.last_digits)
 
 
-def _squashed_tensors(model: ModelProto) -> frozenset[str]:
+def _squashed_tensors(model: Model) -> frozenset[str]:
     names: set[str] = set()
     for node in model.graph.node:
         passes_on = node.op_type in MOVES or node.op_type in ("Cast", "Concat")
-        if node.op_type in _SQUASHING_OPS or (passes_on and not names.isdisjoint(node.input)):
+        if has_trait(node.op_type, Trait.SQUASHES) or (passes_on and not names.isdisjoint(node.input)):
             names.update(node.output)
     return frozenset(names)
 
 
-def _float16_tensors(model: ModelProto) -> set[str]:
+def _float16_tensors(model: Model) -> set[str]:
     """The tensors that come of a result rounded to float16. Inputs, weights and masks of that type are exact."""
     if not _mentions_float16(model):
         return set()
-    scope, rounded = analyse(model), set[Tensor]()
+    scope, rounded = model.scope, set[Tensor]()
     for node in scope.nodes:
         inner = (each for body in node.bodies.values() for each in body.all_nodes())
         follows = node.op not in ("Shape", "Size") and not rounded.isdisjoint(node.reads)
@@ -157,7 +161,7 @@ def _rounds_to_float16(node: Node) -> bool:
     return node.op not in MOVES
 
 
-def _mentions_float16(model: ModelProto) -> bool:
+def _mentions_float16(model: Model) -> bool:
     for graph in all_graphs(model.graph):
         casts = (a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute if a.name == "to")
         values = (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))

@@ -6,12 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
-from maskfuse.graph.builder import Names
-from maskfuse.graph.protos import NATIVE_OPS, Array, all_names, all_nodes, copy_without, subgraphs
+from maskfuse.graph.model import Model
+from maskfuse.graph.native import LENGTHS
+from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import Array
+from maskfuse.graph.view import Node, Scope
 
-IsNew = Callable[[NodeProto], bool]
+IsNew = Callable[[Node], bool]
 # Where each outcome stands in `[False, True, condition]`.
 _CHOICES, _AS_COMPUTED = {"else_branch": 0, "then_branch": 1}, 2
 
@@ -25,55 +29,40 @@ class Branch:
     tripwire: Mapping[str, Array]
 
 
-def without_lengths(model: ModelProto, is_new: IsNew) -> ModelProto | None:
-    """As a runtime that ignores `sequence_lens` reads the model. None if no new node has them."""
-    changed = copy_without(model)
-    tops = [node for node in changed.graph.node if is_new(node)]
-    nodes = [*tops, *(node for top in tops for body in subgraphs(top) for node in all_nodes(body))]
-    hinted = [node for node in nodes if node.op_type in NATIVE_OPS and any(node.input[4:5])]
-    for node in hinted:
-        node.input[4] = ""
-    return changed if hinted else None
+def without_lengths(model: Model, is_new: IsNew) -> Model:
+    """As a runtime that ignores `sequence_lens` reads the model."""
+    root = Patch(model.scope)
+    for top in filter(is_new, model.scope.nodes):
+        for node in (top, *(inner for body in top.bodies.values() for inner in body.all_nodes())):
+            if node.op in NATIVE_OPS and node.optional(LENGTHS):
+                root.inside(node.scope).edit(node).input[LENGTHS] = ""
+    return root.applied_to(model)
 
 
-def with_switches(model: ModelProto, is_new: IsNew) -> tuple[ModelProto, list[Branch]]:
+def with_switches(model: Model, is_new: IsNew) -> tuple[Model, list[Branch]]:
     """The model with optional inputs that overrule the condition of each new If, and how to run each branch."""
-    changed = copy_without(model)
-    names, top = Names(all_names(changed.graph)), changed.graph
+    root, defaults = Patch(model.scope), dict[str, int]()
 
-    def optional_input(default: int) -> str:
-        tensor = numpy_helper.from_array(np.array([default], np.int64), names.tensor())
-        top.initializer.append(tensor)
-        top.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, [1]))
-        return str(tensor.name)
-
-    def visit(graph: GraphProto, path: dict[str, Array]) -> Iterator[Branch]:
-        for position in reversed(range(len(graph.node))):
-            node = graph.node[position]
-            if graph is top and not is_new(node):
+    def visit(scope: Scope, path: dict[str, Array]) -> Iterator[Branch]:
+        for node in (node for node in scope.nodes if scope.parent or is_new(node)):
+            if node.op != "If":
+                yield from (branch for body in node.bodies.values() for branch in visit(body, path))
                 continue
-            if node.op_type != "If":
-                yield from (branch for body in subgraphs(node) for branch in visit(body, path))
-                continue
-            choice, size = optional_input(_AS_COMPUTED), optional_input(1)
-            for attribute in node.attribute:
-                forcing = path | {choice: np.array([_CHOICES[attribute.name]], np.int64)}
-                title = f"the {attribute.name.replace('_', ' ')} of {node.name or node.output[0]!r}"
+            patch, choice, size = root.inside(scope), root.names.tensor(), root.names.tensor()
+            defaults.update({choice: _AS_COMPUTED, size: 1})
+            outcomes = patch.builder.concat(
+                [np.array([False, True]), patch.builder.op("Reshape", node.input(0), size)], 0
+            )
+            patch.edit(node).input[0] = patch.builder.op("Gather", outcomes, choice)
+            for name, body in node.bodies.items():
+                forcing = path | {choice: np.array([_CHOICES[name]], np.int64)}
+                title = f"the {name.replace('_', ' ')} of {node.proto.name or node.outputs[0].name!r}"
                 yield Branch(title, forcing, forcing | {size: np.array([2], np.int64)})
-                yield from visit(attribute.g, forcing)
-            switch = _switch(node.input[0], choice, size, names)
-            node.input[0] = switch[-1].output[0]
-            for added in reversed(switch):
-                graph.node.insert(position, added)
+                yield from visit(body, forcing)
 
-    return changed, list(visit(top, {}))
-
-
-def _switch(condition: str, choice: str, size: str, names: Names) -> list[NodeProto]:
-    both, computed, outcomes, chosen = (names.tensor() for _ in range(4))
-    return [
-        helper.make_node("Constant", [], [both], value=numpy_helper.from_array(np.array([False, True]))),
-        helper.make_node("Reshape", [condition, size], [computed]),
-        helper.make_node("Concat", [both, computed], [outcomes], axis=0),
-        helper.make_node("Gather", [outcomes, choice], [chosen]),
-    ]
+    if not (branches := list(visit(model.scope, {}))):
+        return model, []
+    graph = root.graph()
+    graph.initializer.extend(numpy_helper.from_array(np.array([n], np.int64), name) for name, n in defaults.items())
+    graph.input.extend(helper.make_tensor_value_info(name, TensorProto.INT64, [1]) for name in defaults)
+    return model.with_graph(graph), branches

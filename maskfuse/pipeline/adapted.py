@@ -1,67 +1,144 @@
-"""The new source model that `repair` or `stream` makes, and what the report says of it."""
+"""`repair`, `add_mask` and `stream`: each makes a new source model, and confirms it against the one before."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from onnx import ModelProto
-
-from maskfuse._text import summary
 from maskfuse.errors import MaskfuseError
-from maskfuse.graph.protos import opset_of
+from maskfuse.graph.model import Model
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.options import Options
-from maskfuse.pipeline.prepare import with_opset
+from maskfuse.parity.compare import not_run, on_generated, worst
+from maskfuse.parity.inputs.generator import Generator
+from maskfuse.parity.inputs.given import fits, given_inputs
+from maskfuse.parity.runners import Chunking
+from maskfuse.parity.streams import compare_in_chunks
+from maskfuse.pipeline.confirm import NO_SOURCE
+from maskfuse.pipeline.rewrite import rewrite
+from maskfuse.prepare.binary import read_as_bool
+from maskfuse.prepare.driver import prepare
+from maskfuse.prepare.findings import Findings
+from maskfuse.prepare.whole_model import with_opset
+from maskfuse.repair import time_distributed
+from maskfuse.repair.add_mask import add_mask
+from maskfuse.repair.lengths import repair_lengths, summed_lengths
+from maskfuse.repair.masking import Masking
 from maskfuse.report import Layer, Parity, Report
+from maskfuse.stream.chunked import stream
+from maskfuse.targets import target_named
+from maskfuse.targets.base import MASKED_OPSET
 
 
 @dataclass
 class Adapted:
     """The model to rewrite and the options for that, with what the report has to say of how it came about."""
 
-    model: ModelProto
+    model: Model
     options: Options
-    # The name and the source form of the layer behind each new Loop.
-    origins: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # The source form of each layer that has become a Loop.
+    forms: dict[str, str] = field(default_factory=dict)
     checks: list[Parity] = field(default_factory=list)
     repaired: list[str] = field(default_factory=list)
+    masked: list[str] = field(default_factory=list)
     states: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def note(self, loops: dict[str, Recurrence]) -> None:
-        self.origins |= {loop: self.origins.get(each.name, (each.name, each.form)) for loop, each in loops.items()}
-
-    def raise_opset(self, needed: int) -> None:
-        before = opset_of(self.model)
-        if before >= needed:
-            return
-        if not self.options.may_raise_opset:
-            raise MaskfuseError(f"the rewrite needs opset {needed}, and the model has opset {before}")
-        try:
-            self.model = with_opset(self.model, needed)
-        except Exception as error:  # onnx's converter raises whatever its C++ adapters do
-            raise MaskfuseError(
-                f"onnx could not raise the opset to {needed}, which is needed: {summary(error)}"
-            ) from error
-        self.warnings.append(f"the opset was raised from {before} to {needed}, which the rewrite needs")
-
     def told_in(self, report: Report) -> Report:
         def as_in_source(layer: Layer) -> Layer:
-            name, form = self.origins.get(layer.name, (layer.name, layer.form))
-            return replace(layer, name=name, form=form)
+            return replace(layer, form=self.forms.get(layer.name, layer.form))
 
         return replace(
             report,
             layers=tuple(map(as_in_source, report.layers)),
             other_layers=tuple(map(as_in_source, report.other_layers)),
-            parity=_worst([*self.checks, report.parity]),
+            parity=worst([*self.checks, report.parity]),
             warnings=tuple(dict.fromkeys([*self.warnings, *report.warnings])),
             repaired=tuple(self.repaired),
+            masked=tuple(self.masked),
             states=tuple(self.states),
         )
 
+    def _found(self) -> Findings:
+        """At an opset in which a Loop with a mask can be written."""
+        findings = prepare(self.model, self.options, target_named("generic"))
+        if findings.model.opset < MASKED_OPSET:
+            if not self.options.may_raise_opset:
+                raise MaskfuseError(f"the rewrite needs opset {MASKED_OPSET}, and the model has {findings.model.opset}")
+            findings = findings.of(*with_opset(findings.model, MASKED_OPSET))
+        return findings
 
-def _worst(checks: Sequence[Parity]) -> Parity:
-    order = ("passed", "not_run", "failed")
-    return max(checks, key=lambda check: (order.index(check.status), check.max_difference or 0))
+    def _become(self, model: Model, findings: Findings, layers: Iterable[Recurrence]) -> None:
+        self.model, self.forms = model, {layer.name: layer.form for layer in layers} | self.forms
+        self.warnings += findings.notes
+
+    def repair(self) -> None:
+        if loops := time_distributed.over_the_batch(self.model):
+            old, self.model = self.model, time_distributed.mended(self.model, loops)
+            self.repaired += [loop.name for loop in loops]
+            self.checks += [time_distributed.check(old, self.model, self.options)] if self.options.check else []
+        if summed_lengths(prepare(self.model, self.options, target_named("generic"))):
+            findings = read_as_bool(self._found(), self.options)
+            masking, warnings = repair_lengths(findings)
+            self.repaired += self._mask(masking, findings)
+            self.warnings += warnings
+        if not self.repaired:
+            self.warnings.append("there was nothing to repair: no native op has the sum of a mask as its sequence_lens")
+
+    def add_mask(self, name: str) -> None:
+        findings = self._found()
+        masking = add_mask(findings, name)
+        self.masked += self._mask(masking, findings)
+        self.warnings += [f"{node.mention} still reads the padding" for node in masking.padding_readers()]
+
+    def _mask(self, masking: Masking, findings: Findings) -> list[str]:
+        layers = [layer for group in masking.groups for layer in group.layers]
+        self._become(masking.model(), findings, layers)
+        if self.options.check:
+            self.options.announce("checking each row's valid steps alone")
+            self.checks.append(masking.check(self.options))
+        return list(dict.fromkeys(layer.name for layer in layers))
+
+    def stream(self) -> None:
+        source, options, findings = self.model, self.options, self._found()
+        made = stream(findings)
+        self._become(made.model, findings, made.layers)
+        self.states, self.options = list(made.chunking.states), _for_chunks(options, source, made.model, made.chunking)
+        self.warnings += made.warnings
+        if not options.check:
+            return
+        options.announce("checking chunks against one whole run")
+        # Without a source that runs, the chunks must still agree with the fused model, which confirms nothing.
+        runs = all(layer.source_runs for layer in made.layers)
+        whole = source if runs else rewrite(findings, options).model
+        parity = on_generated(
+            Generator(whole, options), lambda cases: compare_in_chunks(whole, made.model, made.chunking, cases, options)
+        ).parity
+        if parity.status == "failed":
+            self.checks.append(replace(parity, detail=f"in chunks, {parity.detail}"))
+        else:
+            self.checks.append(parity if runs else not_run(options.provider, NO_SOURCE).parity)
+
+
+def adapted(model: Model, options: Options) -> Adapted:
+    result = Adapted(model, options)
+    if options.repair:
+        result.repair()
+    if options.add_mask is not None:
+        result.add_mask(options.add_mask)
+    if options.stream:
+        result.stream()
+    return result
+
+
+def _for_chunks(options: Options, source: Model, streamed: Model, chunking: Chunking) -> Options:
+    """The user's inputs and shapes are those of a whole run of the source. Here they become one chunk's."""
+    fix = options.fix or {}
+    if options.inputs is None:
+        return replace(options, shapes=None if fix else options.shapes)
+    steps = [size for name, axis in chunking.time_axes.items() for size in fix.get(name, ())[axis:][:1] if size > 0]
+    feeds = chunking.with_zero_states(streamed, given_inputs(options.inputs, source.graph))
+    feeds = chunking.chunk(feeds, 0, steps[0]) if steps else feeds
+    wanted = ((name, [size if size > 0 else None for size in sizes]) for name, sizes in fix.items())
+    suits = all(name in feeds and fits(feeds[name].shape, sizes) for name, sizes in wanted)
+    return replace(options, inputs=feeds if suits else None)

@@ -1,103 +1,116 @@
-"""Which of two models is faster."""
+"""Which of two models is faster, or which target suits one model best."""
 
 from __future__ import annotations
 
-import time
+import contextlib
+import math
+import shlex
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-import numpy as np
 from onnx import ModelProto
 
 from maskfuse.errors import MaskfuseError
-from maskfuse.graph.protos import Array, declared_shape, required_inputs
+from maskfuse.graph.model import Model
 from maskfuse.options import PADDINGS, Options, require_one_of
-from maskfuse.parity import padding
-from maskfuse.parity.inputs import Case, Generator, NoInputs
-from maskfuse.parity.subject import feeds_for
-from maskfuse.pipeline.compare import prepare_pair
+from maskfuse.parity.inputs.generator import Case, Generator
+from maskfuse.parity.inputs.values import NoInputs
+from maskfuse.pipeline.compare import Pair
+from maskfuse.pipeline.fuse import fuse_model
+from maskfuse.pipeline.timing import Entrant, Pace, race, timing_cases
+from maskfuse.prepare.fixed_sizes import pinned
 from maskfuse.report import Benchmark, Timing
-from maskfuse.runtime import RUNTIMES
-from maskfuse.runtime.session import Rejected, Runtime, Session
+from maskfuse.runtime import REFERENCE
 
-_MIN_ROUNDS, _ROUND_SECONDS = 5, 0.005
-
-
-class Pace(NamedTuple):
-    """The median time of one run, and the distance between the quartiles."""
-
-    ms: float
-    spread_ms: float
-    rounds: int
+_SOURCE, _STEPS = "the source", 64
+# A target that gains less than this is within the noise.
+_WORTH_IT = 1.05
 
 
-def bench_models(
-    a: ModelProto,
-    b: ModelProto,
-    options: Options,
-    batches: Sequence[int],
-    steps: int,
-    pattern: str,
-    threads: int,
-    seconds: float,
-) -> Benchmark:
-    require_one_of("padding", pattern, PADDINGS)
-    if not batches or min(*batches, steps, threads) < 1 or not 0 <= seconds < float("inf"):
-        raise MaskfuseError("batch sizes, steps and threads must be at least 1, and seconds at least 0")
-    first, second, generator = prepare_pair(a, b, options)
-    timings = []
-    try:
-        cases = timing_cases(generator, batches, steps, pattern)
-        with (
-            Runtime(options.provider, threads, exact=False, name=options.runtime) as runtime,
-            runtime.load(first.model, first.large_weights, capture=can_capture(first.model)) as session_a,
-            runtime.load(second.model, second.large_weights, capture=can_capture(second.model)) as session_b,
-        ):
-            for number, case in enumerate(cases, 1):
-                options.announce(f"timing batch {case.batch} ({number} of {len(cases)})")
-                session_a.run(case.feeds)
-                session_b.run(feeds_for(second, first, case.feeds))
-                pace_a, pace_b = race([session_a, session_b], seconds)
-                speedup = pace_a.ms / pace_b.ms
-                timings.append(Timing(case.batch, case.steps, *pace_a[:2], *pace_b[:2], speedup, pace_a.rounds))
-    except NoInputs as error:
-        raise MaskfuseError(str(error)) from error
-    except Rejected as error:
-        title = RUNTIMES[options.runtime].title
-        raise MaskfuseError(f"{title} cannot run both models on these inputs: {error}") from error
-    return Benchmark(
-        options.provider, threads, pattern if generator.given is None else "given", tuple(timings), options.runtime
-    )
+@dataclass(frozen=True)
+class Workload:
+    batches: Sequence[int]
+    steps: int | None
+    padding: str
+    threads: int
+    seconds: float
+
+    def __post_init__(self) -> None:
+        require_one_of("padding", self.padding, PADDINGS)
+        counts = [*self.batches, self.threads, *([] if self.steps is None else [self.steps])]
+        if not self.batches or min(counts) < 1 or not 0 <= self.seconds < math.inf:
+            raise MaskfuseError("batch sizes, steps and threads must be at least 1, and seconds at least 0")
+
+    def cases(self, generator: Generator, model: Model) -> list[Case]:
+        try:
+            return timing_cases(generator, self.batches, self.steps or (1 if model.states else _STEPS), self.padding)
+        except NoInputs as error:
+            raise MaskfuseError(str(error)) from error
+
+    def result(self, timings: Sequence[Timing], options: Options, per_step: bool) -> Benchmark:
+        padding = self.padding if options.inputs is None else "given"
+        return Benchmark(options.provider, self.threads, padding, tuple(timings), options.runtime, per_step)
 
 
-def can_capture(model: ModelProto) -> bool:
-    """A CUDA graph replays fixed sizes."""
-    shapes = map(declared_shape, required_inputs(model.graph))
-    return all(shape is not None and None not in shape for shape in shapes)
+def bench_models(a: ModelProto, b: ModelProto, options: Options, load: Workload) -> Benchmark:
+    pair = Pair.of(Model.of(a), Model.of(b), options)
+    cases, timings = load.cases(pair.generator, pair.a), []
+    chunks = [pair.first_chunk(case) for case in cases]
+    entrants = {
+        "model A": Entrant(pair.a, [c.feeds for c in cases]),
+        "model B": Entrant(pair.b, [c.feeds for c in chunks]),
+    }
+    for case, chunk, paces in zip(cases, chunks, race(entrants, options, load.threads, load.seconds, ()), strict=True):
+        steps = (case.steps, chunk.steps) if pair.b.states else (1, 1)
+        timings.append(_timing(case, _each(paces["model A"], steps[0]), _each(paces["model B"], steps[1])))
+    return load.result(timings, options, bool(pair.b.states))
 
 
-def timing_cases(generator: Generator, batches: Sequence[int], steps: int, pattern: str) -> list[Case]:
-    """The user's inputs, or a case with rows of many lengths for each batch size. Raises NoInputs."""
+def bench_targets(proto: ModelProto, options: Options, name: str, load: Workload) -> Benchmark:
+    """`name` is what the command calls the model."""
+    source = pinned(Model.of(proto), options.fix)
+    cases, timings = load.cases(Generator(source, options), source), []
+    models = {_SOURCE: source} | _for_each_target(proto, source, replace(options, check=False, threads=load.threads))
+    entrants = {key: Entrant(model, [case.feeds for case in cases]) for key, model in models.items()}
+    races = race(entrants, options, load.threads, load.seconds, [_SOURCE] if len(models) > 1 else ())
+    for case, paces in zip(cases, races, strict=True):
+        own = {key: _each(pace, case.steps if source.states else 1) for key, pace in paces.items()}
+        # A source that does not load, as one with cuDNN nodes, has no time.
+        baseline = own.get(_SOURCE, Pace(math.nan, math.nan, 0))
+        timings += [_timing(case, baseline, pace, key) for key, pace in own.items() if key != _SOURCE or len(own) == 1]
+    means = {key: math.prod(paces[key].ms for paces in races) ** (1 / len(races)) for key in races[0]}
+    best = min(means, key=lambda key: means[key] / (_WORTH_IT if key == _SOURCE else 1))
+    command = None if best == _SOURCE else _command(name, best, options, load.threads)
+    return replace(load.result(timings, options, bool(source.states)), command=command)
 
-    def choose_valid(rows: int, columns: int, rng: np.random.Generator) -> Array:
-        lengths = rng.integers(max(1, columns // 10), columns + 1, rows) if rows > 1 else np.array([(columns + 1) // 2])
-        return padding.place(pattern, lengths, columns, rng)
 
-    if given := generator.given_case():
-        return [given]
-    sizes = dict.fromkeys(generator.settled(batch, steps) for batch in batches)
-    return [generator.case(pattern, *size, choose_valid, np.random.default_rng(0)) for size in sizes]
+def _for_each_target(proto: ModelProto, source: Model, options: Options) -> dict[str, Model]:
+    """Those that suit the runtime and the provider, and write something of their own."""
+    first, *others = ("generic", options.provider) if options.runtime == REFERENCE else ("portable", "generic")
+    made = {first: fuse_model(proto, replace(options, target=first)).model}
+    for target in dict.fromkeys([*others, "portable", "unrolled"]):
+        with contextlib.suppress(MaskfuseError):  # `unrolled` needs fixed steps
+            made[target] = made.get(target) or fuse_model(proto, replace(options, target=target)).model
+    seen = [proto, source.whole(), *made.values()]
+    return {key: Model.of(model) for at, (key, model) in enumerate(made.items(), 2) if model not in seen[:at]}
 
 
-def race(sessions: Sequence[Session], seconds: float) -> list[Pace]:
-    """Times each session on the inputs that it last ran.
+def _command(name: str, target: str, options: Options, threads: int) -> str:
+    words = ["maskfuse", "convert", name, "--target", target]
+    flags = [
+        *([("--threads", "1")] if target == "cpu" and threads == 1 else []),
+        *([("--provider", options.provider)] if options.provider != "cpu" else []),
+        *([("--runtime", options.runtime)] if options.runtime != REFERENCE else []),
+        *([("--traced-on", options.traced_on)] if options.traced_on else []),
+        *(("--fix", f"{key}:{','.join(map(str, sizes))}") for key, sizes in (options.fix or {}).items()),
+        *(("--assume-binary", key) for key in options.assume_binary),
+    ]
+    return shlex.join([*words, *(word for flag in flags for word in flag)])
 
-    They take turns, so that a machine that speeds up or slows down treats all alike.
-    """
-    repeats = [max(1, int(_ROUND_SECONDS / session.time(1))) for session in sessions]
-    rounds: list[list[float]] = []
-    end = time.perf_counter() + seconds
-    while len(rounds) < _MIN_ROUNDS or time.perf_counter() < end:
-        rounds.append([1e3 * session.time(count) for session, count in zip(sessions, repeats, strict=True)])
-    quartiles = np.quantile(rounds, [0.25, 0.5, 0.75], axis=0).T.tolist()
-    return [Pace(median, high - low, len(rounds)) for low, median, high in quartiles]
+
+def _each(pace: Pace, steps: int | None) -> Pace:
+    return Pace(pace.ms / (steps or 1), pace.spread_ms / (steps or 1), pace.rounds)
+
+
+def _timing(case: Case, a: Pace, b: Pace, target: str | None = None) -> Timing:
+    return Timing(case.batch, case.steps, a.ms, a.spread_ms, b.ms, b.spread_ms, a.ms / b.ms, b.rounds, target)

@@ -2,76 +2,117 @@
 
 from __future__ import annotations
 
-from onnx import ModelProto
+from dataclasses import dataclass, field, replace
 
-from maskfuse.graph.analyse import analyse
-from maskfuse.graph.skeleton import LargeWeights
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.model import Model
 from maskfuse.ir.block import Block
 from maskfuse.options import Options
-from maskfuse.parity.compare import compare, failed, not_run
-from maskfuse.parity.elsewhere import runtimes_for, with_advice
-from maskfuse.parity.inputs import Case, Generator, NoInputs
+from maskfuse.parity.compare import failed, not_run, on_generated
+from maskfuse.parity.elsewhere import compare_as_deployed, runtimes_for, with_advice
+from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.layer import LayerChecker
-from maskfuse.parity.subject import Subject
+from maskfuse.parity.runners import Runner
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.pipeline.rewrite import Rewrite
-from maskfuse.report import Comparison
-from maskfuse.runtime import REFERENCE
+from maskfuse.report import Comparison, Parity
 from maskfuse.runtime.child import Crashed
 from maskfuse.runtime.session import Rejected, Runtime
 
+NO_SOURCE = "the source model has cuDNN nodes, which ONNX Runtime cannot run"
 
-def confirm(
-    skeleton: ModelProto, large_weights: LargeWeights, rewrite: Rewrite, options: Options
-) -> tuple[dict[Block, Comparison], Comparison | None]:
-    generator = Generator(rewrite.scope if rewrite.source is skeleton else analyse(skeleton, large_weights), options)
-    generator.narrow_to(rewrite.model)
-    has_work = bool(rewrite.blocks) or options.runtime != REFERENCE
-    if not has_work and options.provider == "cpu":
-        return {}, None
+
+@dataclass
+class Checks:
+    whole: Comparison
+    blocks: dict[Block, Comparison] = field(default_factory=dict)
+    trial_run: Parity | None = None
+
+    @staticmethod
+    def skipped(rewrite: Rewrite, options: Options, reason: str) -> Checks:
+        nothing = not_run(options.provider, reason)
+        return Checks(nothing, dict.fromkeys(rewrite.findings.blocks, nothing))
+
+    @property
+    def warnings(self) -> list[str]:
+        """Where the whole model ran, its warnings are the ones about tensors that the user knows."""
+        telling = [self.whole] if self.whole.grid else self.blocks.values()
+        return list(dict.fromkeys(warning for comparison in telling for warning in comparison.warnings))
+
+
+def confirm(source: Model, rewrite: Rewrite, options: Options) -> Checks:
+    findings, generator = rewrite.findings, Generator(source, options)
     with runtimes_for(options) as (home, away):
-        if not has_work:
-            return {}, None
-        checker = LayerChecker(home, rewrite.source, rewrite.model, large_weights, options)
-        stopped = not_run(options.provider, "an earlier check failed")
-        comparisons = dict.fromkeys(rewrite.blocks, stopped)
-        for number, block in enumerate(rewrite.blocks, 1):
-            options.announce(f"checking rewrite {number} of {len(rewrite.blocks)}")
-            comparisons[block] = checker.check(block, rewrite.target.lengths_are_hints(block))
-            if comparisons[block].parity.status == "failed":
-                return comparisons, stopped
-        source = Subject(skeleton, large_weights, "the source model")
-        whole = _check_whole(home, away, source, rewrite, generator, options)
-    return comparisons, with_advice(whole, rewrite.model, options)
+        reference, fused = Runner(home, source, "the source model"), Runner(away, rewrite.model, "the fused model")
+        checks = Checks.skipped(rewrite, options, "an earlier check failed")
+        if not findings.blocks and not findings.replaced:
+            checks = Checks(not_run(options.provider, "nothing was rewritten"), {}, _trial_run(reference, generator))
+            if rewrite.model is source and away is home:
+                return checks
+        checker = LayerChecker(home, findings.model, rewrite.model, options)
+        for number, block in enumerate(findings.blocks, 1):
+            options.announce(f"checking rewrite {number} of {len(findings.blocks)}")
+            checks.blocks[block] = checker.check(block, findings.target.lengths_are_hints(block))
+            if checks.blocks[block].parity.status == "failed":
+                return checks
+        source_runs = all(layer.source_runs for layer in findings.fused)
+        whole = _check_whole(reference, fused, generator, options, source_runs)
+    return replace(checks, whole=with_advice(whole, rewrite.model, options, source))
 
 
-def _check_whole(
-    home: Runtime, away: Runtime, source: Subject, rewrite: Rewrite, generator: Generator, options: Options
-) -> Comparison:
-    fused = Subject(rewrite.model, source.large_weights, "the fused model")
-    tolerance, cases, obstacle = Tolerance.choose(options, source.model), list[Case](), None
+def _check_whole(source: Runner, fused: Runner, generator: Generator, options: Options, runs: bool) -> Comparison:
+    tolerance = Tolerance.choose(options, source.model)
 
     def announce(text: str) -> None:
         options.announce(f"checking the whole model, {text}")
 
-    try:
-        cases = generator.cases()
-    except NoInputs as error:
-        obstacle = str(error)
-    if not all(recurrence.source_runs for block in rewrite.blocks for recurrence in block.recurrences):
-        obstacle = "the source model has cuDNN nodes, which ONNX Runtime cannot run"
-    if obstacle:
-        result = not_run(options.provider, obstacle)
-    else:
-        result = compare(home, source, fused, cases, tolerance, announce, away)
-    if away is home or result.parity.status != "not_run":
-        return result
+    def against(reference: Runner) -> Comparison:
+        return on_generated(generator, lambda cases: compare_as_deployed(reference, fused, cases, tolerance, announce))
 
+    result = against(source) if runs else not_run(options.provider, NO_SOURCE)
+    if fused.runtime is source.runtime or result.parity.status != "not_run":
+        return result
     # With no source to go by nothing can be confirmed, but the user's runtime can still refuse or misread the result.
     try:
-        with away.load(fused.model, fused.large_weights):
+        with fused.started():
             pass
     except (Rejected, Crashed) as error:
         return failed(options.provider, f"cannot load {fused.label}: {error}")
-    itself = compare(home, fused, fused, cases, tolerance, announce, away)
+    itself = against(replace(fused, runtime=source.runtime))
     return itself if itself.parity.status == "failed" else result
+
+
+def require_sizes_taken(free: Model, pinned: Model, options: Options) -> None:
+    """If a model runs until its sizes are pinned, those are at fault."""
+    with Runtime(options.provider) as runtime:
+        after = _trial_run(Runner(runtime, pinned, ""), Generator(pinned, options))
+        if after.status == "passed" or not runtime.is_running:
+            return
+        if _trial_run(Runner(runtime, free, ""), Generator(free, Options())).status == "passed":
+            cause = (after.detail or "").partition("; pass --")[0]
+            raise MaskfuseError(f"the sizes given to --fix contradict each other or the model: with them, {cause}")
+
+
+def _trial_run(model: Runner, generator: Generator) -> Parity:
+    """Whether ONNX Runtime loads the model, and takes any input at all."""
+    provider, errors = model.runtime.provider, list[Rejected]()
+
+    def attempt(cases: list[Case]) -> Comparison:
+        for case in cases:
+            try:
+                run(case, ())
+                return Comparison(provider, Parity("passed"))
+            except Rejected as error:
+                errors.append(error)
+        if generator.given:
+            return failed(provider, f"ONNX Runtime cannot run the model: {errors[0]}")
+        reason = f"ONNX Runtime runs the model on no generated input ({errors[0]}); pass --inputs or --shape"
+        return not_run(provider, reason)
+
+    try:
+        with model.started() as run:
+            return on_generated(generator, attempt).parity
+    except (Rejected, Crashed) as error:
+        return Parity(
+            "failed", detail=f"ONNX Runtime cannot {'run' if isinstance(error, Crashed) else 'load'} the model: {error}"
+        )

@@ -4,69 +4,87 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Literal
 
-from maskfuse.graph.fold import MOVES, REDUCTIONS
-from maskfuse.graph.protos import NATIVE_OPS, QUANTISED_LSTM
-from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.fold import REDUCTIONS
+from maskfuse.graph.native import KERNEL, Native
+from maskfuse.graph.operators import MOVES, NATIVE_OPS
+from maskfuse.graph.protos import QUANTISED_LSTM
+from maskfuse.graph.view import Node, Scope, Tensor, before
 from maskfuse.ir.block import Block
-from maskfuse.ir.recurrence import NATIVE_FORM, LengthMask, Mask, Recurrence, layer_name
-from maskfuse.ir.refusal import Kept, Refusal
-from maskfuse.match.lengths import compacting_masks
-from maskfuse.pipeline.hazards import hazards_of
-from maskfuse.pipeline.rewrite import Rewrite
-from maskfuse.pipeline.selection import is_choice_by_batch
-from maskfuse.report import Layer, Parity
-from maskfuse.targets.base import Target
+from maskfuse.ir.recurrence import NATIVE_FORM, Kept, LengthMask, Mask, Recurrence, layer_name
+from maskfuse.ir.refusal import Refusal
+from maskfuse.lower.stages import needs_lengths
+from maskfuse.pipeline.confirm import Checks
+from maskfuse.prepare.findings import ALREADY_FUSED, Findings
+from maskfuse.prepare.loops import origin_of
+from maskfuse.report import Layer
+from maskfuse.targets.base import NATIVE, Target
+from maskfuse.targets.misreadings import parts_of_cell, parts_of_node
 
+UNTOUCHED = ("native", "unchanged")
 _CARRIES = MOVES | {"Cast", "ReverseSequence", "TopK"}
 _MAKES_MASK = _CARRIES | {"Not", "Greater", *REDUCTIONS}
 
 
-def layers_of(
-    rewrite: Rewrite, target: Target, status: Literal["fused", "fusable"], checks: Mapping[Block, Parity]
-) -> list[Layer]:
-    """Every layer, those that needed no rewrite included, in the order of the graph."""
-    order = {node: index for index, node in enumerate(rewrite.scope.all_nodes())}
-    found = [(kept.node, _kept(kept)) for kept in rewrite.kept]
-    fused = [(recurrence, block) for block in rewrite.blocks for recurrence in block.recurrences]
-    for recurrence, block in fused:
-        layer = replace(_understood(recurrence, block), status=status, parity=checks.get(block))
-        found.append((recurrence.node, replace(layer, warnings=tuple(target.warnings(block, recurrence)))))
-    plain = (recurrence for recurrence in rewrite.left if recurrence.form != NATIVE_FORM)
-    found += [(recurrence.node, replace(_understood(recurrence, None), status="unchanged")) for recurrence in plain]
+def layers_of(findings: Findings, hazards: Mapping[str, list[str]], checks: Checks | None) -> list[Layer]:
+    """Every layer, those that needed no rewrite included, in the order of the graph. An inspection has no checks."""
+    target, opset = findings.target, findings.model.opset
+    found = [(kept.node, _kept(kept, target)) for kept in findings.kept]
+    for block in findings.blocks:
+        lowerings, parity = tuple(target.lowerings(block)), checks.blocks[block].parity if checks else None
+        for each in block.recurrences:
+            parts = parts_of_cell(each.cell, needs_lengths(block, each)) if NATIVE in lowerings else None
+            warnings = () if parts is None else tuple(target.warnings(parts, opset))
+            layer = replace(_understood(each, block), status="fused" if checks else "fusable", parity=parity)
+            found.append((each.node, replace(layer, lowerings=lowerings, warnings=warnings)))
+    plain = (layer for layer in findings.as_wanted if layer.form != NATIVE_FORM)
+    found += [(layer.node, replace(_understood(layer, None), status="unchanged")) for layer in plain]
+    found += _untouched(findings, {origin_of(node) for node, _ in found})
 
-    # A native node that is one step of a listed layer is not a layer of its own.
-    listed = {node for node, _ in found} | {inner for node, _ in found if node.loop for inner in node.loop.body.nodes}
-    listed |= {tensor.node for recurrence, _ in fused for tensor in recurrence.interior if tensor.node}
-    listed |= {inner for node in order if is_choice_by_batch(node) for inner in _other_ways(node)}
-    refusals = {kept.node: kept.refusal for kept in rewrite.unchanged}
-    for node in order:
-        if (node.op in NATIVE_OPS or node.op == QUANTISED_LSTM) and node not in listed:
-            found.append((node, _native(node, target, refusals.get(node))))
+    for node, lowering in findings.replaced:
+        same = [entry for entry in found if origin_of(entry[0]) == origin_of(node)]
+        if all(layer.status in UNTOUCHED for _, layer in same):
+            layer = same[0][1] if same else Layer(layer_name(node, ""), node.op.lower(), "kept")
+            layer = replace(layer, status="fused" if checks else "fusable", reason=None, lowerings=(lowering,))
+            found = [entry for entry in found if entry not in same]
+            found.append((node, replace(layer, parity=checks.whole.parity if checks else None)))
 
-    hazards = hazards_of(rewrite)
-    found = [(node, replace(layer, warnings=(*layer.warnings, *hazards.get(node, ())))) for node, layer in found]
-    return [layer for node, layer in sorted(found, key=lambda entry: order.get(entry[0], len(order)))]
-
-
-def _other_ways(choice: Node) -> Iterator[Node]:
-    """The first branch stands for the layer."""
-    return list(choice.bodies.values())[1].all_nodes()
+    order = {origin_of(node): index for index, node in enumerate(findings.model.scope.all_nodes())}
+    found.sort(key=lambda entry: order.get(origin_of(entry[0]), len(order)))
+    return [replace(layer, warnings=(*hazards.get(origin_of(node), ()), *layer.warnings)) for node, layer in found]
 
 
-def _kept(kept: Kept) -> Layer:
-    layer = (
-        _understood(kept.recurrence, None)
-        if kept.recurrence
-        else Layer(layer_name(kept.node, kept.form), kept.form, "kept")
-    )
+def _untouched(findings: Findings, listed: set[str]) -> Iterator[tuple[Node, Layer]]:
+    """The native nodes, and the loops that maskfuse wrote. A node that is one step of a listed layer is no layer."""
+    steps = {tensor.node for layer in findings.layers if layer.form != NATIVE_FORM for tensor in layer.interior}
+    refusals = {kept.node: kept.refusal for kept in findings.refused_natives}
+
+    def visit(scope: Scope, is_in_layer: bool) -> Iterator[tuple[Node, Layer]]:
+        for node in scope.live_nodes():
+            is_listed = origin_of(node) in listed
+            if node.op in (*NATIVE_OPS, QUANTISED_LSTM) and not is_listed and node not in steps:
+                if not (is_in_layer and Native(node).is_one_step):
+                    yield node, _native(node, findings, refusals.get(node))
+            elif node.is_ours and node.loop and not is_listed:
+                yield node, Layer(layer_name(node, ""), "loop", "unchanged", reason=ALREADY_FUSED)
+            # Each branch of a choice by the batch is the same layer.
+            for body in list(node.bodies.values())[: (0 if is_listed else 1) if node.is_ours else None]:
+                yield from visit(body, is_in_layer or is_listed)
+
+    return visit(findings.model.scope, False)
+
+
+def _kept(kept: Kept, target: Target) -> Layer:
+    layer = _understood(kept.recurrence, None) if kept.recurrence else Layer(kept.name, kept.form, "kept")
+    is_plain = kept.form == "unrolled" and not kept.node.scope.parent and kept.node.op not in NATIVE_OPS
+    if is_plain and not target.has_recurrent_ops and kept.refusal.code != "internal":
+        return replace(layer, status="unchanged")
     return replace(layer, reason_code=kept.refusal.code, reason=kept.refusal.reason)
 
 
 def _understood(recurrence: Recurrence, block: Block | None) -> Layer:
     used = (
-        [output.emit for output in block.outputs.values() if recurrence in output.members and output.part != "cell"]
+        [output.emit for output in block.outputs.values() if recurrence in output.members and output.part != "state"]
         if block
         else []
     )
@@ -82,15 +100,12 @@ def _understood(recurrence: Recurrence, block: Block | None) -> Layer:
         direction="reverse" if recurrence.input.reverse else "forward",
         mask=_mask(recurrence.mask) if recurrence.mask else None,
         # From a zero state, holding the state and repeating the previous output are the same.
-        masked_output="previous" if emit == "state" and not recurrence.initial_hidden else emit,
+        masked_output="previous" if emit == "state" and not recurrence.initial[0] else emit,
     )
 
 
 def _upstream(tensor: Tensor, through: frozenset[str]) -> Tensor:
-    tensor = tensor.origin
-    while tensor.node and tensor.op in through and tensor.node.reads:
-        tensor = tensor.node.reads[0].origin
-    return tensor
+    return before(tensor, lambda node: node.op in through)
 
 
 def _mask(mask: Mask) -> str:
@@ -108,31 +123,30 @@ def _lengths(tensor: Tensor) -> str:
 def _source(tensor: Tensor) -> str:
     start = _upstream(tensor, _MAKES_MASK)
     if start.node and start.op == "Equal" and len(start.node.reads) == 2:
-        data, value = sorted(start.node.reads, key=lambda operand: operand.compute is not None)
+        data, value = sorted(start.node.reads, key=lambda operand: operand.is_constant)
         if isinstance(value.uniform, (int, float)):
             return f"{_upstream(data, _CARRIES).name} != {value.uniform:g}"
     return f"tensor {tensor.name}" if start.node else f"input {start.name}"
 
 
 def _why_left(node: Node, refusal: Refusal | None) -> str:
-    if refusal:
-        return refusal.reason
     if node.op == QUANTISED_LSTM:
         return "it is quantised; convert the model before that is done"
-    if compacting_masks(node.input(0)):
-        return "maskfuse has fused it already; for another target, convert the original model"
-    return "this target has nothing to gain from a rewrite"
+    return (
+        refusal.reason
+        if refusal
+        else ALREADY_FUSED
+        if node.is_ours
+        else "this target has nothing to gain from a rewrite"
+    )
 
 
-def _native(node: Node, target: Target, refusal: Refusal | None) -> Layer:
+def _native(node: Node, findings: Findings, refusal: Refusal | None) -> Layer:
     """`refusal` is why the target could not rewrite it."""
-    refusal = refusal if target.rewrites_native_ops else None
-    kernel, lengths, is_quantised = node.optional(1), node.optional(4), node.op == QUANTISED_LSTM
+    target, native, is_quantised = findings.target, Native(node), node.op == QUANTISED_LSTM
+    lengths = None if node.is_ours else native.lengths
+    kernel, units = node.optional(KERNEL), node.attributes.get("hidden_size")
     width = kernel.shape[1 if is_quantised else 2] if kernel and kernel.shape and kernel.rank == 3 else None
-    units, direction = node.attributes.get("hidden_size"), node.attributes.get("direction", b"forward")
-    warnings = [] if is_quantised else target.native_warnings(node)
-    if lengths and not target.allows_lengths:
-        warnings.append("it keeps its sequence_lens, which some runtimes ignore or refuse")
     return Layer(
         name=layer_name(node, NATIVE_FORM),
         form="quantised" if is_quantised else NATIVE_FORM,
@@ -140,10 +154,10 @@ def _native(node: Node, target: Target, refusal: Refusal | None) -> Layer:
         cell="LSTM" if is_quantised else node.op,
         input_size=width if isinstance(width, int) else None,
         hidden_size=units if isinstance(units, int) else None,
-        direction=direction.decode(errors="replace") if isinstance(direction, bytes) else None,
-        mask=f"sequence_lens from {_source(lengths)}" if lengths else None,
+        direction=native.direction or None,
+        mask="by compaction" if node.is_ours else f"sequence_lens from {_source(lengths)}" if lengths else None,
         masked_output="zero" if lengths else None,
-        reason_code=refusal.code if refusal else None,
+        reason_code=refusal.code if refusal and target.rewrites_native_ops else None,
         reason=_why_left(node, refusal) if target.rewrites_native_ops else None,
-        warnings=tuple(warnings),
+        warnings=() if is_quantised else tuple(target.warnings(parts_of_node(native), findings.model.opset)),
     )

@@ -2,81 +2,119 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnx import ModelProto
 
 from maskfuse.errors import MaskfuseError, ParityError, contained
-from maskfuse.graph.protos import count_nodes, opset_of
-from maskfuse.graph.skeleton import attach, detach
+from maskfuse.graph.model import Model
+from maskfuse.graph.protos import copy_without, count_nodes, opset_of
 from maskfuse.match.forms.cudnn import UNKNOWN_ORDER
 from maskfuse.options import Options
-from maskfuse.pipeline.adapted import Adapted
-from maskfuse.pipeline.confirm import confirm
-from maskfuse.pipeline.describe import layers_of
-from maskfuse.pipeline.fixed_sizes import has_fixed_sizes, pinned, with_shapes_folded
-from maskfuse.pipeline.prepare import best_rewrite
-from maskfuse.pipeline.repairing import apply_repair
-from maskfuse.pipeline.streaming import apply_stream
-from maskfuse.pipeline.tune import tuned_rewrite
-from maskfuse.report import Inspection, Parity, Report, Result
+from maskfuse.parity.elsewhere import fix_flags
+from maskfuse.pipeline.adapted import adapted
+from maskfuse.pipeline.confirm import Checks, confirm, require_sizes_taken
+from maskfuse.pipeline.describe import UNTOUCHED, layers_of
+from maskfuse.pipeline.hazards import hazards_of
+from maskfuse.pipeline.quantise import quantised
+from maskfuse.pipeline.rewrite import Rewrite, rewrite
+from maskfuse.pipeline.tune import tuned
+from maskfuse.prepare.driver import prepare
+from maskfuse.prepare.findings import Findings
+from maskfuse.prepare.fixed_sizes import pinned
+from maskfuse.prepare.whole_model import relisted
+from maskfuse.report import Inspection, Report, Result
+from maskfuse.targets import target_named
+from maskfuse.targets.base import NATIVE
 
-_UNTOUCHED = ("native", "unchanged")
 
-
-def inspect_model(model: ModelProto, options: Options) -> Inspection:
+def inspect_model(proto: ModelProto, options: Options) -> Inspection:
     with contained():
-        skeleton, large_weights = detach(model)
-        skeleton = pinned(skeleton, large_weights, options.fix) if options.fix else skeleton
-        rewrite, _ = best_rewrite(skeleton, large_weights, options)
-        layers = layers_of(rewrite, rewrite.target, "fusable", {})
-    return Inspection(options.target_name, tuple(layers), count_nodes(model), opset_of(model))
+        source = pinned(Model.of(proto), options.fix)
+        findings = rewrite(prepare(source, options), options).findings
+        of_layers, of_model = hazards_of(source, findings, options)
+        layers = layers_of(findings, of_layers, None)
+    return Inspection(options.target_name, tuple(layers), count_nodes(proto), opset_of(proto), tuple(of_model))
 
 
-def fuse_model(model: ModelProto, options: Options) -> Result:
+def fuse_model(proto: ModelProto, options: Options) -> Result:
     with contained():
-        source, large_weights = detach(model)
-        changed = Adapted(source, options)
-        if options.repair:
-            apply_repair(changed, large_weights)
-        if options.stream:
-            apply_stream(changed, large_weights)
-        skeleton, options = changed.model, changed.options
-        skeleton = pinned(skeleton, large_weights, options.fix) if options.fix else skeleton
-        rewrite, warnings, trials = tuned_rewrite(skeleton, large_weights, options)
-        if any(kept.refusal is UNKNOWN_ORDER for kept in rewrite.kept):
-            raise MaskfuseError(UNKNOWN_ORDER.reason)
-        if rewrite.blocks and (options.fix or has_fixed_sizes(skeleton)):
-            rewrite.model = with_shapes_folded(rewrite.model, large_weights)
-        skipped = Parity("not_run", detail="nothing was rewritten" if options.check else "the check was turned off")
-        checks, whole = dict.fromkeys(rewrite.blocks, skipped), skipped
+        original = Model.of(proto)
+        changed = adapted(original, options)
+        source, options = pinned(changed.model, options.fix), changed.options
+        result = rewrite(prepare(source, options), options)
+        _require_writable(result.findings)
+        result, trials = tuned(source, result, options) if options.tune else (result, ())
+        if result.findings.frozen:
+            result = replace(result, model=relisted(result.model, source, result.findings.frozen))
         if options.check:
-            comparisons, whole_model = confirm(skeleton, large_weights, rewrite, options)
-            checks = {block: comparison.parity for block, comparison in comparisons.items()}
-            whole = whole_model.parity if whole_model else skipped
-            # Where the whole model ran, its warnings are the ones about tensors that the user knows.
-            telling = [whole_model] if whole_model and whole_model.grid else comparisons.values()
-            warnings += dict.fromkeys(warning for comparison in telling for warning in comparison.warnings)
-        layers = layers_of(rewrite, rewrite.target, "fused", checks)
-        warnings += [
-            f"{layer.name}: {text}" for layer in layers if layer.status in _UNTOUCHED for text in layer.warnings
-        ]
-        report = Report(
-            target=options.target_name,
-            provider=options.provider,
-            layers=tuple(layer for layer in layers if layer.status not in _UNTOUCHED),
-            nodes_before=count_nodes(source),
-            nodes_after=count_nodes(rewrite.model),
-            opset_before=opset_of(source),
-            opset_after=opset_of(rewrite.model),
-            parity=whole,
-            warnings=tuple(warnings),
-            runtime=options.runtime,
-            other_layers=tuple(layer for layer in layers if layer.status in _UNTOUCHED),
-            assumed_binary=tuple(options.assume_binary),
-            tuning=trials,
-        )
+            checks = confirm(source, result, options)
+            if options.fix and checks.whole.parity.status == "not_run":
+                require_sizes_taken(changed.model, source, options)
+        else:
+            checks = Checks.skipped(result, options, "the check was turned off")
+        model, report = result.model, replace(_report(proto, source, result, checks, options), tuning=trials)
         report = changed.told_in(report)
-        by_layer = ((f"layer {layer.name!r}", layer.parity) for layer in report.layers)
-        for name, parity in (*by_layer, ("the whole model", report.parity)):
-            if parity and parity.status == "failed":
-                raise ParityError(f"parity failed for {name}: {parity.detail}", report)
-        return Result(attach(rewrite.model, large_weights), report)
+        _require_no_failure(report)
+        if options.int8:
+            model, int8 = quantised(model, options)
+            report = replace(
+                report, int8=int8.parity, quantised=int8.quantised, nodes_after=count_nodes(model.skeleton)
+            )
+            report = replace(report, warnings=(*report.warnings, *int8.warnings))
+            _require_no_failure(report)
+        return Result(copy_without(proto) if model is original else model.whole(), report)
+
+
+def _require_writable(findings: Findings) -> None:
+    """Raises where the result would be of no use, and an option would mend that."""
+    if any(kept.refusal is UNKNOWN_ORDER for kept in findings.kept):
+        raise MaskfuseError(UNKNOWN_ORDER.reason)
+    dynamic = [kept for kept in findings.kept if kept.has_dynamic_steps]
+    if dynamic and not findings.target.has_recurrent_ops and (flags := fix_flags(findings.model)):
+        raise MaskfuseError(
+            f"--target unrolled needs a fixed number of steps, and {dynamic[0].name!r} has none; pin it, as in {flags}"
+        )
+
+
+def _report(proto: ModelProto, source: Model, result: Rewrite, checks: Checks, options: Options) -> Report:
+    findings = result.findings
+    of_layers, of_model = hazards_of(source, findings, options)
+    layers = layers_of(findings, of_layers, checks)
+    others = tuple(layer for layer in layers if layer.status in UNTOUCHED)
+    warnings = [*findings.notes, *(findings.setbacks if findings.kept else ()), *checks.warnings, *of_model]
+    warnings += [f"{layer.name}: {text}" for layer in others for text in layer.warnings]
+    return Report(
+        target=options.target_name,
+        provider=options.provider,
+        layers=tuple(layer for layer in layers if layer.status not in UNTOUCHED),
+        nodes_before=count_nodes(proto),
+        nodes_after=count_nodes(result.model.skeleton),
+        opset_before=opset_of(proto),
+        opset_after=result.model.opset,
+        parity=checks.whole.parity,
+        warnings=tuple(warnings),
+        runtime=options.runtime,
+        other_layers=others,
+        assumed_binary=tuple(options.assume_binary),
+        trial_run=checks.trial_run,
+        advice=_advice(findings, options),
+    )
+
+
+def _advice(findings: Findings, options: Options) -> tuple[str, ...]:
+    if options.target is not None or options.target_name != "generic" or options.provider != "cpu" or options.stream:
+        return ()
+    gains = any(target_named("cpu").lowerings(block) != [NATIVE] for block in findings.blocks)
+    # Its RNN kernel is so slow that the op can lose to the source.
+    loses = any(layer.cell.kind == "RNN" for layer in findings.fused)
+    return (
+        "batches on a CPU are faster with --target cpu" + ", and a plain RNN op can be slower than the source" * loses,
+    ) * gains
+
+
+def _require_no_failure(report: Report) -> None:
+    by_layer = ((f"layer {layer.name!r}", layer.parity) for layer in report.layers if layer.parity != report.parity)
+    for name, parity in (*by_layer, ("the whole model", report.parity), ("int8", report.int8)):
+        if parity and parity.status == "failed":
+            raise ParityError(f"parity failed for {name}: {parity.detail}", report)

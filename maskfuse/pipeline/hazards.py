@@ -3,51 +3,127 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterator
 
-from maskfuse.graph.fold import RESHAPES
-from maskfuse.graph.layout import layout_change_of
-from maskfuse.graph.protos import NATIVE_OPS, QUANTISED_LSTM
-from maskfuse.graph.view import Node, Tensor
-from maskfuse.ir.block import PER_STEP_OPERATORS
+from onnx import TensorProto
+
+from maskfuse.graph.labels import STEPS
+from maskfuse.graph.layout import step_slice_of
+from maskfuse.graph.model import Model
+from maskfuse.graph.operators import Trait, has_trait
+from maskfuse.graph.protos import INDEX_TYPES
+from maskfuse.graph.tracking import Mixed
+from maskfuse.graph.view import Node, Tensor, upstream
 from maskfuse.ir.recurrence import Recurrence
-from maskfuse.match.lengths import summed_mask
-from maskfuse.pipeline.rewrite import Rewrite
+from maskfuse.match.lengths import Count
+from maskfuse.match.timeline import Timeline, time_readings
+from maskfuse.options import Options
+from maskfuse.prepare.binary import read_as_bool
+from maskfuse.prepare.findings import Findings
+from maskfuse.prepare.loops import origin_of
+from maskfuse.repair.lengths import summed_lengths
+from maskfuse.repair.time_distributed import over_the_batch
 
-# Keras passes a mask through the layers that these come from.
-KEEPS_STEPS = PER_STEP_OPERATORS | RESHAPES | {"Transpose", "Concat", "Cast", "ReverseSequence", "Gemm", "Sum"}
+# Keras gives a mask to the layers that these come from. It gives none to a maximum or a convolution.
+_WOULD_TAKE_A_MASK = ("ReduceMean", "GlobalAveragePool", "Softmax")
+# A warning, and the layer that it is about, if there is one.
+_Hazard = tuple[Node | None, str]
 
 
-def hazards_of(rewrite: Rewrite) -> dict[Node, list[str]]:
-    found: dict[Node, list[str]] = collections.defaultdict(list)
-    for node in rewrite.scope.all_nodes():
-        summed = summed_mask(node) if node.op in (*NATIVE_OPS, QUANTISED_LSTM) else None
-        if summed and not summed.is_compacted:
-            model = "the model before it is quantised" if node.op == QUANTISED_LSTM else "it"
-            found[node].append(
-                "sequence_lens is the sum of a mask, which is wrong unless all padding is at the end; "
-                f"--repair rewrites {model} to what Keras computes"
+def hazards_of(source: Model, findings: Findings, options: Options) -> tuple[dict[str, list[str]], list[str]]:
+    """The warnings for each layer by its origin, and those for the whole model."""
+    found = collections.defaultdict[str, list[str]](list)
+    for loop in over_the_batch(source):
+        found[origin_of(loop.node)].append(
+            "it gives as many steps as the batch has rows, as a TimeDistributed does from Keras 3.14 on; "
+            "--repair gives all the steps"
+        )
+    hazards = (*_summed_lengths(findings, options), *_unread_lengths(findings), *_cut_short(findings))
+    for node, text in dict.fromkeys([*hazards, *_lost_masks(findings)]):
+        found[origin_of(node) if node else ""].append(text)
+    return found, found.pop("", [])
+
+
+def _summed_lengths(findings: Findings, options: Options) -> Iterator[_Hazard]:
+    sums = summed_lengths(findings)
+    for node, count in (
+        summed_lengths(read_as_bool(findings, options)) if sums and options.assume_binary else sums
+    ).items():
+        if isinstance(count, Count):
+            text = "is wrong unless all padding is at the end; --repair rewrites it to what Keras computes"
+            yield node, f"sequence_lens is the sum of a mask, which {text}"
+        elif count.is_of_mask:
+            yield (
+                node,
+                f"sequence_lens comes from a sum, which is right only if the valid steps come first, and {count}",
             )
 
-    recurrences = [recurrence for block in rewrite.blocks for recurrence in block.recurrences] + rewrite.left
-    recurrences += [kept.recurrence for kept in (*rewrite.kept, *rewrite.unchanged) if kept.recurrence]
-    masked = {o.tensor: each for each in recurrences if each.mask for o in each.outputs if o.part == "sequence"}
-    for recurrence in recurrences:
-        below = None if recurrence.mask or not masked else _masked_source(recurrence.input.tensor, masked)
-        if below and not found[recurrence.node]:
-            found[recurrence.node].append(
-                f"the mask is lost: it reads the sequence of the masked layer {below.name}, and runs on its padding "
-                "too. Keras 3.16 does this to stacked layers; pass the mask to each layer, or export with another Keras"
+
+def _unread_lengths(findings: Findings) -> Iterator[_Hazard]:
+    scope = findings.model.scope
+    for tensor in (scope.tensors[name] for name in findings.model.inputs):
+        is_read = tensor in scope.live and (tensor in scope.outputs or any(u.op != "Shape" for u in tensor.users))
+        may_be_mask = tensor.dtype in INDEX_TYPES | {TensorProto.BOOL} and tensor.rank in (1, 2)
+        if may_be_mask and not is_read and (unmasked := [layer for layer in findings.layers if not layer.mask]):
+            yield (
+                None,
+                f"nothing reads the input {tensor.name!r}, and {unmasked[0].name} runs on any padding; "
+                f"if the exporter dropped its lengths or its mask, --add-mask {tensor.name} puts that back",
             )
-    return found
 
 
-def _masked_source(sequence: Tensor, masked: dict[Tensor, Recurrence]) -> Recurrence | None:
-    seen, pending = set(), [sequence]
-    while pending:
-        tensor = pending.pop().origin
-        if tensor in masked:
-            return masked[tensor]
-        if tensor.node and tensor not in seen and (tensor.op in KEEPS_STEPS or layout_change_of(tensor)):
-            seen.add(tensor)
-            pending += tensor.node.reads
-    return None
+def _cut_short(findings: Findings) -> Iterator[_Hazard]:
+    """A loop in Python that was traced reads the same few steps of an input of any length."""
+    counts: dict[Node, int] = {}
+    for layer in findings.layers:
+        if isinstance(layer.steps, int) and layer.steps > 1 and not isinstance(layer.input.length, int):
+            counts[layer.node] = layer.steps
+    for kept in (kept for kept in findings.kept if kept.form == "unrolled" and not kept.recurrence):
+        positions = collections.defaultdict[tuple[Tensor, int], set[object]](set)
+        for cut in filter(None, map(step_slice_of, findings.model.scope.live)):
+            if not isinstance((cut.sequence.shape or (0, 0))[cut.axis], int):
+                positions[cut[:2]].add(cut.position)
+        if runs := [len(own) for own in positions.values() if len(own) > 2 and own == {*range(len(own))}]:
+            counts[kept.node] = max(runs)
+    for node, count in counts.items():
+        yield (
+            node,
+            f"it was traced at {count} steps, and ignores the rest of a longer input, though that axis is dynamic; "
+            "export it as a loop, or pin the axis with --fix",
+        )
+
+
+def _lost_masks(findings: Findings) -> Iterator[_Hazard]:
+    scope, layers = findings.model.scope, findings.layers_in(findings.model.scope)
+    masked = {o.tensor: layer for layer in layers if layer.mask for o in layer.outputs if o.part == "sequence"}
+    if scope.live.isdisjoint(masked) or not (reading := next(time_readings(scope, layers), None)):
+        return
+    line = Timeline(scope, layers, reading)
+
+    def below(tensor: Tensor) -> Recurrence | None:
+        """The masked layer that the tensor comes from, unless a mask has a part in it again."""
+        sources = list(upstream([tensor], lambda node: node.op != "Shape" and masked.keys().isdisjoint(node.outputs)))
+        is_told = any(t.varies and t not in masked and (t.dtype == TensorProto.BOOL or not t.node) for t in sources)
+        return None if is_told else next((masked[t] for t in sources if t in masked), None)
+
+    for layer in (layer for layer in layers if not layer.mask):
+        layout = line.labelled(layer.input.tensor)
+        if layout and not layout.mixed_by and (lower := below(layer.input.tensor)):
+            yield (
+                layer.node,
+                f"the mask is lost: it reads the sequence of the masked layer {lower.name}, and runs on its padding "
+                "too. Keras 3.16 does this to stacked layers; convert the .keras file, or pass the mask to each layer",
+            )
+    for node in (node for node in scope.live_nodes() if node.op in _WOULD_TAKE_A_MASK and _mixes_steps(line, node)):
+        if lower := below(node.input(0)):
+            yield None, f"the mask is lost: {node.mention} reads the padded steps of the masked layer {lower.name} too"
+
+
+def _mixes_steps(line: Timeline, node: Node) -> bool:
+    before, after = line.layouts.get(node.input(0)), line.layouts.get(node.outputs[0])
+    if isinstance(before, Mixed):
+        # Attention: a product of the steps with themselves, and its Softmax.
+        return node.op == "Softmax" and before.node is not None and has_trait(before.node.op, Trait.WEIGHS)
+    layout = line.labelled(node.input(0))
+    mixer = after.node if isinstance(after, Mixed) else getattr(after, "mixed_by", None)
+    return layout is not None and not layout.mixed_by and layout.axis_of(STEPS) is not None and mixer is node

@@ -1,104 +1,122 @@
-"""Matches, plans and lowers every graph of a model, and splices the results into a copy of it."""
+"""Lowers the blocks that were found into a copy of the model, and finishes that for the runtimes it is for."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import GraphProto
 
-from maskfuse.graph.analyse import analyse
-from maskfuse.graph.builder import Builder
-from maskfuse.graph.names import Names
-from maskfuse.graph.protos import all_names, copy_without, names_read
-from maskfuse.graph.skeleton import LargeWeights
-from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.declarations import correct_ranks, correct_sizes, forget_unproved_sizes
+from maskfuse.graph.model import Model
+from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.view import MARK, Node, Scope
+from maskfuse.int8.storage import stored_as_in_source
 from maskfuse.ir.block import Block
-from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
-from maskfuse.ir.refusal import Kept, internal_fault
-from maskfuse.match import match
-from maskfuse.match.forms.cudnn import as_traced_on
-from maskfuse.pipeline.selection import is_choice_by_batch, is_compacted, without_parts_of_others
-from maskfuse.pipeline.splice import add_nodes, list_initializers_as_inputs, splice
-from maskfuse.plan import Plan, make_plan
-from maskfuse.targets.base import Target
+from maskfuse.ir.refusal import Refusal, internal_fault
+from maskfuse.lower import safeguards
+from maskfuse.lower.unrolling import can_unroll, unroll
+from maskfuse.options import Options
+from maskfuse.prepare.findings import Findings, Replaced, find
+from maskfuse.prepare.fixed_sizes import fold_shapes
+from maskfuse.prepare.loops import origin_of
+from maskfuse.targets.base import PLAIN_STEPS
+from maskfuse.targets.misreadings import guard_misread_nodes
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rewrite:
-    """`source` and `model` are skeletons, and are the same object if nothing was fused."""
+    """`model` is the findings' own if nothing was changed."""
 
-    source: ModelProto
-    model: ModelProto
-    scope: Scope
-    target: Target
-    traced_on: str | None
-    blocks: list[Block] = field(default_factory=list)
-    kept: list[Kept] = field(default_factory=list)
-    # Native nodes that could not be rewritten.
-    unchanged: list[Kept] = field(default_factory=list)
-    # Understood, and already as the target wants them.
-    left: list[Recurrence] = field(default_factory=list)
+    findings: Findings
+    model: Model
 
 
-def rewrite(source: ModelProto, large_weights: LargeWeights, target: Target, traced_on: str | None) -> Rewrite:
-    result = Rewrite(source, source, analyse(source, large_weights), target, traced_on)
-    graph = _rewrite_graph(result.scope, result, target, Names(all_names(source.graph)))
-    if graph is not None:
-        result.model = copy_without(source, ["graph"])
-        result.model.graph.CopyFrom(graph)
-        if source.ir_version < 4:
-            list_initializers_as_inputs(result.model.graph, source.graph)
-    return result
+def rewrite(findings: Findings, options: Options) -> Rewrite:
+    findings, model = _lowered(findings, {})
+    if not findings.target.has_recurrent_ops:
+        findings, model = _without_loops(findings, model)
+    model = stored_as_in_source(model, findings.model)
+    return Rewrite(findings, _finished(findings, model, options))
 
 
-def _rewrite_graph(scope: Scope, result: Rewrite, target: Target, names: Names) -> GraphProto | None:
-    """Subgraphs go first, since what they capture afterwards decides what stays alive out here."""
-    changed: dict[Node, NodeProto] = {}
-    for node in scope.live_nodes():
-        for attribute, body in () if is_choice_by_batch(node) else node.bodies.items():
-            if (graph := _rewrite_graph(body, result, target, names)) is not None:
-                proto = changed.setdefault(node, copy_without(node.proto))
-                next(entry for entry in proto.attribute if entry.name == attribute).g.CopyFrom(graph)
-    reads = {node: [t for name in names_read(proto) if (t := scope.find(name))] for node, proto in changed.items()}
-
-    findings = without_parts_of_others(scope, [as_traced_on(finding, result.traced_on) for finding in match(scope)])
-    understood = [finding for finding in findings if isinstance(finding, Recurrence)]
-    natives = (each for each in understood if each.form == NATIVE_FORM)
-    done = [each for each in natives if not target.rewrites_native_ops or is_compacted(each.node)]
-    recurrences = [recurrence for recurrence in understood if recurrence not in done]
-    plan, builder, produced = _plan_and_lower(scope, recurrences, reads, target, names)
-    result.blocks += plan.blocks
-    result.left += [*done, *plan.left]
-    for kept in (*(finding for finding in findings if isinstance(finding, Kept)), *plan.kept):
-        # A native node that stays is a recurrent op all the same, which only some targets cannot have.
-        is_harmless = kept.form == NATIVE_FORM and kept.node.op in target.operators and kept.refusal.code != "opset"
-        (result.unchanged if is_harmless else result.kept).append(kept)
-    if not plan.blocks and not changed:
-        return None
-    for node in plan.measured:
-        sizes = node.outputs[0].elements
-        produced[node.outputs[0]] = builder.name(builder.sizes(*(() if sizes is None else sizes.tolist())))
-    nodes, weights = builder.adopt({tensor.name: name for tensor, name in produced.items()})
-    graph, amender = splice(scope, plan, changed, nodes, weights), Builder(scope.opset, names, target.operators)
-    target.safeguard(amender, graph, plan.blocks, {node.name for node in nodes})
-    add_nodes(graph, *amender.needed_for(name for node in graph.node for name in node.input))
-    return graph
-
-
-def _plan_and_lower(
-    scope: Scope, recurrences: list[Recurrence], reads: dict[Node, list[Tensor]], target: Target, names: Names
-) -> tuple[Plan, Builder, dict[Tensor, str]]:
+def _lowered(findings: Findings, faults: dict[Node, Refusal]) -> tuple[Findings, Model]:
     """A fault in lowering one block keeps its layers, and the others are planned again without them."""
-    plan, builder = make_plan(scope, recurrences, reads, target), Builder(scope.opset, names, target.operators)
-    produced: dict[Tensor, str] = {}
-    for block in plan.blocks:
-        names.layer = block.recurrences[0].name
-        try:
-            produced |= target.lower(builder, block)
-        except Exception as error:
-            kept = [Kept.despite(recurrence, internal_fault(error)) for recurrence in block.recurrences]
-            nodes = {recurrence.node for recurrence in block.recurrences}
-            others = [recurrence for recurrence in recurrences if recurrence.node not in nodes]
-            plan, builder, produced = _plan_and_lower(scope, others, reads, target, names)
-            return replace(plan, kept=[*kept, *plan.kept]), builder, produced
-    return plan, builder, produced
+    root = Patch(findings.model.scope)
+    for scope, plan in findings.plans.items():
+        patch = root.inside(scope)
+        for block in plan.blocks:
+            try:
+                _lower(patch, block, findings)
+            except Exception as error:
+                faults = faults | dict.fromkeys((layer.node for layer in block.recurrences), internal_fault(error))
+                again = find(findings.model, findings.target, findings.traced_on, faults)
+                return _lowered(replace(findings, plans=again.plans, kept=again.kept), faults)
+        for tensor in (node.outputs[0] for node in plan.measured):
+            patch.define(tensor, patch.builder.sizes(*tensor.listed or ()))
+    if root.is_empty:
+        return findings, findings.model
+    graph = root.graph()
+    _correct_declarations(graph, root.scope, findings)
+    return findings, findings.model.with_graph(graph)
+
+
+def _lower(patch: Patch, block: Block, findings: Findings) -> None:
+    builder, written = patch.builder, len(patch.builder.nodes)
+    patch.names.layer = block.recurrences[0].name
+    for tensor, value in findings.target.lower(builder, block).items():
+        patch.define(tensor, value)
+    for node in builder.nodes[written:]:
+        if node.op_type in ("If", "Loop") or (node.op_type in NATIVE_OPS and block.mask):
+            node.doc_string = MARK
+
+
+def _correct_declarations(graph: GraphProto, scope: Scope, findings: Findings) -> None:
+    """For the rewritten graph of a scope, and for those of its subgraphs."""
+    measured = [tensor for block in findings.plans[scope].blocks for tensor in block.inputs]
+    owners = {tuple(node.proto.output): node for node in scope.live_nodes() if node.bodies}
+    for proto in graph.node:
+        node = owners.get(tuple(proto.output))
+        for attribute in proto.attribute if node and proto != node.proto else ():
+            if node and (body := node.bodies.get(attribute.name)) in findings.plans and body:
+                _correct_declarations(attribute.g, body, findings)
+                measured += node.reads
+    correct_ranks(graph, scope)
+    forget_unproved_sizes(graph, scope, measured)
+
+
+def _without_loops(findings: Findings, model: Model) -> tuple[Findings, Model]:
+    """Whatever loop of a fixed count is left is written out, the innermost first."""
+    gone: dict[str, Node] = {}
+    while True:
+        root = Patch(model.scope)
+        loops = (node for scope in model.scope.all_scopes() for node in scope.live_nodes() if can_unroll(node))
+        for node in loops:
+            if node.loop and not any(inner.bodies for inner in node.loop.body.nodes):
+                unroll(root.inside(node.scope), node, node.loop)
+                gone[origin_of(node)] = node
+        if root.is_empty:
+            break
+        model = root.applied_to(model)
+    kept = [kept for kept in findings.kept if origin_of(kept.node) not in gone]
+    replaced = (*findings.replaced, *(Replaced(node, PLAIN_STEPS) for node in gone.values()))
+    return replace(findings, kept=kept, replaced=replaced), model
+
+
+def _finished(findings: Findings, model: Model, options: Options) -> Model:
+    target, is_changed = findings.target, model is not findings.model or bool(findings.replaced)
+    masks = [block.mask.tensor.name for block in findings.blocks if block.mask]
+    root = Patch(model.scope)
+    for patch in map(root.inside, model.scope.all_scopes()):
+        if target.runs_elsewhere:
+            guard_misread_nodes(patch)
+            safeguards.give_inputs_of_their_own(patch)
+            safeguards.take_negative_zero_for_zero(patch, masks)
+        if is_changed:
+            safeguards.settle_unread_outputs(patch, options.names_all_outputs or target.names_all_outputs(model))
+    if not is_changed or not (options.fix or model.has_fixed_sizes):
+        return root.applied_to(model)
+    fold_shapes(root)
+    graph = root.graph()
+    correct_sizes(model.scope, graph.value_info)
+    return model.with_graph(graph)

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
-from typing import NamedTuple
-
-from onnx import ModelProto
 
 from maskfuse.errors import MaskfuseError
-from maskfuse.graph.analyse import analyse
-from maskfuse.graph.skeleton import LargeWeights
-from maskfuse.ir.refusal import Kept, Refusal
+from maskfuse.graph.model import Model
+from maskfuse.ir.recurrence import Kept
+from maskfuse.ir.refusal import Refusal
 from maskfuse.options import Options
-from maskfuse.parity.inputs import Case, Generator, NoInputs
-from maskfuse.pipeline.bench import can_capture, race, timing_cases
-from maskfuse.pipeline.prepare import best_rewrite
-from maskfuse.pipeline.rewrite import Rewrite
+from maskfuse.parity.inputs.generator import Case, Generator
+from maskfuse.parity.inputs.values import NoInputs
+from maskfuse.pipeline.rewrite import Rewrite, rewrite
+from maskfuse.pipeline.timing import Entrant, race, timing_cases
+from maskfuse.prepare.driver import prepare
 from maskfuse.report import Trial
-from maskfuse.runtime import RUNTIMES
-from maskfuse.runtime.child import Crashed
-from maskfuse.runtime.session import Rejected, Runtime, Session
 
 SOURCE = "the source"
 # Keras' own default batch, and its default padding.
@@ -28,87 +22,60 @@ _BATCH, _STEPS, _PADDING = 32, 64, "front"
 _SECONDS_EACH = 0.4
 
 
-class Tuned(NamedTuple):
-    rewrite: Rewrite
-    warnings: list[str]
-    trials: tuple[Trial, ...] = ()
-
-
-def tuned_rewrite(skeleton: ModelProto, large_weights: LargeWeights, options: Options) -> Tuned:
-    """The fastest rewrite if `options.tune`, and otherwise the target's own choice."""
-    usual = Tuned(*best_rewrite(skeleton, large_weights, options))
-    if not options.tune:
-        return usual
-    candidates = _candidates(skeleton, large_weights, usual, options)
+def tuned(source: Model, usual: Rewrite, options: Options) -> tuple[Rewrite, tuple[Trial, ...]]:
+    """The fastest rewrite. `usual` is the target's own choice."""
+    candidates = _candidates(source, usual, options)
     if len(candidates) == 1:
-        return usual._replace(warnings=[*usual.warnings, "nothing was tuned, since there is only one way to write it"])
-    case = _case(skeleton, large_weights, options)
-    times = _times({name: each.rewrite.model for name, each in candidates.items()}, large_weights, case, options)
-    fastest = min(times, key=times.__getitem__)
-    warnings = list(candidates[fastest].warnings)
-    if options.inputs is None:
-        sizes = f"a batch of {case.batch} with {case.steps} steps" if case.batch and case.steps else "generated inputs"
-        warnings.append(f"tuned on {sizes}, of random lengths; --inputs tunes on your own data")
-    return Tuned(candidates[fastest].rewrite, warnings, tuple(Trial(n, ms, n == fastest) for n, ms in times.items()))
+        return _noting(usual, "nothing was tuned, since there is only one way to write it"), ()
+    case = _case(source, options)
+    entrants = {name: Entrant(each.model, [case.feeds]) for name, each in candidates.items()}
+    try:
+        (paces,) = race(entrants, options, options.threads or 0, _SECONDS_EACH * len(entrants), [SOURCE])
+    except MaskfuseError as error:
+        raise MaskfuseError(f"cannot tune: {error}") from error
+    fastest = min(paces, key=paces.__getitem__)
+    sizes = f"a batch of {case.batch} with {case.steps} steps" if case.batch and case.steps else "generated inputs"
+    notes = [f"tuned on {sizes}, of random lengths; --inputs tunes on your own data"] * (options.inputs is None)
+    trials = tuple(Trial(name, pace.ms, name == fastest) for name, pace in paces.items())
+    return _noting(candidates[fastest], *notes), trials
 
 
-def _candidates(skeleton: ModelProto, large_weights: LargeWeights, usual: Tuned, options: Options) -> dict[str, Tuned]:
+def _noting(result: Rewrite, *notes: str) -> Rewrite:
+    return replace(result, findings=replace(result.findings, notes=(*result.findings.notes, *notes)))
+
+
+def _candidates(source: Model, usual: Rewrite, options: Options) -> dict[str, Rewrite]:
     """Each distinct model once. A variant that leaves more layers unfused is no candidate."""
-    target, candidates = usual.rewrite.target, dict[str, Tuned]()
+    target, candidates = usual.findings.target, dict[str, Rewrite]()
     for name, variant in target.variants().items():
         options.announce(f"writing it as {name}")
-        candidates[name] = Tuned(*best_rewrite(skeleton, large_weights, options, variant))
+        candidates[name] = rewrite(prepare(source, options, variant), options)
     # Where the usual choice is one of the variants, that name says more.
     candidates[f"{options.target_name}, untuned"] = usual
-    distinct: dict[str, Tuned] = {}
-    if target.allows_source:
-        distinct[SOURCE] = Tuned(_undone(usual.rewrite, skeleton), [])
+    distinct = {SOURCE: _undone(usual, source)} if target.allows_source else {}
     for name, candidate in candidates.items():
-        is_new = all(candidate.rewrite.model != other.rewrite.model for other in distinct.values())
-        if is_new and len(candidate.rewrite.kept) <= len(usual.rewrite.kept):
+        is_new = all(candidate.model.skeleton != other.model.skeleton for other in distinct.values())
+        if is_new and len(candidate.findings.kept) <= len(usual.findings.kept):
             distinct[name] = candidate
     return distinct
 
 
-def _undone(rewrite: Rewrite, skeleton: ModelProto) -> Rewrite:
+def _undone(result: Rewrite, source: Model) -> Rewrite:
+    found = result.findings
     slower = Refusal("slower", "the source was the fastest when tuning; convert without --tune to fuse it all the same")
-    left = [member for block in rewrite.blocks if block.is_native for member in block.recurrences]
-    kept = [Kept.despite(m, slower) for block in rewrite.blocks if not block.is_native for m in block.recurrences]
-    return replace(rewrite, model=skeleton, blocks=[], kept=[*rewrite.kept, *kept], left=[*rewrite.left, *left])
+    natives = [layer for block in found.blocks if block.is_native for layer in block.recurrences]
+    kept = [*found.kept, *(Kept.despite(layer, slower) for layer in found.fused if layer not in natives)]
+    plans = {scope: replace(plan, blocks=[]) for scope, plan in found.plans.items()}
+    found = replace(found, plans=plans, kept=kept, as_wanted=[*found.as_wanted, *natives])
+    return Rewrite(replace(found, replaced=(), notes=(), frozen=()), source)
 
 
-def _case(skeleton: ModelProto, large_weights: LargeWeights, options: Options) -> Case:
-    generator = Generator(analyse(skeleton, large_weights), options)
+def _case(source: Model, options: Options) -> Case:
     try:
-        (case,) = timing_cases(generator, [options.batch or _BATCH], _STEPS, _PADDING)
+        (case,) = timing_cases(Generator(source, options), [options.batch or _BATCH], _STEPS, _PADDING)
     except NoInputs as error:
         raise MaskfuseError(f"cannot tune: {error}") from error
     if options.batch and case.batch not in (None, options.batch):
         where = "the inputs have" if options.inputs is not None else "the model takes"
         raise MaskfuseError(f"cannot tune for a batch of {options.batch}: {where} a batch of {case.batch}")
     return case
-
-
-def _times(
-    models: dict[str, ModelProto], large_weights: LargeWeights, case: Case, options: Options
-) -> dict[str, float]:
-    """In milliseconds. A model that the runtime refuses, as it does a source with cuDNN nodes, is left out."""
-    sessions: dict[str, Session] = {}
-    title, refusal = RUNTIMES[options.runtime].title, None
-    try:
-        with contextlib.ExitStack() as stack:
-            runtime = stack.enter_context(Runtime(options.provider, options.threads or 1, False, options.runtime))
-            for name, model in models.items():
-                try:
-                    session = stack.enter_context(runtime.load(model, large_weights, capture=can_capture(model)))
-                    session.run(case.feeds)
-                    sessions[name] = session
-                except Rejected as error:
-                    refusal = error
-            if not sessions.keys() - {SOURCE}:
-                raise MaskfuseError(f"cannot tune: {title} does not run the model on these inputs: {refusal}")
-            options.announce(f"timing {len(sessions)} candidates")
-            paces = race(list(sessions.values()), _SECONDS_EACH * len(sessions))
-    except Crashed as error:
-        raise MaskfuseError(f"cannot tune: {error}") from error
-    return {name: pace.ms for name, pace in zip(sessions, paces, strict=True)}

@@ -9,11 +9,10 @@ from typing import Protocol
 from maskfuse.graph.dims import symbols_in
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.block import Block, BlockOutput
-from maskfuse.ir.recurrence import Recurrence
-from maskfuse.ir.refusal import Kept, Refusal, mention
+from maskfuse.ir.recurrence import Kept, Recurrence
+from maskfuse.ir.refusal import Refusal, mention
 from maskfuse.plan.grouping import group
 from maskfuse.plan.per_step import add_per_step_outputs
-from maskfuse.plan.reversal import without_reversals
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,7 @@ class Plan:
     live: set[Tensor]
     kept: list[Kept]
     # Already as the target wants them.
-    left: list[Recurrence]
-
-    @property
-    def replaced(self) -> set[Tensor]:
-        return {*(tensor for block in self.blocks for tensor in block.outputs), *(n.outputs[0] for n in self.measured)}
+    as_wanted: list[Recurrence]
 
 
 class Policy(Protocol):
@@ -43,10 +38,9 @@ class Policy(Protocol):
 
 
 def make_plan(scope: Scope, recurrences: list[Recurrence], reads: Mapping[Node, list[Tensor]], policy: Policy) -> Plan:
-    """`reads` overrides what a node reads, where its subgraphs were rewritten."""
-    recurrences = list(map(without_reversals, recurrences))
+    """`reads` overrides what a node reads, where its subgraphs are rewritten too."""
     kept: list[Kept] = []
-    left: list[Recurrence] = []
+    as_wanted: list[Recurrence] = []
     while True:
         blocks, outputs = group(scope, recurrences)
         if policy.takes_per_step_layers:
@@ -63,9 +57,9 @@ def make_plan(scope: Scope, recurrences: list[Recurrence], reads: Mapping[Node, 
             )
         ]
         if not fine and not refused:
-            return Plan(blocks, measured, live, kept, left)
+            return Plan(blocks, measured, live, kept, as_wanted)
         # Keeping one layer brings its inputs back to life, so the others are planned again.
-        kept, left = kept + refused, left + fine
+        kept, as_wanted = kept + refused, as_wanted + fine
         dropped = {*fine, *(entry.recurrence for entry in refused)}
         recurrences = [recurrence for recurrence in recurrences if recurrence not in dropped]
 

@@ -6,9 +6,8 @@ import contextlib
 from dataclasses import replace
 
 from maskfuse.graph import layout
-from maskfuse.graph.contents import UNKNOWABLE
 from maskfuse.graph.dims import Dim, is_size, symbols_in
-from maskfuse.graph.view import Scope, Tensor
+from maskfuse.graph.view import NotKnown, Scope, Tensor
 from maskfuse.ir.block import Block, BlockOutput, Stage
 from maskfuse.ir.recurrence import Mask, Recurrence, Sequence, StepMask
 from maskfuse.match import reads
@@ -22,7 +21,7 @@ def group(scope: Scope, recurrences: list[Recurrence]) -> tuple[list[Block], dic
 
     def can_start_with(recurrence: Recurrence, first: Recurrence) -> bool:
         """A block runs as a whole, so nothing in it may wait for something that waits for the block."""
-        return all(latest.get(state.tensor, -1) < order[first] for state in recurrence.states)
+        return all(latest.get(tensor, -1) < order[first] for tensor in _side_inputs(recurrence))
 
     stages: list[Stage] = []
     unpaired: dict[object, list[Stage]] = {}
@@ -53,7 +52,14 @@ def group(scope: Scope, recurrences: list[Recurrence]) -> tuple[list[Block], dic
         is_bound = below.needs_whole_mask or len(set(masks)) > 1
         same_mask = all(_same_mask(below.mask, mask, lead.steps) if is_bound else below.mask == mask for mask in masks)
         earliest = min(below.stages[0].recurrences, key=order.__getitem__)
-        return in_step and same_sizes and same_mask and all(can_start_with(m, earliest) for m in stage.recurrences)
+        has_ops = (lead.cell.why_not_native is None) == below.has_native_ops
+        return (
+            has_ops
+            and in_step
+            and same_sizes
+            and same_mask
+            and all(can_start_with(m, earliest) for m in stage.recurrences)
+        )
 
     outputs = find_outputs(scope, stages)
     blocks: dict[Stage, Block] = {}
@@ -68,6 +74,10 @@ def group(scope: Scope, recurrences: list[Recurrence]) -> tuple[list[Block], dic
         block.needs_whole_mask |= any(_mask(member) != block.mask for member in stage.recurrences)
         blocks[stage] = block
     return list(dict.fromkeys(blocks.values())), outputs
+
+
+def _side_inputs(recurrence: Recurrence) -> list[Tensor]:
+    return [*(state.tensor for state in recurrence.given_states), *recurrence.cell.reads]
 
 
 def _input(recurrence: Recurrence) -> Sequence:
@@ -86,7 +96,7 @@ def _before_masking(recurrence: Recurrence) -> Sequence:
     if not node or mask != StepMask(mask.sequence) or mask.sequence.reverse or not mask.sequence.is_whole(steps):
         return source
     pairs = {"Mul": [node.reads, node.reads[::-1]], "Where": [node.reads[:2]]}.get(node.op, [])
-    with contextlib.suppress(*UNKNOWABLE):
+    with contextlib.suppress(NotKnown):
         for flag, data in pairs:
             is_own = flag.rank == 3 and reads.read_of(layout.StepSlice(flag, int(source.batch_major), 0)) == own
             if is_own and data.shape == source.tensor.shape:
@@ -102,7 +112,7 @@ def _mask(recurrence: Recurrence) -> Mask | None:
 def _signature(recurrence: Recurrence) -> object:
     """What the two directions of one native node have in common."""
     cell = recurrence.cell
-    kind = (cell.kind, cell.hidden_size, cell.reset_bias is None, cell.has_peepholes, cell.activations)
+    kind = (cell.kind, cell.state_sizes, cell.reset_bias is None, cell.has_peepholes, cell.activations)
     return _input(recurrence), recurrence.steps, recurrence.batch, kind, recurrence.bidirectional_node
 
 

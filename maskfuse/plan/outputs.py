@@ -6,8 +6,7 @@ import contextlib
 from dataclasses import replace
 
 from maskfuse.graph import layout
-from maskfuse.graph.contents import UNKNOWABLE
-from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.view import Node, NotKnown, Scope, Tensor
 from maskfuse.ir.block import BlockOutput, Stage
 
 
@@ -19,10 +18,18 @@ def find_outputs(scope: Scope, stages: list[Stage]) -> dict[Tensor, BlockOutput]
                 flipped = result.reverse != member.input.reverse
                 other = outputs.get(result.tensor)
                 members = (*other.members, member) if other and other.stage is stage else (member,)
-                details = (result.part, result.emit, result.batch_major, flipped, result.step, result.stack_axis)
+                details = (
+                    result.part,
+                    result.emit,
+                    result.batch_major,
+                    flipped,
+                    result.step,
+                    result.stack_axis,
+                    result.state,
+                )
                 outputs[result.tensor] = BlockOutput(stage, members, *details)
     for node in scope.nodes:
-        with contextlib.suppress(*UNKNOWABLE):
+        with contextlib.suppress(NotKnown):
             if len(node.outputs) == 1 and node.outputs[0] not in outputs and (output := _derived(node, outputs)):
                 outputs[node.outputs[0]] = output
     return outputs
@@ -80,7 +87,7 @@ def _merged(node: Node, sequences: list[BlockOutput]) -> BlockOutput | None:
     first, last = sequences[0], sequences[-1]
     if len(sequences) == 1:
         factor = node.reads[1]
-        number = factor.uniform if factor.size == 1 and factor.compute else None
+        number = factor.uniform if factor.size == 1 and factor.is_constant else None
         averages = node.op in ("Mul", "Div") and len(first.members) == 2 and not first.scale
         return (
             replace(first, scale=(node.op, number))

@@ -4,64 +4,50 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from maskfuse.graph.dims import Shape
-from maskfuse.graph.view import Node, Scope, Tensor
-from maskfuse.ir.block import ACROSS_FEATURES, ON_EACH_ELEMENT, BlockOutput
+from maskfuse.graph.axes import operands_of
+from maskfuse.graph.labels import BATCH, STEPS
+from maskfuse.graph.operators import operator_of
+from maskfuse.graph.respelling import RowWise
+from maskfuse.graph.tracking import Tracker
+from maskfuse.graph.view import Scope, Tensor
+from maskfuse.ir.block import BlockOutput, PerStep
 
 
 def add_per_step_outputs(scope: Scope, outputs: dict[Tensor, BlockOutput]) -> None:
-    # Also holds steps whose first two axes are joined, as TensorFlow has them around a product.
-    followed: dict[Tensor, BlockOutput] = {}
+    # For each tensor that is followed: the sequence that it comes from, and the nodes since.
+    followed = {tensor: (tensor, _starting_at(tensor, output)) for tensor, output in outputs.items() if _fits(output)}
     for node in scope.nodes:
-        result = node.outputs[0] if len(node.outputs) == 1 else None
-        if result is None or result in outputs or (output := _follow(node, outputs, followed)) is None:
+        result = node.outputs[0]
+        if result.alias or result in outputs or node.bodies or operator_of(node.op).rule == "recurrent":
             continue
-        followed[result] = output
-        if result.rank == 3:
-            outputs[result] = output
+        sources = {followed.get(t.origin) for t in operands_of(node).values() if not t.is_constant}
+        if len(sources) != 1 or (found := sources.pop()) is None:
+            continue
+        source, nodes = found
+        nodes.tracker.follow(node)
+        for tensor in node.outputs:
+            layout = nodes.tracker.labelled(tensor)
+            if not layout or len(layout.labels) != 2 or not _has_fixed_features(nodes.tracker, tensor):
+                continue
+            followed[tensor] = found
+            if layout == nodes.tracker.layout(source) and tensor.dtype == source.dtype:
+                outputs[tensor] = replace(outputs[source], per_step=PerStep(nodes, source, tensor))
 
 
-def _follow(node: Node, outputs: dict[Tensor, BlockOutput], followed: dict[Tensor, BlockOutput]) -> BlockOutput | None:
-    data = [tensor.origin for tensor in (node.reads[:1] if node.op == "Reshape" else node.reads) if not tensor.compute]
-    sources = [followed.get(tensor) or _start(tensor, outputs.get(tensor)) for tensor in data]
-    found = [source for source in sources if source]
-    if not found or len(found) < len(sources) or len({source.per_step_input for source in found}) > 1:
-        return None
-    result, start = node.outputs[0], found[0].per_step_input
-    if result.alias:
-        return followed.get(result.alias)
-    if not start or not result.shape or result.dtype != start.dtype or not isinstance(result.shape[-1], int):
-        return None
-    if not _keeps_steps_apart(node, data, (start.shape or ())[:2]):
-        return None
-    earlier = {step for source in found for step in source.per_step}
-    return replace(found[0], per_step=(*sorted(earlier, key=lambda step: step.position), node))
-
-
-def _start(tensor: Tensor, output: BlockOutput | None) -> BlockOutput | None:
-    """A sequence in which every step shows a valid step's output, or zeros."""
-    if not output or output.part != "sequence" or output.stack_axis is not None:
-        return None
+def _fits(output: BlockOutput) -> bool:
+    """Whether it is a sequence in which every step shows a valid step's output, or zeros."""
     member = output.members[0]
-    shows_initial = output.emit == "state" and member.initial_hidden
-    return replace(output, per_step_input=tensor) if member.mask and not shows_initial else None
+    shows_initial = output.emit == "state" and member.initial[0]
+    return output.part == "sequence" and output.stack_axis is None and bool(member.mask) and not shows_initial
 
 
-def _keeps_steps_apart(node: Node, data: list[Tensor], grid: Shape) -> bool:
-    result, first = node.outputs[0], data[0]
-    if result.rank not in (2, 3) or (result.rank == 3 and (result.shape or ())[:2] != grid):
-        return False
-    if node.op == "Reshape":
-        return (result.shape or ())[-1] == (first.shape or ())[-1]
-    if any(tensor.rank != result.rank for tensor in data):
-        return False
-    constants = [tensor for tensor in node.reads if tensor.compute]
-    if node.op == "MatMul":
-        return [tensor.rank for tensor in constants] == [2] and node.input(0).origin is first
-    if node.op == "ReduceMean":
-        return result.rank == 3 and node.integers("axes", 1) in ([-1], [2])
-    same_for_every_step = all(tensor.shape is not None and set(tensor.shape[:-1]) <= {1} for tensor in constants)
-    if node.op in ACROSS_FEATURES:
-        default = 1 if node.scope.opset < 13 else -1
-        return same_for_every_step and node.attributes.get("axis", default) in (-1, result.rank - 1)
-    return same_for_every_step and node.op in ON_EACH_ELEMENT
+def _starting_at(tensor: Tensor, output: BlockOutput) -> RowWise:
+    tracker = Tracker()
+    if tensor.rank == 3:
+        tracker.start(tensor, {int(output.batch_major): STEPS, int(not output.batch_major): BATCH})
+    return RowWise(tracker)
+
+
+def _has_fixed_features(tracker: Tracker, tensor: Tensor) -> bool:
+    others = (size for axis, size in zip(tracker.layout(tensor).axes, tensor.shape or (), strict=True) if not axis)
+    return not tracker.unknowns_in(others)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from maskfuse.graph.layout import layout_change_of
 from maskfuse.graph.protos import INDEX_TYPES
-from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.view import Node, Tensor, before
 from maskfuse.ir.recurrence import LengthMask, Output, Recurrence, Sequence
 
 
@@ -84,7 +84,6 @@ def _reverses(node: Node, mask: LengthMask, batch_major: bool) -> bool:
 
 
 def _before_casts(lengths: Tensor) -> Tensor:
-    lengths = lengths.origin
-    while lengths.node and lengths.op == "Cast" and {lengths.dtype, lengths.node.input(0).dtype} <= INDEX_TYPES:
-        lengths = lengths.node.input(0).origin
-    return lengths
+    return before(
+        lengths, lambda node: node.op == "Cast" and {node.input(0).dtype, node.outputs[0].dtype} <= INDEX_TYPES
+    )

@@ -13,7 +13,7 @@ from MNN import expr, nn
 from maskfuse.runtime.protocol import LoadedModel, ModelFile, Settings
 
 
-class Runner:
+class Backend:
     def __init__(self, settings: Settings) -> None:
         self.threads = settings.threads or 1
         self.precision = expr.PrecisionMode.High if settings.exact else expr.PrecisionMode.Normal

@@ -9,7 +9,7 @@ import cv2
 from maskfuse.runtime.protocol import LoadedModel, ModelFile, Settings
 
 
-class Runner:
+class Backend:
     def __init__(self, settings: Settings) -> None:
         if settings.threads:
             cv2.setNumThreads(settings.threads)

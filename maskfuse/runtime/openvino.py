@@ -12,7 +12,7 @@ from maskfuse.runtime.protocol import LoadedModel, ModelFile, Settings
 _REPORTING_MODULES: dict[str, Any] = {"openvino.tools.ovc": None, "openvino_telemetry": None}
 
 
-class Runner:
+class Backend:
     def __init__(self, settings: Settings) -> None:
         sys.modules.update(_REPORTING_MODULES)
         self.core = importlib.import_module("openvino").Core()

@@ -20,7 +20,7 @@ _NO_CUDA = (
 )
 
 
-class Runner:
+class Backend:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.on_cuda = settings, settings.provider == "cuda"
         onnxruntime.set_default_logger_severity(4)

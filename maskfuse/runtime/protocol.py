@@ -42,7 +42,7 @@ class LoadedModel(Protocol):
         return []
 
 
-class Runner(Protocol):
+class Backend(Protocol):
     def __init__(self, settings: Settings) -> None: ...
 
     def load(self, model: ModelFile) -> LoadedModel: ...

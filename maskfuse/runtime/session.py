@@ -13,12 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
-
 from maskfuse._text import summary
 from maskfuse.errors import MaskfuseError
-from maskfuse.graph.protos import Array, required_inputs
-from maskfuse.graph.skeleton import LargeWeights, spill
+from maskfuse.graph.model import Model
+from maskfuse.graph.protos import Array
 from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.runtime.child import Child
 from maskfuse.runtime.protocol import ModelFile, Settings
@@ -84,21 +82,15 @@ class Runtime:
 
     @contextlib.contextmanager
     def load(
-        self,
-        skeleton: ModelProto,
-        large_weights: LargeWeights | None = None,
-        profile: bool = False,
-        reference: bool = False,
-        capture: bool = False,
+        self, model: Model, profile: bool = False, reference: bool = False, capture: bool = False
     ) -> Iterator[Session]:
         """Raises Rejected if the runtime cannot load the model. See `ModelFile` for the flags."""
         path = self._folder / f"model{next(self._numbers)}.onnx"
         try:
-            size = path.write_bytes(skeleton.SerializeToString()) + spill(skeleton, large_weights or {}, self._folder)
+            size = path.write_bytes(model.skeleton.SerializeToString()) + model.spill(self._folder)
         except OSError as error:
             raise MaskfuseError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
-        inputs = tuple(value.name for value in required_inputs(skeleton.graph))
-        outputs = tuple(value.name for value in skeleton.graph.output)
+        inputs, outputs = tuple(model.inputs), tuple(model.outputs)
         self.call("load", ModelFile(str(path), inputs, outputs, profile, reference, capture), size=size)
         try:
             yield Session(self, str(path), size)

@@ -9,7 +9,7 @@ import tract
 from maskfuse.runtime.protocol import LoadedModel, ModelFile, Settings
 
 
-class Runner:
+class Backend:
     def __init__(self, settings: Settings) -> None:
         self.loader = tract.onnx()
 

@@ -1,4 +1,4 @@
-"""The child process. It answers requests with one runtime's runner, and never imports onnx."""
+"""The child process. It answers requests with one runtime's backend, and never imports onnx."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from maskfuse.runtime import REFERENCE, RUNTIMES
-from maskfuse.runtime.protocol import LoadedModel, ModelFile, Runner, Settings, Unavailable
+from maskfuse.runtime.protocol import Backend, LoadedModel, ModelFile, Settings, Unavailable
 
 # The replies follow this line. Python may have printed before it, as a `sitecustomize` can make it.
 GREETING = b"maskfuse worker ready\n"
@@ -25,7 +25,7 @@ def _module(runtime: str) -> ModuleType:
 
 
 class Worker:
-    runner: Runner
+    backend: Backend
 
     def __init__(self, runtime: str) -> None:
         self.runtime = runtime
@@ -35,14 +35,14 @@ class Worker:
     def start(self, settings: Settings, folder: str) -> None:
         os.chdir(folder)  # some runtimes leave files in the working directory
         try:
-            self.runner = _module(self.runtime).Runner(settings)
+            self.backend = _module(self.runtime).Backend(settings)
         except ImportError as error:
             package = "onnxruntime" if self.runtime == REFERENCE else f"'maskfuse[{self.runtime}]'"
             title = RUNTIMES[self.runtime].title
             raise Unavailable(f"cannot import {title} ({error}); install it with `pip install {package}`") from error
 
     def load(self, model: ModelFile) -> None:
-        self.models[model.path] = self.runner.load(model)
+        self.models[model.path] = self.backend.load(model)
 
     def unload(self, path: str) -> None:
         self.models.pop(path, None)

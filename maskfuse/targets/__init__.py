@@ -18,6 +18,6 @@ TARGETS = {
 }
 
 
-def target_named(name: str) -> Target:
-    target: Target = getattr(importlib.import_module(f"{__name__}.{name}"), TARGETS[name])()
+def target_named(name: str, threads: int | None = None, int8: bool = False) -> Target:
+    target: Target = getattr(importlib.import_module(f"{__name__}.{name}"), TARGETS[name])(threads, int8)
     return target

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-
-from onnx import GraphProto
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.model import Model
+from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Refusal
@@ -16,35 +16,27 @@ from maskfuse.lower.stages import needs_lengths
 
 # CumSum, Range and ScatterElements came with opset 11; Where and ConstantOfShape with 9.
 MASKED_OPSET, UNMASKED_OPSET = 11, 9
-# For masks, states and layouts, which every target needs.
-LAYOUT_OPERATORS = frozenset(
-    {"Abs", "Add", "Cast", "Clip", "Concat", "ConstantOfShape", "Div", "Equal", "Expand", "Gather", "Greater"}
-    | {"Identity", "Less", "Mul", "Not", "Range", "Reshape", "Shape", "Slice", "Squeeze", "Sub", "Transpose"}
-    | {"Unsqueeze", "Where"}
-)
-# For native ops, with the compaction and the guards around them.
-NATIVE_OPERATORS = LAYOUT_OPERATORS | {
-    "LSTM",
-    "GRU",
-    "RNN",
-    "CumSum",
-    "Flatten",
-    "Min",
-    "Pad",
-    "ReduceSum",
-    "ScatterElements",
-}
+NATIVE, LANES, LEAN_LOOP, PLAIN_STEPS = "native ops", "lanes", "lean Loop", "plain steps"
 
 
+@dataclass(frozen=True)
 class Target(ABC):
-    # The builder writes no others.
-    operators: frozenset[str]
+    # The threads that the model will run on, if the user has said.
+    threads: int | None = None
+    int8: bool = False
+
+    # Whether it may use ONNX Runtime's own int8 operators.
+    computes_in_int8 = False
     # Whether the layers that follow a masked sequence step by step become part of its block.
     takes_per_step_layers = False
     # Whether a layer that is a native op already is offered to it.
     rewrites_native_ops = True
     # Whether the runtimes that it is for honour `sequence_lens`.
     allows_lengths = True
+    # Whether they have the native ops, and loops.
+    has_recurrent_ops = True
+    # Whether they include others than ONNX Runtime, against whose faults the graph is then guarded.
+    runs_elsewhere = True
     # Whether they run the source too, so that tuning may leave it as it is.
     allows_source = True
 
@@ -52,16 +44,20 @@ class Target(ABC):
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         """Builds the block, and names the new tensor for each of its outputs."""
 
-    def safeguard(self, builder: Builder, graph: GraphProto, blocks: list[Block], new: Collection[str]) -> None:
-        """Amends the graph that the blocks went into, with more nodes from the builder. `new` names their nodes."""
-        return
+    def lowerings(self, block: Block) -> list[str]:
+        """What the block is written as, for the report."""
+        return [NATIVE]
+
+    def names_all_outputs(self, model: Model) -> bool:
+        """Whether the model is for MNN and OpenCV too, which need that of a native op."""
+        return False
 
     def variants(self) -> dict[str, Target]:
         """Other ways to write for this target that tuning should time, by the names that it shows."""
         return {}
 
     def opset_for(self, recurrence: Recurrence) -> int:
-        return MASKED_OPSET if recurrence.mask else UNMASKED_OPSET
+        return MASKED_OPSET if recurrence.mask or recurrence.cell.why_not_native else UNMASKED_OPSET
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
         """Why this target cannot write a recurrence of the block."""
@@ -77,12 +73,11 @@ class Target(ABC):
         """Whether the block's results stay the same if a runtime ignores `sequence_lens`."""
         return not any(needs_lengths(block, recurrence) for recurrence in block.recurrences)
 
-    def warnings(self, block: Block, recurrence: Recurrence) -> list[str]:
-        """For a recurrence that was rewritten."""
-        if any(activation.name == "Softplus" for activation in recurrence.cell.activations):
-            return ["ONNX Runtime's recurrent kernels overflow in softplus once its argument exceeds 88"]
+    def warnings(self, parts: Sequence[str], opset: int) -> list[str]:
+        """For a native op of the result, new or not, with these parts that some runtime misreads."""
         return []
 
-    def native_warnings(self, node: Node) -> list[str]:
-        """For a native node that stays as it is."""
-        return []
+
+def no_native_op(recurrence: Recurrence, remedy: str) -> Refusal | None:
+    why = recurrence.cell.why_not_native
+    return why and Refusal(why.code, f"{why.reason}; {remedy}")

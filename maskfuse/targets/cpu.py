@@ -9,9 +9,8 @@ from onnx import GraphProto, helper
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.view import Tensor
-from maskfuse.ir.block import PER_STEP_OPERATORS, Block
+from maskfuse.ir.block import Block
 from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.equations import ACTIVATION_OPERATORS
 from maskfuse.lower.lanes import Lanes, can_use_lanes
 from maskfuse.lower.lean_loop import LeanLoops, can_project
 from maskfuse.lower.native import Kernels
@@ -19,10 +18,8 @@ from maskfuse.lower.outputs import finish, run_stages
 from maskfuse.lower.packing import Packing
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
-from maskfuse.targets.base import Target
-from maskfuse.targets.generic import Generic
+from maskfuse.targets.base import LANES, LEAN_LOOP, NATIVE, Target
 
-NATIVE, LANES, LEAN_LOOP = "native ops", "lanes", "lean Loop"
 LANE_COUNT = 4
 # Where lanes can be written, they run at least these batches.
 _LANES_FROM_ROWS, _LANES_TO_ROWS = 6, 24
@@ -35,50 +32,52 @@ class Way:
     # The smallest batch that takes it.
     from_rows: int = 0
     lanes: int = LANE_COUNT
+    # For the lean Loop; see `LeanLoops`.
+    shrinks: bool = True
+    hoists: bool = True
 
 
+@dataclass(frozen=True)
 class Cpu(Target):
-    operators = Generic.operators | ACTIVATION_OPERATORS | PER_STEP_OPERATORS
-    operators |= {"If", "Loop", "TopK", "Mod", "Compress", "GatherElements", "ThresholdedRelu", "Gemm", "Split"}
-    takes_per_step_layers = True
+    # Takes the place of the rule, wherever it can be written.
+    only: Way | None = None
 
-    def __init__(self, only: Way | None = None) -> None:
-        """`only` takes the place of the rule, wherever it can be written."""
-        self.only = only
+    runs_elsewhere = False
+    takes_per_step_layers = computes_in_int8 = True
 
     def ways(self, block: Block) -> list[Way]:
         """By rising batch, without those that a fixed batch rules out."""
         ways = _by_rule(block)
-        if self.only and (self.only.lowering != LANES or can_use_lanes(block)):
-            ways = [self.only]
-        elif self.only:
-            ways = [Way(NATIVE)]
-        if isinstance(block.batch, int):
-            ways = [way for way in ways if way.from_rows <= block.batch][-1:]
-        # A Loop always has a native op beside it, by which a second conversion knows to leave it alone.
-        return [Way(NATIVE), *ways] if ways[0].lowering == LEAN_LOOP else ways
+        if self.only and block.has_native_ops:
+            ways = [self.only if self.only.lowering != LANES or can_use_lanes(block) else Way(NATIVE)]
+        return [way for way in ways if way.from_rows <= block.batch][-1:] if isinstance(block.batch, int) else ways
+
+    def lowerings(self, block: Block) -> list[str]:
+        return list(dict.fromkeys(way.lowering for way in self.ways(block)))
 
     def variants(self) -> dict[str, Target]:
-        lanes = {f"{count} {LANES}": Cpu(Way(LANES, lanes=count)) for count in _LANE_COUNTS_TO_TIME}
-        return {NATIVE: Cpu(Way(NATIVE)), **lanes, LEAN_LOOP: Cpu(Way(LEAN_LOOP))}
+        lanes = {f"{count} {LANES}": replace(self, only=Way(LANES, lanes=count)) for count in _LANE_COUNTS_TO_TIME}
+        return {NATIVE: replace(self, only=Way(NATIVE)), **lanes, LEAN_LOOP: replace(self, only=Way(LEAN_LOOP))}
 
     def leaves(self, block: Block) -> bool:
         return block.is_native and self.ways(block) == [Way(NATIVE)]
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         ways = self.ways(block)
-        kernels = Kernels(builder, block.dtype, shared=len(ways) > 1)
+        kernels, swallows_nan = Kernels(builder, block, shared=len(ways) > 1), self.lowerings(block) != [LEAN_LOOP]
         if len(ways) == 1:
-            return finish(*_run(builder, block, ways[0], kernels))
+            return finish(*_run(builder, block, ways[0], kernels), swallows_nan)
         # What the branches have in common is written once, outside them.
         common = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
-        return finish(common, _choose(builder, block, common.rows, ways, kernels))
+        return finish(common, _choose(builder, block, common.rows, ways, kernels), swallows_nan)
 
 
 def _by_rule(block: Block) -> list[Way]:
     """The numbers are where the ways' times crossed, for 8 to 256 units on one thread. docs/targets.md lists them."""
+    if not block.has_native_ops:
+        return [Way(LEAN_LOOP, shrinks=False), Way(LEAN_LOOP, 2), Way(LEAN_LOOP, 32, hoists=False)]
     cell = max((recurrence.cell for recurrence in block.recurrences), key=lambda cell: cell.hidden_size)
-    is_small, has_fast_kernel = cell.hidden_size < 32, cell.kind == "LSTM" and not cell.unusual_part
+    is_small, has_fast_kernel = cell.hidden_size < 32, cell.kind == "LSTM" and cell.is_usual
     if is_small and has_fast_kernel and block.mask:
         return [Way(NATIVE)]
     has_lanes = can_use_lanes(block) and not is_small
@@ -88,7 +87,7 @@ def _by_rule(block: Block) -> list[Way]:
     elif has_fast_kernel:
         break_even = 15000 if has_lanes else 6000
     elif has_lanes:
-        break_even = 3200 if cell.unusual_part else 5000
+        break_even = 5000 if cell.is_usual else 3200
     else:
         break_even = 2400
     # A projected embedding spares it the input product too.
@@ -117,9 +116,11 @@ def _choose(builder: Builder, block: Block, rows: str, ways: list[Way], kernels:
 
 def _run(builder: Builder, block: Block, way: Way, kernels: Kernels) -> tuple[Packing, list[str]]:
     if way.lowering == LANES and block.mask:
-        lanes = Lanes(builder, block, block.mask, kernels, way.lanes)
+        lanes = Lanes(builder, block, block.mask, kernels, lambda inner, rows: inner.name([way.lanes]))
         return lanes, run_stages(lanes, lanes.run)
     packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
     if way.lowering == LEAN_LOOP:
-        return packing, run_stages(packing, LeanLoops(packing, kernels), may_join=lambda *_: True)
+        return packing, run_stages(
+            packing, LeanLoops(packing, kernels, way.shrinks, way.hoists), may_join=lambda *_: True
+        )
     return packing, run_stages(packing, NativeOps(packing, kernels))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
-from onnx import GraphProto, TensorProto
+from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.layout import layout_change_of
+from maskfuse.graph.model import Model
+from maskfuse.graph.native import Native
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Recurrence
@@ -16,21 +18,18 @@ from maskfuse.lower import plain_steps
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.outputs import lower_with
-from maskfuse.lower.safeguards import shares_its_input
 from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
-from maskfuse.targets import misreadings
-from maskfuse.targets.base import MASKED_OPSET, NATIVE_OPERATORS, Target
-from maskfuse.targets.generic import Generic
+from maskfuse.targets.base import MASKED_OPSET, NATIVE, PLAIN_STEPS, Target, no_native_op
+from maskfuse.targets.misreadings import guard_warnings
 from maskfuse.targets.unrolled import Unrolled
 
 
 class Portable(Target):
-    operators = NATIVE_OPERATORS | Unrolled.operators
     allows_lengths = allows_source = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
-        if _as_plain_steps(block):
+        if plain_steps.suits_unusual(block):
             return plain_steps.lower_plain_steps(builder, block)
         if block.mask:
             # tract has no CumSum of int64.
@@ -39,24 +38,28 @@ class Portable(Target):
             )
         else:
             packing = Unmasked(builder, block)
-        return lower_with(packing, NativeOps(packing, Kernels(builder, block.dtype), lengths=False, cautious=True))
+        return lower_with(packing, NativeOps(packing, Kernels(builder, block), lengths=False, cautious=True))
 
-    def safeguard(self, builder: Builder, graph: GraphProto, blocks: list[Block], new: Collection[str]) -> None:
-        Generic().safeguard(builder, graph, blocks, new)
-        Unrolled().safeguard(builder, graph, blocks, new)
+    def lowerings(self, block: Block) -> list[str]:
+        return [PLAIN_STEPS if plain_steps.suits_unusual(block) else NATIVE]
+
+    def names_all_outputs(self, model: Model) -> bool:
+        return True
 
     def variants(self) -> dict[str, Target]:
         return {"plain steps": Unrolled()}
 
     def opset_for(self, recurrence: Recurrence) -> int:
-        """Before opset 10, cutting or reversing a dynamic axis takes NonZero."""
-        steps, source = recurrence.steps, recurrence.input
-        cuts = source.reverse or not source.is_whole(steps) or any(output.reverse for output in recurrence.outputs)
-        is_fixed = isinstance(steps, int) and isinstance(source.first, int)
-        return MASKED_OPSET if cuts and not is_fixed else super().opset_for(recurrence)
+        """Before opset 11, cutting, reversing or counting along a dynamic axis takes NonZero."""
+        is_fixed = isinstance(recurrence.steps, int) and isinstance(recurrence.input.first, int)
+        return super().opset_for(recurrence) if is_fixed else MASKED_OPSET
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
-        if needs_lengths(block, recurrence) and not _as_plain_steps(block):
+        if plain_steps.suits_unusual(block):
+            return super().veto(opset, block, recurrence)
+        if refusal := no_native_op(recurrence, "pin the steps with --fix, and it is written as plain steps"):
+            return refusal
+        if needs_lengths(block, recurrence):
             reason = (
                 "gates that do not saturate cannot hold the final cell state over padding; pin the steps with --fix"
             )
@@ -64,31 +67,25 @@ class Portable(Target):
         return super().veto(opset, block, recurrence)
 
     def leaves(self, block: Block) -> bool:
-        if _as_plain_steps(block):
+        if plain_steps.suits_unusual(block):
             return plain_steps.is_spelled_out(block)
         return block.is_native and all(map(_runs_everywhere, block.recurrences))
 
-    def warnings(self, block: Block, recurrence: Recurrence) -> list[str]:
-        if _as_plain_steps(block):
-            return []
-        remedy = "pin the steps with --fix, and it is written as plain steps"
-        return super().warnings(block, recurrence) + misreadings.warnings(recurrence.cell, remedy)
+    def warnings(self, parts: Sequence[str], opset: int) -> list[str]:
+        return guard_warnings(parts, "with --fix for the steps, it is written as plain steps")
 
 
 def _runs_everywhere(recurrence: Recurrence) -> bool:
     """Whether a native node is as this target would write it."""
-    node, state_count = recurrence.node, 2 if recurrence.cell.kind == "LSTM" else 1
-    has_states = all(node.optional(5 + index) for index in range(state_count))
-    is_named = len(node.outputs) == 1 + state_count and all(node.proto.output)
-    direction = node.attributes.get("direction")
+    node, native = recurrence.node, Native(recurrence.node)
+    is_named = len(node.outputs) == 1 + len(native.initial) and all(node.proto.output)
     # OpenCV refuses a bidirectional node that lists its activations, even the default ones.
-    lists_defaults = "activations" in node.attributes and not recurrence.cell.unusual_part
+    lists_defaults = "activations" in node.attributes and recurrence.cell.is_usual
     faults = (
-        not (has_states and is_named),
-        node.optional(4),
-        direction == b"reverse" or _follows_reverse_sequence(node.input(0)),
-        direction == b"bidirectional" and lists_defaults,
-        shares_its_input(node),
+        not (all(native.initial) and is_named),
+        native.lengths,
+        native.direction == "reverse" or _follows_reverse_sequence(native.x),
+        native.direction == "bidirectional" and lists_defaults,
     )
     return not any(faults)
 
@@ -100,8 +97,3 @@ def _follows_reverse_sequence(sequence: Tensor) -> bool:
             return True
         sequence = change.source
     return False
-
-
-def _as_plain_steps(block: Block) -> bool:
-    is_unusual = any(recurrence.cell.unusual_part for recurrence in block.recurrences)
-    return is_unusual and plain_steps.can_spell_out(block)

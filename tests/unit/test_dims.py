@@ -2,7 +2,7 @@
 
 import pytest
 
-from maskfuse.graph.dims import Symbol, at_least, broadcast, broadcast_shapes, dim_of, evaluate, is_size, split_on
+from maskfuse.graph.dims import Symbol, broadcast, broadcast_shapes, dim_of, evaluate, is_at_least, is_size, split_on
 
 BATCH, STEPS, ITERATION = Symbol(None, axis=0), Symbol(None, axis=1), Symbol(None)
 batch, steps, iteration = map(dim_of, (BATCH, STEPS, ITERATION))
@@ -27,9 +27,9 @@ def test_only_what_cannot_be_negative_is_a_size(dim, expected):
 
 
 def test_an_order_is_claimed_only_where_it_is_certain():
-    assert at_least(steps + 1, steps)
-    assert not at_least(steps, 1)
-    assert not at_least(steps, batch)
+    assert is_at_least(steps + 1, steps)
+    assert not is_at_least(steps, 1)
+    assert not is_at_least(steps, batch)
 
 
 def test_broadcasting_remembers_both_unknowns():

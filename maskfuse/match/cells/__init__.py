@@ -28,11 +28,11 @@ def advance(cell: Cell, x: Value, h: Value, c: Value | None) -> tuple[Value, Val
     return (gru if cell.kind == "GRU" else rnn).advance(cell, x, h), None
 
 
-def recognise(new_h: Value, x: Atom) -> CellMatch:
-    """The cell that turns x and the value's other leaves into the value."""
+def recognise(new_h: Value, x: Atom, projected: Atom | None = None) -> CellMatch:
+    """The cell that turns x and the value's other leaves into the value. A `projected` state may have any width."""
     leaves = new_h.leaves()
     states = [leaf for leaf in leaves if leaf is not x]
-    if x in leaves and all(state.width == new_h.width for state in states):
+    if x in leaves and all(state.width == new_h.width or state is projected for state in states):
         for cell, h, c in _guesses(new_h, x, states):
             rebuilt, new_c = advance(cell, x.value, h.value, c.value if c else None)
             if rebuilt.equals(new_h):

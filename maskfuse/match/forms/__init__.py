@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from maskfuse.graph.view import Scope
-from maskfuse.match.forms import cudnn, loop, native, unrolled
+from maskfuse.match.forms import cudnn, loop, native, tensorflow, unrolled
 from maskfuse.match.search import Search
 
 FORMS: tuple[Callable[[Scope], Iterable[Search]], ...] = (
@@ -13,4 +13,5 @@ FORMS: tuple[Callable[[Scope], Iterable[Search]], ...] = (
     cudnn.searches,
     unrolled.searches,
     native.searches,
+    tensorflow.searches,
 )

@@ -13,10 +13,22 @@ from dataclasses import replace
 import numpy as np
 
 from maskfuse.graph.dims import broadcast
+from maskfuse.graph.operators import MOVES
 from maskfuse.graph.protos import CUDNN_OPS, Array
-from maskfuse.graph.view import Node, Scope
-from maskfuse.ir.recurrence import Activation, Cell, LengthMask, Output, Recurrence, Sequence, State
-from maskfuse.ir.refusal import Kept, Refusal
+from maskfuse.graph.view import Node, Scope, upstream
+from maskfuse.ir.recurrence import (
+    Activation,
+    Cell,
+    InitialState,
+    Kept,
+    LengthMask,
+    Output,
+    Recurrence,
+    Sequence,
+    final_states,
+)
+from maskfuse.ir.refusal import Refusal
+from maskfuse.match.lengths import Lengths, Unproved
 from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Finding, Search
 from maskfuse.match.weights import cell_from_rows, weights_of
@@ -31,7 +43,10 @@ _MODES = {
 _ADVICE = "export the model with use_cudnn=False"
 # Keras orders the weights for the build of TensorFlow that traces it. These are the true gates among those that are
 # read in NVIDIA's order, for the builds that differ from it.
-_OTHER_ORDERS = {"LSTM": {"rocm": (0, 3, 2, 1)}, "GRU": {"rocm": (1, 0, 2), "apple": (1, 0, 2)}}
+_OTHER_ORDERS: dict[str, dict[str, tuple[int, ...]]] = {
+    "LSTM": {"rocm": (0, 3, 2, 1)},
+    "GRU": {"rocm": (1, 0, 2), "apple": (1, 0, 2)},
+}
 UNKNOWN_ORDER = Refusal(
     "cudnn",
     "the order of a cuDNN node's gates depends on the build of TensorFlow that traced it, which the graph does not "
@@ -48,6 +63,23 @@ def as_traced_on(finding: Finding, build: str | None) -> Finding:
     gates = finding.cell.gates
     order = _OTHER_ORDERS[finding.cell.kind].get(build, range(len(gates)))
     return replace(finding, cell=replace(finding.cell, gates=tuple(gates[index] for index in order)))
+
+
+def with_its_mask(finding: Finding, lengths: Lengths) -> Finding:
+    """Keras hands cuDNN the sum of a mask, which is wrong unless all padding is at the end. The mask itself is not."""
+    if isinstance(finding, Kept) or finding.form != "cudnn":
+        return finding
+    try:
+        # A reversal within the lengths that was not taken into the layer stays, and goes with the lengths.
+        is_reversed = not lengths.reversals.keys().isdisjoint(t.node for t in upstream([finding.input.tensor], _moves))
+        mask = None if is_reversed else lengths.mask_of(finding)
+    except Unproved:
+        return finding
+    return replace(finding, mask=mask) if mask else finding
+
+
+def _moves(node: Node) -> bool:
+    return node.op in MOVES
 
 
 def searches(scope: Scope) -> Iterator[Search]:
@@ -80,11 +112,10 @@ def _match(node: Node) -> list[Recurrence]:
 
     recurrences = []
     for direction, cell in enumerate(_cells(mode, weights_of(node.input(3)), state.shape[2], directions)):
-        initial = [node.input(index) for index in (1, 2)[: 1 + (cell.kind == "LSTM")]]
-        hidden, *rest = (None if t.uniform == 0 else State(t.origin, (int(batch_major), direction)) for t in initial)
+        count = len(cell.state_sizes)
         outputs = [Output(node.outputs[0], "sequence", "zero", batch_major, reverse=bool(direction))]
-        for tensor, part in zip(node.outputs[1:], ("step", "cell")[: len(initial)], strict=False):
-            outputs.append(Output(tensor, "cell" if part == "cell" else "step", stack_axis=int(batch_major)))
+        outputs += final_states(node.outputs[1:][:count], "state", stack_axis=int(batch_major))
+        initial = (node.input(1 + index).origin for index in range(count))
         recurrences.append(
             Recurrence(
                 form="cudnn",
@@ -95,8 +126,9 @@ def _match(node: Node) -> list[Recurrence]:
                 steps=steps,
                 batch=batch,
                 mask=mask and (mask.mirrored(steps) if direction else mask),
-                initial_hidden=hidden,
-                initial_cell=rest[0] if rest else None,
+                initial=tuple(
+                    None if t.uniform == 0 else InitialState(t, (int(batch_major), direction)) for t in initial
+                ),
                 outputs=tuple(outputs),
                 interior=frozenset(node.outputs),
                 source_runs=False,

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from maskfuse.graph.protos import CUDNN_OPS, FLOATS, NATIVE_OPS, STANDARD_DOMAINS, all_nodes
-from maskfuse.graph.view import Loop, Node, Scope, Slot, Tensor
-from maskfuse.ir.recurrence import Emit, Output, Recurrence, State
+from maskfuse.graph.native import Native
+from maskfuse.graph.operators import NATIVE_OPS, Trait, has_trait
+from maskfuse.graph.protos import CUDNN_OPS, FLOATS, STANDARD_DOMAINS, all_nodes
+from maskfuse.graph.view import Loop, Node, NotKnown, Scope, Slot, Tensor
+from maskfuse.ir.recurrence import Emit, Output, Recurrence
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import Value
+from maskfuse.match.custom import custom_recurrence
 from maskfuse.match.forms import tensorflow
 from maskfuse.match.inputs import hand_over, mask_from, sequence_from
-from maskfuse.match.loop_cells import Body, Layer, find_layers
+from maskfuse.match.loop_cells import Body, LoopCell, find_layers, initial_of
 from maskfuse.match.reads import Read
 from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Search
@@ -21,11 +24,11 @@ from maskfuse.match.step import PRODUCTS
 
 def searches(scope: Scope) -> Iterator[Search]:
     for node in scope.live_nodes():
-        if node.proto.op_type in ("Loop", "Scan") and node.proto.domain in STANDARD_DOMAINS:
-            yield Search(node.proto.op_type.lower(), node, functools.partial(_match, node))
+        if node.proto.op_type in ("Loop", "Scan") and node.proto.domain in STANDARD_DOMAINS and not node.is_ours:
+            yield Search(node.proto.op_type.lower(), node, functools.partial(recurrences_of, node))
 
 
-def _match(node: Node) -> list[Recurrence]:
+def recurrences_of(node: Node) -> list[Recurrence]:
     """The loop's cells from the bottom up, or nothing for a loop that only hands batches to native operators."""
     if _wraps_native(node):
         return []
@@ -36,9 +39,24 @@ def _match(node: Node) -> list[Recurrence]:
     require_kernel(states[0].before.dtype)
     if loop.trips is None:
         raise Refusal("trip-count", "the loop does not provably run once per time step")
-    body = Body(loop, loop.trips, states)
+    try:
+        return _plain_cells(node, Body(loop, loop.trips, states), states)
+    except (Refusal, NotKnown) as error:
+        refusal = error if isinstance(error, Refusal) else Refusal("shape", str(error))
+        if refusal.code in ("limit", "dtype") or any(inner.defect for inner in loop.body.all_nodes()):
+            raise refusal from None
+        return [custom_recurrence(node, Body(loop, loop.trips, states), refusal)]
+
+
+def _plain_cells(node: Node, body: Body, states: list[Slot]) -> list[Recurrence]:
+    inside = {inner.op for inner in body.loop.body.all_nodes()}
+    if inside & {"MatMulInteger", "DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul"}:
+        raise Refusal("operator", "the step is quantised; convert the model before that is done, and pass --int8")
+    if "Conv" in inside:
+        raise Refusal("operator", "the cell is convolutional, and ONNX has no native ConvLSTM")
     layers, read, mask, inverted = find_layers(body, states)
 
+    body.require_all_features(layers[0].match.cell)
     if read.tensor.dtype not in (0, body.dtype):
         raise Refusal("dtype", "the input is cast to another type at each step; cast it before the layer")
     batch = (layers[0].hidden.after.shape or ())[0]
@@ -48,11 +66,11 @@ def _match(node: Node) -> list[Recurrence]:
         slots = [slot for slot in (layer.hidden, layer.cell) if slot]
         if any(slot.after.shape != (batch, layer.output.width) or slot.initial.dtype != body.dtype for slot in slots):
             raise Refusal("shape", "the loop's states do not all have one type, and one row per sequence")
-        given_widths = [(slot.initial.shape or ())[1:] for slot in slots if _initial(slot)]
+        given_widths = [(slot.initial.shape or ())[1:] for slot in slots if initial_of(slot)]
         if layer.output.width != 1 and (1,) in given_widths:
             raise Refusal("shape", "an initial state has one column, and not one for each unit")
         outputs = list(_Outputs(body, layer, mask, inverted))
-        link, next_source = hand_over(node.scope, body.dtype, (loop.trips, batch, layer.output.width), source.reverse)
+        link, next_source = hand_over(node.scope, body.dtype, (body.trips, batch, layer.output.width), source.reverse)
         recurrences.append(
             Recurrence(
                 form=node.op.lower(),
@@ -60,11 +78,10 @@ def _match(node: Node) -> list[Recurrence]:
                 cell=layer.match.cell,
                 dtype=body.dtype,
                 input=source,
-                steps=loop.trips,
+                steps=body.trips,
                 batch=batch,
                 mask=mask_from(mask, *body.course(mask), inverted) if mask else None,
-                initial_hidden=_initial(layer.hidden),
-                initial_cell=_initial(layer.cell) if layer.cell else None,
+                initial=tuple(map(initial_of, slots)),
                 outputs=(*outputs, link) if layer is not layers[-1] else tuple(outputs),
                 interior=frozenset(node.outputs),
             )
@@ -87,37 +104,36 @@ def _may_be_one_step(native: Node, loop: Node) -> bool:
     for node in loop.loop.body.nodes:
         if node.op != "Shape" and not carried.isdisjoint(node.reads):
             carried.update(node.outputs)
-    return native.optional(5) in carried
+    return Native(native).initial[0] in carried
 
 
 def _recurrent_loop(node: Node) -> Loop:
     if node.loop is None:
-        raise Refusal("malformed", f"the {node.op} is not well formed, or older than opset 9")
+        if node.op == "Scan" and node.scope.opset < 9:
+            raise Refusal(
+                "opset",
+                "maskfuse does not read the batched Scan of opset 8; export at opset 11 or later",
+            )
+        raise Refusal("malformed", f"the body of the {node.proto.op_type} does not fit its inputs and outputs")
     inside = {inner.op_type for inner in all_nodes(node.loop.body.graph)}
     if inside & {"Loop", "Scan", *CUDNN_OPS}:
         raise Refusal("not-recurrent", "the loop runs other loops, which are listed on their own")
     if raw := sorted(filter(tensorflow.is_recurrent_op, inside)):
         raise tensorflow.refusal_for(raw[0])
-    if "Conv" in inside:
-        raise Refusal("operator", "the cell is convolutional, and ONNX has no native ConvLSTM")
-    if not inside & {*PRODUCTS, *NATIVE_OPS}:
-        raise Refusal("not-recurrent", "the loop has no MatMul or Gemm, so it is not a recurrent layer")
+    if not any(has_trait(op, Trait.WEIGHS) or op.endswith("MatMul") for op in inside):
+        raise Refusal("not-recurrent", "the loop multiplies by no weights, so it is not a recurrent layer")
     return node.loop
-
-
-def _initial(slot: Slot) -> State | None:
-    return None if slot.initial.uniform == 0 else State(slot.initial.origin)
 
 
 class _Outputs:
     """Finds the results of the loop that are one layer's states or outputs. Others only matter if they are used."""
 
-    def __init__(self, body: Body, layer: Layer, mask: Read | None, inverted: bool) -> None:
+    def __init__(self, body: Body, layer: LoopCell, mask: Read | None, inverted: bool) -> None:
         self.body, self.layer, self.mask, self.inverted = body, layer, mask, inverted
 
     def __iter__(self) -> Iterator[Output]:
         if self.layer.cell and self.layer.cell.final:
-            yield Output(self.layer.cell.final, "cell")
+            yield Output(self.layer.cell.final, "state", state=1)
         for slot in self.body.states.values():
             emit, start = self._emit(slot.after), self._start(slot)
             # The start matters even without a mask: after no steps at all, it is what the slot still holds.
@@ -156,5 +172,5 @@ class _Outputs:
 
     def _start(self, slot: Slot) -> Emit | None:
         """How a slot that holds the last valid output behaves, going by its initial value."""
-        initial = _initial(slot)
-        return "state" if initial == _initial(self.layer.hidden) else None if initial else "previous"
+        initial = initial_of(slot)
+        return "state" if initial == initial_of(self.layer.hidden) else None if initial else "previous"

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator
 
 from maskfuse.graph.view import Node, Scope
-from maskfuse.ir.refusal import Kept, Refusal
+from maskfuse.ir.recurrence import Kept
+from maskfuse.ir.refusal import Refusal
 from maskfuse.match.search import Search
 
 _RECURRENT_OPS = re.compile(
@@ -34,7 +35,7 @@ def searches(scope: Scope) -> Iterator[Search]:
     layers: dict[object, Node] = {}
     for node in scope.live_nodes():
         if is_recurrent_op(node.proto.op_type):
-            weights = tuple(tensor.origin for tensor in node.reads if tensor.compute and tensor.rank == 2)
+            weights = tuple(tensor.origin for tensor in node.reads if tensor.is_constant and tensor.rank == 2)
             layers.setdefault(weights[-1:] or node, node)
     for node in layers.values():
         yield Search("tensorflow", node, functools.partial(_keep, node))

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from maskfuse.graph import layout
-from maskfuse.graph.contents import UNKNOWABLE
 from maskfuse.graph.dims import Dim, broadcast
-from maskfuse.graph.protos import NATIVE_OPS
-from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.native import is_native_step
+from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.view import Node, NotKnown, Scope, Tensor
 from maskfuse.graph.writes import step_write_of
-from maskfuse.ir.recurrence import Cell, Emit, Output, Recurrence, State
-from maskfuse.ir.refusal import Kept, Refusal
+from maskfuse.ir.recurrence import Cell, Emit, InitialState, Kept, Output, Recurrence
+from maskfuse.ir.refusal import Refusal
 from maskfuse.match import reads
 from maskfuse.match.chains import EMITS, Link, Steps, inner_tensors
 from maskfuse.match.flat_step import FlatStep, Landmarks
@@ -23,7 +23,6 @@ from maskfuse.match.reads import Read
 from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Search
 from maskfuse.match.step import PRODUCTS
-from maskfuse.match.weights import is_plain_step
 
 
 def searches(scope: Scope) -> Iterator[Search]:
@@ -49,8 +48,8 @@ def _input_slices(scope: Scope) -> dict[Read, dict[int, list[InputStep]]]:
     """The tensors that are one step of a sequence, for each sequence that has several steps taken, or just one."""
     slices: dict[Read, dict[int, list[InputStep]]] = {}
     for tensor in (output for node in scope.nodes for output in node.outputs if output in scope.live):
-        with contextlib.suppress(*UNKNOWABLE):
-            step_slice = None if tensor.compute or tensor.alias else layout.step_slice_of(tensor)
+        with contextlib.suppress(NotKnown):
+            step_slice = None if tensor.is_constant or tensor.alias else layout.step_slice_of(tensor)
             read = reads.read_of(step_slice) if step_slice else None
             if read and read.kind == "input" and tensor.dtype:
                 entry = InputStep(tensor, read)
@@ -62,7 +61,7 @@ def _input_slices(scope: Scope) -> dict[Read, dict[int, list[InputStep]]]:
 def _is_one_step(source: Read) -> bool:
     """What a native op gives for one step is that step's output, and belongs to its chain."""
     maker = layout.before_reshapes(source.tensor).node
-    return (source.tensor.shape or ())[source.batch_major] == 1 and not (maker and is_plain_step(maker))
+    return (source.tensor.shape or ())[source.batch_major] == 1 and not (maker and is_native_step(maker))
 
 
 def _roll(steps: Steps, below: Recurrence | None) -> Iterator[Recurrence | Kept]:
@@ -73,6 +72,7 @@ def _roll(steps: Steps, below: Recurrence | None) -> Iterator[Recurrence | Kept]
             continue
         try:
             require_kernel(recurrence.dtype)
+            links[-1].step.require_all_features(cell)
         except Refusal as refusal:
             yield Kept.despite(recurrence, refusal)
             continue
@@ -132,7 +132,7 @@ def _recurrence(source: Read, cell: Cell, links: list[Link]) -> Recurrence:
         for tensor, (index, emits) in positions.items()
         if fits(tensor)
     ]
-    outputs += [Output(tensor, "cell") for tensor in last.cell_states if fits(tensor)]
+    outputs += [Output(tensor, "state", state=1) for tensor in last.cell_states if fits(tensor)]
     outputs += _stacks(result.scope, {t: entry for t, entry in positions.items() if fits(t)}, len(links))
     mask = None
     if first.mask and second.mask:
@@ -148,8 +148,7 @@ def _recurrence(source: Read, cell: Cell, links: list[Link]) -> Recurrence:
         steps=len(links),
         batch=batch,
         mask=mask,
-        initial_hidden=State(first.h) if first.h else None,
-        initial_cell=State(first.c) if first.c else None,
+        initial=tuple(InitialState(state) if state else None for state in (first.h, first.c)[: len(cell.state_sizes)]),
         outputs=tuple(outputs),
         interior=frozenset(tensor for link in links for tensor in inner_tensors(link)),
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from maskfuse.graph.protos import FLOATS, NATIVE_OPS
+from maskfuse.graph.native import RECURRENT, Native
+from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Tensor
 
 
@@ -16,7 +18,7 @@ def chained_steps(nodes: Iterable[Node]) -> Iterator[list[Node]]:
     sources: dict[Tensor, set[bytes]] = {}
     for node in nodes:
         if node.op in NATIVE_OPS:
-            recurrent, state = node.input(2).origin, node.optional(5)
+            recurrent, state = node.input(RECURRENT).origin, Native(node).initial[0]
             if (node.input(0).shape or ())[:1] != (1,) or recurrent.value is None:
                 continue
             # Exporters may copy the weights for each step, and a sample tells them from another layer's.

@@ -5,21 +5,20 @@ from __future__ import annotations
 import contextlib
 
 from maskfuse.graph import layout
-from maskfuse.graph.contents import UNKNOWABLE
-from maskfuse.graph.view import Node, Tensor
-from maskfuse.match.leftovers.flow import Flow, Operand, Weights, affine_nodes, reader_of, union
+from maskfuse.graph.view import Node, NotKnown, Tensor
+from maskfuse.match.leftovers.lineage import Lineage, Multiplied, Weights, affine_nodes, reader_of, union
 
 
-def step_inputs(flow: Flow, weights: Weights) -> dict[Tensor, list[Node]]:
+def step_inputs(lineage: Lineage, weights: Weights) -> dict[Tensor, list[Node]]:
     """Each step's input, in the order of the steps, with the nodes that read it.
 
     Empty if there is no telling, or if they are the steps of one sequence already.
     """
-    operands = list(flow.operands(weights))
-    places: dict[object, list[Operand]] = {}
+    operands = list(lineage.operands(weights))
+    places: dict[object, list[Multiplied]] = {}
     for operand in operands:
         places.setdefault(operand.place, []).append(operand)
-    from_outside = [found for found in places.values() if not flow.upstream(*(o.tensor for o in found)) & weights]
+    from_outside = [found for found in places.values() if not lineage.upstream(*(o.tensor for o in found)) & weights]
     steps = max(from_outside, key=_likeness_to_an_input, default=[])
     # The products of the inputs may all be computed first, in any order. The gates cannot.
     steps.sort(key=lambda operand: min(node.position for node in _activations(operand.product)))
@@ -27,7 +26,7 @@ def step_inputs(flow: Flow, weights: Weights) -> dict[Tensor, list[Node]]:
     if not inputs or len({operand.product.scope for operand in operands}) > 1 or not _need_stacking(list(inputs)):
         return {}
     # In a single step, nothing feeds back to show that a GRU's candidate has the same input as its gates.
-    for operand in operands if len(inputs) > 1 else flow.operands(union(flow.products.values())):
+    for operand in operands if len(inputs) > 1 else lineage.operands(union(lineage.products.values())):
         inputs.get(operand.tensor, []).append(reader_of(operand.product))
     return inputs
 
@@ -38,7 +37,7 @@ def _activations(product: Node) -> list[Node]:
     return [user for user in users if user not in affine] or [product]
 
 
-def _likeness_to_an_input(operands: list[Operand]) -> tuple[int, bool, bool, bool]:
+def _likeness_to_an_input(operands: list[Multiplied]) -> tuple[int, bool, bool, bool]:
     """In a single step the state comes from outside as well. It is as wide as a gate, and a GRU blends it in."""
     tensor, product, _ = operands[0]
     widths = [(gate.shape or ())[-1:] for node in _activations(product) for gate in node.outputs]
@@ -55,7 +54,7 @@ def _need_stacking(inputs: list[Tensor]) -> bool:
 
 
 def _sequence_of(tensor: Tensor) -> Tensor | None:
-    with contextlib.suppress(*UNKNOWABLE):
+    with contextlib.suppress(NotKnown):
         if (cut := layout.step_slice_of(layout.before_reshapes(tensor))) and cut.sequence.rank == 3:
             return cut.sequence
     return None

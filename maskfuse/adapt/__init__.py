@@ -1,1 +1,0 @@
-"""Changes what a model computes, on purpose. The layers concerned become plain Loops, which then fuse as any other."""

@@ -1,0 +1,351 @@
+"""The one map of where a node's axes go.
+
+    kept or moved    Link(axis)                         position i stays position i, of that axis of the output
+    mirrored         Link(axis, mirrored=True)
+    shifted          Link(axis, reach, front, end)      padded or cut at both ends, then seen through a window
+    mixed            Link(axis, mixes=True), or None    results depend on other positions; with None, the axis is gone
+    unknown          NotKnown is raised
+
+A Reshape may also merge axes, and part them again. That takes knowing what they hold, so `tracking.py` follows it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from maskfuse.graph.dims import Dim
+from maskfuse.graph.fold import slice_ranges
+from maskfuse.graph.operators import operator_of
+from maskfuse.graph.shapes import ENDLESS, takes_all
+from maskfuse.graph.view import Node, NotKnown, Tensor
+
+
+class Link(NamedTuple):
+    axis: int
+    mirrored: bool = False
+    mixes: bool = False
+    # Result i is made of positions i to i + reach, after `front` and `end` were added. Negative numbers cut.
+    reach: int = 0
+    front: int = 0
+    end: int = 0
+
+    @property
+    def is_kept(self) -> bool:
+        return self == Link(self.axis)
+
+
+# For each axis of one input.
+Links = list[Link | None]
+
+
+def links_of(node: Node, output: int = 0) -> dict[int, Links]:
+    """For each input whose values matter, by its position. The others only give a shape or a type."""
+    rule = operator_of(node.op).rule
+    if rule == "unknown":
+        raise NotKnown(f"nothing is known of {node.op}")
+    if output and node.op in ("MaxPool", "BatchNormalization"):
+        raise NotKnown("it gives indices or statistics, which count over all axes")
+    found = dict(enumerate(_recurrent(node, output) if rule == "recurrent" else _RULES[rule](node)))
+    # An input that the rule says nothing of is a setting, on all of which any result may depend.
+    return {at: found.get(at, [None] * (tensor.rank or 0)) for at, tensor in operands_of(node).items()}
+
+
+def operands_of(node: Node) -> dict[int, Tensor]:
+    """The inputs whose values matter, by position. Sizes are proved by the view, and need not be followed."""
+    rule = operator_of(node.op).rule
+    is_all = rule not in ("reshape", "repeat", "slice") and node.op != "CastLike"
+    count = len(node.inputs) if is_all else int(node.op != "ConstantOfShape")
+    return {at: tensor for at, tensor in enumerate(node.inputs[:count]) if tensor}
+
+
+def keeps_axis(node: Node, position: int, axis: int, in_any_order: bool = False) -> int | None:
+    """The axis of the first output that an input's axis is kept as, if it is known to be."""
+    try:
+        link = links_of(node).get(position, [])[axis:][:1]
+    except NotKnown:
+        return None
+    return link[0].axis if link and link[0] and (in_any_order or link[0].is_kept) else None
+
+
+def _rank(tensor: Tensor) -> int:
+    if tensor.rank is None:
+        raise NotKnown(f"the rank of {tensor.name!r} is not known")
+    return tensor.rank
+
+
+def _kept(rank: int, gone: Iterable[int] = (), mixed: Iterable[int] = (), shift: int = 0) -> Links:
+    gone, mixed = ({axis % rank for axis in axes} if rank else set() for axes in (gone, mixed))
+    return [None if axis in gone else Link(axis + shift, mixes=axis in mixed) for axis in range(rank)]
+
+
+def _axis(node: Node) -> int:
+    return int(node.attributes.get("axis", operator_of(node.op).axis))
+
+
+def _elementwise(node: Node) -> list[Links]:
+    rank = max(map(_rank, node.reads))
+    return [_kept(_rank(tensor), shift=rank - _rank(tensor)) if tensor else [] for tensor in node.inputs]
+
+
+def _first_alone(node: Node) -> list[Links]:
+    if node.op == "Dropout" and (training := node.optional(2)) and training.uniform != 0:
+        raise NotKnown("it may draw random numbers")
+    return [_kept(_rank(node.input(0)))]
+
+
+def _per_channel(node: Node) -> list[Links]:
+    rank = _rank(node.input(0))
+    if node.attributes.get("training_mode") or len(node.outputs) > 1:
+        return [_kept(rank, mixed=(axis for axis in range(rank) if axis != 1))]
+    if node.attributes.get("block_size"):
+        raise NotKnown("it has a scale for each block")
+    channel: Links = [Link(_axis(node) % max(rank, 1))]
+    return [_kept(rank), *(channel * _rank(tensor) if tensor else [] for tensor in node.inputs[1:])]
+
+
+def _along_axis(node: Node) -> list[Links]:
+    rank = _rank(node.input(0))
+    if node.op.endswith("max") and node.scope.opset < 13:  # these took all axes from the given one on
+        return [_kept(rank, mixed=range(rank)[node.attributes.get("axis", 1) :])]
+    return [_kept(rank, mixed=(node.op == "CumSum" and node.integers("axis", 1)) or [_axis(node)])]
+
+
+def _from_axis(node: Node) -> list[Links]:
+    rank = _rank(node.input(0))
+    channels: list[Links] = [[Link(1)]] * 2 if node.op == "InstanceNormalization" else []
+    return [_kept(rank, mixed=range(rank)[_axis(node) :]), *channels]
+
+
+def _reduction(node: Node) -> list[Links]:
+    rank = _rank(node.input(0))
+    listed = [_axis(node)] if node.op.startswith("Arg") else node.integers("axes", 1)
+    links = _kept(rank, gone=listed or ([] if node.attributes.get("noop_with_empty_axes") else range(rank)))
+    if node.attributes.get("keepdims", 1):
+        return [links]
+    return [[link and Link(axis - links[:axis].count(None)) for axis, link in enumerate(links)]]
+
+
+def window_pads(node: Node) -> tuple[list[int], list[int]]:
+    """For a convolution or a pooling: how far it reaches along each spatial axis, and its pads as it means them."""
+    count = _rank(node.input(0)) - 2
+    kernel = node.attributes.get("kernel_shape") or (node.input(1).shape or ())[2:]
+    if len(kernel) != count or not all(isinstance(size, int) for size in kernel):
+        raise NotKnown("the size of its window is not known")
+    reaches = [
+        (size - 1) * gap for size, gap in zip(kernel, node.attributes.get("dilations", [1] * count), strict=True)
+    ]
+    mode = node.attributes.get("auto_pad", b"NOTSET")
+    if not mode.startswith(b"SAME"):
+        return reaches, list(node.attributes.get("pads", [0] * 2 * count))
+    totals = []
+    for reach, stride, size in zip(reaches, _strides(node), (node.input(0).shape or ())[2:], strict=True):
+        if node.op == "ConvTranspose" or (stride > 1 and not isinstance(size, int)):
+            raise NotKnown("its padding depends on the size of its input")
+        totals.append(max(0, reach - ((size - 1) % stride if isinstance(size, int) else 0)))
+    fronts = [(total + (mode == b"SAME_LOWER")) // 2 for total in totals]
+    return reaches, [*fronts, *(total - front for total, front in zip(totals, fronts, strict=True))]
+
+
+def _strides(node: Node) -> Sequence[int]:
+    return list(node.attributes.get("strides", [1] * (_rank(node.input(0)) - 2)))
+
+
+def _window(node: Node) -> list[Links]:
+    links: Links = [Link(0), Link(1) if "Pool" in node.op else None]
+    try:
+        reaches, pads = window_pads(node)
+    except NotKnown:
+        return [[*links, *[None] * (_rank(node.input(0)) - 2)]]
+    extras = node.attributes.get("output_padding", [0] * len(reaches))
+    for index, (reach, stride) in enumerate(zip(reaches, _strides(node), strict=True)):
+        front, end = pads[index], pads[len(reaches) + index]
+        if node.op == "ConvTranspose":  # it pads by its whole reach, and its pads cut
+            front, end = reach - front, reach - end
+        is_plain = stride == 1 and not extras[index] and "output_shape" not in node.attributes
+        links.append(Link(2 + index, reach=reach, front=front, end=end) if is_plain else None)
+    return [links]
+
+
+def _matmul(node: Node) -> list[Links]:
+    left, right = _rank(node.input(0)), _rank(node.input(1))
+    stacks = max(left, right, 2) - 2
+    rows: Links = [Link(stacks), None] if left > 1 else [None]
+    columns: Links = [None, Link(stacks + (left > 1))] if right > 1 else [None]
+    return [[*_kept(max(rank - 2, 0), shift=stacks - rank + 2), *own] for rank, own in ((left, rows), (right, columns))]
+
+
+def _gemm(node: Node) -> list[Links]:
+    rows, columns = _kept(2, gone=[1]), _kept(2, gone=[0])
+    flipped = [
+        links[::-1] if node.attributes.get(f"trans{side}") else links for side, links in (("A", rows), ("B", columns))
+    ]
+    return [*flipped, *(_kept(_rank(offset), shift=2 - _rank(offset)) for offset in node.reads[2:])]
+
+
+def einsum_terms(node: Node) -> tuple[list[str], str]:
+    """A letter for each axis of each input, and of the result."""
+    operands, arrow, result = node.attributes["equation"].decode(errors="replace").replace(" ", "").partition("->")
+
+    def letters(term: str, tensor: Tensor) -> str:
+        return term.replace("...", "0123456789"[10 - (_rank(tensor) - len(term) + 3) :])
+
+    terms = [letters(term, tensor) for term, tensor in zip(operands.split(","), node.reads, strict=False)]
+    if list(map(len, terms)) != list(map(_rank, node.reads)):
+        raise NotKnown("its equation does not fit its inputs")
+    joined = "".join(terms)
+    implied = "".join(sorted({letter for letter in joined if letter.isdigit() or joined.count(letter) == 1}))
+    return terms, letters(result, node.outputs[0]) if arrow else implied
+
+
+def _einsum(node: Node) -> list[Links]:
+    terms, result = einsum_terms(node)
+    return [[Link(result.index(c)) if c in result and term.count(c) == 1 else None for c in term] for term in terms]
+
+
+def _recurrent(node: Node, output: int) -> list[Links]:
+    if node.attributes.get("layout"):
+        raise NotKnown("it is batch-major")
+    rows = Link(1 if output else 2)
+    state: Links = [None, rows, None]
+    return [
+        [None if output else Link(0, mixes=True), rows, None],
+        [None] * 3,
+        [None] * 3,
+        [None] * 2,
+        [rows],
+        state,
+        state,
+    ]
+
+
+def _reshape(node: Node) -> list[Links]:
+    """Axes are kept for as long as their sizes agree, from the front and from the back."""
+    rank = _rank(node.input(0))
+    named = node.integers("axes", 1) if node.op.endswith("queeze") else None
+    if named and node.op == "Unsqueeze":
+        added = {axis % (rank + len(named)) for axis in named}
+        return [[Link(axis) for axis in range(rank + len(named)) if axis not in added]]
+    if named:
+        links = _kept(rank, gone=named)
+        return [[link and Link(axis - links[:axis].count(None)) for axis, link in enumerate(links)]]
+    before, after, links = node.input(0).shape or (), node.outputs[0].shape or (), _kept(rank, gone=range(rank))
+    for order in (range(min(rank, len(after))), range(-1, -1 - min(rank, len(after)), -1)):
+        for axis in order:
+            if before[axis] != after[axis] or links[axis] or Link(axis % len(after)) in links:
+                break
+            links[axis] = Link(axis % len(after))
+    return [links]
+
+
+def _repeat(node: Node) -> list[Links]:
+    if node.op == "ConstantOfShape":
+        return []
+    before, after = node.input(0).shape or (), node.outputs[0].shape or ()
+    added = _rank(node.outputs[0]) - _rank(node.input(0))
+    stays = (old == new or (node.op == "Expand" and old != 1) for old, new in zip(before, after[added:], strict=True))
+    return [_kept(len(before), gone=(axis for axis, kept in enumerate(stays) if not kept), shift=added)]
+
+
+def _transpose(node: Node) -> list[Links]:
+    order = list(node.attributes.get("perm", range(_rank(node.input(0)))[::-1]))
+    return [[Link(order.index(axis)) for axis in range(len(order))]]
+
+
+def _gather(node: Node) -> list[Links]:
+    data, index = node.input(0), node.input(1)
+    axis, count = _axis(node) % _rank(data), _rank(index)
+    picked, size = None, (data.shape or ())[axis]
+    if count == 1 and index.size == size != 1 and index.value is not None:
+        mirrored = np.array_equal(index.value, np.arange(index.value.size)[::-1])
+        picked = Link(axis, mirrored) if mirrored or np.array_equal(index.value, np.arange(index.value.size)) else None
+    later = _kept(_rank(data), shift=count - 1)[axis + 1 :]
+    return [[*_kept(axis), picked, *later], [None] if picked else _kept(count, shift=axis)]
+
+
+def _slice(node: Node) -> list[Links]:
+    shape, links = node.input(0).shape or (), _kept(_rank(node.input(0)))
+    for axis, (start, end, step) in slice_ranges(node).items():
+        size, cut = shape[axis], _cut_at_end(shape[axis], end)
+        start = start + size if isinstance(start, int) and isinstance(size, int) and -size <= start < 0 else start
+        if takes_all(size, start, end, step):
+            links[axis] = Link(axis, mirrored=step == -1)
+        elif step == 1 and isinstance(start, int) and start >= 0 and cut is not None:
+            links[axis] = Link(axis, front=-start, end=-cut)
+        else:
+            links[axis] = None
+    return [links]
+
+
+def _cut_at_end(size: Dim, end: Dim) -> int | None:
+    if isinstance(end, int) and (end < 0 or end >= ENDLESS - 1):
+        return max(-end, 0)
+    return max(cut, 0) if isinstance(cut := size - end, int) else None
+
+
+def pad_amounts(node: Node) -> list[int]:
+    """What a Pad adds in front of each axis, and then at the end of each."""
+    rank, pads = _rank(node.input(0)), node.integers("pads", 1) or []
+    padded = node.integers("axes", 3) or range(rank)
+    if len(pads) != 2 * len(padded) or not all(isinstance(number, int) for number in (*pads, *padded)):
+        raise NotKnown("its amounts are not known")
+    amounts = [0] * 2 * rank
+    for index, axis in enumerate(padded):
+        amounts[axis % rank], amounts[rank + axis % rank] = pads[index], pads[len(padded) + index]
+    return amounts
+
+
+def _pad(node: Node) -> list[Links]:
+    amounts, is_constant = pad_amounts(node), node.attributes.get("mode", b"constant") == b"constant"
+    rank = len(amounts) // 2
+    links = (Link(axis, front=amounts[axis], end=amounts[rank + axis]) for axis in range(rank))
+    return [[link if is_constant or link.is_kept else None for link in links]]
+
+
+def _resize(node: Node) -> list[Links]:
+    scales = node.optional(1 if node.scope.opset < 11 else 2)
+    crops = node.attributes.get("coordinate_transformation_mode", b"").startswith(b"tf_")
+    if not scales or scales.value is None or scales.size != node.input(0).rank or crops or "axes" in node.attributes:
+        raise NotKnown("it has no constant scale for each axis")
+    return [_kept(scales.value.size, gone=np.flatnonzero(scales.value != 1))]
+
+
+def _one_hot(node: Node) -> list[Links]:
+    rank = _rank(node.input(0))
+    return [[Link(axis + (axis >= _axis(node) % (rank + 1))) for axis in range(rank)]]
+
+
+def _reverse(node: Node) -> list[Links]:
+    data, time, batch = node.input(0), node.attributes.get("time_axis", 0), node.attributes.get("batch_axis", 1)
+    links = _kept(_rank(data), gone=[time])
+    if node.input(1).uniform == (data.shape or ())[time]:
+        links[time] = Link(time, mirrored=True)
+    return [links, [Link(batch)]]
+
+
+_RULES: dict[str, Callable[[Node], list[Links]]] = {
+    "elementwise": _elementwise,
+    "first_alone": _first_alone,
+    "per_channel": _per_channel,
+    "along_axis": _along_axis,
+    "from_axis": _from_axis,
+    "global_pool": lambda node: [_kept(_rank(node.input(0)), gone=range(2, _rank(node.input(0))))],
+    "reduction": _reduction,
+    "picks_along_axis": lambda node: [_kept(_rank(node.input(0)), gone=[_axis(node)])],
+    "concat": lambda node: [_kept(_rank(tensor), gone=[_axis(node)]) for tensor in node.reads],
+    "window": _window,
+    "matmul": _matmul,
+    "gemm": _gemm,
+    "einsum": _einsum,
+    "reshape": _reshape,
+    "repeat": _repeat,
+    "transpose": _transpose,
+    "gather": _gather,
+    "slice": _slice,
+    "pad": _pad,
+    "resize": _resize,
+    "one_hot": _one_hot,
+    "reverse": _reverse,
+}

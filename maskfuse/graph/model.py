@@ -1,0 +1,168 @@
+"""A model as maskfuse works on it, with its large initializers kept out of the working copies.
+
+The skeleton is the model with each large initializer replaced by a stub that points at external data. It is cheap to
+copy and to serialise, whatever the size of the embedding, and ONNX Runtime can load it once the data is on disk.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from maskfuse.graph.analyse import analyse
+from maskfuse.graph.protos import all_graphs, copy_without, declared_shape, opset_of, required_inputs
+from maskfuse.graph.view import Scope
+
+LARGE_ELEMENTS = 2**18
+# A streamed model gives the next value of each state as the output of its name plus this.
+STATE_SUFFIX = "_out"
+_PLAIN_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
+
+# Before this IR version, every initializer was a constant, and had to be listed as an input too.
+_IR_WITH_DEFAULTS = 4
+# Two models may be spilled into one folder.
+_files = itertools.count()
+
+
+def has_plain_bytes(tensor: TensorProto) -> bool:
+    return tensor.HasField("raw_data") or (tensor.data_type in _PLAIN_TYPES and not tensor.external_data)
+
+
+def plain_bytes(tensor: TensorProto) -> bytes:
+    return bytes(tensor.raw_data if tensor.HasField("raw_data") else numpy_helper.to_array(tensor).tobytes())
+
+
+def stub(tensor: TensorProto, **where: object) -> TensorProto:
+    """The tensor's description, with its data said to be elsewhere."""
+    made = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    made.data_location = TensorProto.EXTERNAL
+    for key, value in where.items():
+        made.external_data.add(key=key, value=str(value))
+    return made
+
+
+def without_initializers(model: ModelProto) -> ModelProto:
+    copy = copy_without(model, ["graph"])
+    copy.graph.CopyFrom(copy_without(model.graph, ["initializer"]))
+    return copy
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    skeleton: ModelProto
+    large_weights: Mapping[str, TensorProto] = field(default_factory=dict)
+    # The source's IR version, if the skeleton has a later one.
+    old_ir_version: int | None = None
+
+    @staticmethod
+    def of(proto: ModelProto) -> Model:
+        """The large initializers are not copied, and the argument is not changed."""
+        skeleton, large_weights = without_initializers(proto), {}
+        for tensor in proto.graph.initializer:
+            if math.prod(tensor.dims) >= LARGE_ELEMENTS and has_plain_bytes(tensor):
+                skeleton.graph.initializer.append(stub(tensor, location=f"weights{next(_files)}.bin"))
+                large_weights[tensor.name] = tensor
+            else:
+                skeleton.graph.initializer.append(tensor)
+        if proto.ir_version >= _IR_WITH_DEFAULTS:
+            return Model(skeleton, large_weights)
+        skeleton.ir_version = _IR_WITH_DEFAULTS
+        for graph in all_graphs(skeleton.graph):
+            set_inputs(graph, required_inputs(graph))
+        return Model(skeleton, large_weights, proto.ir_version)
+
+    def whole(self) -> ModelProto:
+        proto = without_initializers(self.skeleton)
+        for tensor in self.skeleton.graph.initializer:
+            proto.graph.initializer.add().CopyFrom(self.stored(tensor))
+        if self.old_ir_version is not None:
+            proto.ir_version = self.old_ir_version
+            _list_initializers(proto.graph)
+        return proto
+
+    def stored(self, tensor: TensorProto) -> TensorProto:
+        """An initializer of the skeleton with its data."""
+        return self.large_weights.get(tensor.name, tensor) if tensor.external_data else tensor
+
+    @cached_property
+    def scope(self) -> Scope:
+        return analyse(self.skeleton, self.large_weights)
+
+    @property
+    def graph(self) -> GraphProto:
+        return self.skeleton.graph
+
+    @property
+    def opset(self) -> int:
+        return opset_of(self.skeleton)
+
+    @property
+    def inputs(self) -> dict[str, ValueInfoProto]:
+        """Those that have no default."""
+        return {value.name: value for value in required_inputs(self.graph)}
+
+    @property
+    def outputs(self) -> list[str]:
+        return [value.name for value in self.graph.output]
+
+    @property
+    def states(self) -> list[str]:
+        """The inputs that carry a streamed model from one chunk to the next."""
+        return [name for name in self.inputs if name + STATE_SUFFIX in self.outputs]
+
+    @property
+    def has_fixed_sizes(self) -> bool:
+        return all(shape is not None and None not in shape for shape in map(declared_shape, self.inputs.values()))
+
+    def copy(self) -> Model:
+        """One whose skeleton may be changed, until its scope is asked for."""
+        return replace(self, skeleton=copy_without(self.skeleton))
+
+    def with_graph(self, graph: GraphProto) -> Model:
+        skeleton = copy_without(self.skeleton, ["graph"])
+        skeleton.graph.CopyFrom(graph)
+        return replace(self, skeleton=skeleton)
+
+    def showing(self, names: Iterable[str]) -> Model:
+        """The model with these tensors as its outputs."""
+        model = self.copy()
+        del model.graph.output[:]
+        model.graph.output.extend(ValueInfoProto(name=name) for name in names)
+        return model
+
+    def with_outputs_first(self, names: Iterable[str]) -> Model:
+        model, by_name = self.copy(), {value.name: value for value in self.graph.output}
+        del model.graph.output[:]
+        model.graph.output.extend(by_name[name] for name in dict.fromkeys([*names, *by_name]))
+        return model
+
+    def spill(self, folder: Path) -> int:
+        """Writes the data that the stubs point at, unless it is there already, and returns its size."""
+        size = 0
+        for tensor in self.graph.initializer:
+            if tensor.name in self.large_weights and tensor.external_data:
+                if not (path := folder / tensor.external_data[0].value).exists():
+                    path.write_bytes(plain_bytes(self.large_weights[tensor.name]))
+                size += path.stat().st_size
+        return size
+
+
+def set_inputs(graph: GraphProto, inputs: Iterable[ValueInfoProto]) -> None:
+    copies = [copy_without(value) for value in inputs]
+    del graph.input[:]
+    graph.input.extend(copies)
+
+
+def _list_initializers(graph: GraphProto) -> None:
+    """A subgraph's inputs cannot be added to, so its initializers become nodes."""
+    for inner in list(all_graphs(graph))[:0:-1]:
+        for tensor in inner.initializer:
+            inner.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
+        del inner.initializer[:]
+    graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)

@@ -1,0 +1,96 @@
+"""The one table of what each operator is. One that is not in it is unknown, and is never taken for harmless."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+
+class Trait(enum.Flag):
+    NONE = 0
+    # Its results are elements of its first input.
+    MOVES = enum.auto()
+    BOOLEAN = enum.auto()
+    # A last-digit difference in its input can change its result altogether.
+    DECIDES = enum.auto()
+    # Runtimes compute it to a fixed number of decimals, however small the result.
+    SQUASHES = enum.auto()
+    # It multiplies its first input by weights.
+    WEIGHS = enum.auto()
+    RANDOM = enum.auto()
+
+
+class Operator(NamedTuple):
+    # The rule in `axes.py` that says where its axes go.
+    rule: str
+    traits: Trait = Trait.NONE
+    # For a rule that takes an `axis` attribute: the default.
+    axis: int = 0
+
+
+_ROWS = {
+    "Add Sub Mul Div Pow Mod Min Max Sum Mean Where Clip PRelu BitShift": Operator("elementwise"),
+    "Neg Abs Sqrt Reciprocal Exp Log BitwiseAnd BitwiseOr BitwiseXor BitwiseNot": Operator("elementwise"),
+    "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh": Operator("elementwise"),
+    "Tanh Relu LeakyRelu ThresholdedRelu Softsign HardSigmoid HardSwish": Operator("elementwise"),
+    "Celu Gelu Mish Swish Shrink": Operator("elementwise"),
+    "com.microsoft.Gelu com.microsoft.FastGelu com.microsoft.BiasGelu": Operator("elementwise"),
+    "Sigmoid Softplus Elu Selu Erf": Operator("elementwise", Trait.SQUASHES),
+    "Cast Round Floor Ceil Sign": Operator("elementwise", Trait.DECIDES),
+    "Less Greater LessOrEqual GreaterOrEqual": Operator("elementwise", Trait.BOOLEAN | Trait.DECIDES),
+    "Equal Not And Or Xor IsNaN IsInf": Operator("elementwise", Trait.BOOLEAN),
+    "Identity": Operator("elementwise", Trait.MOVES),
+    "CastLike Dropout ai.onnx.ml.LabelEncoder": Operator("first_alone"),
+    "DequantizeLinear BatchNormalization": Operator("per_channel", axis=1),
+    "QuantizeLinear": Operator("per_channel", Trait.DECIDES, axis=1),
+    "DynamicQuantizeLinear": Operator("from_axis", Trait.DECIDES),
+    "Softmax LogSoftmax LpNormalization": Operator("along_axis", axis=-1),
+    "Hardmax": Operator("along_axis", Trait.DECIDES, axis=-1),
+    "LRN": Operator("along_axis", axis=1),
+    "CumSum": Operator("along_axis"),
+    "LayerNormalization RMSNormalization": Operator("from_axis", axis=-1),
+    "GroupNormalization": Operator("from_axis", axis=1),
+    "InstanceNormalization": Operator("from_axis", axis=2),
+    "GlobalAveragePool GlobalMaxPool GlobalLpPool": Operator("global_pool"),
+    "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2": Operator("reduction"),
+    "ReduceLogSum ReduceLogSumExp ReduceSumSquare": Operator("reduction"),
+    "ArgMax ArgMin": Operator("reduction", Trait.DECIDES),
+    "TopK": Operator("picks_along_axis", Trait.DECIDES, axis=-1),
+    "Split": Operator("picks_along_axis", Trait.MOVES),
+    "MaxPool AveragePool LpPool": Operator("window"),
+    "Conv ConvTranspose ConvInteger": Operator("window", Trait.WEIGHS),
+    "MatMul MatMulInteger": Operator("matmul", Trait.WEIGHS),
+    "Gemm": Operator("gemm", Trait.WEIGHS),
+    "Einsum": Operator("einsum", Trait.WEIGHS),
+    "LSTM GRU RNN": Operator("recurrent", Trait.WEIGHS),
+    "Reshape Flatten Squeeze Unsqueeze": Operator("reshape", Trait.MOVES),
+    "Expand Tile": Operator("repeat", Trait.MOVES),
+    "ConstantOfShape": Operator("repeat"),
+    "Transpose": Operator("transpose", Trait.MOVES),
+    "Gather": Operator("gather", Trait.MOVES),
+    "Slice": Operator("slice", Trait.MOVES),
+    "Concat": Operator("concat"),
+    "Pad": Operator("pad"),
+    "Resize": Operator("resize"),
+    "OneHot": Operator("one_hot", axis=-1),
+    "ReverseSequence": Operator("reverse"),
+    "RandomUniform RandomUniformLike RandomNormal RandomNormalLike": Operator("unknown", Trait.RANDOM),
+    "Multinomial Bernoulli": Operator("unknown", Trait.RANDOM),
+}
+OPERATORS = {name: row for names, row in _ROWS.items() for name in names.split()}
+
+
+def operator_of(op: str) -> Operator:
+    return OPERATORS.get(op, Operator("unknown"))
+
+
+def has_trait(op: str, trait: Trait) -> bool:
+    return bool(operator_of(op).traits & trait)
+
+
+def _with_rule(rule: str) -> frozenset[str]:
+    return frozenset(name for name, row in OPERATORS.items() if row.rule == rule)
+
+
+ELEMENTWISE, RESHAPES, NATIVE_OPS = map(_with_rule, ("elementwise", "reshape", "recurrent"))
+MOVES = frozenset(name for name in OPERATORS if has_trait(name, Trait.MOVES))

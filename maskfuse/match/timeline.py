@@ -1,0 +1,182 @@
+"""Follows the steps of a model's inputs through the whole graph, recurrent layers included."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from maskfuse.graph.axes import Link
+from maskfuse.graph.dims import Dim
+from maskfuse.graph.labels import BATCH, STEPS, Axis, Label
+from maskfuse.graph.operators import MOVES, NATIVE_OPS
+from maskfuse.graph.protos import FLOATS, required_inputs
+from maskfuse.graph.tracking import Layout, Mixed, Obstacle, Tracker
+from maskfuse.graph.view import Node, Scope, Tensor, upstream
+from maskfuse.ir.recurrence import Output, Recurrence, Sequence
+
+_MAX_READINGS = 8
+
+
+def in_turn(scope: Scope, layers: Iterable[Recurrence]) -> Iterator[Node | Recurrence]:
+    """Each layer as soon as all that it reads exists, and the nodes around them."""
+    places: dict[Recurrence, int] = {}
+    made: dict[Tensor, int] = {}
+    for layer in layers:
+        ready = (made.get(t, t.node.position + 1 if t.node and t.scope is scope else 0) for t in layer.operands)
+        places[layer] = max(ready)
+        made |= dict.fromkeys((output.tensor for output in layer.outputs), places[layer])
+    waiting = sorted(places, key=places.__getitem__)[::-1]
+    for node in scope.nodes:
+        while waiting and places[waiting[-1]] <= node.position:
+            yield waiting.pop()
+        yield node
+
+
+def axes_of(output: Output, steps: Axis, rows: Axis) -> tuple[Axis, ...]:
+    """What each axis of a layer's output holds."""
+    axes = [rows, ()]
+    if output.part == "sequence":
+        axes.insert(int(output.batch_major), steps)
+    if output.stack_axis is not None:
+        axes.insert(output.stack_axis, ())
+    return tuple(axes)
+
+
+class Timeline(Tracker):
+    """Knows which step stands at each position. A node may mix the steps, as long as it leaves each in its place."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        layers: Iterable[Recurrence],
+        time_axes: Mapping[Tensor, int],
+        mirrors: Collection[Node] = (),
+        follows_batch: bool = False,
+    ) -> None:
+        """`mirrors` are ReverseSequence nodes that are taken to turn all the steps round."""
+        super().__init__()
+        self._mirrors = mirrors
+        inputs = [scope.tensors[value.name] for value in required_inputs(scope.graph)]
+        for tensor, labels in input_labels(inputs, time_axes, follows_batch).items():
+            self.start(tensor, labels)
+        for item in in_turn(scope, layers):
+            if isinstance(item, Recurrence):
+                self._follow_layer(item)
+            elif not any(tensor in self.layouts for tensor in item.outputs):
+                self.follow(item)
+
+    def passed(self, label: Label, link: Link) -> Label:
+        moved = label.after(link)
+        # A window that gives as many steps as it takes counts as standing at each of them.
+        return replace(moved, lead=0, trail=0) if moved.lead < 0 and moved.lead + moved.trail == 0 else moved
+
+    def meets_values(self, tensor: Tensor, label: Label) -> None:
+        return
+
+    def follow(self, node: Node) -> None:
+        found = self.labelled(node.input(0)) if node in self._mirrors else None
+        time = node.attributes.get("time_axis", 0)
+        if not found or found.axis_of(STEPS) != time:
+            return super().follow(node)
+        turned = (self.passed(found.labels[0], Link(time, mirrored=True)),)
+        return self.record(node.outputs[0], replace(found, axes=(*found.axes[:time], turned, *found.axes[time + 1 :])))
+
+    def steps_of(self, tensor: Tensor, axis: int) -> Label | None:
+        """The steps along an axis, if it holds them and nothing else. Raises what stands in the way of the tensor."""
+        layout = self.layout(tensor)
+        return layout.labels[0] if layout.axis_of(STEPS) == axis else None
+
+    def _follow_layer(self, layer: Recurrence) -> None:
+        """Whatever its lengths and its states come from, a layer leaves each step in its place."""
+        source = layer.input
+        try:
+            layout = self.layout(source.tensor)
+            steps, rows = layout.axes[source.batch_major], layout.axes[not source.batch_major]
+            if layout.labels and (any(layout.axes[2:]) or (steps and not runs_whole(self, layer))):
+                raise Mixed(layout.labels[0])
+        except Obstacle as obstacle:
+            self.layouts |= dict.fromkeys((output.tensor for output in layer.outputs), obstacle.at(layer.node))
+            return
+        mixed_by = self.mixing_at(layer, layout)
+        for output in layer.outputs:
+            is_turned = output.reverse != source.reverse
+            own = tuple(f.after(Link(0, mirrored=True)) if is_turned and isinstance(f, Label) else f for f in steps)
+            self.record(output.tensor, Layout(axes_of(output, own, rows), mixed_by))
+
+    def mixing_at(self, layer: Recurrence, layout: Layout) -> Node | None:
+        """What has mixed the padding into a layer's results. A layer without a mask does so itself."""
+        return layout.mixed_by or (layer.node if layout.axes[layer.input.batch_major] and not layer.mask else None)
+
+
+def runs_whole(tracker: Tracker, layer: Recurrence, sequence: Sequence | None = None) -> bool:
+    """Whether a layer reads all the steps of its input, or of another sequence such as its mask."""
+    sequence = sequence or layer.input
+    own = tracker.layout(sequence.tensor).axes[sequence.batch_major]
+    is_as_long = sequence.length == layer.steps or tracker.factors(layer.steps) == own
+    starts = (sequence.length - 1, layer.steps - 1) if sequence.reverse else (0,)
+    return len(own) <= 1 and is_as_long and sequence.first in starts
+
+
+def input_labels(
+    inputs: list[Tensor], time_axes: Mapping[Tensor, int], with_batch: bool
+) -> dict[Tensor, dict[int, Label]]:
+    """The batch is the first other axis of the first sequence, and in each input the first axis that may be as long."""
+    labels = {tensor: {axis: STEPS} for tensor, axis in time_axes.items()}
+    lead, time = next(iter(time_axes.items()))
+    batch = (lead.shape or ())[time == 0]
+    for tensor in (lead, *inputs) if with_batch else ():
+        own, shape = labels.setdefault(tensor, {}), tensor.shape or ()
+        fitting = [axis for axis, size in enumerate(shape[:2]) if axis not in own and is_like(size, batch)]
+        # PyTorch has its states as [layers, batch, units].
+        is_stacked = (
+            len(fitting) == 2
+            and len(shape) == 3
+            and any(user.op in ("Slice", "Split", *NATIVE_OPS) for user in tensor.users)
+        )
+        if fitting and BATCH not in own.values():
+            own[fitting[is_stacked]] = BATCH
+    return labels
+
+
+def time_readings(scope: Scope, layers: list[Recurrence], needed: Tensor | None = None) -> Iterator[dict[Tensor, int]]:
+    """Which axis of which input is time, the likeliest choice first. Only one that is right gets through the graph.
+
+    An input with an axis that may be as long as the first sequence's has steps too, wherever those end up.
+    """
+    lengths = {layer.steps for layer in layers}
+
+    def unlikelihood(choice: tuple[Tensor, int]) -> tuple[bool, ...]:
+        tensor, axis = choice
+        size, is_state = (tensor.shape or ())[axis], any(tensor in sources for sources in states)
+        is_features = tensor.dtype in FLOATS and axis == (tensor.rank or 0) - 1
+        return is_state, size not in lengths, axis == 0, isinstance(size, int), is_features, axis != 1
+
+    states = [set(upstream([s.tensor], lambda node: node.op in MOVES)) for layer in layers for s in layer.given_states]
+    choices = sorted(input_axes(scope), key=unlikelihood)
+    for lead, time in choices[:_MAX_READINGS]:
+        reading, steps = {lead: time}, (lead.shape or ())[time]
+        for tensor, axis in choices:
+            size, is_last = (tensor.shape or ())[axis], axis == (tensor.rank or 0) - 1
+            is_fixed_width = isinstance(size, int) and is_last and tensor.dtype in FLOATS and tensor is not needed
+            is_state = any(tensor in sources for sources in states)
+            if (
+                tensor not in reading
+                and is_like(size, steps)
+                and (axis == 0) == (time == 0)
+                and not is_fixed_width
+                and not is_state
+            ):
+                reading[tensor] = axis
+        if needed is None or needed in reading:
+            yield reading
+
+
+def is_like(size: Dim, other: Dim) -> bool:
+    return size == other or not (isinstance(size, int) or isinstance(other, int))
+
+
+def input_axes(scope: Scope) -> Iterator[tuple[Tensor, int]]:
+    """Each axis of an input that could be one of time."""
+    for value in required_inputs(scope.graph):
+        tensor = scope.tensors[value.name]
+        yield from ((tensor, axis) for axis in range(tensor.rank or 0) if (tensor.rank or 0) > 1)

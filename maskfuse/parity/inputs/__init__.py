@@ -1,0 +1,1 @@
+"""The inputs that a check runs on: the user's own, or generated ones."""

@@ -1,0 +1,71 @@
+"""Tries each preparation in turn on what the ones before it have left, and keeps a result if more layers match."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.model import Model
+from maskfuse.graph.view import Node
+from maskfuse.ir.recurrence import CustomCell
+from maskfuse.ir.refusal import internal_fault
+from maskfuse.options import Options
+from maskfuse.prepare import binary, float_ids, normal_form, slicing_loops, whole_model
+from maskfuse.prepare.findings import Findings, find
+from maskfuse.targets.base import Target
+
+# Each gives the findings for the model that it makes, or its argument if it has nothing to do.
+Preparation = Callable[[Findings, Options], Findings]
+PREPARATIONS: tuple[Preparation, ...] = (
+    whole_model.inline_functions,
+    whole_model.freeze_listed_weights,
+    whole_model.make_time_major,
+    slicing_loops.remove_slicing_loops,
+    binary.read_as_bool,
+    normal_form.normalise_loops,
+    normal_form.normalise_steps,
+    normal_form.line_up_steps,
+    whole_model.raise_opset,
+)
+
+
+def prepare(model: Model, options: Options, target: Target | None = None) -> Findings:
+    binary.require_inputs(model, options.assume_binary)
+    plain = find(model, target or options.made_target(), options.traced_on)
+    best = _best(plain, options)
+    suspects = [name for name in binary.possible_masks(model.scope) if name not in options.assume_binary]
+    if suspects and best.kept:
+        trusting = _best(plain, replace(options, assume_binary=[*options.assume_binary, *suspects]))
+        if _score(trusting) > _score(best):
+            stay = {_key(kept.node) for kept in trusting.kept}
+            best.kept = [
+                k if _key(k.node) in stay else replace(k, refusal=binary.unproved(suspects)) for k in best.kept
+            ]
+    return float_ids.with_whole_ids(best)
+
+
+def _best(plain: Findings, options: Options) -> Findings:
+    best = latest = plain
+    for preparation in PREPARATIONS if not any(node.defect for node in plain.model.scope.all_nodes()) else ():
+        try:
+            latest = preparation(latest, options)
+        except MaskfuseError:
+            raise
+        except Exception as error:
+            return replace(best, kept=[replace(kept, refusal=internal_fault(error)) for kept in best.kept])
+        if _score(latest) > _score(best):
+            best = latest
+    # The latest model has the same layers with more out of their way, so it shows what really stops them.
+    better = latest.kept if len(latest.kept) >= len(best.kept) else best.kept
+    return replace(best, kept=better, setbacks=latest.setbacks)
+
+
+def _score(findings: Findings) -> tuple[int, ...]:
+    fused = findings.fused
+    return sum(not isinstance(layer.cell, CustomCell) for layer in fused), len(fused), len(findings.replaced)
+
+
+def _key(node: Node) -> tuple[str, ...]:
+    """A node is known by the names of its outputs, which stay the same from one view of a model to the next."""
+    return tuple(node.proto.output)

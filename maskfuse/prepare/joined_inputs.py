@@ -1,0 +1,96 @@
+"""Gives a step one input, where it reads several sequences, or a context that is the same at every step.
+
+cell(a[t], b[t], context)        becomes        x = Concat(a, b, context at every step);  cell(the parts of x[t])
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from maskfuse.graph.axes import operands_of
+from maskfuse.graph.builder import Builder
+from maskfuse.graph.dims import broadcast, split_on
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import FLOATS
+from maskfuse.graph.view import Loop, Node, Tensor
+from maskfuse.match import reads
+from maskfuse.prepare.loops import LoopDraft
+from maskfuse.prepare.matrices import step_slices
+
+
+def join_inputs(patch: Patch, node: Node, loop: Loop) -> None:
+    if loop.trips is None:
+        return
+    outside, slices = patch.builder, step_slices(loop)
+    inputs = {
+        tensor: cut
+        for tensor, cut in slices.items()
+        if tensor in loop.body.live
+        and _is_features(tensor)
+        and cut.sequence.rank == 3
+        and (read := reads.read_of(cut))
+        and read.kind == "input"
+    }
+    computing = (inner for inner in loop.body.live_nodes() if not inner.outputs[0].alias and inner.op != "Shape")
+    readers = [
+        (inner, tensor)
+        for inner in computing
+        for tensor in (read.origin for read in operands_of(inner).values() if inner.outputs[0] not in slices)
+        if tensor.scope is not loop.body and tensor.varies and tensor.fill is None and _is_features(tensor)
+    ]
+    contexts = {tensor: _before_widening(tensor) for _, tensor in readers}
+    if not inputs or len(inputs) + len(contexts) < 2:
+        return
+    parts, rows = [], (next(iter(inputs)).shape or ())[0]
+    for tensor in (*inputs, *contexts.values()):
+        rows = broadcast(rows, (tensor.shape or ())[0])
+    for sequence, axis, position in inputs.values():
+        stride, first = split_on(position, loop.iteration)
+        steps = outside.window(sequence, axis, first, loop.trips, stride)
+        parts.append(outside.swap(steps, 3) if axis else steps)
+    sizes = outside.sizes(loop.trips, rows, 1)
+    parts += map(outside.name, contexts.values())
+    whole = outside.concat([outside.op("Expand", part, sizes) for part in parts], 2)
+    draft = LoopDraft(patch, node, loop)
+    step, inside = draft.step_of(whole, next(iter(inputs)).dtype, 2), draft.body.builder
+    widths = [tensor.fixed_shape[-1] for tensor in (*inputs, *contexts.values())]
+    cuts = [
+        inside.slice(step, [end - width], [end], [1])
+        for width, end in zip(widths, itertools.accumulate(widths), strict=True)
+    ]
+    for tensor, cut in zip(inputs, cuts, strict=False):
+        draft.body.define(tensor, cut)
+    values = {
+        t: _widened(inside, t, narrow, cut)
+        for (t, narrow), cut in zip(contexts.items(), cuts[len(inputs) :], strict=True)
+    }
+    for inner, tensor in readers:
+        draft.body.redirect(inner, tensor, values[tensor])
+    draft.commit()
+
+
+def _is_features(tensor: Tensor) -> bool:
+    return tensor.dtype in FLOATS and tensor.rank == 2 and isinstance((tensor.shape or ())[1], int)
+
+
+def _before_widening(context: Tensor) -> Tensor:
+    """A context that is added to the gates was mostly made by a Dense layer, which a native op can take over."""
+    narrowest = tensor = context
+    while tensor.node and tensor.op in ("Add", "MatMul", "Gemm"):
+        data = [read.origin for read in tensor.node.reads if not read.is_constant]
+        if (
+            len(data) != 1
+            or not _is_features(data[0])
+            or (tensor.op != "Add" and data[0] is not tensor.node.input(0).origin)
+        ):
+            break
+        tensor = data[0]
+        narrowest = min(narrowest, tensor, key=lambda each: each.fixed_shape[-1])
+    return narrowest
+
+
+def _widened(builder: Builder, tensor: Tensor, narrow: Tensor, value: str) -> str:
+    if tensor is narrow or tensor.node is None:
+        return value
+    inputs = [read if read.is_constant else _widened(builder, read.origin, narrow, value) for read in tensor.node.reads]
+    return builder.copy(tensor.node, inputs)[0]

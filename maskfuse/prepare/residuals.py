@@ -1,0 +1,75 @@
+"""Splits a loop around a residual stack into one loop for each cell, with the additions between them.
+
+    for each step:  a = x + cell1(x);  y = a + cell2(a)        becomes        a = x + loop1(x);  y = a + loop2(a)
+
+At a masked step a new loop gives the state that it holds. The next cell skips that step as well, and never reads it.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto
+
+from maskfuse.graph.builder import Builder
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import names_read, numpy_type
+from maskfuse.graph.view import Loop, Node, Tensor
+from maskfuse.match.residuals import Level, ResidualStack, residual_stack
+from maskfuse.prepare.loops import LoopDraft, Sliced, declared
+
+
+def split_residual_stack(patch: Patch, node: Node, loop: Loop) -> None:
+    stack = residual_stack(node, loop)
+    if stack is None:
+        return
+    builder, results = patch.builder, dict[Tensor, str]()
+    # Every sequence here is time-major, and in the order of the iterations.
+    source = _steps(builder, stack, is_mask=False) if stack.levels[0].adds_input else ""
+    sequences: list[str] = []
+    for level in stack.levels:
+        draft = _loop_of(patch, node, loop, level, source)
+        cell_loop = draft.node(f"/cell_{len(sequences)}")
+        if {slot.before.name for slot in loop.slots} & {*names_read(cell_loop)}:
+            return  # it still reads a state of another cell
+        builder.nodes.append(cell_loop)
+        results |= {tensor: name for tensor, name in draft.results.items() if name in cell_loop.output}
+        source = builder.op("Add", source, cell_loop.output[-1]) if level.adds_input else cell_loop.output[-1]
+        sequences.append(source)
+    for result in stack.results:
+        sequence = sequences[result.level]
+        if result.is_zeroed:
+            choices = [sequence, builder.name(np.zeros((), numpy_type(stack.body.dtype)))]
+            sequence = builder.op(
+                "Where", _steps(builder, stack, is_mask=True), *choices[:: -1 if stack.inverted else 1]
+            )
+        sequence = builder.flip(sequence, 0, stack.body.trips) if result.stacked.reverse else sequence
+        results[result.stacked.whole] = builder.swap(sequence, 3) if result.stacked.axis else sequence
+    for tensor, name in results.items():
+        patch.define(tensor, name)
+
+
+def _loop_of(patch: Patch, node: Node, loop: Loop, level: Level, source: str) -> LoopDraft:
+    draft, own = LoopDraft(patch, node, loop), (level.layer.hidden, level.layer.cell)
+    pairs = zip(loop.slots, draft.slots, strict=True)
+    draft.slots = [carried for slot, carried in pairs if slot in own or slot.kind != "state"]
+    for tensor in level.inputs:
+        draft.body.define(tensor, draft.step_of(source, tensor.dtype, tensor.rank))
+    hidden = level.layer.hidden.after
+    draft.stacked = [Sliced(patch.names.tensor(), declared(draft.body.builder.op("Identity", hidden), hidden.dtype, 2))]
+    return draft
+
+
+def _steps(builder: Builder, stack: ResidualStack, is_mask: bool) -> str:
+    """What the loop reads of its input or its mask, as a tensor of rank 3."""
+    read = stack.mask if is_mask and stack.mask else stack.input
+    first, reverse = stack.body.course(read)
+    count, stride = stack.body.trips, -1 if reverse else 1
+    if read.kind == "length":
+        counters = builder.unsqueeze(builder.positions(first, count, stride), 1, 2)
+        lengths = read.tensor if read.tensor.rank == 2 else builder.unsqueeze(read.tensor, 1)
+        return builder.op("Less", builder.cast(counters, TensorProto.DOUBLE), builder.cast(lengths, TensorProto.DOUBLE))
+    steps = builder.window(read.tensor, int(read.batch_major), first, count, stride)
+    steps = steps if read.tensor.rank == 3 else builder.unsqueeze(steps, 2)
+    if read.padding is not None:
+        steps = builder.op("Not", builder.op("Equal", steps, np.array(read.padding, numpy_type(read.tensor.dtype))))
+    return builder.swap(steps, 3) if read.batch_major else steps

@@ -1,0 +1,131 @@
+"""The preparations that concern a whole model: its functions, its inputs, its layout and its opset."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx
+from onnx import ModelProto
+
+from maskfuse._text import summary
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.analyse import MAX_NESTING
+from maskfuse.graph.model import Model, set_inputs
+from maskfuse.graph.native import INITIAL_CELL, INITIAL_HIDDEN, X, natives_in
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import CUDNN_OPS, all_graphs, all_nodes, set_opset, subgraphs
+from maskfuse.options import Options
+from maskfuse.prepare.findings import Findings, Replaced
+from maskfuse.prepare.loops import stands_for
+
+# Any of these in a local function may be all or part of a recurrent layer.
+_RECURRENT_PARTS = {"Loop", "Scan", "MatMul", "Gemm", "Sigmoid", "Tanh", *CUDNN_OPS}
+_LAST_OPSET_THAT_LISTS = 8
+
+
+def inline_functions(findings: Findings, options: Options) -> Findings:
+    model = findings.model
+    if not (functions := _recurrent_functions(model.skeleton)):
+        return findings
+    from onnx import inliner
+
+    try:
+        flat = inliner.inline_selected_functions(model.skeleton, functions)
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        return findings.despite(f"local functions were not searched, since onnx cannot inline them: {summary(error)}")
+    return findings.of(replace(model, skeleton=flat), "local functions were inlined to reach the layers in them")
+
+
+def _recurrent_functions(model: ModelProto) -> list[tuple[str, str]]:
+    calls = {}
+    for function in model.functions:
+        inner = (graph for node in function.node for top in subgraphs(node) for graph in all_graphs(top))
+        nodes = [*function.node, *(node for graph in inner for node in graph.node)]
+        calls[function.domain, function.name] = {(node.domain, node.op_type) for node in nodes}
+    chosen = {key for key, called in calls.items() if any(op in _RECURRENT_PARTS for _, op in called)}
+    while callers := {key for key, called in calls.items() if called & chosen} - chosen:
+        chosen |= callers
+    # onnx's inliner would follow a cycle of calls until the process dies.
+    waiting = calls if chosen else {}
+    for _ in range(MAX_NESTING):
+        waiting = {key: called for key, called in waiting.items() if not called.isdisjoint(waiting)}
+    if waiting:
+        raise MaskfuseError(f"the model's local functions call each other more than {MAX_NESTING} deep")
+    return sorted(chosen)
+
+
+def freeze_listed_weights(findings: Findings, options: Options) -> Findings:
+    """Up to opset 8 a model had to list its initializers as inputs.
+
+    tf2onnx still does so there, but marks the file with a later IR version, in which they are only defaults.
+    """
+    model = findings.model
+    listed = tuple(value.name for value in model.graph.input if value.name not in model.inputs)
+    if not (findings.kept or findings.loose_steps) or not listed or model.opset > _LAST_OPSET_THAT_LISTS:
+        return findings
+    frozen = model.copy()
+    set_inputs(frozen.graph, model.inputs.values())
+    note = "the model lists its weights as inputs; the fused layers have them built in, and ignore those"
+    return replace(findings.of(frozen, note), frozen=listed)
+
+
+def relisted(fused: Model, source: Model, frozen: tuple[str, ...]) -> Model:
+    """With the inputs that were frozen, each with its default."""
+    model = fused.copy()
+    missing = set(frozen) - {tensor.name for tensor in model.graph.initializer}
+    model.graph.initializer.extend(tensor for tensor in source.graph.initializer if tensor.name in missing)
+    own = {value.name: value for value in (*source.graph.input, *fused.graph.input)}
+    set_inputs(model.graph, own.values())
+    return model
+
+
+def make_time_major(findings: Findings, options: Options) -> Findings:
+    """ONNX Runtime cannot load a native op with `layout=1`."""
+    root, replaced = Patch(findings.model.scope), []
+    for scope in findings.model.scope.all_scopes():
+        for node in (native.node for native in natives_in(scope) if native.is_batch_major):
+            patch = root.inside(scope)
+            builder, proto = patch.builder, patch.edit(node)
+            stands_for(proto, node)
+            proto.attribute.remove(next(entry for entry in proto.attribute if entry.name == "layout"))
+            for position in (X, INITIAL_HIDDEN, INITIAL_CELL):
+                if tensor := node.optional(position):
+                    proto.input[position] = builder.swap(tensor, 3)
+            for position, tensor in enumerate(node.outputs):
+                order = [1, 0, 2] if position else [2, 0, 1, 3]
+                if tensor.name:
+                    patch.define(tensor, builder.op("Transpose", patch.former(tensor), perm=order))
+            replaced.append(Replaced(node, "a time-major op"))
+    return findings.of(root.applied_to(findings.model), replaced=replaced)
+
+
+def raise_opset(findings: Findings, options: Options) -> Findings:
+    waiting = (kept.recurrence for kept in findings.kept if kept.refusal.code == "opset" and kept.recurrence)
+    needed = max(map(findings.target.opset_for, waiting), default=0)
+    if not needed or not options.may_raise_opset:
+        return findings
+    try:
+        return findings.of(*with_opset(findings.model, needed))
+    except MaskfuseError as error:
+        return findings.despite(str(error))
+
+
+def with_opset(model: Model, opset: int) -> tuple[Model, str]:
+    """The model at a higher opset, and a note of that.
+
+    Only the nodes are taken from onnx's converter, which would also rewrite declared shapes and drop metadata.
+    """
+    try:
+        if any(node.op_type in ("Resize", "Upsample") for node in all_nodes(model.graph)):
+            raise ValueError("its converter changes what Resize and Upsample compute")
+        converted = onnx.version_converter.convert_version(model.skeleton, opset).graph
+    except Exception as error:  # the converter raises whatever its C++ adapters do
+        raise MaskfuseError(
+            f"onnx could not raise the opset to {opset}, so export at that: {summary(error)}"
+        ) from error
+    result, known = model.copy(), {tensor.name for tensor in model.graph.initializer}
+    set_opset(result.skeleton, opset)
+    del result.graph.node[:]
+    result.graph.node.extend(converted.node)
+    result.graph.initializer.extend(tensor for tensor in converted.initializer if tensor.name not in known)
+    return result, f"the opset was raised from {model.opset} to {opset}, which the rewrite needs"

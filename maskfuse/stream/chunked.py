@@ -1,0 +1,259 @@
+"""Writes the streamed model, node by node.
+
+A node that cannot run in chunks is only an obstacle if an output needs it, since exports are full of shape arithmetic
+that the new graph has no use for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import GraphProto, ValueInfoProto
+
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.axes import operands_of
+from maskfuse.graph.labels import BATCH, STEPS, Label, holds, labels_in
+from maskfuse.graph.layout import cut_of
+from maskfuse.graph.model import STATE_SUFFIX, Model
+from maskfuse.graph.operators import RESHAPES, operator_of
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import QUANTISED_LSTM, copy_without, names_read
+from maskfuse.graph.respelling import Respeller
+from maskfuse.graph.tracking import Layout, Obstacle, Untraceable
+from maskfuse.graph.view import Node, NotKnown, Tensor
+from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence, layer_name
+from maskfuse.match.timeline import in_turn, input_labels, time_readings
+from maskfuse.parity.runners import Chunking
+from maskfuse.prepare.findings import Findings
+from maskfuse.stream.layers import LayerWriter
+from maskfuse.stream.sorting import skips_sorting
+from maskfuse.stream.states import StateStore
+from maskfuse.stream.tracking import ChunkTracker, LooksAhead, require_plain_steps
+from maskfuse.stream.windows import write_window
+
+_KEEPS_POSITIONS = RESHAPES | {"Cast", "Identity", "Transpose", "Expand", "Tile"}
+# For each test of `position < lengths` or its opposite, the side that the position is on.
+_LENGTH_TESTS = {"Less": 0, "GreaterOrEqual": 0, "Greater": 1, "LessOrEqual": 1}
+
+
+@dataclass(frozen=True)
+class Stream:
+    model: Model
+    chunking: Chunking
+    layers: list[Recurrence]
+    warnings: list[str]
+
+
+def stream(findings: Findings) -> Stream:
+    model, scope = findings.model, findings.model.scope
+    if any(node.is_ours for node in scope.all_nodes()):
+        raise MaskfuseError("cannot stream a model that maskfuse has fused; convert the original one with --stream")
+    layers = findings.layers_in(scope)
+    refusals = {
+        kept.node: f"layer {kept.name!r} cannot be rewritten: {kept.refusal.reason}"
+        for kept in (*findings.kept, *findings.refused_natives)
+        if not kept.recurrence and kept.refusal.code != "not-recurrent"
+    }
+    for node in (node for node in scope.nodes if node.op == QUANTISED_LSTM):
+        refusals[node] = f"layer {layer_name(node, NATIVE_FORM)!r} is quantised; stream the model before that is done"
+    obstacles: list[Obstacle] = []
+    for time_axes in time_readings(scope, layers):
+        attempts = []
+        for frees_batch in (True, False):
+            attempt = _Attempt(model, layers, time_axes, frees_batch)
+            try:
+                return attempt.run(refusals)
+            except Obstacle as obstacle:
+                attempts.append(obstacle)
+            if attempt.tracker.sorted_by:  # only by following the batch can the sorting be left out
+                break
+        # The attempt that leaves the batch alone says more, unless it failed only for want of its size.
+        obstacles.append(attempts[0 if isinstance(attempts[-1], Untraceable) else -1])
+    telling = sorted(obstacles, key=lambda obstacle: not isinstance(obstacle, LooksAhead))
+    again = ". If --stream made this model, convert the original one again" * bool(model.states)
+    raise MaskfuseError(f"cannot stream the model: {[*telling, 'no input has an axis of time'][0]}{again}")
+
+
+class _Attempt:
+    def __init__(self, model: Model, layers: list[Recurrence], time_axes: dict[Tensor, int], frees_batch: bool) -> None:
+        self.model, self.scope, self.layers, self.time_axes = model, model.scope, layers, time_axes
+        self.tracker, self.patch = ChunkTracker(), Patch(model.scope)
+        inputs = [self.scope.tensors[name] for name in model.inputs]
+        for tensor, labels in input_labels(inputs, time_axes, frees_batch).items():
+            self.tracker.start(tensor, labels)
+        lead, time = next(iter(time_axes.items()))
+        self.builder = builder = self.patch.builder
+        sizes = {STEPS.name: builder.axis_size(lead, time), BATCH.name: builder.axis_size(lead, int(time == 0))}
+        self.speller = Respeller(self.tracker, builder, sizes)
+        self.store = StateStore(self.patch, BATCH if frees_batch else (lead.shape or ())[time == 0])
+        self.writer = LayerWriter(self.tracker, self.speller, self.patch, self.store, layers)
+
+    def run(self, refusals: Mapping[Node, str]) -> Stream:
+        layouts, inner = self.tracker.layouts, {tensor for layer in self.layers for tensor in layer.interior}
+        for item in in_turn(self.scope, self.layers):
+            results = [output.tensor for output in item.outputs] if isinstance(item, Recurrence) else item.outputs
+            try:
+                if isinstance(item, Recurrence):
+                    self._write_layer(item)
+                elif item in refusals:
+                    raise Obstacle(refusals[item]).at(item, " ")
+                elif all(tensor not in layouts and tensor not in inner for tensor in results):
+                    self._write_node(item)
+                else:
+                    used = (tensor for tensor in results if tensor not in layouts and not self.tracker.is_sizes(tensor))
+                    layouts |= {
+                        t: Obstacle(f"{t.name!r}, an inner value of a layer, is used").at(item, " ") for t in used
+                    }
+            except Obstacle as obstacle:
+                layouts |= dict.fromkeys(results, obstacle)
+        return self._finish()
+
+    def _write_layer(self, layer: Recurrence) -> None:
+        try:
+            self.writer.write(layer)
+        except Obstacle as obstacle:
+            raise obstacle.at(layer.node, f"layer {layer.name!r}") from None
+
+    def _write_node(self, node: Node) -> None:
+        tracker, result = self.tracker, node.outputs[0]
+        try:
+            if all(map(tracker.is_sizes, node.outputs)):
+                return self._write_sizes(node)
+            if skips_sorting(tracker, self.patch, node):
+                return None
+            operands = list(operands_of(node).values())
+            order = tracker.row_order(operands)
+            if not self._write_last_step(node) and not self._write_positions(node):
+                tracker.follow(node)
+                tracker.layout(result)
+                self._respell(node)
+            if not tracker.finals.isdisjoint(operands):
+                if tracker.has_steps(result):
+                    raise Obstacle("spreads a layer's last output over the steps, so it looks across time")
+                tracker.finals.update(node.outputs)
+            tracker.sorted_by |= dict.fromkeys(node.outputs, order) if order else {}
+        except NotKnown as error:
+            raise Untraceable(f"cannot be followed: {error}").at(node) from None
+        except Obstacle as obstacle:
+            raise obstacle.at(node) from None
+        return None
+
+    def _write_sizes(self, node: Node) -> None:
+        """Sizes are read from the inputs, so that they keep no tensor of the old layers alive."""
+        for tensor in node.outputs if not all(read.is_constant for read in node.reads) else ():
+            if tensor.symbolic:
+                self.patch.define(tensor, self.speller.name_of(tensor))
+            elif tensor.value is not None:
+                self.patch.define(tensor, np.asarray(tensor.value))
+
+    def _respell(self, node: Node) -> None:
+        layout = self.tracker.labelled(node.input(0)) if operator_of(node.op).rule in ("window", "pad") else None
+        axis = next((at for at, own in enumerate(layout.axes if layout else ()) if holds([own], STEPS)), None)
+        link = None if axis is None else self.tracker.links(node)[0][axis]
+        if axis is not None and link and not link.is_kept:
+            results: list[str] | None = [write_window(self.speller, self.store, node, axis, link)]
+        else:
+            results = self.speller.respelled(node)
+        for tensor, name in zip(node.outputs, results or (), strict=False):
+            self.patch.define(tensor, name)
+
+    def _write_last_step(self, node: Node) -> bool:
+        """The last step of the whole run is that of its last chunk. So is the only step of a window of one."""
+        tracker, result = self.tracker, node.outputs[0]
+        layout = tracker.labelled(node.input(0)) if node.op in ("Gather", "Slice", "Squeeze") else None
+        if not layout or (STEPS,) not in layout.axes or node.input(0) in tracker.positions:
+            return False
+        data, axis = node.input(0), layout.axes.index((STEPS,))
+        if node.op == "Squeeze":
+            is_last = [each % len(layout.axes) for each in node.integers("axes", 1) or ()] == [axis]
+        else:
+            cut = cut_of(result)
+            count = cut.position + 1 if cut and cut.axis == axis else 0
+            is_last = count == (data.shape or ())[axis] or tracker.factors(count) == (STEPS,)
+        if not is_last:
+            return False
+        kept = (result.rank or 0) - len(layout.axes) + 1
+        self.patch.define(result, self.builder.op("Gather", data, np.full([1] * kept, -1), axis=axis))
+        tracker.record(result, Layout((*layout.axes[:axis], *[()] * kept, *layout.axes[axis + 1 :])))
+        tracker.finals.add(result)
+        return True
+
+    def _write_positions(self, node: Node) -> bool:
+        """Returns whether the node is done with. Positions may only be moved about, and compared with lengths."""
+        tracker, result = self.tracker, node.outputs[0]
+        if node.op == "Range" and (node.input(0).integer, node.input(2).integer) == (0, 1):
+            limit = node.input(1).integer
+            if limit is not None and tracker.factors(limit) == (STEPS,):
+                self.patch.define(
+                    result, self.builder.cast(self.builder.count(self.speller.size((STEPS,))), result.dtype)
+                )
+                tracker.record(result, Layout(((STEPS,),)))
+                tracker.positions.add(result)
+                return True
+        if tracker.positions.isdisjoint(operands_of(node).values()):
+            return False
+        side = _LENGTH_TESTS.get(node.op)
+        if side is not None and node.input(side) in tracker.positions:
+            lengths = node.input(1 - side)
+            own = self.speller.reshaped(self.writer.within_chunk(lengths), lengths)
+            self.patch.redirect(node, lengths, self.builder.cast(own, lengths.dtype))
+        elif node.op in _KEEPS_POSITIONS:
+            tracker.positions.add(result)
+        else:
+            raise Obstacle("depends on the position of a step")
+        return False
+
+    def _finish(self) -> Stream:
+        tracker, writer, source = self.tracker, self.writer, self.model.graph
+        inputs, outputs = ([self._declared(value) for value in values] for values in (source.input, source.output))
+        if not writer.along_time and (self.layers or not self.store.declared):
+            raise Obstacle("no recurrent layer runs along the steps of an input")
+        writer.finish()
+        own_states = [tensor.name for tensor, finals in writer.own_states.items() if all(finals)]
+        states = [*(value for value in inputs if value.name in own_states), *self.store.declared]
+        outputs += [
+            ValueInfoProto(name=s.name + STATE_SUFFIX, type=s.type)
+            for s in states
+            if s.name + STATE_SUFFIX not in self.model.outputs
+        ]
+        graph = self.patch.graph([*inputs, *self.store.declared], outputs)
+        del graph.value_info[:]
+        self._require_no_other_use(graph)
+        warnings = [*writer.warnings]
+        if BATCH.name not in tracker.sizes and isinstance(self.store.batch, int):
+            warnings.append("the batch stays fixed, since the graph depends on its size")
+        time_axes = {tensor.name: axis for tensor, axis in self.time_axes.items()}
+        chunking = Chunking([state.name for state in states], time_axes, [tensor.name for tensor in writer.lengths])
+        return Stream(self.model.with_graph(graph), chunking, self.layers, warnings)
+
+    def _declared(self, source: ValueInfoProto) -> ValueInfoProto:
+        """An input or an output, with its steps and its batch dynamic."""
+        tensor, value = self.scope.tensors[source.name], copy_without(source)
+        layout, dims = self.tracker.layout(tensor), value.type.tensor_type.shape.dim
+        try:
+            require_plain_steps(layout.labels)
+            if tensor in self.tracker.positions or labels_in([tuple(self.tracker.unknowns_in(tensor.symbolic or ()))]):
+                raise Obstacle("depends on the position or the number of the steps")
+            if tensor in self.tracker.sorted_by:
+                raise Obstacle("has its rows sorted by length, which differs in each chunk")
+            for position, axis in enumerate(layout.axes):
+                if len(axis) > 1 and (holds([axis], STEPS) or self.tracker.fixed(BATCH) == 1):
+                    raise Obstacle("has its steps flattened together with another axis")
+                if axis and len(dims) == len(layout.axes):
+                    dims[position].Clear()
+                    if len(axis) == 1 and isinstance(axis[0], Label):
+                        dims[position].dim_param = axis[0].name
+        except Obstacle as obstacle:
+            raise Obstacle(f"output {value.name!r} {obstacle}") from None
+        return value
+
+    def _require_no_other_use(self, graph: GraphProto) -> None:
+        for tensor, copy in self.writer.lengths.items():
+            readers = (node for node in graph.node if tensor.name in names_read(node) and node.op_type != "Shape")
+            if other := next((node for node in readers if copy not in node.output), None):
+                raise Obstacle(
+                    f"the {other.op_type} node {other.name or other.output[0]!r} also reads the lengths "
+                    f"{tensor.name!r}, which would count the steps of one chunk only"
+                )
