@@ -6,7 +6,7 @@
              d              | is a step that resets the state to zero, in either direction
 
 Rows are dealt longest first, to and fro, which leaves the lanes nearly equal. This takes zero initial states and gates
-that can be shut, and gives no final cell state.
+that can be shut, and gives no final cell state. Where a reset leaks, it takes four steps: reset, swamp, swamp, reset.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from maskfuse.graph.builder import Builder
 from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import Mask
 from maskfuse.lower import steering
-from maskfuse.lower.masked import INT64, Masked
+from maskfuse.lower.masked import BOOL, INT64, Masked
 from maskfuse.lower.nans import finite_limit, made_finite
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.packing import DirectionResult, PackedSequence
@@ -45,6 +45,8 @@ class Lanes(Masked):
         super().__init__(builder, block, mask)
         self.kernels, op = kernels, builder.op
         self.count = count = count_for(builder, self.rows)
+        self._leaks = any(steering.leaks(member.cell) for member in block.recurrences)
+        gap = 4 if self._leaks else 1
         self._by_lane = builder.concat([[-1], count], 0)
         longest_first, by_length = builder.ops("TopK", 2, self.lengths, self.rows)
         turn, both_ways = builder.count(self.rows), op("Add", count, count)
@@ -53,11 +55,14 @@ class Lanes(Masked):
         # Each row's place in a table of [rounds, lanes], flattened.
         place = op("Add", op("Mul", op("Div", turn, count), count), lane)
         places = op("Mul", op("Div", op("Add", self.rows, op("Sub", count, 1)), count), count)
-        spans = op("ScatterElements", builder.full(places, 0, INT64), place, op("Add", longest_first, 1))
+        spans = op("ScatterElements", builder.full(places, 0, INT64), place, op("Add", longest_first, gap))
         ends = op("CumSum", op("Reshape", spans, self._by_lane), 0)
         self.steps = op("ReduceMax", builder.flat(ends))
         first_step = op("Gather", op("Sub", builder.flat(ends), spans), place)
-        # Where each row's reset step is, in [steps, lanes] flattened.
+        if self._leaks:
+            # A backward layer must meet the last row of a lane as it meets any other.
+            self.steps, first_step = op("Add", self.steps, gap), op("Add", first_step, gap - 1)
+        # Where each row's last reset step is, in [steps, lanes] flattened.
         self.start = op("ScatterElements", turn, by_length, op("Add", op("Mul", first_step, count), lane))
         # Where each valid step goes. Every other place resets.
         self._taken = op("Compress", self._rows_at(self.rank, self.start, count), builder.flat(self.is_valid))
@@ -78,6 +83,16 @@ class Lanes(Masked):
         marks = index if self._resets_read_zeros else op("ScatterElements", self._blank, self._taken, self._taken)
         return table, op("Reshape", index, self._by_lane), builder.cast(op("Equal", marks, 0), self.block.dtype)
 
+    @functools.cached_property
+    def _is_swamp(self) -> str:
+        """As [steps, lanes, 1]: the middle two steps before each row, and after it."""
+        builder, op = self.builder, self.builder.op
+        end = op("Add", self.start, op("Mul", op("Add", self.lengths, 4), self.count))
+        ends = builder.unsqueeze(builder.concat([self.start, end], 0), 1)
+        places = builder.flat(op("Sub", ends, op("Mul", self.count, [1, 2])))
+        marks = builder.cast(op("ScatterElements", self._blank, places, places), BOOL)
+        return self._by_place(builder.cast(marks, self.block.dtype))
+
     @property
     def _resets_read_zeros(self) -> bool:
         """No row of an embedding is known to be zero."""
@@ -91,7 +106,8 @@ class Lanes(Masked):
         """
         table, largest = self.block.lookup[0] if self.block.lookup else None, self.block.finite_embedding
         is_finite = largest is not None and largest <= finite_limit(self.block)
-        is_worth_it = table and is_finite and self.kernels.shared and (table.size or 0) <= _MAX_COPIED_ELEMENTS
+        is_small = table and (table.size or 0) <= _MAX_COPIED_ELEMENTS
+        is_worth_it = is_small and is_finite and self.kernels.shared and not self._leaks
         return table.fixed_shape[0] if table and is_worth_it else 0
 
     def _by_place(self, flat: str) -> str:
@@ -107,8 +123,9 @@ class Lanes(Masked):
 
     def _steered_input(self, steered: steering.Steered, source: PackedSequence) -> str:
         builder = self.builder
+        swamps = [self._is_swamp] if steering.leaks(steered.kernel.cells[0]) else []
         if not (source.index and self._copied_rows):
-            return steered.inputs(builder, source.dense, self._by_place(self._is_reset))
+            return steered.inputs(builder, source.dense, self._by_place(self._is_reset), *swamps)
         channels = builder.with_zeros(builder.name(steered.channels[None]), 2, after=self._copied_rows)
         return builder.op("Gather", builder.concat([self._table, channels], 1), source.index)
 

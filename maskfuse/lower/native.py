@@ -65,7 +65,8 @@ class Kernels:
     share one copy instead, and derive the rest by nodes that ONNX Runtime folds when it loads the model.
     """
 
-    def __init__(self, builder: Builder, block: Block, shared: bool = False) -> None:
+    def __init__(self, builder: Builder, block: Block, shared: bool = False, computes_in_int8: bool = False) -> None:
+        self.computes_in_int8 = computes_in_int8
         self.builder, self.dtype, self.shared = builder, block.dtype, shared
         # Whether the weights will be stored as int8 again, which takes each matrix as the source has it.
         self.are_int8 = has_int8_weights(block.recurrences[0].node.scope)

@@ -4,6 +4,7 @@ x        a   b   0   0        the features are zero where it is steered
 channel  0   0   1   1        times weights that outweigh R h + b
 hold c   .   .   i shut, f open
 reset    .   .   LSTM: i, o and f shut.  GRU: z and r shut, and the candidate's bias cancelled
+swamp    .   .   a reset in which a second channel drives a GRU's candidate to 1
 """
 
 from __future__ import annotations
@@ -45,12 +46,17 @@ def has_bounded_state(cell: Cell) -> bool:
 
 
 def can_reset(cell: Cell) -> bool:
-    """A GRU's reset state is its candidate's activation of zero. Its kernel's sigmoid never quite reaches 0."""
-    if cell.kind == "GRU" and (
-        cell.activations[0].name == "Sigmoid" or cell.activations[1].name not in ("Tanh", "Softsign")
-    ):
-        return False
-    return has_bounded_state(cell)
+    """A GRU's reset state is its candidate's activation of zero."""
+    squashes = ("Tanh",) if leaks(cell) else ("Tanh", "Softsign")
+    return has_bounded_state(cell) and (cell.kind == "LSTM" or cell.activations[1].name in squashes)
+
+
+def leaks(cell: Cell) -> bool:
+    """The GRU kernel's sigmoid stops at -2.4e-7, so a reset lets that much of the state through.
+
+    After two swamping steps the state is the same to the last bit, whatever it was before.
+    """
+    return cell.kind == "GRU" and cell.activations[0].name == "Sigmoid"
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,10 @@ class Steered:
     # The channels' values at a steered step.
     channels: Array
 
-    def inputs(self, builder: Builder, x: str, flags: str) -> str:
+    def inputs(self, builder: Builder, x: str, flags: str, *swamps: str) -> str:
         """`flags` is [steps, rows, 1], in x's type, and 1 where x is zero and the op is to be steered."""
         is_plain = self.channels.tolist() == [1]
-        return builder.concat([x, flags if is_plain else builder.op("Mul", flags, self.channels)], 2)
+        return builder.concat([x, flags if is_plain else builder.op("Mul", flags, self.channels), *swamps], 2)
 
 
 def steer(
@@ -71,8 +77,9 @@ def steer(
     cells, dtype = [member.cell for member in members], numpy_type(kernels.dtype)
     is_bounded = has_bounded_state(cells[0])
     # ONNX Runtime quantises only an LSTM, and only if its W is an initializer.
-    is_quantisable = is_bounded and cells[0].kind == "LSTM" and not kernels.shared and not kernels.are_int8
-    if is_quantisable:
+    is_lstm = is_bounded and cells[0].kind == "LSTM"
+    is_quantisable = is_lstm and not kernels.shared and not kernels.are_int8
+    if is_quantisable or (is_lstm and kernels.computes_in_int8):
         count, weight = _QUANTISABLE_CHANNELS, max(0.25, *(abs(g.kernel).max() for cell in cells for g in cell.gates))
         value = max(map(_push_needed, cells)) / (count * weight)
     elif is_bounded:
@@ -87,7 +94,7 @@ def steer(
     if is_quantisable:
         kernel = Kernel.store(builder, members[0].name, [*map(widened, cells, columns)], kernels.dtype)
     else:
-        added = np.reshape(columns, (len(cells), -1, 1)).astype(dtype)
+        added = np.array([np.hstack(each).T for each in columns], dtype)
         kernel = kernels.of(builder, members).widened(builder, added, is_nested=kernels.shared)
     return Steered(kernel, (value * signs).astype(dtype))
 
@@ -104,4 +111,7 @@ def _columns(cell: Cell, pushes: tuple[int, ...], weights: Array) -> list[Array]
     columns = [np.outer(push * weights, np.ones(cell.hidden_size)) for push in pushes]
     if cell.kind == "GRU":
         columns[2] = -cell.gates[2].bias[None]
+    if leaks(cell):
+        swamps = np.outer([0, 0, _SATURATED], np.ones(cell.hidden_size))
+        return [np.vstack(pair) for pair in zip(columns, swamps, strict=True)]
     return columns

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -20,10 +21,9 @@ from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets.base import LANES, LEAN_LOOP, NATIVE, Target
 
-LANE_COUNT = 4
 # Where lanes can be written, they run at least these batches.
 _LANES_FROM_ROWS, _LANES_TO_ROWS = 6, 24
-_LANE_COUNTS_TO_TIME = (2, 3, 4, 6, 12)
+_LANE_COUNTS_TO_TIME = (2, 4, 6, 8, 12, 24)
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Way:
     lowering: str
     # The smallest batch that takes it.
     from_rows: int = 0
-    lanes: int = LANE_COUNT
+    # None lets their number grow with the batch.
+    lanes: int | None = None
     # For the lean Loop; see `LeanLoops`.
     shrinks: bool = True
     hoists: bool = True
@@ -47,7 +48,7 @@ class Cpu(Target):
 
     def ways(self, block: Block) -> list[Way]:
         """By rising batch, without those that a fixed batch rules out."""
-        ways = _by_rule(block)
+        ways = _by_rule(block, self.threads == 1)
         if self.only and block.has_native_ops:
             ways = [self.only if self.only.lowering != LANES or can_use_lanes(block) else Way(NATIVE)]
         return [way for way in ways if way.from_rows <= block.batch][-1:] if isinstance(block.batch, int) else ways
@@ -63,16 +64,55 @@ class Cpu(Target):
         return block.is_native and self.ways(block) == [Way(NATIVE)]
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
-        ways = self.ways(block)
-        kernels, swallows_nan = Kernels(builder, block, shared=len(ways) > 1), self.lowerings(block) != [LEAN_LOOP]
+        ways, swallows_nan = self.ways(block), self.lowerings(block) != [LEAN_LOOP]
+        kernels = Kernels(builder, block, shared=len(ways) > 1, computes_in_int8=self.int8)
         if len(ways) == 1:
-            return finish(*_run(builder, block, ways[0], kernels), swallows_nan)
+            return finish(*self._run(builder, block, ways[0], kernels), swallows_nan)
         # What the branches have in common is written once, outside them.
         common = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
-        return finish(common, _choose(builder, block, common.rows, ways, kernels), swallows_nan)
+        return finish(common, self._choose(builder, block, common.rows, ways, kernels), swallows_nan)
+
+    def _choose(self, builder: Builder, block: Block, rows: str, ways: list[Way], kernels: Kernels) -> list[str]:
+        """The smallest batches pass only one If."""
+        if len(ways) == 1:
+            return self._run(builder, block, ways[0], kernels)[1]
+
+        def branch(its_ways: list[Way]) -> GraphProto:
+            inner = builder.nested()
+            values = self._choose(inner, block, rows, its_ways, kernels)
+            return inner.graph([], [helper.make_tensor_value_info(value, block.dtype, None) for value in values])
+
+        is_small = builder.op("Greater", ways[1].from_rows, rows)
+        return builder.node(
+            "If", [is_small], len(block.outputs), then_branch=branch(ways[:1]), else_branch=branch(ways[1:])
+        )
+
+    def _run(self, builder: Builder, block: Block, way: Way, kernels: Kernels) -> tuple[Packing, list[str]]:
+        if way.lowering == LANES and block.mask:
+            lanes = Lanes(builder, block, block.mask, kernels, functools.partial(self._lane_count, block, way))
+            return lanes, run_stages(lanes, lanes.run)
+        packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
+        if way.lowering == LEAN_LOOP:
+            return packing, run_stages(
+                packing, LeanLoops(packing, kernels, way.shrinks, way.hoists), may_join=lambda *_: True
+            )
+        return packing, run_stages(packing, NativeOps(packing, kernels))
+
+    def _lane_count(self, block: Block, way: Way, builder: Builder, rows: str) -> str:
+        """The LSTM kernel gives each thread an equal share of the lanes for all steps, and is fast from four each.
+
+        So more rows get more lanes, as long as each lane has rows enough to even out their lengths. The GRU kernel
+        shares out nothing but its products.
+        """
+        op = builder.op
+        if way.lanes:
+            return builder.name([way.lanes])
+        if self.threads == 1 or all(member.cell.kind == "GRU" for member in block.recurrences):
+            return op("Where", op("Less", rows, 24), [4], [6])
+        return op("Mul", builder.floored(op("Div", op("Add", rows, 28), 20), 1), 4)
 
 
-def _by_rule(block: Block) -> list[Way]:
+def _by_rule(block: Block, is_one_thread: bool) -> list[Way]:
     """The numbers are where the ways' times crossed, for 8 to 256 units on one thread. docs/targets.md lists them."""
     if not block.has_native_ops:
         return [Way(LEAN_LOOP, shrinks=False), Way(LEAN_LOOP, 2), Way(LEAN_LOOP, 32, hoists=False)]
@@ -92,35 +132,10 @@ def _by_rule(block: Block) -> list[Way]:
         break_even = 2400
     # A projected embedding spares it the input product too.
     spared = block.recurrences[0].cell.input_size * (3 if has_fast_kernel else 1.5) if can_project(block) else 0
-    lean = Way(LEAN_LOOP, max(2, math.ceil(break_even / (cell.hidden_size + 8 + spared))))
-    if not has_lanes:
-        return [Way(NATIVE), lean]
-    return [Way(NATIVE), Way(LANES, _LANES_FROM_ROWS), replace(lean, from_rows=max(lean.from_rows, _LANES_TO_ROWS))]
-
-
-def _choose(builder: Builder, block: Block, rows: str, ways: list[Way], kernels: Kernels) -> list[str]:
-    """The smallest batches pass only one If."""
-    if len(ways) == 1:
-        return _run(builder, block, ways[0], kernels)[1]
-
-    def branch(its_ways: list[Way]) -> GraphProto:
-        inner = builder.nested()
-        values = _choose(inner, block, rows, its_ways, kernels)
-        return inner.graph([], [helper.make_tensor_value_info(value, block.dtype, None) for value in values])
-
-    is_small = builder.op("Greater", ways[1].from_rows, rows)
-    return builder.node(
-        "If", [is_small], len(block.outputs), then_branch=branch(ways[:1]), else_branch=branch(ways[1:])
+    rows = math.ceil(
+        break_even * (2 if cell.kind == "LSTM" and not is_one_thread else 1) / (cell.hidden_size + 8 + spared)
     )
-
-
-def _run(builder: Builder, block: Block, way: Way, kernels: Kernels) -> tuple[Packing, list[str]]:
-    if way.lowering == LANES and block.mask:
-        lanes = Lanes(builder, block, block.mask, kernels, lambda inner, rows: inner.name([way.lanes]))
-        return lanes, run_stages(lanes, lanes.run)
-    packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
-    if way.lowering == LEAN_LOOP:
-        return packing, run_stages(
-            packing, LeanLoops(packing, kernels, way.shrinks, way.hoists), may_join=lambda *_: True
-        )
-    return packing, run_stages(packing, NativeOps(packing, kernels))
+    lean = Way(LEAN_LOOP, max(_LANES_TO_ROWS if has_lanes else 2, rows))
+    ways = [Way(NATIVE), *([Way(LANES, _LANES_FROM_ROWS)] if has_lanes else [])]
+    # The LSTM kernel shares all its work out among the threads, and a Loop only its products.
+    return ways if has_fast_kernel and not is_one_thread and (has_lanes or not block.mask) else [*ways, lean]

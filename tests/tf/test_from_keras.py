@@ -102,7 +102,7 @@ def test_a_model_with_random_outputs_is_not_called_a_failure():
     noisy = layers.Lambda(lambda x: x + tf.random.uniform(tf.shape(x)), output_shape=lambda shape: shape)
     report = maskfuse.from_keras(keras.Model(inner.input, noisy(inner.output))).report
     assert (report.keras.status, report.confirmed) == ("not_run", False)
-    assert "other outputs on every call" in report.keras.detail
+    assert "Keras draws random numbers" in report.keras.detail
 
 
 def test_the_opset_is_the_one_asked_for_and_is_never_raised():

@@ -153,11 +153,11 @@ def test_every_target_survives_the_optimisers_that_run_afterwards(name, target, 
         assert sequence.size == 0
 
 
-def test_plain_steps_need_a_signature_with_fixed_steps():
+def test_plain_steps_need_a_signature_with_fixed_steps(caplog):
     model, feeds = reference("gru_states")
     rewriter = Rewriter(target="unrolled")
     export(model, feeds, custom_rewriter=[rewriter])
-    assert ["fixed number of steps" in layer.reason for layer in rewriter.report.layers] == [True]
+    assert rewriter.report is None and "needs a fixed number of steps" in caplog.text
 
     specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype, name=name) for name, x in feeds.items()]
     fused, _ = tf2onnx.convert.from_function(function_of(model), specs, custom_rewriter=[rewriter])
