@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from onnx import TensorProto
+
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.labels import BATCH
 from maskfuse.graph.respelling import Respeller
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import SMALL, Node, Tensor
 from maskfuse.ir.recurrence import CustomCell
 from maskfuse.lower.native import States
 
@@ -39,14 +41,43 @@ def prepared(builder: Builder, cell: CustomCell, rows: str, count: str = "") -> 
 
 
 def advance(
-    builder: Builder, cell: CustomCell, given: Mapping[Tensor, str], states: Sequence[str], rows: int | str
+    builder: Builder,
+    cell: CustomCell,
+    given: Mapping[Tensor, str],
+    states: Sequence[str],
+    rows: int | str,
+    uses_gemm: bool = False,
 ) -> States:
     """`given` has the contexts, and the input or the work on it."""
     names = {**given, **{tensor: name for tensor, name in zip(cell.states, states, strict=True) if tensor}}
-    return tuple(cell.step.write(Respeller(cell.step.tracker, builder, {BATCH.name: rows}, names), cell.updates))
+    speller = (_WithGemm if uses_gemm else Respeller)(cell.step.tracker, builder, {BATCH.name: rows}, names)
+    return tuple(cell.step.write(speller, cell.updates))
 
 
-def store_constants(builder: Builder, cell: CustomCell) -> dict[Tensor, str]:
-    """The constants that the source computes inside its loop, stored where this builder writes."""
+class _WithGemm(Respeller):
+    """Adds into a product, which spares a pass over the gates. ONNX Runtime does so only where it knows the sizes."""
+
+    def respelled(self, node: Node) -> list[str] | None:
+        terms = [tensor.origin for tensor in node.reads] if node.op == "Add" else []
+        for product, other in (terms[::-1], terms) if terms else ():
+            if product.node and product.op == "MatMul" and self._can_join(product, other, *product.node.reads):
+                return [self.builder.op("Gemm", *map(self.name_of, (*product.node.reads, other)))]
+        return super().respelled(node)
+
+    def _can_join(self, product: Tensor, other: Tensor, rows: Tensor, matrix: Tensor) -> bool:
+        is_plain = matrix.is_constant and rows.rank == matrix.rank == 2 and product.dtype == TensorProto.FLOAT
+        if not is_plain or len(product.users) != 1 or rows not in self.names:
+            return False
+        is_bias = other.is_constant and other.rank == 1
+        has_its_rows = is_bias or self.tracker.layout(other).axes == self.tracker.layout(product).axes
+        return has_its_rows and self.tracker.width(other) == self.tracker.width(product)
+
+
+def store_constants(builder: Builder, cell: CustomCell, packs: bool = False) -> dict[Tensor, str]:
+    """The constants that the source computes inside its loop, stored where this builder writes.
+
+    ONNX Runtime packs a matrix beforehand only if it is at most one graph further out. A Reshape folds into a copy.
+    """
     _, constants = cell.step.parts(cell.updates, [cell.x, *cell.contexts, *filter(None, cell.states)])
-    return {tensor: builder.name(tensor) for tensor in constants}
+    copies = [tensor for tensor in constants if packs and tensor.rank == 2 and (tensor.size or 0) > SMALL]
+    return {t: builder.op("Reshape", t, [0, -1]) if t in copies else builder.name(t) for t in constants}

@@ -54,11 +54,11 @@ class Lanes(Masked):
         lane = builder.minimum(in_round, op("Sub", op("Sub", both_ways, 1), in_round))
         # Each row's place in a table of [rounds, lanes], flattened.
         place = op("Add", op("Mul", op("Div", turn, count), count), lane)
-        places = op("Mul", op("Div", op("Add", self.rows, op("Sub", count, 1)), count), count)
+        # The table has a round to spare, which begins where each lane ends.
+        places = op("Mul", op("Add", op("Div", self.rows, count), 2), count)
         spans = op("ScatterElements", builder.full(places, 0, INT64), place, op("Add", longest_first, gap))
-        ends = op("CumSum", op("Reshape", spans, self._by_lane), 0)
-        self.steps = op("ReduceMax", builder.flat(ends))
-        first_step = op("Gather", op("Sub", builder.flat(ends), spans), place)
+        beginnings = builder.flat(op("CumSum", op("Reshape", spans, self._by_lane), 0, exclusive=1))
+        self.steps, first_step = op("ReduceMax", beginnings), op("Gather", beginnings, place)
         if self._leaks:
             # A backward layer must meet the last row of a lane as it meets any other.
             self.steps, first_step = op("Add", self.steps, gap), op("Add", first_step, gap - 1)

@@ -86,14 +86,15 @@ class LeanLoops:
         """`below` is the output of the layer below, if that runs in the same loop."""
         outer, body, block, cell = self.packing.builder, batch.loop.builder, self.packing.block, member.cell
         if isinstance(cell, CustomCell):
-            given = custom.store_constants(outer, cell)
+            # A single row is multiplied faster by a matrix that is not packed.
+            given = custom.store_constants(outer, cell, self.kernels.shared and self.shrinks)
             given |= {tensor: batch.running(batch.seated(self.packing.context(tensor))) for tensor in cell.contexts}
             if self.hoists and not below:
                 prepared = batch.for_all_steps(functools.partial(custom.prepared, outer, cell), cell.input_size)
                 given |= dict(zip(custom.input_work(cell), prepared, strict=True))
             else:
                 given[cell.x] = below or batch.x
-            return custom.advance(body, cell, given, states, batch.count)
+            return custom.advance(body, cell, given, states, batch.count, uses_gemm=True)
         gates = _Gates(outer, self.kernels.of(outer, [member]))
         of_input = [
             body.op("Gather", gates.times(outer, batch.source.table, index), batch.numbers)

@@ -59,8 +59,7 @@ class NanMarks:
         x = builder.op("Gather", *block.lookup) if block.lookup else builder.name(source.tensor)
         # ONNX Runtime's optimiser crashes on a Transpose, a Cast and a MatMul in a row.
         x = builder.op("Neg", x) if source.tensor.origin.op == "Cast" else x
-        marks = self._marks(x, block.recurrences[0].cell.input_size, rank=3)
-        return fit(builder, block, builder.squeeze(marks, 2), source)
+        return fit(builder, block, self._marks(x, block.recurrences[0].cell.input_size, rank=3), source)
 
     def _of_state(self, member: Recurrence, index: int) -> str:
         state = member.initial[index]
@@ -73,12 +72,13 @@ class NanMarks:
         return self._marks(self.builder.rows_of(rows, width), width, rank=2)
 
     def _marks(self, values: str, width: int, rank: int) -> str:
-        """One in the place of each vector along the last axis."""
+        """A matrix with one for each vector along the last axis."""
         builder = self.builder
         # Quantisation tools would rewrite a product with a stored matrix, and lose the NaN.
         probes = builder.op("Neg", _probes(width).astype(self.zero.dtype))
         sizes = builder.op("Abs", builder.op("MatMul", values, probes))
         total = builder.op("ReduceSum", sizes, axes=[rank - 1])
+        total = builder.squeeze(total, 2) if rank == 3 else total
         # This is 0 for an infinity too.
         return builder.op("Div", self.zero, builder.op("Add", total, np.ones_like(self.zero)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from maskfuse.prepare import guards, hoist, joined_inputs, joined_states, matric
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.line_up import line_up
 from maskfuse.prepare.loops import origin_of
+from maskfuse.targets.base import Target
 
 StepPass = Callable[[Patch], None]
 LoopPass = Callable[[Patch, Node, Loop], None]
@@ -43,7 +45,6 @@ LOOP_PASSES: tuple[LoopPass, ...] = (
     hoist.hoist_from_loop,
     joined_inputs.join_inputs,
     residuals.split_residual_stack,
-    projection.fold_projection,
 )
 # How well a loop is understood.
 _NOT_AT_ALL, _AS_CUSTOM, _AS_PLAIN = range(3)
@@ -55,7 +56,7 @@ def normalise_loops(findings: Findings, options: Options) -> Findings:
     loops = {origin for origin, level in before.items() if level < _AS_PLAIN}
     result, reasons = findings, dict[str, Refusal]()
     while loops:
-        result = findings.of(_with_loop_passes(findings.model, loops))
+        result = findings.of(_with_loop_passes(findings.model, loops, findings.target))
         failed = {
             origin for origin, level in _understanding(result).items() if origin in loops and level <= before[origin]
         }
@@ -78,8 +79,9 @@ def _understanding(findings: Findings) -> dict[str, int]:
     return {origin_of(node): own for node, own in sorted(found, key=lambda entry: -entry[1]) if node.loop}
 
 
-def _with_loop_passes(model: Model, loops: Collection[str]) -> Model:
-    for loop_pass in LOOP_PASSES:
+def _with_loop_passes(model: Model, loops: Collection[str], target: Target) -> Model:
+    fold: LoopPass = functools.partial(projection.fold_projection, step_overhead=target.step_overhead)
+    for loop_pass in (*LOOP_PASSES, fold):
         patch = Patch(model.scope)
         for node in model.scope.all_nodes():
             if node.loop and origin_of(node) in loops and not any(inner.loop for inner in node.loop.body.all_nodes()):

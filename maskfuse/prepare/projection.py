@@ -27,13 +27,10 @@ from maskfuse.match.reads import Read
 from maskfuse.match.weights import weights_of
 from maskfuse.prepare.loops import stands_for
 
-# What a step of a Loop costs beside its products, in multiplications for each row of a small batch.
-_STEP_OVERHEAD = 2**15
 
-
-def fold_projection(patch: Patch, node: Node, loop: Loop) -> None:
+def fold_projection(patch: Patch, node: Node, loop: Loop, step_overhead: int) -> None:
     layers = recurrences_of(node)
-    if len(layers) != 1 or node.scope.opset < 11 or not (found := _projected_lstm(loop, layers[0])):
+    if len(layers) != 1 or node.scope.opset < 11 or not (found := _projected_lstm(loop, layers[0], step_overhead)):
         return
     builder, layer, (cell, projection) = patch.builder, layers[0], found
     folded = replace(cell, gates=tuple(replace(gate, recurrent=projection @ gate.recurrent) for gate in cell.gates))
@@ -57,7 +54,7 @@ def fold_projection(patch: Patch, node: Node, loop: Loop) -> None:
     plain_loop.define_outputs(patch, [(each, plain_loop.value_of(builder, each, projected)) for each in layer.outputs])
 
 
-def _projected_lstm(loop: Loop, layer: Recurrence) -> tuple[Cell, Array] | None:
+def _projected_lstm(loop: Loop, layer: Recurrence, step_overhead: int) -> tuple[Cell, Array] | None:
     """The cell, with recurrent matrices as wide as the projection, and that projection."""
     custom = layer.cell
     if (
@@ -81,10 +78,8 @@ def _projected_lstm(loop: Loop, layer: Recurrence) -> tuple[Cell, Array] | None:
     if not (is_whole_input and is_lstm and new_h.equals(match.new_h @ projection)):
         return None
     (units, width), inputs = projection.shape, match.cell.input_size
-    is_no_slower = (
-        4 * units * (units + inputs) + units * width <= 1.5 * units * (5 * width + 4 * inputs) + _STEP_OVERHEAD
-    )
-    return (match.cell, projection) if is_no_slower else None
+    folded, own = units * (4 * units + 4 * inputs + width), units * (5 * width + 4 * inputs)
+    return (match.cell, projection) if folded <= 1.25 * own + step_overhead else None
 
 
 def _with_initial_output(

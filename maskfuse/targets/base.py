@@ -25,6 +25,8 @@ class Target(ABC):
     threads: int | None = None
     int8: bool = False
 
+    # What a step costs beside its products where it has no native op, in multiplications for each row.
+    step_overhead = 3 * 2**14
     # Whether it may use ONNX Runtime's own int8 operators.
     computes_in_int8 = False
     # Whether the layers that follow a masked sequence step by step become part of its block.

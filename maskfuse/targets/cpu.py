@@ -23,6 +23,11 @@ from maskfuse.targets.base import LANES, LEAN_LOOP, NATIVE, Target
 
 # Where lanes can be written, they run at least these batches.
 _LANES_FROM_ROWS, _LANES_TO_ROWS = 6, 24
+# The lanes from each number of rows on. Each lane needs a few rows to even out their lengths. The LSTM kernel gives
+# each thread an equal share of the lanes for all steps, and multiplies 4, 6 or 12 of them in one pass. The GRU kernel
+# shares out nothing but its products.
+_LANES_FOR_ONE_THREAD = {0: 3, 10: 4, 24: 6}
+_LANES_FOR_THREADS = {0: 4, 12: 8, 60: 12, 108: 24, 228: 48, 468: 96}
 _LANE_COUNTS_TO_TIME = (2, 4, 6, 8, 12, 24)
 
 
@@ -44,6 +49,7 @@ class Cpu(Target):
     only: Way | None = None
 
     runs_elsewhere = False
+    step_overhead = 2**13
     takes_per_step_layers = computes_in_int8 = True
 
     def ways(self, block: Block) -> list[Way]:
@@ -99,23 +105,17 @@ class Cpu(Target):
         return packing, run_stages(packing, NativeOps(packing, kernels))
 
     def _lane_count(self, block: Block, way: Way, builder: Builder, rows: str) -> str:
-        """The LSTM kernel gives each thread an equal share of the lanes for all steps, and is fast from four each.
-
-        So more rows get more lanes, as long as each lane has rows enough to even out their lengths. The GRU kernel
-        shares out nothing but its products.
-        """
-        op = builder.op
         if way.lanes:
             return builder.name([way.lanes])
-        if self.threads == 1 or all(member.cell.kind == "GRU" for member in block.recurrences):
-            return op("Where", op("Less", rows, 24), [4], [6])
-        return op("Mul", builder.floored(op("Div", op("Add", rows, 28), 20), 1), 4)
+        is_shared_out = self.threads != 1 and any(member.cell.kind == "LSTM" for member in block.recurrences)
+        counts = _LANES_FOR_THREADS if is_shared_out else _LANES_FOR_ONE_THREAD
+        return builder.op("ReduceMax", builder.op("Where", builder.op("Less", rows, [*counts]), 0, [*counts.values()]))
 
 
 def _by_rule(block: Block, is_one_thread: bool) -> list[Way]:
-    """The numbers are where the ways' times crossed, for 8 to 256 units on one thread. docs/targets.md lists them."""
+    """The numbers are where the ways' times crossed, for 8 to 256 units on one thread and on two."""
     if not block.has_native_ops:
-        return [Way(LEAN_LOOP, shrinks=False), Way(LEAN_LOOP, 2), Way(LEAN_LOOP, 32, hoists=False)]
+        return [Way(LEAN_LOOP, shrinks=False), Way(LEAN_LOOP, 6), Way(LEAN_LOOP, 48, hoists=False)]
     cell = max((recurrence.cell for recurrence in block.recurrences), key=lambda cell: cell.hidden_size)
     is_small, has_fast_kernel = cell.hidden_size < 32, cell.kind == "LSTM" and cell.is_usual
     if is_small and has_fast_kernel and block.mask:
