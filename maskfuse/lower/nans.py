@@ -35,6 +35,11 @@ class NanMarks:
                 marks = self._sum([*below, *(self._of_state(member, index) for index in range(len(member.initial)))])
                 # A threshold is the one activation that makes a number of a NaN.
                 swallows = all(activation.name == "ThresholdedRelu" for activation in member.cell.activations)
+                lower = stage.source.members[0] if stage.source and [marks] == below else None
+                if lower and lower.input.reverse == member.input.reverse and not swallows:
+                    # It is NaN from the same step on as the layer below.
+                    self._read[member], self._running[member] = self._read[lower], self._running[lower]
+                    continue
                 self._read[member] = "" if swallows or not marks else self._as_grid(marks, any(below))
                 self._running[member] = self._read[member] and self._run(self._read[member], member.input.reverse)
 

@@ -97,7 +97,8 @@ class Cpu(Target):
         if way.lowering == LANES and block.mask:
             lanes = Lanes(builder, block, block.mask, kernels, functools.partial(self._lane_count, block, way))
             return lanes, run_stages(lanes, lanes.run)
-        packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
+        has_rows = way.from_rows > 1
+        packing = Compaction(builder, block, block.mask, True) if block.mask else Unmasked(builder, block, has_rows)
         if way.lowering == LEAN_LOOP:
             return packing, run_stages(
                 packing, LeanLoops(packing, kernels, way.shrinks, way.hoists), may_join=lambda *_: True
