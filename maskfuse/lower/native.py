@@ -80,7 +80,9 @@ class Kernels:
             if member not in self._stored:
                 self._stored[member] = Kernel.store(self.builder, member.name, [member.cell], self.dtype)
         by_weight = zip(*(self._stored[member].weights for member in members), strict=True)
-        return Kernel(members[0].name, cells, [names[0] and builder.concat(names, 0) for names in by_weight])
+        kernel, *others = (names[0] and builder.concat(names, 0) for names in by_weight)
+        # `quantize_dynamic` crashes on an LSTM in a branch whose W is stored outside it.
+        return Kernel(members[0].name, cells, [builder.op("Reshape", kernel, [0, 0, -1]), *others])
 
 
 def has_int8_weights(scope: Scope) -> bool:

@@ -16,6 +16,8 @@ from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import SMALL, Node, Scope, Tensor, upstream
 
+_MAY_BE_NO_OPS = ("Cast", "Identity", "Slice", "Expand", "Dropout")
+
 
 def give_inputs_of_their_own(patch: Patch) -> None:
     """OpenVINO puts a Transpose before a one-way op, merges it with any that is equal, and then rearranges it in place.
@@ -91,6 +93,16 @@ def settle_unread_outputs(patch: Patch, keeps_names: bool) -> None:
             corner = corners[0] if len(corners) == 1 else builder.op("Add", *corners)
             zero = builder.cast(builder.op("Less", corner, corner), Native(node).dtype)
             patch.define(used[-1], builder.op("Add", patch.former(used[-1]), zero))
+
+
+def keep_captures_apart(patch: Patch) -> None:
+    """ONNX Runtime prints a warning where a subgraph reads both ends of a node that might be a no-op."""
+    for node in (node for node in patch.scope.live_nodes() if node.is_ours and node.bodies):
+        made = (tensor.node for tensor in node.reads if tensor.node and tensor.op in _MAY_BE_NO_OPS)
+        for tensor in dict.fromkeys(each.input(0) for each in made if each.input(0) in node.reads):
+            same = patch.builder.op("Reshape", tensor, patch.builder.op("Shape", tensor))
+            for inner in (each for body in node.bodies.values() for each in body.all_nodes() if tensor in each.inputs):
+                patch.inside(inner.scope).redirect(inner, tensor, same)
 
 
 def _name_after(patch: Patch, node: Node) -> None:
