@@ -1,6 +1,6 @@
 """Measure realistic Keras 3 models in every form, and write docs/benchmark.md's tables and docs/benchmark.png.
 
-Needs the `benchmark` extra. Everything runs on one thread, in turns, and each figure is a median.
+Needs the `benchmark` extra. The forms run in turns, and each figure is a median.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import platform
 import re
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +23,57 @@ import onnxslim
 import tensorflow as tf
 import tf2onnx
 import torch
-from benchmark_models import WORKLOADS, Packed, Workload, sum_of_mask
+from benchmark_models import (
+    LAYER_NORM,
+    STREAM_FEATURES,
+    WORKLOADS,
+    Packed,
+    Workload,
+    causal_model,
+    layer_norm_model,
+    sum_of_mask,
+)
 from matplotlib.figure import Figure
 
 import maskfuse
+from maskfuse.runtime import openvino
+from maskfuse.runtime.protocol import Settings
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 BATCHES = (1, 8, 32, 256)
+STREAM_STEPS = 10_000
 TARGETS = ("generic", "cpu", "portable")
-COLUMNS = ("Loop", "onnxslim", "Keras", "PyTorch", "sum(mask)", "unpadded", *TARGETS)
+COLUMNS = ("Loop", "onnxslim", "Keras", "PyTorch", "OpenVINO", "sum(mask)", "unpadded", *TARGETS, "int8")
 Times = dict[tuple[str, int], dict[str, float]]
+Runs = dict[str, Callable[[], Any]]
 
 
-def runner(model: onnx.ModelProto) -> Callable[[Any], Any]:
+def session(model: onnx.ModelProto, threads: int = 1) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"x": x})[0]
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    # An idle pool that spins would slow the next form.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
-def race(runs: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
+def runner(model: onnx.ModelProto, threads: int = 1) -> Callable[[Any], Any]:
+    loaded = session(model, threads)
+    return lambda x: loaded.run(None, {"x": x})[0]
+
+
+def in_openvino(model: onnx.ModelProto) -> Callable[[Any], Any]:
+    backend = openvino.Backend(Settings(threads=1))
+    request = backend.core.compile_model(backend.core.read_model(model.SerializeToString()), "CPU", backend.config)
+    return request.create_infer_request().infer  # type: ignore[no-any-return]
+
+
+def exported(model: Any) -> tuple[Any, onnx.ModelProto]:
+    signature = [tf.TensorSpec(model.inputs[0].shape, model.inputs[0].dtype, name="x")]
+    function = tf.function(lambda x: model(x), input_signature=signature)
+    return function, tf2onnx.convert.from_function(function, signature, opset=15)[0]
+
+
+def race(runs: Runs, seconds: float) -> dict[str, float]:
     def once(run: Callable[[], Any], repeats: int) -> float:
         if repeats > 1:
             run()  # a short run would otherwise pay for the caches that the form before it emptied
@@ -59,21 +91,22 @@ def race(runs: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]
 
 
 def measure(workload: Workload, seconds: float) -> Times:
-    model = workload.model()
-    signature = [tf.TensorSpec(model.inputs[0].shape, model.inputs[0].dtype, name="x")]
-    function = tf.function(lambda x: model(x), input_signature=signature)
-    loop, _ = tf2onnx.convert.from_function(function, signature, opset=15)
+    function, loop = exported(workload.model())
     slimmed = onnxslim.slim(onnx.load_from_string(loop.SerializeToString()))
     of_keras = {"Loop": runner(loop), "onnxslim": runner(slimmed), "Keras": function}
-    of_keras |= {target: runner(maskfuse.fuse(loop, target=target).model) for target in TARGETS}
+    of_keras |= {target: runner(maskfuse.fuse(loop, target=target, threads=1).model) for target in TARGETS}
+    small = runner(maskfuse.fuse(loop, target="cpu", threads=1, int8=True).model)
+    on_two = {"Loop": loop, "generic": maskfuse.fuse(loop).model, "cpu": maskfuse.fuse(loop, target="cpu").model}
+    of_keras |= {f"{name}, two threads": runner(model, 2) for name, model in on_two.items()}
     packed = Packed(workload)
     export = packed.exported()
-    retargeted = maskfuse.fuse(export, target="cpu").model
+    retargeted = maskfuse.fuse(export, target="cpu", threads=1).model
     of_torch = {"PyTorch": packed.run, "export": runner(export), "retargeted": runner(retargeted)}
-    inexact, times = runner(sum_of_mask(workload, loop)), {}
+    bare = sum_of_mask(workload, loop)
+    inexact, peer, times = runner(bare), in_openvino(bare), {}
     for rows in BATCHES:
         at_front, at_end, unpadded = workload.batch(rows)
-        runs: dict[str, Callable[[], Any]] = {}
+        runs: Runs = {"int8": functools.partial(small, at_front), "OpenVINO": functools.partial(peer, at_end)}
         for forms, reference, x in ((of_keras, function, at_front), (of_torch, packed.run, at_end)):
             for name, run in forms.items():
                 np.testing.assert_allclose(run(x), reference(x), atol=1e-4)
@@ -84,13 +117,43 @@ def measure(workload: Workload, seconds: float) -> Times:
     return times
 
 
+def measure_custom(seconds: float) -> str:
+    _, loop = exported(layer_norm_model())
+    forms, gains = {"Loop": runner(loop), "cpu": runner(maskfuse.fuse(loop, target="cpu").model)}, []
+    for rows in BATCHES:
+        x = LAYER_NORM.batch(rows)[0]
+        ms = race({name: functools.partial(run, x) for name, run in forms.items()}, seconds)
+        gains.append(ms["Loop"] / ms["cpu"])
+    return by_batch({"LayerNorm LSTM": [f"{gain:.1f}x" for gain in gains]})
+
+
+def measure_stream(seconds: float) -> str:
+    """One step at batch 1, early in a signal and late in it, beside a step of the whole run."""
+    _, whole = exported(causal_model())
+    result = maskfuse.fuse(whole, stream=True)
+    signal = np.random.default_rng(0).standard_normal((1, STREAM_STEPS, STREAM_FEATURES), np.float32)
+    streamed, fused, states = session(result.model), runner(maskfuse.fuse(whole).model), result.report.states
+    zeros = {v.name: np.zeros((1, *v.shape[1:]), np.float32) for v in streamed.get_inputs() if v.name in states}
+    later = dict(zip(states, streamed.run([f"{name}_out" for name in states], {"x": signal, **zeros}), strict=True))
+    runs: Runs = {"whole": functools.partial(fused, signal)}
+    for name, state in (("first", zeros), ("later", later)):
+        runs[name] = functools.partial(streamed.run, None, {"x": signal[:, :1], **state})
+    us = {name: 1e3 * ms for name, ms in race(runs, seconds).items()}
+    lines = [
+        f"| A step of the whole run | The first streamed step | After {STREAM_STEPS:,} steps | Nodes |",
+        "|--:|--:|--:|--:|",
+        f"| {us['whole'] / STREAM_STEPS:.1f} | {us['first']:.0f} | {us['later']:.0f} | {result.report.nodes_after} |",
+    ]
+    return "\n".join(lines)
+
+
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return (
         f"{named[1] if named else platform.processor()}, {platform.system()}, ONNX Runtime {onnxruntime.__version__}, "
         f"TensorFlow {tf.__version__}, Keras {keras.__version__}, PyTorch {torch.__version__.partition('+')[0]}, "
-        f"onnxslim {onnxslim.__version__}. Milliseconds."
+        f"OpenVINO {version('openvino')}, onnxslim {onnxslim.__version__}. Milliseconds."
     )
 
 
@@ -104,15 +167,17 @@ def table(times: Times) -> str:
     return "\n".join(lines)
 
 
-def retargeting_table(times: Times) -> str:
-    lines = [
-        "| Model | " + " | ".join(f"Batch {rows}" for rows in BATCHES) + " |",
-        "|---" + "|--:" * len(BATCHES) + "|",
-    ]
-    for name in (workload.name for workload in WORKLOADS):
-        gains = [f"{times[name, rows]['export'] / times[name, rows]['retargeted']:.1f}x" for rows in BATCHES]
-        lines.append("| " + " | ".join([name, *gains]) + " |")
-    return "\n".join(lines)
+def by_batch(rows: dict[str, list[str]]) -> str:
+    header = " | ".join(f"Batch {size}" for size in BATCHES)
+    lines = [f"| Model | {header} |", "|---" + "|--:" * len(BATCHES) + "|"]
+    return "\n".join([*lines, *("| " + " | ".join([name, *cells]) + " |" for name, cells in rows.items())])
+
+
+def gains_table(times: Times, baseline: str, *forms: str) -> str:
+    def cell(ms: dict[str, float]) -> str:
+        return ", ".join(f"{ms[baseline] / ms[form]:.1f}x" for form in forms)
+
+    return by_batch({workload.name: [cell(times[workload.name, rows]) for rows in BATCHES] for workload in WORKLOADS})
 
 
 def publish(marker: str, text: str) -> None:
@@ -122,17 +187,18 @@ def publish(marker: str, text: str) -> None:
 
 
 def plot(times: Times) -> Figure:
-    shown = {"Keras": "#b0b0b0", "PyTorch": "#707070", "generic": "#56a0d3", "cpu": "#0b4f8a", "unpadded": "#e0a030"}
+    shown = {"Keras": "#c8c8c8", "PyTorch": "#909090", "OpenVINO": "#585858", "generic": "#56a0d3", "cpu": "#0b4f8a"}
+    shown |= {"int8": "#2e8b57", "cpu, two threads": "#e0a030"}
     figure = Figure(figsize=(11, 6), layout="constrained")
     places = np.arange(len(WORKLOADS))
     for axes, rows in zip(figure.subplots(2, len(BATCHES) // 2).flat, BATCHES, strict=True):
-        for offset, (column, colour) in enumerate(shown.items(), -2):
+        for offset, (column, colour) in enumerate(shown.items(), -3):
             gains = [times[w.name, rows]["Loop"] / times[w.name, rows][column] for w in WORKLOADS]
-            axes.bar(places + 0.16 * offset, gains, 0.16, color=colour, label=column)
+            axes.bar(places + 0.12 * offset, gains, 0.12, color=colour, label=column)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xticks(places, [workload.name for workload in WORKLOADS])
         axes.set_title(f"batch {rows}")
-    figure.supylabel("times as fast as the Loop")
+    figure.supylabel("times as fast as the Loop on one thread")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
     return figure
 
@@ -146,7 +212,10 @@ def main() -> None:
     torch.set_num_threads(1)
     times = {key: row for workload in WORKLOADS for key, row in measure(workload, seconds).items()}
     publish("table", f"{machine()}\n\n{table(times)}")
-    publish("retargeting", retargeting_table(times))
+    publish("threads", gains_table(times, *(f"{name}, two threads" for name in ("Loop", "generic", "cpu"))))
+    publish("retargeting", gains_table(times, "export", "retargeted"))
+    publish("custom", measure_custom(seconds))
+    publish("stream", measure_stream(seconds))
     plot(times).savefig(DOCS / "benchmark.png", dpi=110)
 
 

@@ -13,6 +13,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 Module: Any = torch.nn.Module
+Layer: Any = keras.layers.Layer
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
 
@@ -63,6 +64,48 @@ WORKLOADS = (
     Workload("audio", steps=120, cell="LSTM", features=40, units=320),
     Workload("clicks", steps=100, cell="RNN", features=32, units=128, vocabulary=2_000),
 )
+LAYER_NORM = Workload("normed", steps=100, cell="LSTM", features=40, units=128)
+STREAM_FEATURES = 40
+
+
+class LayerNormCell(Layer):  # type: ignore[misc]
+    """An LSTM that normalises both of its products and its cell state."""
+
+    def __init__(self, units: int) -> None:
+        super().__init__()
+        self.state_size, self.output_size = [units, units], units
+        self.products = [keras.layers.Dense(4 * units, use_bias=False) for _ in range(2)]
+        self.norms = [keras.layers.LayerNormalization() for _ in range(3)]
+
+    def build(self, shape: Any) -> None:
+        units = self.output_size
+        for layer, width in zip(
+            [*self.products, *self.norms], [shape[-1], units, 4 * units, 4 * units, units], strict=True
+        ):
+            layer.build((None, width))
+
+    def call(self, x: Any, states: Any) -> Any:
+        ops, (hidden, memory) = keras.ops, states
+        gates = self.norms[0](self.products[0](x)) + self.norms[1](self.products[1](hidden))
+        i, f, candidate, o = ops.split(gates, 4, axis=1)
+        memory = ops.sigmoid(f) * memory + ops.sigmoid(i) * ops.tanh(candidate)
+        hidden = ops.sigmoid(o) * ops.tanh(self.norms[2](memory))
+        return hidden, [hidden, memory]
+
+
+def layer_norm_model() -> Any:
+    keras.utils.set_random_seed(0)
+    x, masking = keras.Input((None, LAYER_NORM.features)), keras.layers.Masking()
+    return keras.Model(x, keras.layers.RNN(LayerNormCell(LAYER_NORM.units))(masking(x), mask=masking.compute_mask(x)))
+
+
+def causal_model() -> Any:
+    """A keyword spotter."""
+    keras.utils.set_random_seed(0)
+    y = x = keras.Input((None, STREAM_FEATURES))
+    for dilation in (1, 2):
+        y = keras.layers.Conv1D(64, 3, padding="causal", dilation_rate=dilation, activation="relu")(y)
+    return keras.Model(x, keras.layers.Dense(12)(keras.layers.GRU(128, return_sequences=True)(y)))
 
 
 class Packed(Module):  # type: ignore[misc]

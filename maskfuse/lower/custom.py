@@ -34,9 +34,10 @@ def input_work(cell: CustomCell) -> list[Tensor]:
     return list(last | dict.fromkeys(t for t in map(cell.step.resolved, cell.updates) if t in of_input))
 
 
-def prepared(builder: Builder, cell: CustomCell, rows: str, count: str = "") -> list[str]:
+def prepared(builder: Builder, cell: CustomCell, rows: str, count: str = "", uses_gemm: bool = False) -> list[str]:
     """The input work for a matrix with any number of steps as its rows. `count` is that number, if it is at hand."""
-    speller = Respeller(cell.step.tracker, builder, {BATCH.name: count or builder.axis_size(rows, 0)}, {cell.x: rows})
+    sizes = {BATCH.name: count or builder.axis_size(rows, 0)}
+    speller = (_WithGemm if uses_gemm else Respeller)(cell.step.tracker, builder, sizes, {cell.x: rows})
     return cell.step.write(speller, input_work(cell))
 
 
@@ -58,6 +59,11 @@ class _WithGemm(Respeller):
     """Adds into a product, which spares a pass over the gates. ONNX Runtime does so only where it knows the sizes."""
 
     def respelled(self, node: Node) -> list[str] | None:
+        if node.op == "Gemm" and node.attributes.get("transB") and not node.input(1).varies:
+            # `quantize_dynamic` breaks a graph whose branches each transpose one matrix.
+            rows, matrix, *bias = map(self.name_of, node.reads)
+            settings = {**node.attributes, "transB": 0}
+            return [self.builder.op("Gemm", rows, self.builder.swap(matrix, 2), *bias, **settings)]
         terms = [tensor.origin for tensor in node.reads] if node.op == "Add" else []
         for product, other in (terms[::-1], terms) if terms else ():
             if product.node and product.op == "MatMul" and self._can_join(product, other, *product.node.reads):

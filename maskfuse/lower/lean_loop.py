@@ -90,7 +90,8 @@ class LeanLoops:
             given = custom.store_constants(outer, cell, self.kernels.shared and self.shrinks)
             given |= {tensor: batch.running(batch.seated(self.packing.context(tensor))) for tensor in cell.contexts}
             if self.hoists and not below:
-                prepared = batch.for_all_steps(functools.partial(custom.prepared, outer, cell), cell.input_size)
+                work = functools.partial(custom.prepared, outer, cell, uses_gemm=True)
+                prepared = batch.for_all_steps(work, cell.input_size)
                 given |= dict(zip(custom.input_work(cell), prepared, strict=True))
             else:
                 given[cell.x] = below or batch.x
