@@ -80,8 +80,7 @@ def steer(
     is_lstm = is_bounded and cells[0].kind == "LSTM"
     is_quantisable = is_lstm and not kernels.shared and not kernels.are_int8
     if is_quantisable or (is_lstm and kernels.computes_in_int8):
-        count, weight = _QUANTISABLE_CHANNELS, max(0.25, *(abs(g.kernel).max() for cell in cells for g in cell.gates))
-        value = max(map(_push_needed, cells)) / (count * weight)
+        count, (weight, value) = _QUANTISABLE_CHANNELS, quantisable_push(cells)
     elif is_bounded:
         count, weight, value = 1, max(map(_push_needed, cells)), 1.0
     else:
@@ -97,6 +96,12 @@ def steer(
         added = np.array([np.hstack(each).T for each in columns], dtype)
         kernel = kernels.of(builder, members).widened(builder, added, is_nested=kernels.shared)
     return Steered(kernel, (value * signs).astype(dtype))
+
+
+def quantisable_push(cells: Sequence[Cell]) -> tuple[float, float]:
+    """Each channel's weight and value."""
+    weight = max(0.25, *(abs(gate.kernel).max() for cell in cells for gate in cell.gates))
+    return weight, max(map(_push_needed, cells)) / (_QUANTISABLE_CHANNELS * weight)
 
 
 def _push_needed(cell: Cell) -> float:

@@ -10,7 +10,9 @@ from onnx import GraphProto, helper
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.view import Tensor
+from maskfuse.int8.arithmetic import MIN_UNITS
 from maskfuse.ir.block import Block
+from maskfuse.lower import steering
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.lanes import Lanes, can_use_lanes
 from maskfuse.lower.lean_loop import LeanLoops, can_project
@@ -54,7 +56,7 @@ class Cpu(Target):
 
     def ways(self, block: Block) -> list[Way]:
         """By rising batch, without those that a fixed batch rules out."""
-        ways = _by_rule(block, self.threads == 1)
+        ways = _by_rule(block, self.threads == 1, self.int8)
         if self.only and block.has_native_ops:
             ways = [self.only if self.only.lowering != LANES or can_use_lanes(block) else Way(NATIVE)]
         return [way for way in ways if way.from_rows <= block.batch][-1:] if isinstance(block.batch, int) else ways
@@ -71,7 +73,8 @@ class Cpu(Target):
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         ways, swallows_nan = self.ways(block), self.lowerings(block) != [LEAN_LOOP]
-        kernels = Kernels(builder, block, shared=len(ways) > 1, computes_in_int8=self.int8)
+        in_int8 = self.int8 and any(member.cell.hidden_size >= MIN_UNITS for member in block.recurrences)
+        kernels = Kernels(builder, block, shared=len(ways) > 1, computes_in_int8=in_int8)
         if len(ways) == 1:
             return finish(*self._run(builder, block, ways[0], kernels), swallows_nan)
         # What the branches have in common is written once, outside them.
@@ -113,7 +116,7 @@ class Cpu(Target):
         return builder.op("ReduceMax", builder.op("Where", builder.op("Less", rows, [*counts]), 0, [*counts.values()]))
 
 
-def _by_rule(block: Block, is_one_thread: bool) -> list[Way]:
+def _by_rule(block: Block, is_one_thread: bool, int8: bool) -> list[Way]:
     """The numbers are where the ways' times crossed, for 8 to 256 units on one thread and on two."""
     if not block.has_native_ops:
         return [Way(LEAN_LOOP, shrinks=False), Way(LEAN_LOOP, 6), Way(LEAN_LOOP, 48, hoists=False)]
@@ -121,7 +124,7 @@ def _by_rule(block: Block, is_one_thread: bool) -> list[Way]:
     is_small, has_fast_kernel = cell.hidden_size < 32, cell.kind == "LSTM" and cell.is_usual
     if is_small and has_fast_kernel and block.mask:
         return [Way(NATIVE)]
-    has_lanes = can_use_lanes(block) and not is_small
+    has_lanes = can_use_lanes(block) and not is_small and not (int8 and _drowns_in_int8(block))
     # A step of the Loop has a fixed cost, which it earns back on each row and unit.
     if cell.kind == "RNN":
         break_even = 1600 if block.mask else 400
@@ -137,6 +140,15 @@ def _by_rule(block: Block, is_one_thread: bool) -> list[Way]:
         break_even * (2 if cell.kind == "LSTM" and not is_one_thread else 1) / (cell.hidden_size + 8 + spared)
     )
     lean = Way(LEAN_LOOP, max(_LANES_TO_ROWS if has_lanes else 2, rows))
-    ways = [Way(NATIVE), *([Way(LANES, _LANES_FROM_ROWS)] if has_lanes else [])]
+    # A narrow GRU needs more rows to earn back its longer resets.
+    lanes_from = _LANES_FROM_ROWS * (3 if steering.leaks(cell) and cell.hidden_size < 64 else 1)
+    ways = [Way(NATIVE), *([Way(LANES, lanes_from)] if has_lanes else [])]
     # The LSTM kernel shares all its work out among the threads, and a Loop only its products.
     return ways if has_fast_kernel and not is_one_thread and (has_lanes or not block.mask) else [*ways, lean]
+
+
+def _drowns_in_int8(block: Block) -> bool:
+    """The channels that reset a lane share one scale with the features, which leaves a faint embedding no digits."""
+    cells, largest = [member.cell for member in block.stages[0].recurrences], block.finite_embedding
+    is_quantised = cells[0].kind == "LSTM" and cells[0].hidden_size >= MIN_UNITS
+    return is_quantised and largest is not None and steering.quantisable_push(cells)[1] > 16 * largest
