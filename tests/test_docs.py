@@ -1,15 +1,18 @@
-"""The manual's Python examples run, and its links lead somewhere."""
+"""The manual's examples run, it names every option and field, and its links lead somewhere."""
 
+import dataclasses
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from graphs import build
-from natives import packed, summed
+from natives import FEATURES, Sketch, packed, summed
 from support import ROOT, assert_close, run
 
+from maskfuse import report
 from maskfuse.cli import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,10 +27,36 @@ def test_examples(page, monkeypatch):
     assert namespace["result"].report.confirmed
 
 
+def test_the_readme_shows_the_real_output(tmp_path, monkeypatch, capsys):
+    pattern = r"maskfuse convert (\S+)\n```\n\n```text\n(.*?)```"
+    ((model, shown),) = re.findall(pattern, (ROOT / "README.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    Path(model).parent.mkdir(parents=True)
+    shutil.copy(ROOT / model, model)
+    assert main(["convert", model]) == 0
+    # The differences depend on the processor.
+    difference = re.compile(r"\d\.\de[+-]\d+")
+    assert difference.sub("", capsys.readouterr().out) == difference.sub("", shown)
+
+
+def tagger():
+    """A bidirectional LSTM that reads its padding."""
+    g = Sketch()
+    x = g("Gather", g.weights(5, FEATURES), g.input("tokens", ["batch", "steps"], onnx.TensorProto.INT64))
+    return g.model(g.swap(g.native(g.swap(x), direction="bidirectional")[0]))
+
+
+def causal_convolution_and_gru():
+    g = Sketch()
+    x = g("Transpose", g.input("x", [4, 20, FEATURES]), perm=[0, 2, 1])
+    frames = g("Relu", g("Conv", x, g.weights(FEATURES, FEATURES, 3), pads=[2, 0]))
+    return g.model(g.swap(g.native(g("Transpose", frames, perm=[2, 0, 1]), op="GRU", linear_before_reset=1)[0]))
+
+
 def test_recipes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    windows = build(masking=None, layers=2, batch=4, steps=20)
-    for name, model in {"old": summed(), "packed": packed(), "windows": windows}.items():
+    windows = causal_convolution_and_gru()
+    for name, model in {"old": summed(), "tagger": tagger(), "packed": packed(), "windows": windows}.items():
         onnx.save(model, f"{name}.onnx")
     namespace = {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.DOTALL):
@@ -37,6 +66,28 @@ def test_recipes(tmp_path, monkeypatch):
             assert [main(shlex.split(line)[1:]) for line in code.splitlines()] == [0] * code.count("\n")
     (whole,) = run(windows, {"x": namespace["signal"].repeat(4, axis=0)})
     assert_close([np.concatenate(namespace["outputs"], axis=1)], [whole[:1]])
+    assert len(namespace["states"]) == 2
+
+    tokens = np.array([[3, 1, 4, 0, 0]], np.int64)
+    (alone,) = run(tagger(), {"tokens": tokens[:, :3]})
+    want = [np.pad(alone, [(0, 0), (0, 2), (0, 0)])]
+    assert_close(run(onnx.load("masked.onnx"), {"tokens": tokens}), want)
+    assert_close(run(onnx.load("with_lengths.onnx"), {"tokens": tokens, "lengths": np.array([3], np.int64)}), want)
+
+
+@pytest.mark.parametrize("command", ["convert", "inspect", "check", "bench"])
+def test_every_option_is_described(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    flag = re.compile(r"--[a-z][a-z0-9-]*")
+    usage = capsys.readouterr().out.partition("\n\n")[0]
+    assert set(flag.findall(usage)) <= set(flag.findall((ROOT / "docs" / "cli.md").read_text()))
+
+
+def test_every_field_of_a_report_is_described():
+    classes = [value for value in vars(report).values() if dataclasses.is_dataclass(value)]
+    fields = {field.name for value in classes if value is not report.Result for field in dataclasses.fields(value)}
+    assert fields and fields <= set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
