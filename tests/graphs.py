@@ -31,6 +31,8 @@ class Spec:
     # What the first layer does to each step's input: centred, differences, or a factor as a row or as a column.
     in_step: str | None = None
     centre: float = 0.0
+    # A key of TWISTS, or projection, or context.
+    twist: str | None = None
     gate: str = "sigmoid"
     activation: str = "tanh"
     bias: bool = True
@@ -89,6 +91,30 @@ ACTIVATIONS = {
 }
 
 
+def mean(g, value, axis):
+    return g("ReduceMean", value, [axis]) if g.spec.opset >= 18 else g("ReduceMean", value, axes=[axis])
+
+
+def normalised(g, value, axis=1):
+    centred = g("Sub", value, mean(g, value, axis))
+    return g("Div", centred, g("Sqrt", g("Add", mean(g, g("Mul", centred, centred), axis), 0.1)))
+
+
+# What a cell does to the sum of each gate.
+TWISTS = {
+    "layer_norm": normalised,
+    "softmax": lambda g, v: g("Softmax", v, axis=1),
+    "reshaped": lambda g, v: g("Flatten", g("Sin", g("Reshape", v, [-1, 1, g.spec.units]))),
+    # These mix the rows.
+    "batch_norm": lambda g, v: normalised(g, v, 0),
+    "running_sum": lambda g, v: g("CumSum", v, 0),
+    "first_row": lambda g, v: g("Add", v, g("Gather", v, [0])),
+    "row_count": lambda g, v: g("Div", v, g("Cast", g("Gather", g("Shape", v), 0), to=TensorProto.FLOAT)),
+    "similarity": lambda g, v: g("MatMul", g("Tanh", g("MatMul", v, g("Transpose", v))), v),
+}
+ROW_WISE, ROW_MIXING = list(TWISTS)[:3], list(TWISTS)[3:]
+
+
 class Cell:
     def __init__(self, g, spec, width, rng, in_step=None):
         self.spec, self.in_step, count, units = spec, in_step, GATES[spec.cell], spec.units
@@ -137,6 +163,12 @@ class Cell:
         return [parts[self.order[gate]] for gate in gates]
 
     def sums(self, g, x, h, gates):
+        sums = self.plain_sums(g, x, h, gates)
+        if self.spec.twist == "context":
+            return [g("Add", value, "context") for value in sums]
+        return [TWISTS.get(self.spec.twist, lambda g, v: v)(g, value) for value in sums]
+
+    def plain_sums(self, g, x, h, gates):
         if self.spec.product == "joined":
             whole = g("MatMul", g("Concat", x, h, axis=1), self.constant(g, "joined", np.concatenate([self.w, self.r])))
             units = self.spec.units
@@ -165,7 +197,10 @@ class Cell:
             f = gate(peep(g("Add", f, spec.forget_bias) if spec.forget_bias else f, c, 1))
             i = g("Sub", 1.0, f) if spec.coupled else gate(peep(i, c, 0))
             c = g("Add", g("Mul", f, c), g("Mul", i, act(n)))
-            return [g("Mul", gate(peep(o, c, 2)), act(c)), c]
+            h = g("Mul", gate(peep(o, c, 2)), act(c))
+            if spec.twist == "projection":
+                h = g("MatMul", h, self.constant(g, "projection", self.r[:, : spec.units][::-1]))
+            return [h, c]
         z, r = map(gate, self.sums(g, x, h, range(2)))
         if spec.cell == "gru":
             remembered = g("Mul", r, *self.affine(g, h, 1, [2]))
@@ -267,6 +302,9 @@ def build(spec=None, **changes):
         mask = g(
             "Transpose", g("Unsqueeze", g("Not", mask) if spec.masking == "inverted" else mask, [2]), perm=[1, 0, 2]
         )
+
+    if spec.twist == "context":
+        inputs.append(helper.make_tensor_value_info("context", floats, [sizes[0], spec.units]))
 
     results = []
     for layer in range(spec.layers):

@@ -122,6 +122,16 @@ def cases_for(model, options):
     return Generator(Model.of(model), options).cases()
 
 
+def lowerings(result):
+    return {lowering for layer in result.report.layers for lowering in layer.lowerings}
+
+
+def said(report):
+    """Every reason, warning and piece of advice."""
+    texts = (text for layer in report.layers for text in (layer.reason or "", *layer.warnings))
+    return " ".join([*texts, *report.warnings, *report.advice])
+
+
 def products(model):
     """The number of MatMuls, without those that look for a NaN and end in an Abs."""
     probes = {node.input[0] for node in nodes(model.graph) if node.op_type == "Abs"}

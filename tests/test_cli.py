@@ -470,3 +470,39 @@ def test_a_read_only_folder(error, monkeypatch):
 
     monkeypatch.setattr(Path, "open", open_for_reading)
     assert "cannot write a.fused.onnx: Permission denied" in error("convert", "a.onnx")
+
+
+def test_a_folder_as_the_output_of_one_model(cli, here):
+    (here / "old").mkdir()
+    for folder in ("old", "new/"):
+        cli("convert", "a.onnx", "-o", folder, "--no-check")
+        assert_works(here / folder / "a.fused.onnx")
+
+
+def test_fixing_the_steps_alone(cli):
+    cli("convert", "a.onnx", "--fix", "tokens:-1,50", "--strict")
+    dims = onnx.load("a.fused.onnx").graph.input[0].type.tensor_type.shape.dim
+    assert [dim.dim_value for dim in dims] == [0, 50]
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_sizes_that_contradict_each_other(error, has_names):
+    source = build()
+    for dim in () if has_names else source.graph.input[1].type.tensor_type.shape.dim:
+        dim.Clear()
+    onnx.save(source, "b.onnx")
+    assert "contradict each other" in error("convert", "b.onnx", "--fix", "x:2,9,3", "--fix", "mask:2,4")
+
+
+def test_with_several_models_a_name_applies_to_those_that_have_it(cli):
+    onnx.save(build(), "b.onnx")
+    cli("convert", "a.onnx", "b.onnx", "--fix", "tokens:1,5", "--fix", "x:1,6,3", "--no-check")
+    steps = [onnx.load(f"{name}.fused.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_value for name in "ab"]
+    assert steps == [5, 6]
+    assert "none of the models has" in cli("convert", "a.onnx", "b.onnx", "--fix", "y:1", "--no-check", status=2).err
+
+
+def test_strict_fails_a_check_that_could_not_run(error):
+    cudnn = ROOT / "models" / "keras3" / "cudnn_lstm.onnx"
+    message = error("convert", cudnn, "--traced-on", "nvidia", "--strict", "-o", "out.onnx", status=3)
+    assert "not confirmed" in message and "cuDNN" in message

@@ -43,6 +43,7 @@ def test_fuses_to_what_keras_computes(path):
     assert maskfuse.fuse(fused, check=False).model.SerializeToString() == fused.SerializeToString()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS[1:])
 def test_every_target_matches_keras(target):
     for path in FUSABLE:
@@ -108,6 +109,7 @@ def optimised(path, tmp_path):
     return onnx.load(options.optimized_model_filepath)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("optimiser", [slimmed, optimised])
 def test_optimised_exports_fuse_as_well(optimiser, tmp_path):
     for path in FUSABLE:
@@ -117,7 +119,9 @@ def test_optimised_exports_fuse_as_well(optimiser, tmp_path):
             assert_matches_keras(fused, path)
 
 
+@pytest.mark.thorough
 def test_an_empty_batch_gives_what_the_loop_gave():
+    compared = 0
     for path in FUSABLE:
         source, feeds = onnx.load(path), {name: array[:0] for name, array in stored(path)[0].items()}
         is_dynamic = not source.graph.input[0].type.tensor_type.shape.dim[0].dim_value
@@ -129,3 +133,5 @@ def test_an_empty_batch_gives_what_the_loop_gave():
                 continue  # in ONNX Runtime 1.18, the mask that Masking makes of no rows has the wrong shape
             got, keras = run(maskfuse.fuse(source, check=False).model, feeds), stored(path)[1]
             assert [array.shape for array in got] == [keras[value.name][:0].shape for value in source.graph.output]
+            compared += 1
+    assert compared >= 20

@@ -16,12 +16,6 @@ pytestmark = pytest.mark.usefixtures("warm_runtime")
 SQUASHES = ["tanh", "tanh", "relu", "linear", "softsign", "elu", "hard_sigmoid2", "scaled_tanh", "sigmoid"]
 
 
-def seeds(numbers):
-    """A plain run takes the first quarter."""
-    quick = len(numbers) // 4
-    return [*numbers[:quick], *(pytest.param(seed, marks=pytest.mark.thorough) for seed in numbers[quick:])]
-
-
 def random_spec(seed):
     rng = random.Random(seed)
     form, cell = rng.choice(["loop", "loop", "scan", "unrolled"]), rng.choice(list(GATES))
@@ -53,7 +47,7 @@ def random_spec(seed):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(range(300)))
+@pytest.mark.parametrize("seed", range(300))
 def test_random_layer_is_fused_exactly(seed):
     spec, target = random_spec(seed), TARGETS[seed % 4]
     source = build(spec)
@@ -67,14 +61,14 @@ def test_random_layer_is_fused_exactly(seed):
     assert maskfuse.fuse(fused, check=False, target=target).model == fused
 
 
-@pytest.mark.parametrize("seed", seeds(range(320, 350)))
+@pytest.mark.parametrize("seed", range(320, 350))
 def test_random_layer_in_every_way_of_the_cpu_target(seed):
     source = build(random_spec(seed))
     for way in Way(LANES, lanes=3), Way(LEAN_LOOP):
         assert_same(written_as(source, way), source, sizes=[(7, 6), (1, 1), (23, 11)])
 
 
-@pytest.mark.parametrize("seed", seeds(range(350, 380)))
+@pytest.mark.parametrize("seed", range(350, 380))
 def test_random_layer_as_plain_steps(seed):
     source = build(dataclasses.replace(random_spec(seed), steps=1 + seed % 4, form="loop"))
     fused = fuse_all(source, target="unrolled")
@@ -82,12 +76,12 @@ def test_random_layer_as_plain_steps(seed):
     assert_same(fused, source)
 
 
-@pytest.mark.parametrize("seed", seeds(range(300, 320)))
+@pytest.mark.parametrize("seed", range(300, 320))
 def test_random_layer_is_confirmed(seed):
     assert maskfuse.fuse(build(random_spec(seed))).report.confirmed
 
 
-@pytest.mark.parametrize("seed", seeds(range(400, 460)))
+@pytest.mark.parametrize("seed", range(400, 460))
 def test_random_work_on_each_steps_input_with_sizes_that_are_all_equal(seed):
     rng = random.Random(-seed)
     size, in_step = rng.choice([2, 3, 4]), rng.choice(["centred", "centred", "differences", "row", "column"])
@@ -104,7 +98,7 @@ def test_random_work_on_each_steps_input_with_sizes_that_are_all_equal(seed):
         assert kept == ({"weights"} if in_step == "column" else set())
 
 
-@pytest.mark.parametrize("seed", seeds(range(460, 500)))
+@pytest.mark.parametrize("seed", range(460, 500))
 def test_random_layer_under_stale_declarations_and_a_longer_mask(seed):
     rng = random.Random(-seed)
     way, masking = rng.choice(BOTH), rng.choice(["where", "blend", "inverted"])

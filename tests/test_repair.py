@@ -150,3 +150,25 @@ def test_command_line_says_that_results_changed(tmp_path, capsys):
     onnx.save(summed(), tmp_path / "old.onnx")
     assert main(["convert", str(tmp_path / "old.onnx"), "--repair", "--no-check"]) == 0
     assert "its results now differ from the source's" in capsys.readouterr().out
+
+
+def sorted_to_the_front(g, x, valid):
+    order = g("TopK", g("Cast", valid, to=INT64), g("Gather", g("Shape", valid), [1]), axis=1, outputs=2)[1]
+    return g.swap(g("GatherElements", g.swap(x), g("Tile", g("Unsqueeze", order, [2]), [1, 1, FEATURES]), axis=1))
+
+
+@pytest.mark.parametrize(
+    ("steps", "lengths", "reason"),
+    [
+        (sorted_to_the_front, COUNTS["plain"], "not known to be the mask's steps"),
+        (lambda g, x, valid: x, lambda g, v: g("Min", COUNTS["plain"](g, v), np.int32(600)), "Min node .* changes the"),
+    ],
+    ids=["sorted", "capped"],
+)
+def test_what_is_not_proved_is_neither_advised_nor_repaired(steps, lengths, reason):
+    g = Sketch()
+    x, valid = g.embedded()
+    model = g.model(g.native(steps(g, x, valid), lengths(g, valid))[1][0])
+    assert "--repair" not in " ".join(maskfuse.fuse(model, check=False).report.warnings)
+    with pytest.raises(maskfuse.MaskfuseError, match=reason):
+        maskfuse.fuse(model, repair=True)

@@ -17,6 +17,7 @@ from maskfuse.runtime.child import Crashed
 pytestmark = [pytest.mark.usefixtures("warm_runtime"), pytest.mark.thorough]
 
 NAMES = ("lstm_embedding", "report3", "backwards", "bidirectional", "states", "hard_sigmoid", "cells", "unrolled")
+CUSTOM = [path for path in EXPORTS if path.stem in ("keep_swish", "keep_layer_norm", "keep_extra_term")]
 SOURCES = [path for path in EXPORTS if any(name in path.stem for name in NAMES) and "cudnn" not in path.stem]
 OTHER = {"Add": "Mul", "Mul": "Sub", "Sub": "Add", "Tanh": "Sigmoid", "Sigmoid": "Relu", "Less": "LessOrEqual"}
 OTHER |= {"Min": "Max", "Max": "Min", "And": "Or"}
@@ -123,12 +124,13 @@ def outputs(model, feeds, child):
 
 
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change.__name__)
-def test_a_mutant_is_kept_or_still_equal(change, monkeypatch):
+@pytest.mark.parametrize("target", ["generic", "cpu", "unrolled"])
+def test_a_mutant_is_kept_or_still_equal(change, target, monkeypatch):
     rng, tried, fused = random.Random(change.__name__), 0, 0
     with contextlib.ExitStack() as stack:
         child = stack.enter_context(runtime.Runtime(threads=1))
         for _ in range(400):
-            path = rng.choice(SOURCES)
+            path = rng.choice(SOURCES if target == "generic" else CUSTOM)
             model, feeds = onnx.load(path), stored(path)[0]
             try:
                 change(Mutant(model, rng))
@@ -142,10 +144,11 @@ def test_a_mutant_is_kept_or_still_equal(change, monkeypatch):
                 continue
             if all(np.isfinite(array).all() and np.abs(array).max(initial=0) < 1e3 for array in want):
                 print(export_id(path))
-                result = maskfuse.fuse(model, check=False)
+                fix = {name: array.shape for name, array in feeds.items()} if target == "unrolled" else None
+                result = maskfuse.fuse(model, check=False, target=target, fix=fix)
                 assert_close(outputs(result.model, feeds, child), want)
                 fused += any(layer.status == "fused" for layer in result.report.layers)
-                if (tried := tried + 1) == 30:
+                if (tried := tried + 1) == (30 if target == "generic" else 12):
                     break
     assert tried >= 10
     # A matcher that kept everything would agree with every mutant.
@@ -188,8 +191,9 @@ def test_damage_gives_a_refusal_or_a_clear_error(seed):
         model = onnx.load(rng.choice(EXPORTS))
         for _ in range(rng.randint(1, 3)):
             damage(model, rng)
+        target = rng.choice(["generic", "portable", "cpu"])
         try:
-            layers = maskfuse.fuse(model, check=False, target=rng.choice(["generic", "portable"])).report.layers
+            layers = maskfuse.fuse(model, check=False, target=target, traced_on="nvidia").report.layers
         except maskfuse.MaskfuseError as error:
             assert str(error).startswith("the model is not valid ONNX")
         else:

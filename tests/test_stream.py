@@ -22,7 +22,7 @@ def in_chunks(result, feeds, cuts=(1, 3, 4)):
     """The outputs of batch-major inputs. `cuts` are the steps at which a new chunk begins."""
     model, names = session(result.model), [value.name for value in result.model.graph.output]
     inputs, (rows, steps) = shapes(result.model.graph.input), next(iter(feeds.values())).shape[:2]
-    feeds = {name: np.zeros((rows, inputs[name][1]), np.float32) for name in result.report.states} | feeds
+    feeds = {name: np.zeros((rows, *inputs[name][1:]), np.float32) for name in result.report.states} | feeds
     stepped = [name for name in feeds if name not in result.report.states and inputs[name][1:2] in (["steps"], [1])]
     stepped, chunks = [name for name in stepped if feeds[name].shape[1] == steps], []
     for start, end in zip([0, *cuts], [*cuts, steps], strict=True):
@@ -253,7 +253,8 @@ def test_the_stacked_states_of_pytorch_are_checked():
     y, stacked = g.swap(g.input("x", ["batch", "steps", UNITS])), g.input("h", [2, "batch", UNITS])
     for layer in range(2):
         y, _ = g.native(y, op="GRU", width=UNITS, states=[g("Slice", stacked, [layer], [layer + 1], [0])])
-    assert maskfuse.fuse(g.model(g.swap(y)), stream=True).report.confirmed
+    report = maskfuse.fuse(g.model(g.swap(y)), stream=True).report
+    assert report.confirmed and report.states == ("h",)
 
 
 def test_the_check_sees_a_state_that_is_not_handed_on(monkeypatch):
@@ -267,3 +268,73 @@ def test_command_line(tmp_path, capsys):
     assert main(["convert", str(tmp_path / "a.onnx"), "--stream", "--no-check"]) == 0
     state = onnx.load(tmp_path / "a.fused.onnx").graph.input[-1].name
     assert f"their _out outputs: {state}" in capsys.readouterr().out
+
+
+def causal(g, x, size=3, dilation=2, width=FEATURES):
+    reach = (size - 1) * dilation
+    return channels_first(g, "Conv", x, g.weights(width, width, size), pads=[reach, 0], dilations=[dilation])
+
+
+def test_a_causal_convolution_keeps_its_past_frames_as_a_state():
+    source = around(before=causal, batch="n", steps="t")
+    result = maskfuse.fuse(source, stream=True)
+    assert result.report.confirmed
+    assert list(shapes(result.model.graph.input).values())[1:] == [["batch", FEATURES, 4], ["batch", UNITS]]
+    assert maskfuse.check(source, result.model).passed
+    assert maskfuse.check(source, maskfuse.fuse(source, stream=True, check=False, fix={"x": [2, 3, 3]}).model).passed
+    other = around(before=lambda g, x: causal(g, g("Tanh", x)), batch="n", steps="t")
+    assert not maskfuse.check(other, result.model).passed
+    for models in (source, result.model), (result.model,):
+        timed = maskfuse.bench(*models, batches=[1], seconds=0)
+        assert timed.per_step and timed.timings
+
+
+def test_a_dual_path_model():
+    """A bidirectional layer runs across the bands of a frame, and another along time for each band."""
+    g, bands = Sketch(), 5
+    x = g.input("x", ["batch", "steps", bands, FEATURES])
+    batch, steps = (g("Gather", g("Shape", x), [axis]) for axis in (0, 1))
+    across, _ = g.native(g.swap(g("Reshape", x, [-1, bands, FEATURES])), op="GRU", direction="bidirectional")
+    frames = g("Reshape", g.swap(across), g("Concat", batch, steps, [bands, 2 * UNITS], axis=0))
+    rows = g("Reshape", g("Transpose", frames, perm=[1, 0, 2, 3]), g("Concat", steps, [-1, 2 * UNITS], axis=0))
+    along, _ = g.native(rows, op="GRU", width=2 * UNITS)
+    source = g.model(g.swap(g("Reshape", along, g("Concat", steps, batch, [bands * UNITS], axis=0))))
+    result = maskfuse.fuse(source, stream=True)
+    (state,) = result.report.states
+    assert result.report.confirmed and shapes(result.model.graph.input)[state] == ["batch", bands, UNITS]
+    feeds, zeros = feeds_for(source), np.zeros((7, bands, UNITS), np.float32)
+    assert_close([np.concatenate(in_chunks(result, feeds | {state: zeros})[0], 1)], run(source, feeds))
+
+
+def pooled_second_input(g, y):
+    return g("Add", y, g("ReduceMean", g.input("other", ["n", "t", UNITS]), axes=[1]))
+
+
+def in_training(g, y):
+    y = g("Transpose", y, perm=[0, 2, 1])
+    return g("BatchNormalization", y, *[np.ones(UNITS)] * 4, training_mode=1, outputs=3)[0]
+
+
+def indices(g, y):
+    return g("Cast", g("MaxPool", g("Transpose", y, perm=[0, 2, 1]), kernel_shape=[1], outputs=2)[1], to=FLOAT)
+
+
+@pytest.mark.parametrize(
+    ("after", "name"), [(pooled_second_input, "ReduceMean"), (in_training, "BatchNormalization"), (indices, "MaxPool")]
+)
+def test_what_only_seems_to_take_each_step_alone(after, name):
+    with pytest.raises(maskfuse.MaskfuseError, match=f"cannot stream the model: the {name} node"):
+        maskfuse.fuse(around(after=after, batch="n", steps="t"), stream=True, check=False)
+
+
+def test_lengths_that_have_another_use():
+    g = Sketch()
+    x, lengths = g.input("x", ["batch", "steps", FEATURES]), g.input("lengths", ["batch"], INT64)
+    y, _ = g.native(g.swap(x), g("Cast", lengths, to=onnx.TensorProto.INT32), "GRU")
+    source = g.model(g("Div", g.swap(y), g("Cast", g("Unsqueeze", lengths, [1, 2]), to=FLOAT)))
+    with pytest.raises(maskfuse.MaskfuseError, match="also reads the lengths"):
+        maskfuse.fuse(source, stream=True, check=False)
+
+
+def test_a_custom_cell():
+    assert_streams(build(twist="layer_norm"), target="cpu")

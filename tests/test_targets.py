@@ -75,8 +75,7 @@ def test_portable_keeps_to_its_operators(layer, steps):
     assert (
         new
         and new
-        <= listed_operators("portable", "unrolled")
-        | ({"Hardmax", "MaxUnpool", "Compress"} if layer in UNUSUAL else set())
+        <= listed_operators("portable", "unrolled") | ({"Hardmax", "MaxUnpool", "Det"} if layer in UNUSUAL else set())
         and not ops(result.model, CONTROL)
     )
     assert not any(name for node in natives(result.model) for name in node.input[4:5])

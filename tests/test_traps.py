@@ -8,7 +8,7 @@ import pytest
 from graphs import build, feeds_for, with_stale_sizes
 from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
-from support import BOTH, NATIVE, ORT_RELEASE, TARGETS, assert_close, assert_same, first, fuse_all, ops, refusal, run
+from support import BOTH, NATIVE, TARGETS, assert_close, assert_same, first, fuse_all, ops, refusal, run
 from test_forms import value
 
 import maskfuse
@@ -131,6 +131,4 @@ def test_a_size_of_one(form, size):
     result = maskfuse.fuse(source, check=False)
     assert [layer.status for layer in result.report.layers] == ["fused"] * 2
     assert ops(result.model, NATIVE | {"Tanh"}) in (["LSTM"], ["LSTM"] * 2)
-    if size == "batch" and ORT_RELEASE < (1, 19):
-        pytest.xfail("its memory pattern frees an unread output that it then reuses; see docs/limits.md")
     assert_same(result.model, source)

@@ -174,6 +174,8 @@ def summary(models: Sequence[tuple[str, Report | None, str | None, str | None]])
 
 
 def _is_unconfirmed(result: Report) -> bool:
+    if result.trial_run and result.trial_run.status == "failed":
+        return True
     return not result.confirmed and any(layer.status == "fused" for layer in result.layers)
 
 

@@ -8,6 +8,8 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
+NEW_PREFIX = "mf."
+
 
 class Names:
     """Names that the model does not have yet. Nodes are named after their layer, which errors then show."""
@@ -25,11 +27,11 @@ class Names:
     @functools.cached_property
     def _tensors(self) -> Iterator[int]:
         """Numbers only rise, so a name that one change has dropped means nothing else after the next."""
-        found = (re.fullmatch(r"mf\.([0-9]{1,18})", name) for name in self._taken)
+        found = (re.fullmatch(re.escape(NEW_PREFIX) + "([0-9]{1,18})", name) for name in self._taken)
         return itertools.count(max((int(match[1]) + 1 for match in found if match), default=0))
 
     def tensor(self) -> str:
-        return f"mf.{next(self._tensors)}"
+        return f"{NEW_PREFIX}{next(self._tensors)}"
 
     def node(self, op: str, layer: str = "") -> str:
         plain = f"{layer or self.layer}/{op}"

@@ -44,8 +44,10 @@ def either_way(
     """A backward layer is a forward one over mirrored steps."""
     if not backward:
         return forwards(source)
-    results = forwards(packing.mirrored(source)).items()
-    return {member: DirectionResult(packing.mirrored(result.sequence), result.final) for member, result in results}
+    return {
+        member: DirectionResult(packing.mirrored(result.sequence), result.final) if result.sequence.dense else result
+        for member, result in forwards(packing.mirrored(source)).items()
+    }
 
 
 @dataclass(frozen=True)

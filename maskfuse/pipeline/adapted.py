@@ -48,11 +48,14 @@ class Adapted:
         def as_in_source(layer: Layer) -> Layer:
             return replace(layer, form=self.forms.get(layer.name, layer.form))
 
+        # Where the new source had nothing to rewrite, its own check and its trial run are all that there is to confirm.
+        is_final = self.checks and report.trial_run and report.parity.status == "not_run"
         return replace(
             report,
             layers=tuple(map(as_in_source, report.layers)),
             other_layers=tuple(map(as_in_source, report.other_layers)),
-            parity=worst([*self.checks, report.parity]),
+            parity=worst([*self.checks, (is_final and report.trial_run) or report.parity]),
+            trial_run=None if self.checks else report.trial_run,
             warnings=tuple(dict.fromkeys([*self.warnings, *report.warnings])),
             repaired=tuple(self.repaired),
             masked=tuple(self.masked),

@@ -89,7 +89,7 @@ def require_sizes_taken(free: Model, pinned: Model, options: Options) -> None:
         if after.status == "passed" or not runtime.is_running:
             return
         if _trial_run(Runner(runtime, free, ""), Generator(free, Options())).status == "passed":
-            cause = (after.detail or "").partition("; pass --")[0]
+            cause = (after.detail or "").partition("; if no generated")[0]
             raise MaskfuseError(f"the sizes given to --fix contradict each other or the model: with them, {cause}")
 
 
@@ -104,15 +104,15 @@ def _trial_run(model: Runner, generator: Generator) -> Parity:
                 return Comparison(provider, Parity("passed"))
             except Rejected as error:
                 errors.append(error)
-        if generator.given:
-            return failed(provider, f"ONNX Runtime cannot run the model: {errors[0]}")
-        reason = f"ONNX Runtime runs the model on no generated input ({errors[0]}); pass --inputs or --shape"
-        return not_run(provider, reason)
+        return not_run(provider, "")
 
     try:
         with model.started() as run:
-            return on_generated(generator, attempt).parity
+            parity = on_generated(generator, attempt).parity
     except (Rejected, Crashed) as error:
-        return Parity(
-            "failed", detail=f"ONNX Runtime cannot {'run' if isinstance(error, Crashed) else 'load'} the model: {error}"
-        )
+        verb = "run" if isinstance(error, Crashed) else "load"
+        return Parity("failed", detail=f"ONNX Runtime cannot {verb} the model: {error}")
+    if parity.status == "passed" or not errors:
+        return parity
+    doubt = "" if generator.given else "; if no generated input suits it, pass --inputs or --shape"
+    return Parity("failed", detail=f"ONNX Runtime cannot run the model: {errors[0]}{doubt}")

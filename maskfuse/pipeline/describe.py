@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from maskfuse.graph.fold import REDUCTIONS
+from maskfuse.graph.names import NEW_PREFIX
 from maskfuse.graph.native import KERNEL, Native
 from maskfuse.graph.operators import MOVES, NATIVE_OPS
 from maskfuse.graph.protos import QUANTISED_LSTM
-from maskfuse.graph.view import Node, Scope, Tensor, before
+from maskfuse.graph.view import Node, Scope, Tensor, before, upstream
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import NATIVE_FORM, Kept, LengthMask, Mask, Recurrence, layer_name
 from maskfuse.ir.refusal import Refusal
@@ -126,6 +127,9 @@ def _source(tensor: Tensor) -> str:
         data, value = sorted(start.node.reads, key=lambda operand: operand.is_constant)
         if isinstance(value.uniform, (int, float)):
             return f"{_upstream(data, _CARRIES).name} != {value.uniform:g}"
+    if tensor.name.startswith(NEW_PREFIX):  # that name would tell the user nothing
+        sources = upstream([tensor], lambda node: node.op != "Shape")
+        return "from " + ", ".join(f"input {each.name}" for each in sources if each.varies and not each.node)
     return f"tensor {tensor.name}" if start.node else f"input {start.name}"
 
 

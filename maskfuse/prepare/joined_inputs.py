@@ -9,7 +9,7 @@ import itertools
 
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.dims import broadcast, split_on
+from maskfuse.graph.dims import split_on
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Loop, Node, Tensor
@@ -41,16 +41,17 @@ def join_inputs(patch: Patch, node: Node, loop: Loop) -> None:
     contexts = {tensor: _before_widening(tensor) for _, tensor in readers}
     if not inputs or len(inputs) + len(contexts) < 2:
         return
-    parts, rows = [], (next(iter(inputs)).shape or ())[0]
-    for tensor in (*inputs, *contexts.values()):
-        rows = broadcast(rows, (tensor.shape or ())[0])
+    parts, rows = [], [(tensor.shape or ())[0] for tensor in (*inputs, *contexts.values())]
     for sequence, axis, position in inputs.values():
         stride, first = split_on(position, loop.iteration)
         steps = outside.window(sequence, axis, first, loop.trips, stride)
         parts.append(outside.swap(steps, 3) if axis else steps)
-    sizes = outside.sizes(loop.trips, rows, 1)
     parts += map(outside.name, contexts.values())
-    whole = outside.concat([outside.op("Expand", part, sizes) for part in parts], 2)
+    for at, own in enumerate(rows):
+        # A lone row may stand for all. Each size goes in by itself, so that the view sees what the batch is made of.
+        for size in dict.fromkeys(size for size in rows if size != own) or [own]:
+            parts[at] = outside.op("Expand", parts[at], outside.sizes(loop.trips, size, 1))
+    whole = outside.concat(parts, 2)
     draft = LoopDraft(patch, node, loop)
     step, inside = draft.step_of(whole, next(iter(inputs)).dtype, 2), draft.body.builder
     widths = [tensor.fixed_shape[-1] for tensor in (*inputs, *contexts.values())]

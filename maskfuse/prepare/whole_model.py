@@ -87,6 +87,7 @@ def make_time_major(findings: Findings, options: Options) -> Findings:
             patch = root.inside(scope)
             builder, proto = patch.builder, patch.edit(node)
             stands_for(proto, node)
+            proto.name = proto.name or next(filter(None, node.proto.output))
             proto.attribute.remove(next(entry for entry in proto.attribute if entry.name == "layout"))
             for position in (X, INITIAL_HIDDEN, INITIAL_CELL):
                 if tensor := node.optional(position):

@@ -21,8 +21,10 @@ from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell
 from maskfuse.ir.refusal import Refusal
 from maskfuse.lower.steering import saturates
 
-# The operator that each runtime lacks. Before opset 9, MaxRoiPool stands in for those that do not exist yet.
-_LACKS = {"MNN": "Hardmax", "tract": "MaxUnpool", "OpenCV": "MaxUnpool", "OpenVINO": "Compress"}
+# The operator that each runtime lacks.
+_LACKS = {"MNN": "Hardmax", "tract": "MaxUnpool", "OpenCV": "MaxUnpool", "OpenVINO": "Det"}
+# The opset that an operator came with, and what stands in for it before that.
+_EARLIER = {"Det": (11, "Compress"), "Compress": (9, "MaxRoiPool"), "MaxUnpool": (9, "MaxRoiPool")}
 _MISREAD_BY = {
     "activations": ("tract", "MNN"),
     "reset_after=False": ("MNN",),
@@ -86,7 +88,7 @@ def guard_misread_nodes(patch: Patch) -> None:
     for native in natives_in(patch.scope):
         node = native.node
         position = BIAS if node.optional(BIAS) else RECURRENT
-        wanted = {_operator(builder, runtime) for runtime in _runtimes(parts_of_node(native))}
+        wanted = {_operator(builder.opset, _LACKS[runtime]) for runtime in _runtimes(parts_of_node(native))}
         if missing := sorted(wanted - set(_operators_behind(node.input(position)))):
             patch.edit(node).input[position] = _guarded(builder, node.input(position).name, native.dtype, missing)
 
@@ -98,8 +100,9 @@ def _operators_behind(weights: Tensor, depth: int = 8) -> Iterator[str]:
         yield from _operators_behind(read, depth - 1)
 
 
-def _operator(builder: Builder, runtime: str) -> str:
-    return _LACKS[runtime] if builder.opset >= 9 or runtime == "MNN" else "MaxRoiPool"
+def _operator(opset: int, op: str) -> str:
+    since, earlier = _EARLIER.get(op, (0, op))
+    return op if opset >= since else _operator(opset, earlier)
 
 
 def _guarded(builder: Builder, weights: str, dtype: int, operators: Collection[str]) -> str:
@@ -108,6 +111,7 @@ def _guarded(builder: Builder, weights: str, dtype: int, operators: Collection[s
         made = {
             "Hardmax": lambda: builder.op("Hardmax", one[0, 0]),
             "MaxUnpool": lambda: builder.op("MaxUnpool", one[0], np.zeros((1, 1, 1), np.int64), kernel_shape=[1]),
+            "Det": lambda: builder.op("Det", one[0, 0]),
             "Compress": lambda: builder.op("Compress", one[0, 0, 0], np.array([True])),
             "MaxRoiPool": lambda: builder.op("MaxRoiPool", one, np.zeros((1, 5), np.float32), pooled_shape=[1, 1]),
         }[op]()

@@ -1,0 +1,181 @@
+"""Cells that no native op computes, and spellings that one does. What is right comes from running the source."""
+
+import dataclasses
+import random
+
+import numpy as np
+import onnx
+import pytest
+from graphs import ROW_MIXING, ROW_WISE, build
+from natives import FLOAT, INT64, UNITS, Sketch
+from onnx import TensorProto, helper
+from support import (
+    CONTROL,
+    NATIVE,
+    ROOT,
+    TARGETS,
+    assert_close,
+    assert_same,
+    body,
+    first,
+    fuse_all,
+    lowerings,
+    ops,
+    refusal,
+    run,
+    stored,
+)
+from test_properties import random_spec
+
+import maskfuse
+
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
+# One batch for each branch of the cpu target.
+SIZES = [(1, 5), (7, 6), (50, 3)]
+
+
+def custom_spec(seed, twists, **changes):
+    rng = random.Random(-seed)
+    spec = dataclasses.replace(random_spec(seed), twist=rng.choice(twists), form=rng.choice(["loop", "scan"]))
+    activation = rng.choice(["swish", "selu", "softplus"]) if spec.twist is None else "tanh"
+    return dataclasses.replace(spec, activation=activation, scale=0.3, **{"units": max(spec.units, 3), **changes})
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_random_cell_gets_a_lean_loop(seed):
+    source = build(custom_spec(seed, [None, *ROW_WISE]))
+    result = maskfuse.fuse(source, target="cpu", check=seed % 8 == 0)
+    assert {layer.status for layer in result.report.layers} == {"fused"} and lowerings(result) == {"lean Loop"}
+    assert result.report.confirmed == (seed % 8 == 0) and not ops(result.model, NATIVE)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert_same(result.model, source, SIZES)
+
+
+@pytest.mark.parametrize("seed", range(100, 160))
+def test_random_cell_as_plain_steps(seed):
+    target = ("unrolled", "unrolled", "portable", "cuda")[seed % 4]
+    source = build(custom_spec(seed, [None, *ROW_WISE, *ROW_MIXING * (target == "unrolled")], steps=3))
+    result = maskfuse.fuse(source, target=target, check=False)
+    assert lowerings(result) == {"plain steps"} and not ops(result.model, CONTROL | NATIVE)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert_same(result.model, source)
+
+
+@pytest.mark.parametrize("seed", range(200, 240))
+def test_random_cell_that_mixes_rows_is_kept(seed):
+    # With a fixed batch, the count of the rows is a constant like any other.
+    batch, twists = (3, sorted(set(ROW_MIXING) - {"row_count"})) if seed % 2 else (None, ROW_MIXING)
+    source = build(custom_spec(seed, twists, batch=batch, units=3))
+    result = maskfuse.fuse(source, target="cpu", check=False)
+    assert result.model == source and {layer.status for layer in result.report.layers} == {"kept"}
+
+
+@pytest.mark.parametrize("state", [1, 2])
+@pytest.mark.parametrize("masked", ["reset", "runs on"])
+def test_a_masked_step_that_changes_a_state_is_only_unrolled(masked, state):
+    source = build(activation="swish", steps=4)
+    blend = [node for node in body(source).node if node.op_type == "Where"][state]
+    blend.input[2] = blend.input[1] if masked == "runs on" else "nothing"
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(0), "nothing"))
+    assert refusal(source, target="cpu")
+    assert_same(fuse_all(source, target="unrolled"), source)
+
+
+@pytest.mark.parametrize("name", ["keep_swish", "keep_layer_norm", "keep_conv_lstm", "keep_softplus"])
+@pytest.mark.parametrize("target", ["cpu", "unrolled"])
+def test_exports_give_what_keras_gives(name, target):
+    path = ROOT / "models" / "keras3" / f"{name}.onnx"
+    feeds, keras = stored(path)
+    fused = fuse_all(path, target=target, fix={key: x.shape for key, x in feeds.items() if target == "unrolled"})
+    assert_close(run(fused, feeds), [keras[value.name] for value in fused.graph.output])
+    assert all(word in maskfuse.inspect(path).layers[0].reason for word in ("--target cpu", "unrolled"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("given_state", [False, True])
+@pytest.mark.parametrize("twist", ["projection", "context"])
+def test_a_projection_or_a_context_becomes_a_native_op(twist, given_state, target):
+    source = build(twist=twist, given_state=given_state, outputs=("sequence", "hidden", "cell"))
+    fused = fuse_all(source, target=target, check=target == "generic")
+    assert ops(fused, NATIVE | CONTROL) == ["LSTM"]
+    assert_same(fused, source)
+
+
+def as_einsum(node):
+    return [helper.make_node("Einsum", node.input, node.output, equation="bi,io->bo")]
+
+
+def as_transposed(node):
+    (x, w), (y,) = node.input, node.output
+    turned = [helper.make_node("Transpose", [name], [f"{y}.{name}"]) for name in (w, x)]
+    product = helper.make_node("MatMul", [each.output[0] for each in turned], [f"{y}.t"])
+    return [*turned, product, helper.make_node("Transpose", product.output, [y])]
+
+
+@pytest.mark.parametrize("spelling", [as_einsum, as_transposed])
+def test_other_spellings_of_a_product(spelling):
+    source = build(cell="gru")
+    graph = body(source)
+    respelled = [new for node in graph.node for new in (spelling(node) if node.op_type == "MatMul" else [node])]
+    graph.CopyFrom(helper.make_graph(respelled, "body", graph.input, graph.output))
+    assert_same(fuse_all(source), source)
+
+
+@pytest.mark.parametrize("op", ["Tanh", "Softplus", "Erf", "Abs"])
+def test_any_elementwise_operator_on_a_steps_input(op):
+    source = build()
+    step = first(helper.make_model(body(source)), "Gather").output[0]
+    graph = body(source)
+    graph.node.insert(1, helper.make_node(op, ["raw"], [step]))
+    graph.node[0].output[0] = "raw"
+    assert_same(fuse_all(source), source)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_batch_major_op_becomes_time_major(target):
+    def model(layout):
+        g = Sketch()
+        x, weights = g.input("x", ["batch", "steps", 3]), (g.weights(1, 12, 3), g.weights(1, 12, UNITS))
+        y = g("GRU", x if layout else g.swap(x), *weights, hidden_size=UNITS, layout=layout, linear_before_reset=1)
+        return g.model(y if layout else g("Transpose", y, perm=[2, 0, 1, 3]))
+
+    result = maskfuse.fuse(model(1), target=target, check=False)
+    assert [(layer.status, layer.cell) for layer in result.report.layers] == [("fused", "GRU")]
+    assert_same(result.model, model(0))
+
+
+def time_distributed(count_axis=1):
+    """A GRU, and then a Loop that copies slices as often as the input is long along an axis."""
+    g = Sketch()
+    x = g.input("x", ["batch", "steps", 3])
+    y, inner = g.native(g.swap(x), op="GRU", linear_before_reset=1)[0], g.inner()
+    scalars = [helper.make_tensor_value_info(name, kind, []) for name, kind in (("i", INT64), ("on", TensorProto.BOOL))]
+    ends = [(inner("Identity", "on"), TensorProto.BOOL, []), (inner("Gather", y, "i"), FLOAT, [None, None])]
+    graph = helper.make_graph(inner.nodes, "body", scalars, [helper.make_tensor_value_info(*end) for end in ends])
+    copied = g("Loop", g("Gather", g("Shape", x), count_axis), np.array(True), body=graph)
+    return g.model(g("MatMul", g.swap(copied), g.weights(UNITS, 2)))
+
+
+def test_a_loop_that_only_slices_is_removed():
+    result = maskfuse.fuse(time_distributed())
+    assert result.report.confirmed and lowerings(result) == {"a copy"} and not ops(result.model, CONTROL)
+    assert_same(result.model, time_distributed())
+    assert maskfuse.fuse(time_distributed(), stream=True).report.confirmed
+
+
+def test_a_loop_over_the_batch_is_warned_of_and_repaired():
+    (layer,) = maskfuse.fuse(time_distributed(0), check=False).report.layers
+    assert "--repair" in layer.warnings[0]
+    result = maskfuse.fuse(time_distributed(0), repair=True)
+    assert result.report.confirmed and result.report.repaired
+    assert_same(result.model, time_distributed(1))
+
+
+def test_a_users_if_is_not_taken_for_maskfuses():
+    ours = fuse_all(build(steps=3, features=40, units=64), target="cpu")
+    assert "convert the original" in maskfuse.inspect(ours, target="unrolled").layers[0].reason
+    onnx.helper.strip_doc_string(ours)
+    again = maskfuse.fuse(ours, check=False, target="unrolled", fix={"x": [7, 3, 40]})
+    assert "kept" in {layer.status for layer in again.report.layers}
+    assert_same(again.model, ours, [(7, 3)])

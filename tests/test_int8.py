@@ -1,0 +1,75 @@
+"""`int8=True`, and `check` on a quantised model."""
+
+import numpy as np
+import onnx
+import pytest
+from graphs import build, feeds_for
+from onnxruntime.quantization import quantize_dynamic
+from support import TARGETS, fuse_all, nodes, ops, run, session
+
+import maskfuse
+
+pytestmark = pytest.mark.usefixtures("warm_runtime")
+
+LARGE = {"features": 64, "units": 128, "scale": 0.08}
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "unrolled"])
+@pytest.mark.parametrize("layer", [{}, {"cell": "gru", "vocabulary": 500}], ids=["lstm", "gru"])
+def test_is_small_and_close(layer, target):
+    source = build(**layer, **LARGE, steps=4)
+    small = maskfuse.fuse(source, target=target, int8=True, check=False).model
+    onnx.checker.check_model(small)
+    assert small.ByteSize() <= 0.4 * source.ByteSize()
+    has_kernels = target in ("generic", "cpu") and not layer
+    assert {node.domain for node in nodes(small.graph)} == {"", *["com.microsoft"] * has_kernels}
+    for rows in (1, 7, 70):
+        feeds = feeds_for(source, rows, seed=4)
+        (got,), (want,) = run(small, feeds), run(source, feeds)
+        assert 0 < np.abs(got - want).max() < 0.1 * np.ptp(want)
+
+
+def test_the_report_gives_each_outputs_error():
+    source = build(**LARGE, outputs=("last", "cell"))
+    feeds = feeds_for(source)
+    result = maskfuse.fuse(source, int8=True, inputs=feeds)
+    assert result.report.confirmed and result.report.parity.max_difference < 1e-5
+    for output, got, want in zip(result.report.quantised, run(result.model, feeds), run(source, feeds), strict=True):
+        assert output.error == pytest.approx(np.abs(got - want).max(), rel=0.2)
+        assert (output.spread, output.labels) == (pytest.approx(np.ptp(want, axis=0).max(), rel=1e-3), 7)
+
+
+def test_an_error_of_over_a_tenth_of_the_spread_fails():
+    with pytest.raises(maskfuse.ParityError, match=r"for int8: .* over a tenth of its spread"):
+        maskfuse.fuse(build(cell="rnn", features=32, units=32, scale=2.0, steps=6), int8=True)
+
+
+def test_a_nan_stays_in_its_row():
+    source = build(**LARGE)
+    feeds = feeds_for(source)
+    feeds["x"][4, 2, 0] = np.nan
+    (got,), (want,) = run(maskfuse.fuse(source, int8=True, check=False).model, feeds), run(source, feeds)
+    np.testing.assert_allclose(got, want, atol=0.05)
+
+
+def test_check_judges_a_quantised_model_by_its_spread(tmp_path):
+    source = build(**LARGE)
+    onnx.save(fuse_all(source), tmp_path / "a.onnx")
+    quantize_dynamic(tmp_path / "a.onnx", tmp_path / "b.onnx")
+    result = maskfuse.check(source, tmp_path / "b.onnx")
+    assert result.passed and 1e-4 < result.quantised[0].error < 0.1 * result.quantised[0].spread
+    assert not maskfuse.check(build(**LARGE, seed=1), tmp_path / "b.onnx").passed
+    assert not maskfuse.check(source, tmp_path / "b.onnx", atol=1e-5).passed
+
+
+@pytest.mark.parametrize("layer", [{}, {"activation": "swish"}, {"cell": "gru", "vocabulary": 9}], ids=str)
+def test_a_cpu_model_loads_in_silence_and_survives_quantize_dynamic(layer, tmp_path, capfd):
+    import onnxruntime
+
+    source = build(**layer, **LARGE)
+    onnx.save(fused := fuse_all(source, target="cpu"), tmp_path / "a.onnx")
+    onnxruntime.InferenceSession(tmp_path / "a.onnx", providers=["CPUExecutionProvider"])
+    assert "If" in ops(fused) and "Implicit input" not in capfd.readouterr().err
+    quantize_dynamic(tmp_path / "a.onnx", tmp_path / "b.onnx", extra_options={"EnableSubgraph": True})
+    feeds = feeds_for(source)
+    np.testing.assert_allclose(session(tmp_path / "b.onnx").run(None, feeds)[0], run(source, feeds)[0], atol=0.1)
