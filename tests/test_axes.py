@@ -127,7 +127,7 @@ EXAMPLES = [
     *each("Pad", X, [-1, 2], ONE, [2]),
     *each("Resize", X, "", np.array([1, 1, 2], np.float32)),
     *each("OneHot", Fed(2, 3, dtype=np.int64), np.int64(4), np.array([0, 1], np.float32), axis=1),
-    *each("ReverseSequence", X, Fed(4, dtype=np.int64)),
+    *each("ReverseSequence", X, np.array([1, 2, 3, 2])),
     *each("ReverseSequence", X, np.full(4, 3)),
 ]
 LATER = {"GroupNormalization": 21, "Gelu": 20, "RMSNormalization": 23, "Swish": 24}

@@ -125,11 +125,11 @@ def test_the_check_catches(lowering, fault, monkeypatch):
     target, layer = LOWERINGS[lowering]
     fault(monkeypatch)
     with pytest.raises(maskfuse.ParityError, match="parity failed for layer") as caught:
-        maskfuse.fuse(build(**layer), target=target)
+        maskfuse.fuse(build(**layer), target=target, threads=1)
     assert "cannot load" not in str(caught.value)
 
 
 @pytest.mark.parametrize("lowering", LOWERINGS)
 def test_the_check_passes_it_unbroken(lowering):
     target, layer = LOWERINGS[lowering]
-    assert maskfuse.fuse(build(**layer), target=target).report.confirmed
+    assert maskfuse.fuse(build(**layer), target=target, threads=1).report.confirmed

@@ -58,9 +58,10 @@ def with_head(source, head):
     ],
     ids=["last", "states", "stack"],
 )
-def test_exact_on_every_side_of_its_choice(cell, layer):
+@pytest.mark.parametrize("threads", [1, None])
+def test_exact_on_every_side_of_its_choice(cell, layer, threads):
     source = build(cell=cell, **WIDE, **layer)
-    fused = fuse_all(source, target="cpu")
+    fused = fuse_all(source, target="cpu", threads=threads)
     assert ops(fused, {"If"})
     assert_same(fused, source, sizes=[(1, 9), (7, 6), (33, 12), (97, 21), (1000, 1), (7, 300)])
     again = maskfuse.fuse(fused, check=False, target="cpu")
@@ -69,7 +70,7 @@ def test_exact_on_every_side_of_its_choice(cell, layer):
 
 def test_confirmed_and_barely_larger():
     source = build(**WIDE, outputs=("last",))
-    result = maskfuse.fuse(source, target="cpu")
+    result = maskfuse.fuse(source, target="cpu", threads=1)
     assert result.report.confirmed
     assert "Loop" in ops(result.model)
     assert result.model.ByteSize() <= 1.25 * fuse_all(source).ByteSize()
@@ -168,7 +169,7 @@ def test_a_narrow_dense_layer(layer, head, way):
 
 def test_a_native_op_two_graphs_down_has_its_matrices_made_there():
     """ONNX Runtime does not pack a matrix from further out, and lanes then take nearly twice the time."""
-    fused = fuse_all(build(**WIDE, outputs=("last",)), target="cpu")
+    fused = fuse_all(build(**WIDE, outputs=("last",)), target="cpu", threads=1)
     lanes = attributes(first_in(attributes(first_in(fused.graph, "If"))["else_branch"], "If"))["then_branch"]
     assert set(first_in(lanes, "LSTM").input[1:3]) <= {name for node in lanes.node for name in node.output}
 

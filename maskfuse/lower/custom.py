@@ -38,7 +38,9 @@ def prepared(builder: Builder, cell: CustomCell, rows: str, count: str = "", use
     """The input work for a matrix with any number of steps as its rows. `count` is that number, if it is at hand."""
     sizes = {BATCH.name: count or builder.axis_size(rows, 0)}
     speller = (_WithGemm if uses_gemm else Respeller)(cell.step.tracker, builder, sizes, {cell.x: rows})
-    return cell.step.write(speller, input_work(cell))
+    pairs = zip(work := input_work(cell), cell.step.write(speller, work), strict=True)
+    # ONNX Runtime 1.18 aborts on a Conv whose only reader is inside a Loop.
+    return [builder.op("Reshape", name, [0] * (t.rank or 0)) if (t.rank or 0) > 2 else name for t, name in pairs]
 
 
 def advance(

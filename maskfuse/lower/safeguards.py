@@ -8,9 +8,11 @@ LSTM --> Y, Y_h, Y_c                      Y alone,                       if noth
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterable
 
 from maskfuse.graph.builder import END
+from maskfuse.graph.names import NEW_PREFIX
 from maskfuse.graph.native import Native, X, natives_in
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS
@@ -74,27 +76,6 @@ def take_negative_zero_for_zero(patch: Patch, masks: Iterable[str]) -> None:
                 patch.edit(node).input[side] = patch.builder.op("Abs", data)
 
 
-def settle_unread_outputs(patch: Patch, keeps_names: bool) -> None:
-    """ONNX Runtime 1.18 writes a named output that nothing reads over live data, from a session's second run on.
-
-    Such an output loses its name. MNN and OpenCV need the names, so with `keeps_names` it gets a reader instead.
-    """
-    builder, live = patch.builder, patch.scope.live
-    for node in (native.node for native in natives_in(patch.scope)):
-        used = [tensor for tensor in node.outputs if tensor in live]
-        unread = [tensor for tensor in node.outputs if tensor.name and tensor not in live and not tensor.users]
-        if unread and not keeps_names:
-            names = ["" if tensor in unread else tensor.name for tensor in node.outputs]
-            patch.edit(node).output[:] = names[: max(at for at, name in enumerate(names) if name) + 1]
-        elif unread:
-            _name_after(patch, node)
-            # No number is less than itself, NaN included, so this is 0. Optimisers cannot know that.
-            corners = [builder.op("Gather", builder.flat(tensor.name), [0]) for tensor in unread]
-            corner = corners[0] if len(corners) == 1 else builder.op("Add", *corners)
-            zero = builder.cast(builder.op("Less", corner, corner), Native(node).dtype)
-            patch.define(used[-1], builder.op("Add", patch.former(used[-1]), zero))
-
-
 def keep_captures_apart(patch: Patch) -> None:
     """ONNX Runtime prints a warning where a subgraph reads both ends of a node that might be a no-op."""
     for node in (node for node in patch.scope.live_nodes() if node.is_ours and node.bodies):
@@ -103,6 +84,46 @@ def keep_captures_apart(patch: Patch) -> None:
             same = patch.builder.op("Reshape", tensor, patch.builder.op("Shape", tensor))
             for inner in (each for body in node.bodies.values() for each in body.all_nodes() if tensor in each.inputs):
                 patch.inside(inner.scope).redirect(inner, tensor, same)
+
+
+def settle_unread_outputs(patch: Patch, keeps_names: bool) -> None:
+    """ONNX Runtime 1.18 writes a named output that nothing reads over live data, from a session's second run on.
+
+    At the end of the list, such an output is dropped. Elsewhere it gets a reader, since that release's tools fail on
+    an empty name. With `keeps_names` all do, since MNN and OpenCV need them.
+    """
+    builder, live = patch.builder, patch.scope.live
+    for node in (native.node for native in natives_in(patch.scope)):
+        used = [tensor for tensor in node.outputs if tensor in live]
+        count = max(at for at, t in enumerate(node.outputs, 1) if t in live or t.users or (keeps_names and t.name))
+        if count < len(node.outputs):
+            del patch.edit(node).output[count:]
+        if unread := [t for t in node.outputs[:count] if t.name and t not in live and not t.users]:
+            _name_after(patch, node)
+            # No number is less than itself, NaN included, so this is 0. Optimisers cannot know that.
+            corners = [builder.op("Gather", builder.flat(tensor.name), [0]) for tensor in unread]
+            corner = corners[0] if len(corners) == 1 else builder.op("Add", *corners)
+            zero = builder.cast(builder.op("Less", corner, corner), Native(node).dtype)
+            patch.define(used[-1], builder.op("Add", patch.former(used[-1]), zero))
+
+
+def slice_what_is_read(patch: Patch) -> None:
+    """That release does the same with an unread part of a Split, which a copy of a custom cell may have."""
+    splits = (node for node in patch.scope.live_nodes() if node.op == "Split")
+    for node in (node for node in splits if node.outputs[0].name.startswith(NEW_PREFIX)):
+        axis = node.attributes.get("axis", 0)
+        sizes = [size for part in node.outputs for size in (part.shape or ())[axis:][:1] if isinstance(size, int)]
+        if len(sizes) == len(node.outputs) and not patch.scope.live.issuperset(node.outputs):
+            for part, size, end in zip(node.outputs, sizes, itertools.accumulate(sizes), strict=True):
+                if part in patch.scope.live:
+                    patch.define(part, patch.builder.slice(node.input(0).name, [end - size], [end], [axis]))
+
+
+def give_norms_a_bias(patch: Patch) -> None:
+    """That release aborts on a LayerNormalization without one, once its result has a second reader."""
+    for node in (node for node in patch.scope.live_nodes() if node.op == "LayerNormalization"):
+        if len(node.inputs) == 2 and len(node.outputs[0].users) > 1:
+            patch.edit(node).input.append(patch.builder.op("Sub", node.input(1), node.input(1)))
 
 
 def _name_after(patch: Patch, node: Node) -> None:

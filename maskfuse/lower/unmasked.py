@@ -31,14 +31,13 @@ class Unmasked(Reversible):
         """`has_rows` says that the batch is not empty, whatever the block shows."""
         super().__init__(builder, block)
         self.has_rows |= has_rows
-        steps, rows = (builder.name(builder.sizes(size)) for size in (block.steps, block.batch))
-        self.steps = steps if self.has_steps else builder.floored(steps, 1)
-        self.rows = rows if self.has_rows else builder.floored(rows, 1)
+        sizes = (block.steps, 1 if self.has_rows else block.batch, block.recurrences[0].cell.input_size)
+        self._input = builder.pad_if_empty(time_major_input(builder, block), sizes, block.dtype)
+        self.steps = builder.name(builder.sizes(block.steps)) if self.has_steps else builder.axis_size(self._input, 0)
+        self.rows = builder.name(builder.sizes(block.batch)) if self.has_rows else builder.axis_size(self._input, 1)
 
     def input(self) -> PackedSequence:
-        block = self.block
-        sizes = (block.steps, 1 if self.has_rows else block.batch, block.recurrences[0].cell.input_size)
-        return PackedSequence(self.builder.pad_if_empty(time_major_input(self.builder, block), sizes, block.dtype))
+        return PackedSequence(self._input)
 
     def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
         return PackedSequence(dense)

@@ -114,6 +114,8 @@ def _finished(findings: Findings, model: Model, options: Options) -> Model:
             safeguards.take_negative_zero_for_zero(patch, masks)
         if is_changed:
             safeguards.keep_captures_apart(patch)
+            safeguards.give_norms_a_bias(patch)
+            safeguards.slice_what_is_read(patch)
             safeguards.settle_unread_outputs(patch, options.names_all_outputs or target.names_all_outputs(model))
     if not is_changed or not (options.fix or model.has_fixed_sizes):
         return root.applied_to(model)

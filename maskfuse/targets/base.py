@@ -33,9 +33,7 @@ class Target(ABC):
     takes_per_step_layers = False
     # Whether a layer that is a native op already is offered to it.
     rewrites_native_ops = True
-    # Whether the runtimes that it is for honour `sequence_lens`.
-    allows_lengths = True
-    # Whether they have the native ops, and loops.
+    # Whether the runtimes that it is for have the native ops, and loops.
     has_recurrent_ops = True
     # Whether they include others than ONNX Runtime, against whose faults the graph is then guarded.
     runs_elsewhere = True

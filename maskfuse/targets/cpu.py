@@ -77,8 +77,11 @@ class Cpu(Target):
         kernels = Kernels(builder, block, shared=len(ways) > 1, computes_in_int8=in_int8)
         if len(ways) == 1:
             return finish(*self._run(builder, block, ways[0], kernels), swallows_nan)
+        if not block.mask:
+            values = self._choose(builder, block, builder.name(builder.sizes(block.batch)), ways, kernels)
+            return finish(Unmasked(builder, block), values, swallows_nan)
         # What the branches have in common is written once, outside them.
-        common = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
+        common = Compaction(builder, block, block.mask, trim=True)
         return finish(common, self._choose(builder, block, common.rows, ways, kernels), swallows_nan)
 
     def _choose(self, builder: Builder, block: Block, rows: str, ways: list[Way], kernels: Kernels) -> list[str]:

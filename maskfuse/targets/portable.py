@@ -26,7 +26,7 @@ from maskfuse.targets.unrolled import Unrolled
 
 
 class Portable(Target):
-    allows_lengths = allows_source = False
+    allows_source = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         if plain_steps.suits_unusual(block):

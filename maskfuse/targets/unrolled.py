@@ -12,7 +12,7 @@ from maskfuse.targets.base import PLAIN_STEPS, Target
 
 
 class Unrolled(Target):
-    allows_lengths = allows_source = has_recurrent_ops = False
+    allows_source = has_recurrent_ops = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         return plain_steps.lower_plain_steps(builder, block)
