@@ -179,3 +179,12 @@ def test_a_users_if_is_not_taken_for_maskfuses():
     again = maskfuse.fuse(ours, check=False, target="unrolled", fix={"x": [7, 3, 40]})
     assert "kept" in {layer.status for layer in again.report.layers}
     assert_same(again.model, ours, [(7, 3)])
+
+
+def test_a_state_of_zeros_that_no_step_changes():
+    """It is the same in every step, but has a row for each sequence. So it is no part of the work on all steps."""
+    source = onnx.load(ROOT / "models" / "keras2" / "keep_extra_term.onnx")
+    graph = body(source)
+    graph.node.append(helper.make_node("Identity", [graph.input[4].name], ["unchanged"]))
+    graph.output[3].name = "unchanged"
+    assert_same(fuse_all(source, target="cpu"), source, SIZES)

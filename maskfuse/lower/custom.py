@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from onnx import TensorProto
 
+from maskfuse.graph.axes import operands_of
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.labels import BATCH
 from maskfuse.graph.respelling import Respeller
@@ -21,14 +22,18 @@ def input_work(cell: CustomCell) -> list[Tensor]:
     """The last tensors that come of the input alone and have its rows along their first axis."""
     given = [cell.x, *cell.contexts, *filter(None, cell.states)]
     of_input, last = {cell.x}, dict[Tensor, None]()
+    # Tensors of one value that come of nothing given. They are written anew, for any number of rows.
+    fills = set[Tensor]()
     for node in cell.step.parts(cell.updates, given)[0]:
-        reads = [cell.step.resolved(tensor) for tensor in node.reads]
-        rows = [tensor for tensor in reads if cell.step.tracker.labelled(tensor) and tensor.fill is None]
+        reads = [cell.step.resolved(tensor) for tensor in operands_of(node).values()]
+        rows = [tensor for tensor in reads if cell.step.tracker.labelled(tensor) and tensor not in fills]
         layouts = (cell.step.tracker.labelled(tensor) for tensor in node.outputs)
         # A Split is cheaper in the step than a lookup for each of its parts.
         is_alone = len(node.outputs) == 1 and bool(rows) and of_input.issuperset(rows)
         if is_alone and all(layout and layout.axes[0] == (BATCH,) for layout in layouts):
             of_input.update(node.outputs)
+        elif node.outputs[0].fill is not None and not rows:
+            fills.update(node.outputs)
         else:
             last |= dict.fromkeys(tensor for tensor in rows if tensor in of_input)
     return list(last | dict.fromkeys(t for t in map(cell.step.resolved, cell.updates) if t in of_input))
