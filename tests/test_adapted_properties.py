@@ -34,7 +34,14 @@ def window(g, x, rng):
     def work(x):
         if op == "ConvTranspose":
             return g(op, x, *operands, pads=[reach - front, front], **settings)
-        spelling = rng.choice(["attribute", "pad", "chomp"])
+        spelling = rng.choice(["attribute", "pad", "chomp", "join", "tail"])
+        if spelling == "join" and front:
+            sizes = g("Concat", g("Gather", g("Shape", x), [0, 1]), [front], axis=0)
+            block = g("Expand", rng.choice([0.0, 0.5]), sizes)
+            return g(op, g("Concat", block, x, axis=2), *operands, pads=[0, reach - front], **settings)
+        if spelling == "tail":
+            wide = g(op, g("Pad", x, [0, 0, front + 2, 0, 0, reach - front]), *operands, **settings)
+            return g("Slice", wide, g("Neg", g("Gather", g("Shape", x), [2])), [2**62], [2])
         if spelling == "pad":
             fill = rng.choice([0.0, 0.0, 0.5])
             return g(op, g("Pad", x, [0, 0, front, 0, 0, reach - front], fill), *operands, **settings)
@@ -53,8 +60,10 @@ def reduction(g, x, rng):
 
 def shifted(g, x, rng):
     axis, pads = rng.choice([1, 1, 2]), [0] * 6
-    pads[axis + 3 * (ahead := rng.random() < 0.3)] = 1
-    return g("Slice", g("Pad", x, pads), *(([1], [99]) if ahead else ([0], [-1])), [axis])
+    pads[axis], pads[axis + 3] = rng.choice([(1, 0), (3, 0), (2, 1), (0, 1)])
+    start = rng.randint(0, sum(pads))
+    end = rng.choice([[start - sum(pads) or 2**62], g("Add", g("Gather", g("Shape", x), [axis]), [start])])
+    return g("Slice", g("Pad", x, pads, rng.choice([0.0, 0.5])), [start], end, [axis])
 
 
 def regrouped(g, x, rng):
@@ -82,7 +91,7 @@ STEPS = [
     lambda g, x, rng: g("BatchNormalization", x, *[np.abs(g.weights(SIZE)) + 0.5] * 4),
     *[window] * 5,
     reduction,
-    shifted,
+    *[shifted] * 2,
     regrouped,
     position,
 ]

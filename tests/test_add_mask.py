@@ -12,9 +12,9 @@ import maskfuse
 pytestmark = pytest.mark.usefixtures("warm_runtime")
 
 
-def unmasked(extra=None, head=lambda g, y: y, op="LSTM", direction="bidirectional", ids=False):
+def unmasked(extra=None, head=lambda g, y: y, op="LSTM", direction="bidirectional", ids=False, sizes=None):
     g = Sketch()
-    x = g.embedded()[0] if ids else g.swap(g.input("x", ["batch", "steps", FEATURES]))
+    x = g.embedded()[0] if ids else g.swap(g.input("x", [*(sizes or ["batch", "steps"]), FEATURES]))
     if extra:
         g.input(extra, *((["batch"], INT64) if extra == "lengths" else (["batch", "steps"], TensorProto.BOOL)))
     y, _ = g.native(x, op=op, direction=direction)
@@ -49,6 +49,11 @@ def test_each_kind_of_input(source, name):
 @pytest.mark.parametrize(("op", "direction"), [("GRU", "forward"), ("RNN", "reverse")])
 def test_cells_and_targets(op, direction, target):
     assert_masked(unmasked("mask", op=op, direction=direction), "mask", target=target, check=False)
+
+
+def test_fixed_sizes_are_confirmed():
+    """The reverse direction must be fed a row's valid steps alone, though the model takes no other length."""
+    assert maskfuse.fuse(unmasked(sizes=(3, 6)), add_mask="lengths").report.confirmed
 
 
 def test_what_still_reads_the_padding_is_named():

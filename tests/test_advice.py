@@ -83,6 +83,7 @@ ADVICE = [
     (summed, "--stream", "--repair", None),
     (summed_numbers, "", "--assume-binary mask --repair", None),
     (lambda: time_distributed(0), "", "--repair", None),
+    (lambda: time_distributed(0), "--stream", "--repair", None),
     (lambda: unmasked("lengths"), "", "--add-mask lengths", None),
     (cudnn, "--no-check", "--traced-on nvidia", None),
     (shapeless, "", "pass --shape or --inputs", "--shape mask:2,5 --shape x:2,5,3"),

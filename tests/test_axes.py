@@ -44,6 +44,7 @@ UNARY = """Neg Abs Sqrt Reciprocal Exp Log Sin Cos Tan Asin Acos Atan Sinh Cosh 
     ThresholdedRelu Softsign HardSigmoid HardSwish Celu Gelu Mish Swish Shrink Sigmoid Softplus Elu Selu Erf Round Floor
     Ceil Sign IsNaN IsInf Identity Dropout Clip com.microsoft.Gelu com.microsoft.FastGelu"""
 REDUCTIONS = " ".join(name for name in OPERATORS if name.startswith("Reduce"))
+AS_TENSORFLOW = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "mode": "nearest", "nearest_mode": "floor"}
 EXAMPLES = [
     *each(UNARY, X),
     *each("Add Sub Mul Div Pow Min Max Sum Mean PRelu Less Greater LessOrEqual GreaterOrEqual Equal", X, ROW),
@@ -89,6 +90,9 @@ EXAMPLES = [
     *each("ConvTranspose", LONG, floats(3, 2, 3), pads=[0, 2]),
     *each("ConvTranspose", LONG, floats(3, 2, 2), dilations=[2]),
     *each("ConvTranspose", LONG, floats(3, 2, 2), strides=[2]),
+    *each("ConvTranspose", LONG, floats(3, 2, 3), output_shape=[11]),
+    *each("ConvTranspose", LONG, floats(3, 2, 4), output_shape=[9]),
+    *each("ConvTranspose", LONG, floats(3, 2, 4), output_shape=[9], auto_pad="SAME_UPPER"),
     *each("ConvInteger", BYTES, np.ones((2, 3, 2), np.uint8)),
     *each("MatMul", X, Fed(5, 2)),
     *each("MatMul", X, Fed(5)),
@@ -122,10 +126,13 @@ EXAMPLES = [
     *each("Slice", X, [-1], [-99], [1], [-1]),
     *each("Slice", X, [0], [99], [2], [2]),
     *each("Concat", X, Fed(3, 2, 5), axis=1),
+    *each("Concat", np.ones((3, 2, 5), np.float32), X, axis=1),
     *each("Pad", X, [0, 2, 0, 0, 1, 0]),
     *each("Pad", X, [0, 2, 0, 0, 0, 0], mode="reflect"),
     *each("Pad", X, [-1, 2], ONE, [2]),
     *each("Resize", X, "", np.array([1, 1, 2], np.float32)),
+    *each("Resize", X, "", "", [3, 4, 8], mode="linear"),
+    *each("Resize", X, "", "", [3, 4, 10], opset=13, **AS_TENSORFLOW),
     *each("OneHot", Fed(2, 3, dtype=np.int64), np.int64(4), np.array([0, 1], np.float32), axis=1),
     *each("ReverseSequence", X, np.array([1, 2, 3, 2])),
     *each("ReverseSequence", X, np.full(4, 3)),
@@ -139,10 +146,11 @@ def model_of(name, inputs, attributes):
     if opset > onnx.defs.onnx_opset_version():
         pytest.skip(f"needs opset {opset}")
     outputs = [f"y{at}" for at in range(3 if op == "DynamicQuantizeLinear" else outputs)]
-    named = {"" if isinstance(value, str) else f"x{at}": value for at, value in enumerate(inputs)}
+    names = ["" if isinstance(value, str) else f"x{at}" for at, value in enumerate(inputs)]
+    named = dict(zip(names, inputs, strict=True))
     fed = {key: value for key, value in named.items() if isinstance(value, Fed)}
     graph = helper.make_graph(
-        [helper.make_node(op, list(named), outputs, domain=domain, **attributes)],
+        [helper.make_node(op, names, outputs, domain=domain, **attributes)],
         "one",
         [helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in fed.items()],
         [onnx.ValueInfoProto(name=output) for output in outputs],

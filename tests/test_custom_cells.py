@@ -188,3 +188,56 @@ def test_a_state_of_zeros_that_no_step_changes():
     graph.node.append(helper.make_node("Identity", [graph.input[4].name], ["unchanged"]))
     graph.output[3].name = "unchanged"
     assert_same(fuse_all(source, target="cpu"), source, SIZES)
+
+
+def test_a_first_step_whose_product_was_folded():
+    """`nn.RNN` from PyTorch's default exporter, with fixed sizes and its sequence returned."""
+    g = Sketch()
+    inputs = g("MatMul", g.input("x", [3, 2, 5]), g.weights(5, UNITS))
+    recurrent, bias, steps = g.name(g.weights(UNITS, UNITS)), g.weights(UNITS), []
+    for step in range(3):
+        carried = g("Add", g("MatMul", steps[-1], recurrent), bias) if steps else np.tile(bias, (1, 2, 1))
+        steps.append(g("Tanh", g("Add", carried, g("Squeeze", g("Slice", inputs, [step], [step + 1], [0]), [0]))))
+    source = g.model(g("Concat", *steps, axis=0))
+    assert ops(fused := fuse_all(source), NATIVE | {"Tanh"}) == ["RNN"]
+    assert_same(fused, source)
+
+
+def scanned(g, step, shape, *sequences):
+    """A Scan with one state. `step` makes the new one of "h", and of the slices "s0" and "s1"."""
+    inner = g.inner()
+    names = ["h", *(f"s{at}" for at in range(len(sequences))), step(inner)]
+    values = [helper.make_tensor_value_info(name, FLOAT, [None] * len(shape)) for name in names]
+    graph = helper.make_graph(inner.nodes, "body", values[:-1], values[-1:], inner.stored)
+    return g.model(g("Scan", np.zeros(shape, np.float32), *sequences, body=graph, num_scan_inputs=len(sequences)))
+
+
+def as_a_channel(g):
+    """Keras' LayerNormalization, for one row."""
+    image = g("Reshape", "h", [1, 1, UNITS, 1])
+    return g("Reshape", g("Sub", image, g("ReduceMean", image, axes=[0, 2, 3])), [1, UNITS])
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable"])
+@pytest.mark.parametrize(
+    ("shape", "work"),
+    [([1, UNITS], as_a_channel), ([1, 3, 5], lambda g: g("Conv", "h", g.weights(3, 3, 3), pads=[1, 1]))],
+    ids=["normalised", "convolved"],
+)
+def test_a_batch_of_one_is_not_taken_for_another_axis(shape, work, target):
+    g = Sketch()
+    source = scanned(g, lambda g: g("Tanh", g("Add", work(g), "s0")), shape, g.input("x", [4, *shape]))
+    assert_same(fuse_all(source, target=target), source)
+
+
+def test_a_cell_that_forgets_a_nan_is_confirmed():
+    """Only the source's blend keeps it, by multiplying the old state by zero."""
+
+    def step(g):
+        new = g("Add", "s0", g("Cast", g("Greater", "h", 0.0), to=FLOAT))
+        return g("Add", g("Mul", "s1", new), g("Mul", g("Sub", 1.0, "s1"), "h"))
+
+    g = Sketch()
+    mask = g("Cast", g("Unsqueeze", g.input("mask", [6, 3], TensorProto.BOOL), [2]), to=FLOAT)
+    report = maskfuse.fuse(scanned(g, step, [3, UNITS], g.input("x", [6, 3, UNITS]), mask), target="cpu").report
+    assert report.confirmed and report.layers[0].status == "fused"

@@ -64,6 +64,14 @@ def test_with_fixed_sizes(run_there, layer, target):
     assert_close(run_there(fuse_all(source, target=target), feeds, want), want)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(("masking", "output"), [(None, "hidden"), ("where", "hidden"), ("where", "sequence")])
+def test_fewer_rows_than_units(run_there, batch, masking, output):
+    source = build(batch=batch, steps=6, masking=masking, outputs=(output,))
+    want = run(source, feeds := feeds_for(source))
+    assert_close(run_there(fuse_all(source, target="portable"), feeds, want), want)
+
+
 @pytest.mark.parametrize("target", ["portable", "generic"])
 @pytest.mark.parametrize("layer", USUAL, ids=str)
 def test_dynamic_sizes_are_right_or_refused(run_there, layer, target):

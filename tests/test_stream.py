@@ -136,7 +136,44 @@ def step_numbers(g, y):
     return g("Unsqueeze", g("Range", 0, g("Gather", g("Shape", y), 1), 1), [1])
 
 
+def time_distributed(g, y, order=range(6), other_at=None):
+    """As Keras 3 writes it over fixed steps."""
+    y, weights, other = g.swap(y), g("Identity", g.weights(UNITS, 2)), g.weights(UNITS, 2)
+    rows = (g("Squeeze", g("Slice", y, [step], [step + 1], [0]), [0]) for step in order)
+    steps = [g("Softmax", g("MatMul", x, other if at == other_at else weights)) for at, x in enumerate(rows)]
+    return g.swap(g("Concat", *(g("Unsqueeze", step, [0]) for step in steps), axis=0))
+
+
+def cropped_as_tf2onnx_does(g, y):
+    """Keras' Conv1DTranspose, cut to be causal."""
+    wide = g("ConvTranspose", g("Transpose", y, perm=[0, 2, 1]), g.weights(UNITS, 2, 3))
+    wanted = g("Add", g("Gather", g("Shape", y), [1]), [2])
+    start = g("Div", g("Sub", g("Gather", g("Shape", wide), [2]), wanted), [2])
+    cropped = g("Slice", wide, start, g("Add", start, wanted), [2])
+    return g("Transpose", g("Slice", cropped, [0], [-2], [2]), perm=[0, 2, 1])
+
+
+def with_output_shape(g, y):
+    return g("Slice", channels_first(g, "ConvTranspose", y, g.weights(UNITS, 2, 3), output_shape=[8]), [0], [6], [1])
+
+
+def upsampled(g, y):
+    return g("Resize", y, "", "", g("Concat", g("Gather", g("Shape", y), [0, 1]), [2 * UNITS], axis=0))
+
+
+def after_a_block(g, x):
+    return channels_first(g, "Conv", g("Concat", np.ones((2, 2, FEATURES), np.float32), x, axis=1), g.weights(3, 3, 3))
+
+
 STEP_BY_STEP = {
+    "TimeDistributed": {"after": time_distributed, "batch": "n"},
+    "TimeDistributed of a fixed batch": {"after": time_distributed},
+    "a cropped transposed convolution": {"after": cropped_as_tf2onnx_does, "batch": "n", "steps": "t"},
+    "a transposed convolution to a shape": {"after": with_output_shape},
+    "upsampled features": {"after": upsampled, "batch": "n", "steps": "t"},
+    "upsampled to fixed sizes": {"after": upsampled},
+    "padding that is joined on": {"before": after_a_block},
+    "differences": {"before": lambda g, x: g("Sub", x, g("Slice", g("Pad", x, [0, 1, 0, 0, 0, 0]), [0], [-1], [1]))},
     "baked sizes": {"after": lambda g, y: dense_on_rows(g, y, 12, [2, 6, 2])},
     "baked batch of one": {"after": lambda g, y: dense_on_rows(g, y, 6, [1, 6, 2]), "batch": 1},
     "baked steps": {"after": dense_on_rows, "batch": "n"},
@@ -157,11 +194,16 @@ STEP_BY_STEP = {
 
 
 @pytest.mark.parametrize("name", STEP_BY_STEP)
-def test_layers_that_treat_each_step_alone(name):
+def test_layers_that_look_at_no_later_step(name):
     result = assert_streams(around(**STEP_BY_STEP[name]))
     assert shapes(result.model.graph.input)["x"] == ["batch", "steps", FEATURES]
     feeds = {"x": np.ones((5, 9, FEATURES), np.float32)}
     assert len(in_chunks(result, feeds)[0][0]) == 5
+
+
+def test_check_takes_steps_that_were_rolled_up():
+    source = around(after=time_distributed, batch="n")
+    assert maskfuse.check(source, maskfuse.fuse(source, stream=True, check=False).model).passed
 
 
 def test_a_context_that_is_repeated_for_each_step():
@@ -197,6 +239,9 @@ ACROSS_TIME = {
     "the MatMul node .* across time": {"after": lambda g, y: g("MatMul", y, g("Transpose", y, perm=[0, 2, 1]))},
     "the Gather node .* across time": {"after": lambda g, y: g("Gather", y, 0, axis=1)},
     "the Slice node .* across time": {"after": lambda g, y: g("Slice", y, [0], [5], [1])},
+    "the Slice node .* drops steps": {"after": lambda g, y: time_distributed(g, y, order=[1, 0, 2, 3, 4, 5])},
+    "the Slice node .* steps of the whole run": {"after": lambda g, y: time_distributed(g, y, other_at=3)},
+    "the Reshape node .* steps built in": {"after": lambda g, y: g("Reshape", y, [-1, 6, UNITS]), "steps": "t"},
     "output .* has its steps flattened": {"after": lambda g, y: g("Flatten", y)},
     "the Add node .* whose values differ along the steps": {"before": lambda g, x: g("Add", x, g.weights(6, FEATURES))},
     "the Sub node .* spreads a layer's last output": {"after": lambda g, y: g("Sub", y, g("Gather", y, [-1], axis=1))},

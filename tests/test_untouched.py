@@ -29,6 +29,25 @@ def test_a_model_that_onnx_runtime_cannot_load(cli, error):  # noqa: F811
     cli("convert", "b.onnx", "--strict", "--no-check")
 
 
+def test_weights_that_the_exporter_joined_wrongly():
+    """As PyTorch's default exporter does for an LSTM with a projection."""
+    g = Sketch()
+    kernel = g("Concat", g.weights(1, 16, FEATURES), g.weights(1, 2, UNITS), axis=0)
+    x, recurrent = g.input("x", [5, 2, FEATURES]), g.weights(2, 16, UNITS)
+    source = g.model(g("LSTM", x, kernel, recurrent, hidden_size=UNITS, direction="bidirectional"))
+    assert "cannot load the model" in maskfuse.fuse(source).report.trial_run.detail
+
+
+def test_shared_weights_beside_a_mask_that_is_shaped_like_their_result():
+    g = Sketch()
+    x, shared = g.input("x", ["batch", UNITS]), g.name(g.weights(UNITS, UNITS))
+    mask, outputs = g.input("mask", ["batch", UNITS]), []
+    for _ in range(3):
+        x = g("MatMul", x, shared)
+        outputs.append(g("Reshape", g("Neg", mask), g("Shape", x)))
+    assert maskfuse.inspect(g.model(x, *outputs)).layers == ()
+
+
 def test_a_dense_layer_that_is_used_twice_is_no_recurrent_layer():
     g = Sketch()
     x, shared = g.input("x", ["batch", "steps", UNITS]), g.name(g.weights(UNITS, UNITS))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import onnx
@@ -17,7 +16,7 @@ from maskfuse.graph.fold import REDUCTIONS
 from maskfuse.graph.loops import analyse_loop, seen_from_outside, stack_list, with_symbols
 from maskfuse.graph.operators import ELEMENTWISE, Trait, has_trait
 from maskfuse.graph.protos import declared_shape, in_order, names_read, opset_of
-from maskfuse.graph.shapes import InferenceFailed, ShapeInference, Type, ask_onnx
+from maskfuse.graph.shapes import ShapeInference, Type, as_far_as_known
 from maskfuse.graph.view import SMALL, Node, NotKnown, Scope, Tensor
 
 MAX_NESTING = 16
@@ -91,7 +90,7 @@ class _Analysis:
         node.defect = node_defect(proto, self.scope.opset) or axis_defect(node)
         node.outputs = [Tensor(name, self.scope, node) for name in proto.output]
         types: list[Type] = []
-        with _as_far_as_known(node):
+        with as_far_as_known(node):
             types = [] if node.defect else self._types(node)
         self.scope.nodes.append(node)
         for tensor in dict.fromkeys(node.reads):
@@ -102,7 +101,7 @@ class _Analysis:
             self._register(tensor)
             tensor.varies = varies
             self._set_type(tensor, types[index] if index < len(types) else (0, None))
-        with _as_far_as_known(node):
+        with as_far_as_known(node):
             self._contents(node)
         for tensor in node.outputs:
             contents.name_unknown_integer(tensor)
@@ -176,21 +175,6 @@ class _Analysis:
             elif node.op_type == "Gather" and len(stored.get(node.input[0], ())) == 2 and rank:
                 ranks[node.input[-1]] = rank - 1
         return ranks
-
-
-@contextlib.contextmanager
-def _as_far_as_known(node: Node) -> Iterator[None]:
-    """A rule may trip over an invalid node. Unless onnx rejects that node too, the fault is ours and is raised."""
-    try:
-        yield
-    except NotKnown:
-        pass
-    except (ValueError, IndexError, ArithmeticError):
-        try:
-            ask_onnx(node)
-        except InferenceFailed:
-            return
-        raise
 
 
 def _either(a: Tensor, b: Tensor, branch: Scope) -> Type:

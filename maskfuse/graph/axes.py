@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskfuse.graph.dims import Dim
+from maskfuse.graph.dims import Dim, size_symbols
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.operators import operator_of
 from maskfuse.graph.shapes import ENDLESS, takes_all
@@ -56,7 +56,7 @@ def links_of(node: Node, output: int = 0) -> dict[int, Links]:
 def operands_of(node: Node) -> dict[int, Tensor]:
     """The inputs whose values matter, by position. Sizes are proved by the view, and need not be followed."""
     rule = operator_of(node.op).rule
-    is_all = rule not in ("reshape", "repeat", "slice") and node.op != "CastLike"
+    is_all = rule not in ("reshape", "repeat", "slice", "resize") and node.op != "CastLike"
     count = len(node.inputs) if is_all else int(node.op != "ConstantOfShape")
     return {at: tensor for at, tensor in enumerate(node.inputs[:count]) if tensor}
 
@@ -68,6 +68,17 @@ def keeps_axis(node: Node, position: int, axis: int, in_any_order: bool = False)
     except NotKnown:
         return None
     return link[0].axis if link and link[0] and (in_any_order or link[0].is_kept) else None
+
+
+def size_difference(size: Dim, other: Dim) -> Dim:
+    """A window's result has a size of its own, but tf2onnx crops a transposed convolution by comparing the two."""
+    plain = size - other
+    for symbol in () if isinstance(plain, int) else size_symbols(size):
+        node, axis = symbol.tensor and symbol.tensor.node, symbol.axis or 0
+        if node and node.op == "ConvTranspose" and (link := links_of(node)[0][axis]):
+            behind = (node.input(0).shape or ())[axis] + link.front + link.end - link.reach - other
+            return behind if isinstance(behind, int) else plain
+    return plain
 
 
 def _rank(tensor: Tensor) -> int:
@@ -138,15 +149,24 @@ def window_pads(node: Node) -> tuple[list[int], list[int]]:
         (size - 1) * gap for size, gap in zip(kernel, node.attributes.get("dilations", [1] * count), strict=True)
     ]
     mode = node.attributes.get("auto_pad", b"NOTSET")
-    if not mode.startswith(b"SAME"):
+    if not mode.startswith(b"SAME") and "output_shape" not in node.attributes:
         return reaches, list(node.attributes.get("pads", [0] * 2 * count))
-    totals = []
-    for reach, stride, size in zip(reaches, _strides(node), (node.input(0).shape or ())[2:], strict=True):
-        if node.op == "ConvTranspose" or (stride > 1 and not isinstance(size, int)):
-            raise NotKnown("its padding depends on the size of its input")
-        totals.append(max(0, reach - ((size - 1) % stride if isinstance(size, int) else 0)))
-    fronts = [(total + (mode == b"SAME_LOWER")) // 2 for total in totals]
+    totals = [_total_padding(node, index, reach) for index, reach in enumerate(reaches)]
+    fronts = [(total + (mode != b"SAME_UPPER")) // 2 for total in totals]
     return reaches, [*fronts, *(total - front for total, front in zip(totals, fronts, strict=True))]
+
+
+def _total_padding(node: Node, index: int, reach: int) -> int:
+    """Along a spatial axis, for a node that says how long its result is to be."""
+    stride, size = _strides(node)[index], (node.input(0).shape or ())[2 + index]
+    if node.op != "ConvTranspose" and (stride == 1 or isinstance(size, int)):
+        return max(0, reach - ((size - 1) % stride if isinstance(size, int) else 0))
+    wanted = node.attributes.get("output_shape", ())
+    if len(wanted) == len(_strides(node)) and "output_padding" not in node.attributes:
+        total = stride * (size - 1) + reach + 1 - wanted[index]
+        if isinstance(total, int) and total >= 0:
+            return total
+    raise NotKnown("its padding depends on the size of its input")
 
 
 def _strides(node: Node) -> Sequence[int]:
@@ -164,7 +184,7 @@ def _window(node: Node) -> list[Links]:
         front, end = pads[index], pads[len(reaches) + index]
         if node.op == "ConvTranspose":  # it pads by its whole reach, and its pads cut
             front, end = reach - front, reach - end
-        is_plain = stride == 1 and not extras[index] and "output_shape" not in node.attributes
+        is_plain = stride == 1 and not extras[index]
         links.append(Link(2 + index, reach=reach, front=front, end=end) if is_plain else None)
     return [links]
 
@@ -282,7 +302,7 @@ def _slice(node: Node) -> list[Links]:
 def _cut_at_end(size: Dim, end: Dim) -> int | None:
     if isinstance(end, int) and (end < 0 or end >= ENDLESS - 1):
         return max(-end, 0)
-    return max(cut, 0) if isinstance(cut := size - end, int) else None
+    return max(cut, 0) if isinstance(cut := size_difference(size, end), int) else None
 
 
 def pad_amounts(node: Node) -> list[int]:
@@ -304,12 +324,28 @@ def _pad(node: Node) -> list[Links]:
     return [[link if is_constant or link.is_kept else None for link in links]]
 
 
+def _concat(node: Node) -> list[Links]:
+    """Joining a block of one value in front of a tensor is another spelling of padding it."""
+    links = [_kept(_rank(tensor), gone=[_axis(node)]) for tensor in node.reads]
+    block, axis = node.input(0), _axis(node) % len(links[0])
+    size = (block.shape or ())[axis]
+    if len(links) == 2 and isinstance(size, int) and size and isinstance(block.uniform, (int, float)):
+        links[1][axis] = Link(axis, front=size)
+    return links
+
+
 def _resize(node: Node) -> list[Links]:
     scales = node.optional(1 if node.scope.opset < 11 else 2)
-    crops = node.attributes.get("coordinate_transformation_mode", b"").startswith(b"tf_")
-    if not scales or scales.value is None or scales.size != node.input(0).rank or crops or "axes" in node.attributes:
-        raise NotKnown("it has no constant scale for each axis")
-    return [_kept(scales.value.size, gone=np.flatnonzero(scales.value != 1))]
+    mode = [node.attributes.get(name, b"") for name in ("coordinate_transformation_mode", "nearest_mode", "mode")]
+    shifts = mode[0].startswith(b"tf_") and mode != [b"tf_half_pixel_for_nn", b"floor", b"nearest"]
+    if shifts or "axes" in node.attributes or node.attributes.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
+        raise NotKnown("it may shift or scale any axis")
+    if scales and scales.value is not None and scales.size == node.input(0).rank:
+        return [_kept(scales.value.size, gone=np.flatnonzero(scales.value != 1))]
+    pairs = list(zip(node.input(0).shape or (), node.outputs[0].shape or (), strict=False))
+    if not node.optional(3) or not pairs or not all(old == new or isinstance(new, int) for old, new in pairs):
+        raise NotKnown("it has no constant scale or size for each axis")
+    return [_kept(len(pairs), gone=(axis for axis, (old, new) in enumerate(pairs) if old != new))]
 
 
 def _one_hot(node: Node) -> list[Links]:
@@ -334,7 +370,7 @@ _RULES: dict[str, Callable[[Node], list[Links]]] = {
     "global_pool": lambda node: [_kept(_rank(node.input(0)), gone=range(2, _rank(node.input(0))))],
     "reduction": _reduction,
     "picks_along_axis": lambda node: [_kept(_rank(node.input(0)), gone=[_axis(node)])],
-    "concat": lambda node: [_kept(_rank(tensor), gone=[_axis(node)]) for tensor in node.reads],
+    "concat": _concat,
     "window": _window,
     "matmul": _matmul,
     "gemm": _gemm,

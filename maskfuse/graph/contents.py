@@ -9,12 +9,13 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from maskfuse.graph.axes import size_difference
 from maskfuse.graph.dims import Dim, Linear, Symbol, dim_of, is_size
 from maskfuse.graph.fold import FOLDABLE, GUARDS, REDUCTIONS, axis_among, fill_of, fold, slice_ranges
 from maskfuse.graph.layout import column_cut_of, joined_parts
 from maskfuse.graph.operators import MOVES
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, Array, numpy_type
-from maskfuse.graph.shapes import ENDLESS, shape_window, takes_all
+from maskfuse.graph.shapes import as_far_as_known, is_endless, shape_window, takes_all
 from maskfuse.graph.view import SMALL, Node, NotKnown, Tensor
 
 
@@ -201,10 +202,9 @@ def _split_into_steps(node: Node) -> None:
 def _fold_constants(node: Node, output: int) -> Array | None:
     values = [tensor.value for tensor in node.reads]
     known = [value for value in values if value is not None]
-    try:
+    with as_far_as_known(node):
         return fold(node, known, output) if len(known) == len(values) else None
-    except NotKnown:
-        return None
+    return None
 
 
 def _fold_symbols(node: Node) -> None:
@@ -229,20 +229,16 @@ def _fold_symbols(node: Node) -> None:
     ):
         # TorchScript counts the steps of `range(n - 1, -1, -1)` as `ceil(-n / -1)`.
         set_elements(result, np.asarray(values[0] * node.input(1).integer, object))
-    elif op == "Max" and any(_is_endless(tensor.uniform) for tensor in node.reads):
+    elif op == "Max" and any(is_endless(tensor.uniform) for tensor in node.reads):
         # tf2onnx spells "to the end" as the larger of an index and a number that no index reaches.
         numbers = [number for value in values for number in value.flat if not isinstance(number, Linear)]
-        if len({number for number in numbers if _is_endless(number)}) == 1:
+        if len({number for number in numbers if is_endless(number)}) == 1:
             set_elements(result, np.full(result.fixed_shape, max(numbers), object))
     elif op in REDUCTIONS and values[0].size == 1:
         set_elements(result, values[0].reshape([1] * (result.rank or 0)))
     elif op in _SYMBOLIC and all(value.dtype.kind in "iO" for value in values) and node.input(0).dtype in INDEX_TYPES:
         combined = np.frompyfunc(_SYMBOLIC[op], len(values), 1)(*(value.astype(object) for value in values))
         set_elements(result, np.asarray(combined, object))
-
-
-def _is_endless(number: object) -> bool:
-    return isinstance(number, (int, float, np.number)) and float(number) >= ENDLESS
 
 
 def _truncated(elements: Array) -> Array:
@@ -276,7 +272,7 @@ def _larger(a: Dim, b: Dim, sign: int) -> Dim:
 
 _SYMBOLIC: dict[str, Callable[..., Dim]] = {
     "Add": lambda a, b: a + b,
-    "Sub": lambda a, b: a - b,
+    "Sub": size_difference,
     "Neg": lambda a: -a,
     "Mul": _times,
     "Equal": _equal,

@@ -50,6 +50,7 @@ _OTHERS = {
     "Cast",
     "CastLike",
     "Div",
+    "Mod",
     "Where",
     "ConstantOfShape",
     "DequantizeLinear",
@@ -113,6 +114,8 @@ def _arithmetic(node: Node, values: list[Array], shape: list[int]) -> Any:
     if op == "Div":
         whole = first.dtype.kind in "iu"  # ONNX truncates where numpy would floor
         return np.sign(first) * np.sign(values[1]) * (abs(first) // abs(values[1])) if whole else first / values[1]
+    if op == "Mod":
+        return (np.fmod if node.attributes.get("fmod") else np.mod)(*values)
     if op == "Gemm":
         a, b = (m.T if node.attributes.get(f"trans{side}") else m for side, m in zip("AB", values, strict=False))
         return node.attributes.get("alpha", 1.0) * a @ b + node.attributes.get("beta", 1.0) * sum(values[2:])

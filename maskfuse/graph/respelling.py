@@ -62,6 +62,8 @@ class Respeller:
         if node.op == "Slice":
             return [self._sliced(node)]
         inputs = [tensor and self.name_of(tensor) for tensor in node.inputs]
+        if node.op == "Resize" and node.optional(3):
+            return builder.copy(node, [*inputs[:3], builder.name(self.shape(result))])
         strangers = tracker.without_labels(node, tracker.links(node), layout.axes)
         for position, index, axis in strangers:
             inputs[position] = self._fitted(node, inputs[position] or "", position, index, axis)
@@ -124,8 +126,8 @@ class Respeller:
         for axis, (start, end, step) in slice_ranges(node).items():
             if not axes[axis]:
                 bounds.append((start, end, axis, step))
-            elif (link := links[axis]) and link.front:
-                bounds.append((-link.front, END, axis, 1))
+            elif (link := links[axis]) and (link.front or link.reach):
+                bounds.append((-link.front, -link.reach or END, axis, 1))
         if not bounds:
             return self.name_of(node.input(0))
         starts, ends, sliced, steps = zip(*bounds, strict=True)

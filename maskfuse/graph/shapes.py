@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
@@ -48,6 +49,8 @@ class ShapeInference:
             return _cudnn(node)
         if node.op in _RULES:
             return [_RULES[node.op](node)]
+        if node.op == "Resize" and (sizes := node.optional(3)) and sizes.symbolic and "axes" not in node.attributes:
+            return [(node.input(0).dtype, _as_sizes(sizes))]
         if node.op == "Squeeze" and _has_no_axes(node):
             return [_squeeze_all(node)]
         key = (
@@ -113,6 +116,21 @@ def ask_onnx(node: Node) -> list[Type]:
         found = [d.dim_value if d.HasField("dim_value") else dims.get(d.dim_param) for d in answer.shape.dim]
         result.append((answer.elem_type if typed else 0, found if answer.HasField("shape") else None))
     return result
+
+
+@contextlib.contextmanager
+def as_far_as_known(node: Node) -> Iterator[None]:
+    """A rule may trip over an invalid node. Unless onnx rejects that node too, the fault is ours and is raised."""
+    try:
+        yield
+    except NotKnown:
+        pass
+    except (ValueError, IndexError, ArithmeticError):
+        try:
+            ask_onnx(node)
+        except InferenceFailed:
+            return
+        raise
 
 
 def _elementwise(node: Node) -> Type:
@@ -194,6 +212,8 @@ def _reshape(node: Node) -> Type:
     if target is None:
         return data.dtype, None
     if not node.attributes.get("allowzero"):
+        if data.shape is not None and 0 in target[len(data.shape) :]:
+            raise NotKnown("it copies the size of an axis that its input does not have")
         target = [(data.shape[axis] if data.shape else None) if d == 0 else d for axis, d in enumerate(target)]
         if -1 in target:
             # A size that turns out to be 0 copies the input's too, and the -1 makes up for it.
@@ -216,6 +236,10 @@ def _quotient(whole: Shape, parts: list[Dim]) -> Dim | None:
             symbols.remove(dim)
     above, below = (math.prod(dim for dim in dims if isinstance(dim, int)) for dims in (whole, parts))
     return _product([above // below, *symbols]) if below and not above % below else None
+
+
+def is_endless(number: object) -> bool:
+    return isinstance(number, (int, float, np.number)) and float(number) >= ENDLESS
 
 
 def takes_all(size: Dim, start: Dim, end: Dim, step: Dim) -> bool:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from maskfuse.graph.axes import Link, Links, links_of, operands_of
+from maskfuse.graph.axes import Link, Links, keeps_axis, links_of, operands_of
 from maskfuse.graph.dims import Dim, Linear, Symbol, dim_of, members_of, size_symbols, terms_of
 from maskfuse.graph.fold import slice_ranges
-from maskfuse.graph.labels import STEPS, Axis, Factor, Label, labels_in, regrouped
+from maskfuse.graph.labels import STEPS, Axis, Factor, Label, holds, labels_in, regrouped
 from maskfuse.graph.operators import operator_of
+from maskfuse.graph.shapes import is_endless
 from maskfuse.graph.view import Node, NotKnown, Tensor
 
 
@@ -165,14 +166,24 @@ class Tracker:
     def links(self, node: Node, output: int = 0) -> dict[int, Links]:
         found = links_of(node, output)
         for axis, (start, end, step) in slice_ranges(node).items() if node.op == "Slice" else ():
-            own, wanted = self.layout(node.input(0)).axes[axis], self.factors(end)
+            own = self.layout(node.input(0)).axes[axis]
             if not own:
                 self._require_free([start, end, step])
-            elif (start, step, len(own), len(wanted)) == (0, 1, 1, 1) and len(pair := labels_in([own, wanted])) == 2:
+            elif step == 1 and isinstance(start, int) and start >= 0 and (spare := self._surplus(own, end)) is not None:
                 # As in `y[:steps]`, which cuts off what a convolution has padded at the end.
-                spare = pair[0].lead + pair[0].trail - pair[1].lead - pair[1].trail
-                found[0][axis] = Link(axis, end=-max(spare, 0)) if pair[0].name == pair[1].name else None
+                found[0][axis] = Link(axis, front=-start, end=-max(spare, 0))
+            elif step == 1 and is_endless(end) and (spare := self._surplus(own, -start)) is not None:
+                found[0][axis] = Link(axis, front=-max(spare, 0))
         return found
+
+    def _surplus(self, axis: Axis, count: Dim) -> int | None:
+        """How much longer a label's axis is than a count of that label, to which a number may have been added."""
+        added = count.constant if isinstance(count, Linear) else 0
+        factors = (*axis, *self.factors(count - added))
+        own, other = factors[0], factors[-1]
+        if len(factors) == 2 and isinstance(own, Label) and isinstance(other, Label) and own.name == other.name:
+            return own.lead + own.trail - other.lead - other.trail - added if added >= 0 else None
+        return None
 
     def _layout_after(self, node: Node, output: int) -> Layout:
         rule, result = operator_of(node.op).rule, node.outputs[output]
@@ -192,7 +203,7 @@ class Tracker:
                     self._require_free(tensor.symbolic or ())
                 return Layout(((),) * (result.rank or 0), mixed_by)
             if self.regroups(node):
-                return Layout(self._regrouped(node, labels[0]), mixed_by)
+                return Layout(_where_it_is_kept(self._regrouped(node, labels[0]), result), mixed_by)
             layout = self._linked(node, output)
             return replace(layout, mixed_by=mixed_by or layout.mixed_by)
         except NotKnown as error:
@@ -278,7 +289,22 @@ class Tracker:
         except NotKnown:
             if target.count(None) > 1:
                 raise
+            if holds(before, STEPS) and self.fixed(STEPS) is None and not holds(filter(None, target), STEPS):
+                # PyTorch's default exporter leaves the traced length in the graph, after a recurrent layer.
+                built_in = "or has one number of steps built in; if so, export the model with fixed steps"
+                raise Obstacle(f"looks across time, {built_in}", STEPS) from None
             raise Mixed(label) from None
+
+
+def _where_it_is_kept(axes: tuple[Axis, ...], tensor: Tensor) -> tuple[Axis, ...]:
+    """A label of size 1 may stand on either of two such axes. Keras normalises a row as a channel, on the second."""
+    if (tensor.shape or ())[:2] != (1, 1) or not labels_in(axes[:1]) or labels_in(axes[1:2]):
+        return axes
+    first, second = (
+        sum(keeps_axis(user, user.inputs.index(tensor), axis) is not None for user in tensor.users if not user.bodies)
+        for axis in (0, 1)
+    )
+    return (axes[1], axes[0], *axes[2:]) if second > first else axes
 
 
 def is_even(tensor: Tensor, axis: int) -> bool:

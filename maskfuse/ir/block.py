@@ -16,7 +16,7 @@ from typing import NamedTuple
 from maskfuse.graph.dims import Dim, symbols_in
 from maskfuse.graph.respelling import RowWise
 from maskfuse.graph.view import Node, Tensor
-from maskfuse.ir.recurrence import NATIVE_FORM, Emit, Mask, Part, Recurrence, Sequence, StepMask
+from maskfuse.ir.recurrence import NATIVE_FORM, CustomCell, Emit, Mask, Part, Recurrence, Sequence, StepMask
 
 
 class Narrowing(NamedTuple):
@@ -151,6 +151,11 @@ class Block:
     def has_native_ops(self) -> bool:
         """Whether native ops can compute its cells. A block never mixes those that have one with those that do not."""
         return self.stages[0].recurrences[0].cell.why_not_native is None
+
+    @property
+    def may_forget_nans(self) -> bool:
+        """Whether a state may lose a NaN where the source's blends keep it. A plain cell's never does."""
+        return self.mask is not None and any(isinstance(each.cell, CustomCell) for each in self.recurrences)
 
     @cached_property
     def finite_embedding(self) -> float | None:

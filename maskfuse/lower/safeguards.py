@@ -11,11 +11,13 @@ import collections
 import itertools
 from collections.abc import Iterable
 
+import numpy as np
+
 from maskfuse.graph.builder import END
 from maskfuse.graph.names import NEW_PREFIX
 from maskfuse.graph.native import Native, X, natives_in
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.protos import FLOATS
+from maskfuse.graph.protos import FLOATS, numpy_type
 from maskfuse.graph.view import SMALL, Node, Scope, Tensor, upstream
 
 _MAY_BE_NO_OPS = ("Cast", "Identity", "Slice", "Expand", "Dropout")
@@ -103,6 +105,8 @@ def settle_unread_outputs(patch: Patch, keeps_names: bool) -> None:
             # No number is less than itself, NaN included, so this is 0. Optimisers cannot know that.
             corners = [builder.op("Gather", builder.flat(tensor.name), [0]) for tensor in unread]
             corner = corners[0] if len(corners) == 1 else builder.op("Add", *corners)
+            # tract fails on a sequence beside a cell state, but it drops what is multiplied by zero.
+            corner = builder.op("Mul", corner, np.zeros((), numpy_type(Native(node).dtype)))
             zero = builder.cast(builder.op("Less", corner, corner), Native(node).dtype)
             patch.define(used[-1], builder.op("Add", patch.former(used[-1]), zero))
 

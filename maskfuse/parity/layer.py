@@ -76,6 +76,7 @@ class LayerChecker:
     ) -> Iterator[tuple[str, Comparison]]:
         """Each outcome, after words for how the new nodes were run."""
         tolerance = Tolerance.choose(self.options, reference.model)
+        tolerance = dataclasses.replace(tolerance, may_lose_nans=cut.block.may_forget_nans)
         if cut.block.dtype == TensorProto.FLOAT16:
             tolerance = dataclasses.replace(tolerance, in_float16=frozenset(reference.model.outputs))
         models = {"": cut.shipped}

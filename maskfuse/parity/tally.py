@@ -60,7 +60,8 @@ class Tally:
             if not deviation.passed and may_allow and is_tie(name, float(np.mean(ours != theirs)) if has_labels else 1):
                 self.warnings.append(f"output {name!r} differed after a near tie between values that agree")
                 deviation = Deviation(True, 0.0)
-            self._record(case, name, (case.has_nan and lost_nan(ours, theirs)) or deviation, theirs.shape)
+            needs_nans = case.has_nan and not self.tolerance.may_lose_nans
+            self._record(case, name, (needs_nans and lost_nan(ours, theirs)) or deviation, theirs.shape)
 
     def skip(self, case: Case, reason: str) -> None:
         """The reference does not take the case."""

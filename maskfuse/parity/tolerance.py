@@ -107,6 +107,8 @@ class Tolerance:
     elsewhere: bool = False
     # Whether the candidate computes with few digits. The tally then judges it as a whole, by `COARSE_SHARE`.
     is_coarse: bool = False
+    # A custom cell may forget a NaN, as it does in Keras, which the source's blend of old and new states keeps alive.
+    may_lose_nans: bool = False
 
     @staticmethod
     def choose(options: Options, reference: Model, *others: Model) -> Tolerance:

@@ -25,7 +25,8 @@ from maskfuse.repair.add_mask import add_mask
 from maskfuse.repair.lengths import repair_lengths, summed_lengths
 from maskfuse.repair.masking import Masking
 from maskfuse.report import Layer, Parity, Report
-from maskfuse.stream.chunked import stream
+from maskfuse.stream.chunked import Stream, stream
+from maskfuse.stream.rolling import rolled_up
 from maskfuse.targets import target_named
 from maskfuse.targets.base import MASKED_OPSET
 
@@ -62,9 +63,9 @@ class Adapted:
             states=tuple(self.states),
         )
 
-    def _found(self) -> Findings:
-        """At an opset in which a Loop with a mask can be written."""
-        findings = prepare(self.model, self.options, target_named("generic"))
+    def _found(self, model: Model) -> Findings:
+        """At an opset in which a Loop with a mask can be written, and for a target that takes every cell."""
+        findings = prepare(model, self.options, target_named("cpu"))
         if findings.model.opset < MASKED_OPSET:
             if not self.options.may_raise_opset:
                 raise MaskfuseError(f"the rewrite needs opset {MASKED_OPSET}, and the model has {findings.model.opset}")
@@ -81,7 +82,7 @@ class Adapted:
             self.repaired += [loop.name for loop in loops]
             self.checks += [time_distributed.check(old, self.model, self.options)] if self.options.check else []
         if summed_lengths(prepare(self.model, self.options, target_named("generic"))):
-            findings = read_as_bool(self._found(), self.options)
+            findings = read_as_bool(self._found(self.model), self.options)
             masking, warnings = repair_lengths(findings)
             self.repaired += self._mask(masking, findings)
             self.warnings += warnings
@@ -89,7 +90,7 @@ class Adapted:
             self.warnings.append("there was nothing to repair: no native op has the sum of a mask as its sequence_lens")
 
     def add_mask(self, name: str) -> None:
-        findings = self._found()
+        findings = self._found(self.model)
         masking = add_mask(findings, name)
         self.masked += self._mask(masking, findings)
         self.warnings += [f"{node.mention} still reads the padding" for node in masking.padding_readers()]
@@ -102,9 +103,17 @@ class Adapted:
             self.checks.append(masking.check(self.options))
         return list(dict.fromkeys(layer.name for layer in layers))
 
+    def streamed(self) -> tuple[Stream, Findings]:
+        if loops := time_distributed.over_the_batch(self.model):
+            raise MaskfuseError(
+                f"cannot stream the model: {loops[0].name!r} runs over the size of the batch in place of the steps; "
+                "add --repair"
+            )
+        findings = self._found(rolled_up(self.model))
+        return stream(findings), findings
+
     def stream(self) -> None:
-        source, options, findings = self.model, self.options, self._found()
-        made = stream(findings)
+        source, options, (made, findings) = self.model, self.options, self.streamed()
         self._become(made.model, findings, made.layers)
         self.states, self.options = list(made.chunking.states), _for_chunks(options, source, made.model, made.chunking)
         self.warnings += made.warnings

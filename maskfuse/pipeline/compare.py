@@ -20,10 +20,8 @@ from maskfuse.parity.inputs.usage import InputUsage, input_usages
 from maskfuse.parity.runners import Chunking, Runner, counterparts, feeds_for
 from maskfuse.parity.streams import compare_in_chunks
 from maskfuse.parity.tolerance import Tolerance
-from maskfuse.prepare.driver import prepare
+from maskfuse.pipeline.adapted import Adapted
 from maskfuse.report import Comparison
-from maskfuse.stream.chunked import stream
-from maskfuse.targets import target_named
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ class Pair:
 
 def _chunking(source: Model, streamed: Model, options: Options) -> Chunking:
     try:
-        return replace(stream(prepare(source, options, target_named("generic"))).chunking, states=streamed.states)
+        return replace(Adapted(source, options).streamed()[0].chunking, states=streamed.states)
     except MaskfuseError as error:
         raise MaskfuseError(f"model B has states that model A lacks, and cannot be its chunks: {error}") from error
 

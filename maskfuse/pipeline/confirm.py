@@ -15,6 +15,7 @@ from maskfuse.parity.layer import LayerChecker
 from maskfuse.parity.runners import Runner
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.pipeline.rewrite import Rewrite
+from maskfuse.prepare.findings import Findings
 from maskfuse.report import Comparison, Parity
 from maskfuse.runtime.child import Crashed
 from maskfuse.runtime.session import Rejected, Runtime
@@ -55,13 +56,13 @@ def confirm(source: Model, rewrite: Rewrite, options: Options) -> Checks:
             checks.blocks[block] = checker.check(block, findings.target.lengths_are_hints(block))
             if checks.blocks[block].parity.status == "failed":
                 return checks
-        source_runs = all(layer.source_runs for layer in findings.fused)
-        whole = _check_whole(reference, fused, generator, options, source_runs)
+        whole = _check_whole(reference, fused, generator, options, findings)
     return replace(checks, whole=with_advice(whole, rewrite.model, options, source))
 
 
-def _check_whole(source: Runner, fused: Runner, generator: Generator, options: Options, runs: bool) -> Comparison:
-    tolerance = Tolerance.choose(options, source.model)
+def _check_whole(source: Runner, fused: Runner, generator: Generator, options: Options, found: Findings) -> Comparison:
+    runs, forgets = all(layer.source_runs for layer in found.fused), any(b.may_forget_nans for b in found.blocks)
+    tolerance = replace(Tolerance.choose(options, source.model), may_lose_nans=forgets)
 
     def announce(text: str) -> None:
         options.announce(f"checking the whole model, {text}")

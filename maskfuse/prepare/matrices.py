@@ -32,12 +32,12 @@ class Flattening:
     joined: tuple[int, ...] = ()
 
     @staticmethod
-    def of(shape: Shape | None) -> Flattening | None:
-        """None for a matrix, and for a shape whose features are not fixed."""
+    def of(shape: Shape | None, is_image: bool = False) -> Flattening | None:
+        """None for a matrix, and for a shape whose features are not fixed. An image has its rows first, even one."""
         if not shape or len(shape) == 2:
             return None
         longer = [axis for axis, size in enumerate(shape[:-1]) if size != 1]
-        if len(longer) <= 1:
+        if len(longer) <= 1 and not is_image:
             rows = longer[0] if longer else len(shape) - 2
             return Flattening(tuple(axis for axis in range(len(shape) - 1) if axis != rows))
         sizes = tuple(size for size in shape[1:] if isinstance(size, int))
@@ -62,10 +62,11 @@ def flatten_loop(patch: Patch, node: Node, loop: Loop) -> None:
     draft, outside = LoopDraft(patch, node, loop), patch.builder
     inside = draft.body.builder
     states = [slot for slot in loop.slots if slot.kind == "state" and slot.before.dtype in FLOATS]
+    convolves = any(inner.op == "Conv" for inner in loop.body.nodes)
     filled = {entry.whole for entry in loop.stacked}
     for index, slot in enumerate(loop.slots):
         is_plain = slot in states and slot.final not in filled and slot.initial.rank == slot.before.rank
-        if is_plain and (way := Flattening.of(slot.before.shape)):
+        if is_plain and (way := Flattening.of(slot.before.shape, convolves)):
             before = declared(patch.names.tensor(), slot.before.dtype, 2)
             after = declared(way.flat(inside, slot.after), slot.before.dtype, 2)
             draft.body.define(slot.before, way.restored(inside, before.name))
@@ -77,13 +78,13 @@ def flatten_loop(patch: Patch, node: Node, loop: Loop) -> None:
     if draft.body.is_empty or loop.trips is None:
         return draft.commit()
     for index, (entry, own) in enumerate(zip(loop.stacked, draft.stacked, strict=False)):
-        if entry.axis == 0 and (way := Flattening.of(entry.slice.shape)):
+        if entry.axis == 0 and (way := Flattening.of(entry.slice.shape, convolves)):
             draft.stacked[index] = replace(own, slice=declared(way.flat(inside, entry.slice), entry.slice.dtype, 2))
             draft.results[entry.whole] = way.restored(outside, own.whole, leading=1)
     has_vectors = all(slot.before.rank == 1 for slot in states)
     for tensor, (sequence, axis, position) in step_slices(loop).items():
         shape = (sequence.shape or ())[:axis] + (sequence.shape or ())[axis + 1 :]
-        if tensor.shape == shape and (len(shape) > 2 or has_vectors) and (way := Flattening.of(shape)):
+        if tensor.shape == shape and (len(shape) > 2 or has_vectors) and (way := Flattening.of(shape, convolves)):
             stride, first = split_on(position, loop.iteration)
             steps = outside.window(sequence, axis, first, loop.trips, stride)
             order = [axis, *(other for other in range(len(shape) + 1) if other != axis)]

@@ -14,6 +14,7 @@ from maskfuse.graph.operators import ELEMENTWISE
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Tensor
+from maskfuse.ir.recurrence import layer_name
 from maskfuse.prepare.matrices import Flattening
 
 
@@ -44,6 +45,7 @@ class _Rows:
         self.known: dict[Tensor, tuple[str, Flattening]] = {}
 
     def follow(self, node: Node) -> None:
+        self.patch.names.layer = layer_name(node, "unrolled")
         ways = {self.known[tensor.origin][1] for tensor in node.reads if tensor.origin in self.known}
         if node.op in ("MatMul", "Gemm", "Einsum"):
             self._product(node)
@@ -88,6 +90,10 @@ class _Rows:
                 return
         if not source and not target and node.op != "Einsum" and sides == [1]:
             return
+        maker = data.origin.node
+        if source and maker and maker.scope is node.scope and maker.op in ELEMENTWISE and data.origin not in self.known:
+            # A first step has no product of its own, if the exporter has folded the one with the initial state.
+            self._on_rows(maker, source)
         inputs = [self._as_rows(data, source), weights, *(self._as_rows(bias, target) for bias in node.reads[2:])]
         settings = {name: node.attributes[name] for name in ("alpha", "beta") if name in node.attributes}
         self._define(result, self.builder.op("Gemm" if node.op == "Gemm" else "MatMul", *inputs, **settings), target)

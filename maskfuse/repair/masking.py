@@ -154,7 +154,7 @@ class Masking:
         inputs = [self.old.scope.tensors[name] for name in self.old.inputs]
         fed = {tensor: line.place_of(tensor) or Place(None) for tensor in (*inputs, *line.fed)}
         if line.restarts_all:
-            fed |= {tensor: Place(fed[tensor].batch_axis) for tensor in inputs}
+            fed |= {tensor: Place(fed[tensor].batch_axis) for tensor in inputs if tensor not in line.fed}
         is_mirrored = any((line.place_of(layer.input.tensor) or Place(None)).is_mirrored for layer in group.layers)
         keeps_length = is_fixed and self.takes_end_padding and not is_mirrored
         names = [tensor.name for tensor in places]

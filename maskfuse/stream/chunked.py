@@ -58,7 +58,7 @@ def stream(findings: Findings) -> Stream:
     }
     for node in (node for node in scope.nodes if node.op == QUANTISED_LSTM):
         refusals[node] = f"layer {layer_name(node, NATIVE_FORM)!r} is quantised; stream the model before that is done"
-    obstacles: list[Obstacle] = []
+    obstacles, causes = list[Obstacle](), list[Obstacle]()
     for time_axes in time_readings(scope, layers):
         attempts = []
         for frees_batch in (True, False):
@@ -71,7 +71,10 @@ def stream(findings: Findings) -> Stream:
                 break
         # The attempt that leaves the batch alone says more, unless it failed only for want of its size.
         obstacles.append(attempts[0 if isinstance(attempts[-1], Untraceable) else -1])
-    telling = sorted(obstacles, key=lambda obstacle: not isinstance(obstacle, LooksAhead))
+        # What stops an axis that the layers run along is the cause. Other readings would only mislead.
+        if any((tensor.shape or ())[axis] == layer.steps for tensor, axis in time_axes.items() for layer in layers):
+            causes.append(obstacles[-1])
+    telling = causes or sorted(obstacles, key=lambda obstacle: not isinstance(obstacle, LooksAhead))
     again = ". If --stream made this model, convert the original one again" * bool(model.states)
     raise MaskfuseError(f"cannot stream the model: {[*telling, 'no input has an axis of time'][0]}{again}")
 
@@ -149,9 +152,11 @@ class _Attempt:
                 self.patch.define(tensor, np.asarray(tensor.value))
 
     def _respell(self, node: Node) -> None:
-        layout = self.tracker.labelled(node.input(0)) if operator_of(node.op).rule in ("window", "pad") else None
+        may_pad = operator_of(node.op).rule in ("window", "pad") or (node.op == "Concat" and len(node.reads) == 2)
+        position = int(node.op == "Concat")
+        layout = self.tracker.labelled(node.input(position)) if may_pad else None
         axis = next((at for at, own in enumerate(layout.axes if layout else ()) if holds([own], STEPS)), None)
-        link = None if axis is None else self.tracker.links(node)[0][axis]
+        link = None if axis is None else self.tracker.links(node)[position][axis]
         if axis is not None and link and not link.is_kept:
             results: list[str] | None = [write_window(self.speller, self.store, node, axis, link)]
         else:

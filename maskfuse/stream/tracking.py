@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from maskfuse.graph.axes import Link
+from maskfuse.graph.axes import Link, Links
 from maskfuse.graph.labels import BATCH, STEPS, Label, holds
 from maskfuse.graph.tracking import Mixed, Obstacle, Tracker
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import Node, Tensor
 
 
 class LooksAhead(Obstacle):
@@ -27,6 +27,15 @@ class ChunkTracker(Tracker):
         self.positions: set[Tensor] = set()
         # The order in which the source has the rows of a tensor, if it sorts them. The new graph never does.
         self.sorted_by: dict[Tensor, Tensor] = {}
+
+    def links(self, node: Node, output: int = 0) -> dict[int, Links]:
+        """To cut as many steps off the end as were padded in front is to delay them, as a window would."""
+        found = super().links(node, output)
+        for axis, own in enumerate(self.layout(node.input(0)).axes if node.op == "Slice" else ()):
+            link, label = found[0][axis], own[0] if len(own) == 1 else None
+            if link and isinstance(label, Label) and 0 < -link.end - label.trail <= label.lead + link.front:
+                found[0][axis] = link._replace(reach=-link.end - label.trail, end=-label.trail)
+        return found
 
     def passed(self, label: Label, link: Link) -> Label:
         moved = label.after(link)

@@ -16,13 +16,13 @@ from maskfuse.graph.labels import Label
 from maskfuse.graph.protos import numpy_type
 from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.tracking import Untraceable
-from maskfuse.graph.view import Node
+from maskfuse.graph.view import Node, Tensor
 from maskfuse.stream.states import StateStore
 
 
 def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, link: Link) -> str:
-    """For a node whose first input has the steps along `axis`, which it pads or reaches along."""
-    builder, data = speller.builder, node.input(0)
+    """For a node that pads the steps of its data, which lie along `axis`, or reaches along them."""
+    builder, data = speller.builder, _data(node)
     x, seen, fill = builder.name(data), "", _fill(node)
     if link.front > 0:
         x = _with_past(speller, store, node, x, axis, link.front)
@@ -33,6 +33,8 @@ def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, l
     if seen and fill is not None:
         is_there = builder.op("Greater", seen, np.zeros((), numpy_type(data.dtype)))
         x = builder.op("Where", is_there, x, np.array(fill, numpy_type(data.dtype)))
+    if node.op == "Concat":
+        return x
     if node.op == "Pad":
         amounts = pad_amounts(node)
         amounts[axis], amounts[len(amounts) // 2 + axis] = min(link.front, 0), 0
@@ -42,9 +44,15 @@ def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, l
     # A transposed convolution pads by its whole reach, which its own pads cut off again.
     cut = link.reach if node.op == "ConvTranspose" else 0
     pads[axis - 2], pads[len(pads) // 2 + axis - 2] = cut - min(link.front, 0), cut
-    settings = {**{name: value for name, value in node.attributes.items() if name != "auto_pad"}, "pads": pads}
+    settings = {name: value for name, value in node.attributes.items() if name not in ("auto_pad", "output_shape")}
+    settings["pads"] = pads
     result = builder.op(node.op, x, *(tensor or "" for tensor in node.inputs[1:]), **settings)
     return builder.op("Div", result, builder.op(node.op, seen, **settings)) if seen and fill is None else result
+
+
+def _data(node: Node) -> Tensor:
+    """A Concat has its padding as its first input."""
+    return node.input(int(node.op == "Concat"))
 
 
 def _fill(node: Node) -> float | None:
@@ -53,7 +61,7 @@ def _fill(node: Node) -> float | None:
         return -np.inf
     if node.op == "AveragePool" and not node.attributes.get("count_include_pad"):
         return None
-    value = node.optional(2) if node.op == "Pad" else None
+    value = node.optional(2 * (node.op == "Pad")) if node.op in ("Pad", "Concat") else None
     fill = value.uniform if value else node.attributes.get("value", 0)
     if not isinstance(fill, (int, float)) or node.op == "ConvInteger":
         raise Untraceable("pads with a value that is not known")
@@ -61,7 +69,7 @@ def _fill(node: Node) -> float | None:
 
 
 def _with_past(speller: Respeller, store: StateStore, node: Node, frames: str, axis: int, count: int) -> str:
-    builder, data = speller.builder, node.input(0)
+    builder, data = speller.builder, _data(node)
     axes = speller.axes(data)
     (label,), axes[axis] = axes[axis], (count,)
     assert isinstance(label, Label)

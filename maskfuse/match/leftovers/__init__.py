@@ -125,7 +125,7 @@ def _met_by(product: Node) -> set[Tensor]:
     own, pending = set(product.outputs), list(product.outputs)
     met = {*reader_of(product).reads} if reader_of(product) is not product else set(product.reads[2:])
     while pending:
-        for user in pending.pop().users:
+        for user in (user for user in pending.pop().users if user.op not in ("Shape", "Size")):
             others = {tensor for tensor in user.reads if _is_data(tensor)} - own
             met |= others
             is_next_product = user.op in WEIGHTED and user.input(0) in own
