@@ -55,16 +55,17 @@ class EmbeddingInStep(Module):  # type: ignore[misc]
 class WritesByIndex(Module):  # type: ignore[misc]
     """A GRU of two `Linear` layers that runs backwards under lengths, and fills a buffer."""
 
-    def __init__(self) -> None:
+    def __init__(self, norm: Any = nn.Identity) -> None:
         super().__init__()
         self.kernel, self.recurrent = nn.Linear(FEATURES, 3 * UNITS), nn.Linear(UNITS, 3 * UNITS)
+        self.norm = norm(UNITS)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         h = torch.zeros(x.size(0), self.recurrent.in_features)
         y = torch.zeros(x.size(0), x.size(1), self.recurrent.in_features)
         for t in range(x.size(1) - 1, -1, -1):
             (x_r, x_z, x_n), (h_r, h_z, h_n) = self.kernel(x[:, t]).chunk(3, 1), self.recurrent(h).chunk(3, 1)
-            n = torch.tanh(x_n + torch.sigmoid(x_r + h_r) * h_n)
+            n = torch.tanh(self.norm(x_n + torch.sigmoid(x_r + h_r) * h_n))
             k = (lengths > t).unsqueeze(1).float()
             h = h + k * (n + torch.sigmoid(x_z + h_z) * (h - n) - h)
             y[:, t] = h * k
@@ -74,15 +75,15 @@ class WritesByIndex(Module):  # type: ignore[misc]
 class Unbound(Module):  # type: ignore[misc]
     """A simple RNN over `x.unbind(1)`, from a learned state."""
 
-    def __init__(self) -> None:
+    def __init__(self, activation: Any = nn.Tanh) -> None:
         super().__init__()
         self.kernel, self.recurrent = nn.Linear(FEATURES, UNITS), nn.Linear(UNITS, UNITS)
-        self.start = nn.Parameter(torch.randn(1, UNITS))
+        self.start, self.activation = nn.Parameter(torch.randn(1, UNITS)), activation()
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         h, steps, outputs = self.start.expand(x.size(0), -1), x.unbind(1), []
         for t in range(x.size(1)):
-            h = torch.where(mask[:, t : t + 1], torch.tanh(self.kernel(steps[t]) + self.recurrent(h)), h)
+            h = torch.where(mask[:, t : t + 1], self.activation(self.kernel(steps[t]) + self.recurrent(h)), h)
             outputs.append(h.unsqueeze(1))
         return torch.cat(outputs, 1)
 
@@ -160,5 +161,7 @@ TORCH_DEFINITIONS = {
     "binary_traced_float": TorchDefinition(Blend, masked("float32"), "traced"),
     "binary_scripted_int64": TorchDefinition(Blend, masked("int64"), "scripted"),
     "binary_dynamo_int64": TorchDefinition(Blend, masked("int64"), "dynamo", opset=18),
+    "keep_scripted_norm": TorchDefinition(lambda: WritesByIndex(nn.LayerNorm), with_lengths(), "scripted"),
+    "keep_scripted_swish": TorchDefinition(lambda: Unbound(nn.SiLU), masked(), "scripted"),
     "not_recurrent": TorchDefinition(NotRecurrent, {"x": masked()["x"]}, "traced"),
 }

@@ -3,15 +3,18 @@
 import numpy as np
 import onnx
 import pytest
+from natives import Sketch
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 from support import session
 
 from maskfuse.graph.axes import links_of
+from maskfuse.graph.labels import STEPS
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import OPERATORS
 from maskfuse.graph.view import NotKnown
+from maskfuse.match.timeline import Timeline
 
 pytestmark = pytest.mark.every_case
 
@@ -202,3 +205,12 @@ def test_an_unknown_operator_is_not_taken_for_harmless(name):
     (node,) = Model.of(model_of(name, [X], {})[0]).scope.nodes
     with pytest.raises(NotKnown, match="nothing is known"):
         links_of(node)
+
+
+def test_a_step_that_is_cut_out_does_not_lend_its_label_to_the_batch():
+    """Keras takes the first step, to learn the shape of a layer's output."""
+    g = Sketch()
+    x = g.input("x", ["batch", 7, 3])
+    first, rows = g("Squeeze", g("Slice", x, [0], [1], [1]), [1]), g("Reshape", x, [-1, 3])
+    scope = Model.of(g.model(first, rows)).scope
+    assert Timeline(scope, [], {scope.tensors[x]: 1}).layout(scope.outputs[1]).labels == [STEPS]

@@ -20,6 +20,7 @@ from support import (
     first,
     fuse_all,
     lowerings,
+    nodes,
     ops,
     refusal,
     run,
@@ -82,13 +83,18 @@ def test_a_masked_step_that_changes_a_state_is_only_unrolled(masked, state):
     assert_same(fuse_all(source, target="unrolled"), source)
 
 
-@pytest.mark.parametrize("name", ["keep_swish", "keep_layer_norm", "keep_conv_lstm", "keep_softplus"])
+EXPORTS = [f"keras3/keep_{name}" for name in ("swish", "layer_norm", "conv_lstm", "softplus")]
+EXPORTS += [f"exporters/pytorch/keep_scripted_{name}" for name in ("norm", "swish")]
+
+
+@pytest.mark.parametrize("name", EXPORTS)
 @pytest.mark.parametrize("target", ["cpu", "unrolled"])
-def test_exports_give_what_keras_gives(name, target):
-    path = ROOT / "models" / "keras3" / f"{name}.onnx"
-    feeds, keras = stored(path)
+def test_exports_give_what_their_framework_gives(name, target):
+    path = ROOT / "models" / f"{name}.onnx"
+    feeds, outputs = stored(path)
     fused = fuse_all(path, target=target, fix={key: x.shape for key, x in feeds.items() if target == "unrolled"})
-    assert_close(run(fused, feeds), [keras[value.name] for value in fused.graph.output])
+    assert_close(run(fused, feeds), [outputs[value.name] for value in fused.graph.output])
+    assert not [node.op_type for node in nodes(fused.graph) if "Sequence" in node.op_type]
     assert all(word in maskfuse.inspect(path).layers[0].reason for word in ("--target cpu", "unrolled"))
 
 
@@ -199,13 +205,15 @@ def test_a_first_step_whose_product_was_folded():
         carried = g("Add", g("MatMul", steps[-1], recurrent), bias) if steps else np.tile(bias, (1, 2, 1))
         steps.append(g("Tanh", g("Add", carried, g("Squeeze", g("Slice", inputs, [step], [step + 1], [0]), [0]))))
     source = g.model(g("Concat", *steps, axis=0))
-    assert ops(fused := fuse_all(source), NATIVE | {"Tanh"}) == ["RNN"]
+    fused = fuse_all(source)
+    assert ops(fused, NATIVE | {"Tanh"}) == ["RNN"]
     assert_same(fused, source)
 
 
 def scanned(g, step, shape, *sequences):
     """A Scan with one state. `step` makes the new one of "h", and of the slices "s0" and "s1"."""
     inner = g.inner()
+    inner.weights = g.weights
     names = ["h", *(f"s{at}" for at in range(len(sequences))), step(inner)]
     values = [helper.make_tensor_value_info(name, FLOAT, [None] * len(shape)) for name in names]
     graph = helper.make_graph(inner.nodes, "body", values[:-1], values[-1:], inner.stored)
@@ -215,7 +223,8 @@ def scanned(g, step, shape, *sequences):
 def as_a_channel(g):
     """Keras' LayerNormalization, for one row."""
     image = g("Reshape", "h", [1, 1, UNITS, 1])
-    return g("Reshape", g("Sub", image, g("ReduceMean", image, axes=[0, 2, 3])), [1, UNITS])
+    centred = g("Reshape", g("Sub", image, g("ReduceMean", image, axes=[0, 2, 3])), [1, UNITS])
+    return g("MatMul", centred, g.weights(UNITS, UNITS))
 
 
 @pytest.mark.parametrize("target", ["cpu", "portable"])
@@ -234,7 +243,7 @@ def test_a_cell_that_forgets_a_nan_is_confirmed():
     """Only the source's blend keeps it, by multiplying the old state by zero."""
 
     def step(g):
-        new = g("Add", "s0", g("Cast", g("Greater", "h", 0.0), to=FLOAT))
+        new = g("Add", g("MatMul", "s0", g.weights(UNITS, UNITS)), g("Cast", g("Greater", "h", 0.0), to=FLOAT))
         return g("Add", g("Mul", "s1", new), g("Mul", g("Sub", 1.0, "s1"), "h"))
 
     g = Sketch()

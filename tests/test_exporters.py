@@ -19,6 +19,8 @@ FUSABLE = [path for path in EXPORTS if not path.stem.startswith(("keep_", "binar
 REASONS = {
     "keep_cell_clip": "equation: the cell clips its cell state",
     "keep_steps_under_if": "masking: each step runs under an If of its own",
+    "keep_scripted_norm": "operator: the cell normalises its values",
+    "keep_scripted_swish": "activation: activation swish has no native form",
     "keep_block_lstm": "operator: BlockLSTM is a TensorFlow op that no ONNX runtime loads",
 }
 
@@ -64,7 +66,7 @@ def test_every_target_matches_and_leaves_nothing_that_looks_unfused(target):
 
 @pytest.mark.parametrize("name", REASONS)
 def test_what_stays_is_listed_with_its_reason(name):
-    assert refusal(onnx.load(FOLDER / "tensorflow1" / f"{name}.onnx")).startswith(REASONS[name])
+    assert refusal(onnx.load(next(FOLDER.glob(f"*/{name}.onnx")))).startswith(REASONS[name])
 
 
 def test_strict_fails_on_steps_that_stay(tmp_path):

@@ -79,7 +79,7 @@ class Tracker:
     def record(self, tensor: Tensor, layout: Layout) -> None:
         """The axes may list any factors. Those without a label are only remembered as sizes."""
         for axis, dim in zip(layout.axes, tensor.shape or (), strict=False):
-            for symbol in size_symbols(dim) if axis and axis != (dim,) else ():
+            for symbol in size_symbols(dim) if axis and dim not in axis else ():
                 if labels_in([axis]) or symbol.tensor is tensor:
                     self._symbols.setdefault(symbol, axis)
         self.layouts[tensor] = replace(layout, axes=tuple(axis if labels_in([axis]) else () for axis in layout.axes))

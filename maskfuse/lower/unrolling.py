@@ -20,13 +20,11 @@ def can_unroll(node: Node) -> bool:
     return all(can_unroll(inner) and not inner.defect for inner in loop.body.nodes if inner.bodies or inner.defect)
 
 
-def unroll(patch: Patch, node: Node, loop: Loop) -> None:
+def unroll(patch: Patch, loop: Loop) -> None:
     """For a loop whose body has no subgraph."""
     assert isinstance(loop.trips, int)
-    builder, stacked = (
-        patch.builder,
-        [entry for entry in loop.stacked if entry.whole in node.outputs[len(loop.slots) :]],
-    )
+    # These include TorchScript's lists, for which few runtimes have the operators.
+    builder, stacked = patch.builder, loop.stacked
     carried, steps = [builder.name(slot.initial) for slot in loop.slots], [list[str]() for _ in stacked]
     for step in range(loop.trips):
         names = {slot.before: name for slot, name in zip(loop.slots, carried, strict=True)}
@@ -51,7 +49,10 @@ class _Iteration:
 
     def write(self, results: list[Tensor]) -> list[str]:
         for node in self.loop.body.live_nodes():
-            if not all(map(self._known, node.outputs)):
+            if node.op == "SequenceAt" and (parts := node.input(0).origin.parts):
+                whole, position = self._name(parts[0]), self._name(node.input(1))
+                self.names[node.outputs[0]] = self.builder.op("Gather", whole, position, axis=parts[1])
+            elif not all(map(self._known, node.outputs)):
                 copies = self.builder.copy(node, [tensor and self._name(tensor) for tensor in node.inputs])
                 self.names |= dict(zip(node.outputs, copies, strict=True))
         return [self._name(tensor) for tensor in results]

@@ -47,7 +47,10 @@ class _CustomStep:
         self.mask: Read | None = None
         self.inputs: dict[Tensor, Read] = {}
         self.contexts: list[Tensor] = []
-        for slot in body.states.values():
+        # A buffer that is filled step by step is another way to stack the outputs.
+        filled = {entry.whole for entry in self.loop.stacked}
+        self.slots = [slot for slot in body.states.values() if slot.final not in filled]
+        for slot in self.slots:
             if slot.before.rank != 2 or slot.before.dtype != body.dtype or slot.initial.rank != 2:
                 raise Obstacle("has a state that is no matrix")
             self.tracker.start(slot.before, {0: BATCH})
@@ -62,6 +65,8 @@ class _CustomStep:
         cut_out = before_reshapes(tensor)
         cut = step_slice_in(self.loop, cut_out)
         keeps_time_first = cut and tensor is cut_out and tensor.op in ("Slice", "Split") and cut.axis == 0
+        if cut and any(cut.sequence is slot.before for slot in self.loop.slots):
+            return False
         if tensor.alias or tensor.rank not in (1, 2) or keeps_time_first or cut_out in self.tracker.layouts:
             return False
         read = reads.read_of(cut) if cut and self.body.is_step(cut.position) else None
@@ -99,7 +104,7 @@ class _CustomStep:
             raise Obstacle("does not read one sequence of a fixed width")
         (x, read), *_ = self.inputs.items()
         step = RowWise(self.tracker, valid.same | {tensor: x for tensor in self.inputs if tensor is not x})
-        slots, live = list(self.body.states.values()), node.scope.live
+        slots, live = self.slots, node.scope.live
         returned = [entry.slice for entry in self.loop.stacked if entry.whole in live]
         returned += [slot.after for slot in slots if slot.final in live]
         if not returned:
@@ -138,7 +143,9 @@ class _CustomStep:
         showing = [slot for slot in slots if is_output(slot.after)]
         outputs = [Output(slot.final, "state", state=at) for at, slot in enumerate(others, 1) if slot.final]
         outputs += self._shown(masked, first, showing, [e.slice for e in self.loop.stacked if is_output(e.slice)])
-        if not {tensor for tensor in node.outputs if tensor in live} <= {each.tensor for each in outputs}:
+        # TorchScript gives its steps as a list, which has no element type, and stacks that after the loop.
+        results = {*(tensor for tensor in node.outputs if tensor.dtype), *(entry.whole for entry in self.loop.stacked)}
+        if not results & live <= {each.tensor for each in outputs}:
             raise Obstacle("returns more than its output and its states")
         return Recurrence(
             form=node.op.lower(),

@@ -93,7 +93,7 @@ def _without_loops(findings: Findings, model: Model) -> tuple[Findings, Model]:
         loops = (node for scope in model.scope.all_scopes() for node in scope.live_nodes() if can_unroll(node))
         for node in loops:
             if node.loop and not any(inner.bodies for inner in node.loop.body.nodes):
-                unroll(root.inside(node.scope), node, node.loop)
+                unroll(root.inside(node.scope), node.loop)
                 gone[origin_of(node)] = node
         if root.is_empty:
             break
