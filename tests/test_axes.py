@@ -210,7 +210,7 @@ def test_an_unknown_operator_is_not_taken_for_harmless(name):
 def test_a_step_that_is_cut_out_does_not_lend_its_label_to_the_batch():
     """Keras takes the first step, to learn the shape of a layer's output."""
     g = Sketch()
-    x = g.input("x", ["batch", 7, 3])
-    first, rows = g("Squeeze", g("Slice", x, [0], [1], [1]), [1]), g("Reshape", x, [-1, 3])
+    x = g.input("x", [7, "batch", 3])
+    first, rows = g("Squeeze", g("Slice", x, [0], [1], [0]), [0]), g("Reshape", x, [-1, 3])
     scope = Model.of(g.model(first, rows)).scope
-    assert Timeline(scope, [], {scope.tensors[x]: 1}).layout(scope.outputs[1]).labels == [STEPS]
+    assert Timeline(scope, [], {scope.tensors[x]: 0}).layout(scope.outputs[1]).labels == [STEPS]
