@@ -9,6 +9,7 @@ from support import CONTROL, ROOT, TARGETS, assert_close, ops, run, session, ski
 
 import maskfuse
 from maskfuse.cli import main
+from maskfuse.graph.respelling import Respeller
 from maskfuse.stream.states import StateStore
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
@@ -383,3 +384,49 @@ def test_lengths_that_have_another_use():
 
 def test_a_custom_cell():
     assert_streams(build(twist="layer_norm"), target="cpu")
+
+
+def of_one_row(steps, before=lambda g, x: x):
+    """For a batch of 1, tf2onnx writes the Transposes around a layer as Reshapes."""
+    g = Sketch()
+    y, _ = g.native(g("Reshape", before(g, g.input("x", [1, steps, FEATURES])), [-1, 1, FEATURES]), op="GRU")
+    return g.model(g("Reshape", y, [1, -1, UNITS]))
+
+
+@pytest.mark.parametrize("steps", [6, "t"])
+def test_a_batch_of_one_is_freed_with_its_rows_apart(steps):
+    source, x = of_one_row(steps), np.random.default_rng(0).random((3, 6, FEATURES), np.float32)
+    want = np.concatenate([run(source, {"x": row[None]})[0] for row in x])
+    assert_streams(source, {"x": x}, [want])
+
+
+def test_the_check_sees_rows_that_mix_in_a_batch_that_the_source_does_not_take(monkeypatch):
+    respelled = Respeller.respelled
+
+    def without_transposing(self, node):
+        is_swap = node.op == "Reshape" and self.tracker.labelled(node.input(0)) and self.tracker.swaps(node)
+        return [self.reshaped(self.name_of(node.input(0)), node.outputs[0])] if is_swap else respelled(self, node)
+
+    monkeypatch.setattr(Respeller, "respelled", without_transposing)
+    with pytest.raises(maskfuse.ParityError, match="in chunks"):
+        maskfuse.fuse(of_one_row(6), stream=True)
+
+
+def test_one_step_of_one_row_keeps_its_sizes():
+    result, x = maskfuse.fuse(of_one_row(1), stream=True), np.random.default_rng(0).random((1, 6, FEATURES), np.float32)
+    assert shapes(result.model.graph.input)["x"] == [1, 1, FEATURES] and "one step long" in result.report.warnings[0]
+    assert_close([np.concatenate(in_chunks(result, {"x": x}, range(1, 6))[0], 1)], run(of_one_row(6), {"x": x}))
+
+
+def test_one_step_is_not_taken_for_the_batch_beside_a_convolution():
+    """Along the first axis the layer would run, and the convolution would keep no past frames."""
+    with pytest.raises(maskfuse.MaskfuseError, match="one of more steps"):
+        maskfuse.fuse(of_one_row(1, causal), stream=True)
+
+
+def test_no_layer_of_one_step_is_left_without_a_state():
+    g = Sketch()
+    y, _ = g.native(g.input("x", [1, 1, FEATURES]), op="GRU")
+    source = g.model(g.native(g.swap(y), op="GRU", width=UNITS)[0])
+    with pytest.raises(maskfuse.MaskfuseError, match="does not run along the steps"):
+        maskfuse.fuse(source, stream=True)

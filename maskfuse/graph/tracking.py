@@ -114,7 +114,8 @@ class Tracker:
             return ()
         operands = node.reads if node.op == "Mul" else node.reads[:1]
         known = [tensor.shape if node.op == "Size" else tensor.listed for tensor in operands]
-        return () if None in known else tuple(f for dims in known for dim in dims or () for f in self.factors(dim))
+        sizes = [dim for dims in known for dim in dims or () if dim != 1]
+        return () if None in known else tuple(factor for dim in sizes for factor in self.factors(dim))
 
     def fixed(self, factor: Factor) -> int | None:
         size = self.sizes[factor.name] + factor.lead + factor.trail if isinstance(factor, Label) else factor
@@ -216,6 +217,12 @@ class Tracker:
         dropped = node.integers("axes", 1) if node.op == "Squeeze" else None
         return not dropped or any(self.layout(node.input(0)).axes[axis] for axis in dropped)
 
+    def swaps(self, node: Node) -> bool:
+        """Whether a reshape stands for a Transpose of two labels. Optimisers write that if one has size 1."""
+        old, new = node.input(0).shape or (), node.outputs[0].shape
+        is_turned = 1 in old[:2] and new == (*old[1::-1], *old[2:]) != old
+        return is_turned and len(labels_in(self.layout(node.input(0)).axes[:2])) == 2
+
     def _linked(self, node: Node, output: int) -> Layout:
         rank, links, mixes = node.outputs[output].rank, self.links(node, output), False
         if rank is None:
@@ -271,9 +278,8 @@ class Tracker:
         if data.shape is None or result.shape is None:
             raise NotKnown("a rank is not known")
         before = [axis or self.factors(size) for axis, size in zip(self.layout(data).axes, data.shape, strict=True)]
-        is_swap = 1 in data.shape[:2] and result.shape == (*data.shape[1::-1], *data.shape[2:]) != data.shape
-        if is_swap and len(labels_in(before[:2])) == 2:
-            return before[1], before[0], *before[2:]  # optimisers write such a Transpose as a Reshape
+        if self.swaps(node):
+            return before[1], before[0], *before[2:]
         target: list[Axis | None] = []
         asked = node.input(1).listed if node.op == "Reshape" else None
         for position, size in enumerate(result.shape):

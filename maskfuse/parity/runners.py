@@ -10,7 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+from onnx import ValueInfoProto
 
+from maskfuse.graph.labels import BATCH
 from maskfuse.graph.model import STATE_SUFFIX, Model
 from maskfuse.graph.operators import NATIVE_OPS
 from maskfuse.graph.protos import Array, declared_shape, numpy_type
@@ -129,6 +131,8 @@ class InChunks(Runner):
     """Runs a streamed model from zeros. Which outputs have steps shows in the reference's shapes."""
 
     chunking: Chunking
+    # Whether the rows run after as many others. Nothing else tries a batch that the source has fixed, and this has not.
+    is_crowded: bool = False
 
     def showing(self, names: Iterable[str]) -> InChunks:
         states = (name + STATE_SUFFIX for name in self.chunking.states)
@@ -136,15 +140,36 @@ class InChunks(Runner):
 
     def outputs_for(self, session: Session, case: Case, like: Sequence[Any]) -> list[Any]:
         chunking, results = self.chunking, []
-        feeds = chunking.with_zero_states(self.model, case.feeds)
+        feeds = chunking.with_zero_states(self.model, self._crowded(case.feeds) if self.is_crowded else case.feeds)
         steps = chunking.steps_of(feeds)
         starts = itertools.takewhile(lambda start: start < steps, itertools.accumulate(itertools.cycle(chunking.sizes)))
         for start, end in itertools.pairwise([0, *starts, steps]):
             results.append(session.run(self.fed(chunking.chunk(feeds, start, end))))
             by_name = dict(zip(self.model.outputs, results[-1], strict=True))
             feeds |= {name: by_name[name + STATE_SUFFIX] for name in chunking.states}
+        if self.is_crowded:
+            values = self.model.graph.output
+            results = [[_own_rows(*pair) for pair in zip(values, each, strict=True)] for each in results]
         joined = [_joined(parts, whole) for parts, whole in zip(zip(*results, strict=True), like, strict=False)]
         return [*joined, *results[-1][len(like) :]]
+
+    def _crowded(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """The other rows are the case's own, turned round."""
+        axes = {name: batch_axis(value) for name, value in self.model.inputs.items()}
+        return {
+            name: array if axes.get(name) is None else np.concatenate([np.flip(array), array], axes[name])
+            for name, array in feeds.items()
+        }
+
+
+def batch_axis(value: ValueInfoProto) -> int | None:
+    """Of an input or output of a streamed model, if that takes any batch."""
+    return next((at for at, dim in enumerate(value.type.tensor_type.shape.dim) if dim.dim_param == BATCH.name), None)
+
+
+def _own_rows(value: ValueInfoProto, result: Any) -> Any:
+    axis = batch_axis(value)
+    return result if axis is None else np.split(result, 2, axis)[1]
 
 
 def _joined(parts: Sequence[Any], whole: Any) -> Any:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from maskfuse.graph.model import Model
+from maskfuse.graph.protos import declared_shape
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare, not_run
 from maskfuse.parity.elsewhere import runtimes_for
 from maskfuse.parity.inputs.generator import Case
-from maskfuse.parity.runners import Chunking, InChunks, Runner
+from maskfuse.parity.runners import Chunking, InChunks, Runner, batch_axis
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.report import Comparison
 
@@ -27,7 +28,12 @@ def compare_in_chunks(
         ]
     if not cases:
         return not_run(options.provider, f"the inputs are shorter than one chunk of {fixed} steps")
+    lead, time = next(iter(chunking.time_axes.items()))
+    was_fixed = (declared_shape(whole.inputs[lead]) or [None, None])[time == 0] is not None
+    shows_rows = all(batch_axis(value) is not None for value in (streamed.inputs[lead], *streamed.graph.output))
     with runtimes_for(options) as (home, away):
-        candidate = InChunks(away, streamed, "the streaming model", chunking=chunking)
+        candidate = InChunks(
+            away, streamed, "the streaming model", chunking=chunking, is_crowded=was_fixed and shows_rows
+        )
         tolerance = replace(Tolerance.choose(options, whole), is_coarse=is_coarse)
         return compare(Runner(home, whole, "the source model"), candidate, cases, tolerance)

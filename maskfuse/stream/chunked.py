@@ -61,7 +61,7 @@ def stream(findings: Findings) -> Stream:
     obstacles, causes = list[Obstacle](), list[Obstacle]()
     for time_axes in time_readings(scope, layers):
         attempts = []
-        for frees_batch in (True, False):
+        for frees_batch in (True, False)[_is_one_frame(time_axes) :]:
             attempt = _Attempt(model, layers, time_axes, frees_batch)
             try:
                 return attempt.run(refusals)
@@ -76,7 +76,15 @@ def stream(findings: Findings) -> Stream:
             causes.append(obstacles[-1])
     telling = causes or sorted(obstacles, key=lambda obstacle: not isinstance(obstacle, LooksAhead))
     again = ". If --stream made this model, convert the original one again" * bool(model.states)
+    if not again and layers and all(layer.steps == 1 for layer in layers):
+        again = ". An export of one step may hide which axis is time, so try one of more steps"
     raise MaskfuseError(f"cannot stream the model: {[*telling, 'no input has an axis of time'][0]}{again}")
+
+
+def _is_one_frame(time_axes: Mapping[Tensor, int]) -> bool:
+    """Whether it is one step beside another axis of size 1. Exporters drop the Transposes that tell them apart."""
+    lead, time = next(iter(time_axes.items()))
+    return (shape := lead.shape or ())[time] == 1 and shape.count(1) > 1
 
 
 class _Attempt:
@@ -156,6 +164,8 @@ class _Attempt:
         position = int(node.op == "Concat")
         layout = self.tracker.labelled(node.input(position)) if may_pad else None
         axis = next((at for at, own in enumerate(layout.axes if layout else ()) if holds([own], STEPS)), None)
+        if layout and self.tracker.fixed(STEPS) == 1:
+            self._require_no_other_frames(node, position, axis)
         link = None if axis is None else self.tracker.links(node)[position][axis]
         if axis is not None and link and not link.is_kept:
             results: list[str] | None = [write_window(self.speller, self.store, node, axis, link)]
@@ -163,6 +173,12 @@ class _Attempt:
             results = self.speller.respelled(node)
         for tensor, name in zip(node.outputs, results or (), strict=False):
             self.patch.define(tensor, name)
+
+    def _require_no_other_frames(self, node: Node, position: int, steps_axis: int | None) -> None:
+        """In a source of one step, any other axis of size 1 may be the one of time."""
+        sizes = zip(node.input(position).shape or (), self.tracker.links(node)[position], strict=True)
+        if any(size == 1 and link and link.front > 0 and at != steps_axis for at, (size, link) in enumerate(sizes)):
+            raise Obstacle("pads an axis of size 1, which may be time as well; export the model with more steps")
 
     def _write_last_step(self, node: Node) -> bool:
         """The last step of the whole run is that of its last chunk. So is the only step of a window of one."""
@@ -227,7 +243,9 @@ class _Attempt:
         del graph.value_info[:]
         self._require_no_other_use(graph)
         warnings = [*writer.warnings]
-        if BATCH.name not in tracker.sizes and isinstance(self.store.batch, int):
+        if _is_one_frame(self.time_axes):
+            warnings.append("a chunk stays one step long, since the source has more than one axis of size 1")
+        elif BATCH.name not in tracker.sizes and isinstance(self.store.batch, int):
             warnings.append("the batch stays fixed, since the graph depends on its size")
         time_axes = {tensor.name: axis for tensor, axis in self.time_axes.items()}
         chunking = Chunking([state.name for state in states], time_axes, [tensor.name for tensor in writer.lengths])
@@ -246,7 +264,7 @@ class _Attempt:
             for position, axis in enumerate(layout.axes):
                 if len(axis) > 1 and (holds([axis], STEPS) or self.tracker.fixed(BATCH) == 1):
                     raise Obstacle("has its steps flattened together with another axis")
-                if axis and len(dims) == len(layout.axes):
+                if axis and len(dims) == len(layout.axes) and not _is_one_frame(self.time_axes):
                     dims[position].Clear()
                     if len(axis) == 1 and isinstance(axis[0], Label):
                         dims[position].dim_param = axis[0].name

@@ -43,7 +43,9 @@ class LayerWriter:
         tracker, source = self.tracker, layer.input
         layout, order = tracker.layout(source.tensor), tracker.row_order(layer.operands)
         steps, rows = layout.axes[source.batch_major], layout.axes[not source.batch_major]
-        if any(layout.axes[2:]) or steps not in ((), (STEPS,)):
+        # In a source of one step, a layer of one step may run along time, whichever axis the steps were followed to.
+        may_be_time = not steps and layer.steps == tracker.fixed(STEPS) == 1
+        if any(layout.axes[2:]) or steps not in ((), (STEPS,)) or may_be_time:
             require_plain_steps(labels_in([steps]))
             raise Obstacle("does not run along the steps of the model's input")
         if source.tensor in tracker.positions:
