@@ -430,3 +430,8 @@ def test_no_layer_of_one_step_is_left_without_a_state():
     source = g.model(g.native(g.swap(y), op="GRU", width=UNITS)[0])
     with pytest.raises(maskfuse.MaskfuseError, match="does not run along the steps"):
         maskfuse.fuse(source, stream=True)
+
+
+@pytest.mark.parametrize("given_state", [False, True])
+def test_an_lstm_with_a_projection(given_state):
+    assert ops(assert_streams(build(twist="projection", given_state=given_state)).model, CONTROL) == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -29,6 +30,13 @@ from maskfuse.stream.chunked import Stream, stream
 from maskfuse.stream.rolling import rolled_up
 from maskfuse.targets import target_named
 from maskfuse.targets.base import MASKED_OPSET
+from maskfuse.targets.cpu import Cpu
+
+
+class _EveryCell(Cpu):
+    """Takes any cell as the source has it. Folding a projection is left to the user's target, after the change."""
+
+    step_overhead = -sys.maxsize
 
 
 @dataclass
@@ -64,8 +72,8 @@ class Adapted:
         )
 
     def _found(self, model: Model) -> Findings:
-        """At an opset in which a Loop with a mask can be written, and for a target that takes every cell."""
-        findings = prepare(model, self.options, target_named("cpu"))
+        """At an opset in which a Loop with a mask can be written."""
+        findings = prepare(model, self.options, _EveryCell())
         if findings.model.opset < MASKED_OPSET:
             if not self.options.may_raise_opset:
                 raise MaskfuseError(f"the rewrite needs opset {MASKED_OPSET}, and the model has {findings.model.opset}")
