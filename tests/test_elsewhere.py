@@ -64,6 +64,27 @@ def test_with_fixed_sizes(run_there, layer, target):
     assert_close(run_there(fuse_all(source, target=target), feeds, want), want)
 
 
+@pytest.mark.parametrize("target", ["portable", "unrolled"])
+def test_a_softplus_of_large_values(run_there, target):
+    source = build(cell="rnn", activation="softplus", **FIXED)
+    feeds = feeds_for(source)
+    feeds["x"] *= 100
+    want = run(source, feeds)
+    assert want[0].max() > 100
+    assert_close(run_there(fuse_all(source, target=target), feeds, want), want, 1e-3)
+
+
+def test_a_nan_in_a_valid_step(run_there):
+    if run_there.title in ("tract", "MNN"):
+        pytest.skip("its arithmetic does not keep a NaN")
+    source = build(**FIXED)
+    feeds = feeds_for(source)
+    feeds["x"][4, 2, 0] = np.nan
+    (want,) = run(source, feeds)
+    (got,) = run_there(fuse_all(source, target="portable"), feeds, [want])
+    assert np.isnan(want).any() and np.array_equal(np.isnan(got), np.isnan(want))
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize(("masking", "output"), [(None, "hidden"), ("where", "hidden"), ("where", "sequence")])
 def test_fewer_rows_than_units(run_there, batch, masking, output):

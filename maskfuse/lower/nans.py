@@ -81,8 +81,9 @@ class NanMarks:
         builder = self.builder
         # Quantisation tools would rewrite a product with a stored matrix, and lose the NaN.
         probes = builder.op("Neg", _probes(width).astype(self.zero.dtype))
-        sizes = builder.op("Abs", builder.op("MatMul", values, probes))
-        total = builder.op("ReduceSum", sizes, axes=[rank - 1])
+        products = builder.op("MatMul", values, probes)
+        # Squares have no sign to cancel. MNN's Abs would swallow the NaN.
+        total = builder.op("ReduceSum", builder.op("Mul", products, products), axes=[rank - 1])
         total = builder.squeeze(total, 2) if rank == 3 else total
         # This is 0 for an infinity too.
         return builder.op("Div", self.zero, builder.op("Add", total, np.ones_like(self.zero)))

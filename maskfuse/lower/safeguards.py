@@ -78,6 +78,15 @@ def take_negative_zero_for_zero(patch: Patch, masks: Iterable[str]) -> None:
                 patch.edit(node).input[side] = patch.builder.op("Abs", data)
 
 
+def keep_softplus_finite(patch: Patch) -> None:
+    """OpenCV, tract and MNN compute `log(1 + exp(x))` as it stands, which overflows in a state that has grown."""
+    op = patch.builder.op
+    for node in patch.scope.live_nodes():
+        if node.op == "Softplus" and node.input(0).name.startswith(NEW_PREFIX):
+            x = node.input(0)
+            patch.define(node.outputs[0], op("Add", op("Relu", x), op("Softplus", op("Neg", op("Abs", x)))))
+
+
 def keep_captures_apart(patch: Patch) -> None:
     """ONNX Runtime prints a warning where a subgraph reads both ends of a node that might be a no-op."""
     for node in (node for node in patch.scope.live_nodes() if node.is_ours and node.bodies):

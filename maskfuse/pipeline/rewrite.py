@@ -112,6 +112,7 @@ def _finished(findings: Findings, model: Model, options: Options) -> Model:
             guard_misread_nodes(patch)
             safeguards.give_inputs_of_their_own(patch)
             safeguards.take_negative_zero_for_zero(patch, masks)
+            safeguards.keep_softplus_finite(patch)
         if is_changed:
             safeguards.keep_captures_apart(patch)
             safeguards.give_norms_a_bias(patch)

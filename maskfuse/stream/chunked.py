@@ -268,6 +268,8 @@ class _Attempt:
                     dims[position].Clear()
                     if len(axis) == 1 and isinstance(axis[0], Label):
                         dims[position].dim_param = axis[0].name
+                elif dims[position:] and dims[position].dim_param == STEPS.name:
+                    dims[position].Clear()
         except Obstacle as obstacle:
             raise Obstacle(f"output {value.name!r} {obstacle}") from None
         return value
