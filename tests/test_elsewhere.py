@@ -161,6 +161,26 @@ def test_padding_of_negative_zeros(run_there, target):
     assert_close(run_there(fuse_all(path, target=target, fix={name: x.shape}), feeds, want), want)
 
 
+def test_padding_of_negative_zeros_before_a_loop_that_is_only_copied_out(run_there):
+    source, g = build(twist="batch_norm", **FIXED), Sketch()
+    g.names = (f"front{number}" for number in range(9))
+    g("Not", g("Equal", g("Gather", "x", 0, axis=2), 0.0))
+    g.nodes[-1].output[0] = "mask"
+    source.graph.CopyFrom(
+        onnx.helper.make_graph(
+            [*g.nodes, *source.graph.node],
+            "masked",
+            source.graph.input[:1],
+            source.graph.output,
+            [*g.stored, *source.graph.initializer],
+        )
+    )
+    feeds = feeds_for(source)
+    feeds["x"][:3, :2] = -0.0
+    want = run(source, feeds)
+    assert_close(run_there(fuse_all(source, target="unrolled"), feeds, want), want)
+
+
 def test_a_stream_that_repeats_its_previous_output(run_there):
     source = build(given_state=True, emit="previous")
     fix = {value.name: feeds_for(source)[value.name].shape for value in source.graph.input}

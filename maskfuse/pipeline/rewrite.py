@@ -106,6 +106,8 @@ def _without_loops(findings: Findings, model: Model) -> tuple[Findings, Model]:
 def _finished(findings: Findings, model: Model, options: Options) -> Model:
     target, is_changed = findings.target, model is not findings.model or bool(findings.replaced)
     masks = [block.mask.tensor.name for block in findings.blocks if block.mask]
+    # The mask of a loop that was only copied out is not known, so any comparison may be it.
+    masks += model.outputs * any(each.lowering == PLAIN_STEPS for each in findings.replaced)
     root = Patch(model.scope)
     for patch in map(root.inside, model.scope.all_scopes()):
         if target.runs_elsewhere:
