@@ -152,7 +152,7 @@ def machine() -> str:
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return (
         f"{named[1] if named else platform.processor()}, {platform.system()}, ONNX Runtime {onnxruntime.__version__}, "
-        f"TensorFlow {tf.__version__}, Keras {keras.__version__}, PyTorch {torch.__version__.partition('+')[0]}, "
+        f"TensorFlow {tf.__version__}, Keras {keras.__version__}, PyTorch {torch.__version__.partition('+')[0]},\n"
         f"OpenVINO {version('openvino')}, onnxslim {onnxslim.__version__}. Milliseconds."
     )
 

@@ -73,3 +73,14 @@ def test_a_cpu_model_loads_in_silence_and_survives_quantize_dynamic(layer, tmp_p
     quantize_dynamic(tmp_path / "a.onnx", tmp_path / "b.onnx", extra_options={"EnableSubgraph": True})
     feeds = feeds_for(source)
     np.testing.assert_allclose(session(tmp_path / "b.onnx").run(None, feeds)[0], run(source, feeds)[0], atol=0.1)
+
+
+@pytest.mark.parametrize("batch", [None, 16])
+def test_lanes_over_a_faint_embedding_stay_in_float(batch):
+    source = build(**LARGE, vocabulary=50, batch=batch)
+    (table,) = (tensor for tensor in source.graph.initializer if tuple(tensor.dims) == (50, 64))
+    table.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(table) / 100, table.name))
+    result, feeds = maskfuse.fuse(source, target="cpu", int8=True, check=False), feeds_for(source, 16)
+    assert "lanes" in result.report.layers[0].lowerings and ops(result.model, {"LSTM"}) == ["LSTM"]
+    (got,), (want,) = run(result.model, feeds), run(source, feeds)
+    assert np.abs(got - want).max() < 0.03 * np.ptp(want)

@@ -23,6 +23,8 @@ from maskfuse.graph.view import Node
 _DOMAIN = "com.microsoft"
 # Without VNNI, x86 adds neighbouring products in 16 bits, which larger weights would overflow.
 _LARGEST_WEIGHT = 64
+# A weight that saturates a gate alone, as one that steers lanes may, would leave the others no digits.
+_LARGEST_KERNEL_WEIGHT = 12
 # Smaller cells and products gain less than quantising their input costs.
 MIN_UNITS, _MIN_MATRIX_ELEMENTS = 96, 2**16
 
@@ -47,6 +49,8 @@ def _lstm(patch: Patch, node: Node) -> None:
     # A length of 0, which maskfuse never passes, would corrupt the other rows.
     has_safe_lengths = not native.lengths or _is_inside_ours(node)
     if units < MIN_UNITS or any(tensor.varies for tensor in weights) or not has_safe_lengths or native.is_batch_major:
+        return
+    if weights[0].value is None or abs(weights[0].value).max() > _LARGEST_KERNEL_WEIGHT:
         return
     (kernel, *of_kernel), (recurrent, *of_recurrent) = (
         _quantised(builder, builder.op("Transpose", tensor, perm=[0, 2, 1]), axis=1) for tensor in weights

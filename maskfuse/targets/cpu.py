@@ -56,7 +56,7 @@ class Cpu(Target):
 
     def ways(self, block: Block) -> list[Way]:
         """By rising batch, without those that a fixed batch rules out."""
-        ways = _by_rule(block, self.threads == 1, self.int8)
+        ways = _by_rule(block, self.threads == 1)
         if self.only and block.has_native_ops:
             ways = [self.only if self.only.lowering != LANES or can_use_lanes(block) else Way(NATIVE)]
         return [way for way in ways if way.from_rows <= block.batch][-1:] if isinstance(block.batch, int) else ways
@@ -74,7 +74,9 @@ class Cpu(Target):
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         ways, swallows_nan = self.ways(block), self.lowerings(block) != [LEAN_LOOP]
         in_int8 = self.int8 and any(member.cell.hidden_size >= MIN_UNITS for member in block.recurrences)
-        kernels = Kernels(builder, block, shared=len(ways) > 1, computes_in_int8=in_int8)
+        # Lanes that int8 would drown get one large steering weight beside the shared ones, and so stay in float.
+        drowns = in_int8 and LANES in self.lowerings(block) and _drowns_in_int8(block)
+        kernels = Kernels(builder, block, shared=len(ways) > 1 or drowns, computes_in_int8=in_int8 and not drowns)
         if len(ways) == 1:
             return finish(*self._run(builder, block, ways[0], kernels), swallows_nan)
         if not block.mask:
@@ -119,7 +121,7 @@ class Cpu(Target):
         return builder.op("ReduceMax", builder.op("Where", builder.op("Less", rows, [*counts]), 0, [*counts.values()]))
 
 
-def _by_rule(block: Block, is_one_thread: bool, int8: bool) -> list[Way]:
+def _by_rule(block: Block, is_one_thread: bool) -> list[Way]:
     """The numbers are where the ways' times crossed, for 8 to 256 units on one thread and on two."""
     if not block.has_native_ops:
         return [Way(LEAN_LOOP, shrinks=False), Way(LEAN_LOOP, 6), Way(LEAN_LOOP, 48, hoists=False)]
@@ -127,7 +129,7 @@ def _by_rule(block: Block, is_one_thread: bool, int8: bool) -> list[Way]:
     is_small, has_fast_kernel = cell.hidden_size < 32, cell.kind == "LSTM" and cell.is_usual
     if is_small and has_fast_kernel and block.mask:
         return [Way(NATIVE)]
-    has_lanes = can_use_lanes(block) and not is_small and not (int8 and _drowns_in_int8(block))
+    has_lanes = can_use_lanes(block) and not is_small
     # A step of the Loop has a fixed cost, which it earns back on each row and unit.
     if cell.kind == "RNN":
         break_even = 1600 if block.mask else 400
