@@ -13,7 +13,7 @@ from maskfuse.runtime.child import Child
 
 pytest.register_assert_rewrite("support")
 
-QUICK_CASES = 6
+QUICK_CASES = 2
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -106,7 +106,6 @@ def call(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(("make", "flags", "advice", "then"), ADVICE, ids=[f"{row[1]} {row[2]}" for row in ADVICE])
 def test_following_it_ends_it(make, flags, advice, then, call):
     onnx.save(make(), "a.onnx")

@@ -85,6 +85,7 @@ def test_convert(cli):
     assert lines[-1] == "wrote a.fused.onnx"
 
 
+@pytest.mark.thorough
 def test_the_module_runs_and_gives_the_same_bytes_in_any_process(here):
     def command(*arguments, seed="0"):
         environment = {**os.environ, "PYTHONHASHSEED": seed}

@@ -205,6 +205,7 @@ def test_any_unrolled_output_can_be_used_elsewhere():
     assert_same(fused, source)
 
 
+@pytest.mark.thorough
 def test_a_long_chain_does_not_recurse():
     source = build(cell="gru", form="unrolled", steps=200, masking="inverted", scale=0.3)
     fused = fuse_all(source)

@@ -224,6 +224,7 @@ def test_nothing_is_confirmed_without_the_check():
     assert (report.confirmed, report.parity.status, report.layers[0].parity.status) == (False, "not_run", "not_run")
 
 
+@pytest.mark.thorough
 def test_a_model_that_hangs_is_an_error(monkeypatch):
     source, g = build(), Graph(Spec(), names=(f"hang{number}" for number in range(99)))
     go = value("go", [], TensorProto.BOOL)

@@ -28,6 +28,7 @@ def plain(**layer):
 
 
 @pytest.mark.parametrize("runtime", [installed(name) for name in PACKAGES])
+@pytest.mark.thorough
 def test_check_tells_right_from_wrong_and_leaves_no_files(runtime, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     right, wrong = (maskfuse.check(plain(), plain(seed=seed), runtime=runtime) for seed in (0, 1))
@@ -78,6 +79,7 @@ def test_conforming_changes_no_value():
     [("raise ValueError('no such op')", "no such op"), ("os._exit(9)", "crashed"), ("return [Tensor(-right)]", "not")],
     ids=["refuses", "crashes", "differs"],
 )
+@pytest.mark.thorough
 def test_nothing_is_written_unless_the_runtime_agrees(fake_tract, tmp_path, capsys, body, words):
     fake_tract(body)
     (source := tmp_path / "model.onnx").write_bytes(build().SerializeToString())
