@@ -19,7 +19,7 @@ import numpy as np
 from maskfuse.graph.dims import Dim, size_symbols
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.operators import operator_of
-from maskfuse.graph.shapes import ENDLESS, takes_all
+from maskfuse.graph.shapes import ENDLESS, is_plain_resize, takes_all
 from maskfuse.graph.view import Node, NotKnown, Tensor
 
 
@@ -338,7 +338,7 @@ def _resize(node: Node) -> list[Links]:
     scales = node.optional(1 if node.scope.opset < 11 else 2)
     mode = [node.attributes.get(name, b"") for name in ("coordinate_transformation_mode", "nearest_mode", "mode")]
     shifts = mode[0].startswith(b"tf_") and mode != [b"tf_half_pixel_for_nn", b"floor", b"nearest"]
-    if shifts or "axes" in node.attributes or node.attributes.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
+    if shifts or not is_plain_resize(node):
         raise NotKnown("it may shift or scale any axis")
     if scales and scales.value is not None and scales.size == node.input(0).rank:
         return [_kept(scales.value.size, gone=np.flatnonzero(scales.value != 1))]

@@ -49,7 +49,7 @@ class ShapeInference:
             return _cudnn(node)
         if node.op in _RULES:
             return [_RULES[node.op](node)]
-        if node.op == "Resize" and (sizes := node.optional(3)) and sizes.symbolic and "axes" not in node.attributes:
+        if node.op == "Resize" and (sizes := node.optional(3)) and sizes.size and is_plain_resize(node):
             return [(node.input(0).dtype, _as_sizes(sizes))]
         if node.op == "Squeeze" and _has_no_axes(node):
             return [_squeeze_all(node)]
@@ -181,6 +181,12 @@ def _expand(node: Node) -> Type:
         if target[axis] is None and (sizes[axis] == 1 or isinstance(sizes[axis], Linear)):
             sizes[axis] = None
     return data.dtype, sizes
+
+
+def is_plain_resize(resize: Node) -> bool:
+    """Whether it has a scale or a size for every axis, and takes that as it is given."""
+    policy = resize.attributes.get("keep_aspect_ratio_policy", b"stretch")
+    return policy == b"stretch" and "axes" not in resize.attributes
 
 
 def _has_no_axes(node: Node) -> bool:
