@@ -55,10 +55,9 @@ class Respeller:
             if not isinstance(fill, (int, float)):
                 return [builder.op("Expand", builder.cast(builder.name(fill), result.dtype), self.shape(result))]
             return [builder.full(self.shape(result), fill, result.dtype)]
-        if tracker.regroups(node) and tracker.swaps(node):
-            return [builder.swap(self.name_of(node.input(0)), result.rank or 0)]
         if tracker.regroups(node):
-            return [self.reshaped(self.name_of(node.input(0)), result)]
+            data = self.name_of(node.input(0))
+            return [builder.swap(data, result.rank or 0) if tracker.swaps(node) else self.reshaped(data, result)]
         if node.op in ("Expand", "Tile"):
             return [self._repeated(node)]
         if node.op == "Slice":

@@ -31,7 +31,7 @@ from maskfuse.stream.layers import LayerWriter
 from maskfuse.stream.sorting import skips_sorting
 from maskfuse.stream.states import StateStore
 from maskfuse.stream.tracking import ChunkTracker, LooksAhead, require_plain_steps
-from maskfuse.stream.windows import write_window
+from maskfuse.stream.windows import data_position, write_window
 
 _KEEPS_POSITIONS = RESHAPES | {"Cast", "Identity", "Transpose", "Expand", "Tile"}
 # For each test of `position < lengths` or its opposite, the side that the position is on.
@@ -161,7 +161,7 @@ class _Attempt:
 
     def _respell(self, node: Node) -> None:
         may_pad = operator_of(node.op).rule in ("window", "pad") or (node.op == "Concat" and len(node.reads) == 2)
-        position = int(node.op == "Concat")
+        position = data_position(node)
         layout = self.tracker.labelled(node.input(position)) if may_pad else None
         axis = next((at for at, own in enumerate(layout.axes if layout else ()) if holds([own], STEPS)), None)
         if layout and self.tracker.fixed(STEPS) == 1:

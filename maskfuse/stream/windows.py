@@ -16,13 +16,13 @@ from maskfuse.graph.labels import Label
 from maskfuse.graph.protos import numpy_type
 from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.tracking import Untraceable
-from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.view import Node
 from maskfuse.stream.states import StateStore
 
 
 def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, link: Link) -> str:
     """For a node that pads the steps of its data, which lie along `axis`, or reaches along them."""
-    builder, data = speller.builder, _data(node)
+    builder, data = speller.builder, node.input(data_position(node))
     x, seen, fill = builder.name(data), "", _fill(node)
     if link.front > 0:
         x = _with_past(speller, store, node, x, axis, link.front)
@@ -50,9 +50,9 @@ def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, l
     return builder.op("Div", result, builder.op(node.op, seen, **settings)) if seen and fill is None else result
 
 
-def _data(node: Node) -> Tensor:
-    """A Concat has its padding as its first input."""
-    return node.input(int(node.op == "Concat"))
+def data_position(node: Node) -> int:
+    """Which input is padded. A Concat has its padding as its first one."""
+    return int(node.op == "Concat")
 
 
 def _fill(node: Node) -> float | None:
@@ -69,7 +69,7 @@ def _fill(node: Node) -> float | None:
 
 
 def _with_past(speller: Respeller, store: StateStore, node: Node, frames: str, axis: int, count: int) -> str:
-    builder, data = speller.builder, _data(node)
+    builder, data = speller.builder, node.input(data_position(node))
     axes = speller.axes(data)
     (label,), axes[axis] = axes[axis], (count,)
     assert isinstance(label, Label)

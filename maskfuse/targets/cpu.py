@@ -72,10 +72,11 @@ class Cpu(Target):
         return block.is_native and self.ways(block) == [Way(NATIVE)]
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
-        ways, swallows_nan = self.ways(block), self.lowerings(block) != [LEAN_LOOP]
+        ways = self.ways(block)
+        swallows_nan = any(way.lowering != LEAN_LOOP for way in ways)
         in_int8 = self.int8 and any(member.cell.hidden_size >= MIN_UNITS for member in block.recurrences)
         # Lanes that int8 would drown get one large steering weight beside the shared ones, and so stay in float.
-        drowns = in_int8 and LANES in self.lowerings(block) and _drowns_in_int8(block)
+        drowns = in_int8 and any(way.lowering == LANES for way in ways) and _drowns_in_int8(block)
         kernels = Kernels(builder, block, shared=len(ways) > 1 or drowns, computes_in_int8=in_int8 and not drowns)
         if len(ways) == 1:
             return finish(*self._run(builder, block, ways[0], kernels), swallows_nan)
