@@ -89,7 +89,8 @@ def infer_contents(node: Node) -> None:
             make_alias(output, part)
     elif node.op in GUARDS and _is_guard(node):
         result.dtype = node.input(0).dtype
-        set_elements(result, np.ones([1] * (node.input(0).rank or 0), object))
+        rank = (node.input(0).rank or 0) - (2 if node.op == "Det" else 0)
+        set_elements(result, np.ones([1] * rank, object))
     elif node.op in FOLDABLE and all(tensor.is_constant for tensor in node.reads):
         for index, output in enumerate(node.outputs):
             output.evaluate = functools.partial(_fold_constants, node, index)
