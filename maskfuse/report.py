@@ -50,6 +50,26 @@ class Parity:
     detail: str | None = None
 
 
+# Stands for the check of a model that comes out as it went in, and so has nothing to be compared with.
+NOTHING_REWRITTEN = Parity("not_run", detail="nothing was rewritten")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something that is wrong with the source itself, and so with the result too. `layer` is a layer's name."""
+
+    code: str
+    message: str
+    layer: str | None = None
+
+    @property
+    def warning(self) -> str:
+        """The fault as it stands among a report's warnings."""
+        if self.layer is None:
+            return self.message
+        return f"{self.layer}: {self.message}"
+
+
 @dataclass(frozen=True)
 class Layer:
     """One direction of one recurrent layer, or a loop that turned out to be something else."""
@@ -126,6 +146,8 @@ class Report(_Document):
     quantised: tuple[QuantisedOutput, ...] = ()
     # What would make it faster.
     advice: tuple[str, ...] = ()
+    # Each of these is among the warnings too.
+    faults: tuple[Fault, ...] = ()
 
     @property
     def confirmed(self) -> bool:
@@ -151,6 +173,8 @@ class Inspection(_Document):
     nodes: int
     opset: int
     warnings: tuple[str, ...] = ()
+    # Each of these is among the warnings too.
+    faults: tuple[Fault, ...] = ()
 
 
 @dataclass(frozen=True)

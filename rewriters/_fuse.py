@@ -95,5 +95,5 @@ def _log(report: Report, options: Options) -> None:
             logger.warning("%s", one_line(f"maskfuse kept {layer.name}: {layer.reason}"))
     notes = [*map(_why_unconfirmed, _unconfirmed(report, options)), *report.warnings]
     notes += [f"{layer.name}: {warning}" for layer in report.layers for warning in layer.warnings]
-    for note in notes:
+    for note in dict.fromkeys(notes):
         logger.warning("%s", one_line(f"maskfuse: {note}"))

@@ -111,7 +111,9 @@ def _add_converting(convert: argparse.ArgumentParser) -> None:
     group.add_argument("--stream", action="store_true", help="make the states inputs and outputs, to run in chunks")
 
     group = convert.add_argument_group("to control the check")
-    group.add_argument("--strict", action="store_true", help="exit 3 if a layer is kept or a check cannot run")
+    group.add_argument(
+        "--strict", action="store_true", help="exit 3 if a layer is kept, a check cannot run or the source has a fault"
+    )
     group.add_argument("--no-check", dest="check", action="store_false", help="do not confirm the result")
     _add_running(group)
     _add_tolerances(group)
@@ -131,7 +133,7 @@ def parser() -> argparse.ArgumentParser:
     root = _Parser(
         prog="maskfuse",
         description="Rewrite masked LSTM, GRU and RNN loops in ONNX models as native ops, exact for every mask.",
-        epilog="exit codes: 0 done, 1 parity failed, 2 bad input or usage, 3 kept or not confirmed under --strict",
+        epilog="exit codes: 0 done, 1 parity failed, 2 bad input or usage, 3 not accepted under --strict",
         allow_abbrev=False,
     )
     root.add_argument("--version", action="version", version=f"maskfuse {__version__}")

@@ -17,7 +17,7 @@ from maskfuse.keras import convert_saved
 from maskfuse.keras.load import SUFFIXES, files_of, is_saved
 from maskfuse.options import Options, Progress
 from maskfuse.pipeline.fuse import fuse_model
-from maskfuse.report import Report, Result
+from maskfuse.report import NOTHING_REWRITTEN, Report, Result
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,16 @@ def convert_one(args: Namespace, model: Path, output: Path, other_inputs: Sequen
 
 
 def _shortfall(report: Report, was_checked: bool) -> str | None:
+    """Why `--strict` does not accept the result, if it does not."""
     if kept := sum(layer.status == "kept" for layer in report.layers):
         return f"{kept} of {len(report.layers)} layers were kept"
-    checks = [report.trial_run or report.parity, *(layer.parity for layer in report.layers), report.keras, report.int8]
-    missing = (check for check in checks if was_checked and check and check.status != "passed")
-    return next((f"the model was not confirmed: {check.detail}" for check in missing), None)
+    checks = [report.trial_run, report.parity, *(layer.parity for layer in report.layers), report.keras, report.int8]
+    for check in filter(None, checks):
+        if was_checked and check.status != "passed" and check != NOTHING_REWRITTEN:
+            return f"the model was not confirmed: {check.detail}"
+    if report.faults:
+        return f"the source has a fault: {report.faults[0].warning}"
+    return None
 
 
 def _fuse(args: Namespace, model: Path, output: Path, protected: list[Path]) -> tuple[Result, bool]:

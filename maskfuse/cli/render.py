@@ -15,7 +15,17 @@ from rich.text import Text
 
 from maskfuse._text import printable
 from maskfuse.options import Progress
-from maskfuse.report import Benchmark, Comparison, Inspection, Layer, Parity, QuantisedOutput, Report, Timing
+from maskfuse.report import (
+    NOTHING_REWRITTEN,
+    Benchmark,
+    Comparison,
+    Inspection,
+    Layer,
+    Parity,
+    QuantisedOutput,
+    Report,
+    Timing,
+)
 from maskfuse.runtime import RUNTIMES
 
 _STYLES = {
@@ -109,6 +119,12 @@ def _warnings(warnings: Iterable[str], indent: int = 0) -> None:
         _print(_text("warning: ", "yellow"), warning, indent=indent)
 
 
+def _other_warnings(warnings: Iterable[str], layers: Iterable[Layer]) -> None:
+    """Prints those that do not already stand under one of these layers."""
+    printed = {f"{layer.name}: {text}" for layer in layers for text in layer.warnings}
+    _warnings(warning for warning in warnings if warning not in printed)
+
+
 def report(result: Report, written: str | None) -> None:
     # The warnings of the other layers are among the report's own.
     others = (dataclasses.replace(layer, warnings=()) for layer in result.other_layers)
@@ -126,13 +142,13 @@ def report(result: Report, written: str | None) -> None:
     _print(f"nodes: {result.nodes_before} -> {result.nodes_after}")
     if result.trial_run:
         _print("nothing to rewrite; trial run in ONNX Runtime ", _parity(result.trial_run))
-    if not result.trial_run or result.parity.status != "not_run":
+    if result.parity != NOTHING_REWRITTEN:
         _print(f"whole model {_place(result)}: parity ", _parity(result.parity))
     for title, parity in (("against Keras", result.keras), ("int8 against float32", result.int8)):
         if parity:
             _print(f"{title}: parity ", _parity(parity))
     _quantised(result.quantised)
-    _warnings(result.warnings)
+    _other_warnings(result.warnings, result.layers)
     for advice in result.advice:
         _print(advice)
     if written:
@@ -176,12 +192,14 @@ def summary(models: Sequence[tuple[str, Report | None, str | None, str | None]])
 def _is_unconfirmed(result: Report) -> bool:
     if result.trial_run and result.trial_run.status == "failed":
         return True
+    if result.trial_run and result.parity != NOTHING_REWRITTEN:
+        return not result.confirmed
     return not result.confirmed and any(layer.status == "fused" for layer in result.layers)
 
 
 def inspection(result: Inspection) -> None:
     _layers(result.layers, "no recurrent layers found")
-    _warnings(result.warnings)
+    _other_warnings(result.warnings, result.layers)
     _print(f"{result.nodes} nodes, opset {result.opset}")
 
 

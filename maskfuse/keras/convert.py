@@ -114,7 +114,8 @@ def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, a
         differs = options.stream or options.add_mask is not None or options.int8
         parity = compare_with_keras(run_keras, exported, None if differs else result.model, options)
     notes = (*result.report.warnings, *map(one_line, traced.warnings))
-    report = dataclasses.replace(result.report, keras=parity, warnings=notes)
+    faults = (*result.report.faults, *traced.faults)
+    report = dataclasses.replace(result.report, keras=parity, warnings=notes, faults=faults)
     if parity.status == "failed":
         raise ParityError(str(parity.detail), report)
     return Result(result.model, report)

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from maskfuse._text import one_line
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.model import STATE_SUFFIX
 from maskfuse.keras import layers, states
 from maskfuse.keras.frameworks import failing_as, tensorflow
 from maskfuse.keras.signature import distinct, output_names, signature_of
+from maskfuse.report import Fault
 
 Arrays = Mapping[str, Any]
 
@@ -33,6 +35,8 @@ class Traced:
     outputs: list[str]
     run: Callable[[Arrays, bool], list[Any]]
     warnings: tuple[str, ...] = ()
+    # Each of these is among the warnings too.
+    faults: tuple[Fault, ...] = ()
 
 
 def trace_model(model: Any, input_signature: Any, expose_states: bool | None, stream: bool = False) -> Traced:
@@ -85,9 +89,9 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
     warnings = [_FROZEN] if lost or (stateful and not exposing and not stream) else []
     if expose_states and not stateful:
         warnings.append(_NOTHING_TO_EXPOSE)
-    if droppers:
-        warnings.append(_lost_mask_warning(droppers))
-    return Traced(model.name, model, function, inputs, outputs, run, tuple(warnings))
+    faults = [Fault("lost-mask", one_line(_lost_mask_warning(droppers)))] if droppers else []
+    warnings += [fault.warning for fault in faults]
+    return Traced(model.name, model, function, inputs, outputs, run, tuple(warnings), tuple(faults))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from maskfuse.parity.runners import Runner
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.pipeline.rewrite import Rewrite
 from maskfuse.prepare.findings import Findings
-from maskfuse.report import Comparison, Parity
+from maskfuse.report import NOTHING_REWRITTEN, Comparison, Parity
 from maskfuse.runtime.child import Crashed
 from maskfuse.runtime.session import Rejected, Runtime
 
@@ -47,7 +47,7 @@ def confirm(source: Model, rewrite: Rewrite, options: Options) -> Checks:
         reference, fused = Runner(home, source, "the source model"), Runner(away, rewrite.model, "the fused model")
         checks = Checks.skipped(rewrite, options, "an earlier check failed")
         if not findings.blocks and not findings.replaced:
-            checks = Checks(not_run(options.provider, "nothing was rewritten"), {}, _trial_run(reference, generator))
+            checks = Checks(Comparison(options.provider, NOTHING_REWRITTEN), {}, _trial_run(reference, generator))
             if rewrite.model is source and away is home:
                 return checks
         checker = LayerChecker(home, findings.model, rewrite.model, options)

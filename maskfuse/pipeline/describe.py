@@ -18,7 +18,7 @@ from maskfuse.lower.stages import needs_lengths
 from maskfuse.pipeline.confirm import Checks
 from maskfuse.prepare.findings import ALREADY_FUSED, Findings
 from maskfuse.prepare.loops import origin_of
-from maskfuse.report import Layer
+from maskfuse.report import Fault, Layer
 from maskfuse.targets.base import NATIVE, Target
 from maskfuse.targets.misreadings import parts_of_cell, parts_of_node
 
@@ -27,7 +27,24 @@ _CARRIES = MOVES | {"Cast", "ReverseSequence", "TopK"}
 _MAKES_MASK = _CARRIES | {"Not", "Greater", *REDUCTIONS}
 
 
-def layers_of(findings: Findings, hazards: Mapping[str, list[str]], checks: Checks | None) -> list[Layer]:
+def layers_and_faults(
+    findings: Findings, hazards: Mapping[str, list[Fault]], checks: Checks | None
+) -> tuple[list[Layer], list[Fault]]:
+    """Gives each layer the warnings for its faults, and each fault the name of its layer, if it has one."""
+    layers, faults = [], []
+    without_layer = dict(hazards)
+    for node, layer in _layers(findings, checks):
+        own = hazards.get(origin_of(node), [])
+        without_layer.pop(origin_of(node), None)
+        messages = [fault.message for fault in own]
+        layers.append(replace(layer, warnings=(*messages, *layer.warnings)))
+        faults += [replace(fault, layer=layer.name) for fault in own]
+    for own in without_layer.values():
+        faults += own
+    return layers, list(dict.fromkeys(faults))
+
+
+def _layers(findings: Findings, checks: Checks | None) -> list[tuple[Node, Layer]]:
     """Every layer, those that needed no rewrite included, in the order of the graph. An inspection has no checks."""
     target, opset = findings.target, findings.model.opset
     found = [(kept.node, _kept(kept, target)) for kept in findings.kept]
@@ -52,7 +69,7 @@ def layers_of(findings: Findings, hazards: Mapping[str, list[str]], checks: Chec
 
     order = {origin_of(node): index for index, node in enumerate(findings.model.scope.all_nodes())}
     found.sort(key=lambda entry: order.get(origin_of(entry[0]), len(order)))
-    return [replace(layer, warnings=(*hazards.get(origin_of(node), ()), *layer.warnings)) for node, layer in found]
+    return found
 
 
 def _untouched(findings: Findings, listed: set[str]) -> Iterator[tuple[Node, Layer]]:

@@ -14,7 +14,7 @@ from maskfuse.options import Options
 from maskfuse.parity.elsewhere import fix_flags
 from maskfuse.pipeline.adapted import adapted
 from maskfuse.pipeline.confirm import Checks, confirm, require_sizes_taken
-from maskfuse.pipeline.describe import UNTOUCHED, layers_of
+from maskfuse.pipeline.describe import UNTOUCHED, layers_and_faults
 from maskfuse.pipeline.hazards import hazards_of
 from maskfuse.pipeline.quantise import quantised
 from maskfuse.pipeline.rewrite import Rewrite, rewrite
@@ -32,9 +32,15 @@ def inspect_model(proto: ModelProto, options: Options) -> Inspection:
     with contained():
         source = pinned(Model.of(proto), options.fix)
         findings = rewrite(prepare(source, options), options).findings
-        of_layers, of_model = hazards_of(source, findings, options)
-        layers = layers_of(findings, of_layers, None)
-    return Inspection(options.target_name, tuple(layers), count_nodes(proto), opset_of(proto), tuple(of_model))
+        layers, faults = layers_and_faults(findings, hazards_of(source, findings, options), None)
+    return Inspection(
+        target=options.target_name,
+        layers=tuple(layers),
+        nodes=count_nodes(proto),
+        opset=opset_of(proto),
+        warnings=tuple(fault.warning for fault in faults),
+        faults=tuple(faults),
+    )
 
 
 def fuse_model(proto: ModelProto, options: Options) -> Result:
@@ -79,10 +85,13 @@ def _require_writable(findings: Findings) -> None:
 
 def _report(proto: ModelProto, source: Model, result: Rewrite, checks: Checks, options: Options) -> Report:
     findings = result.findings
-    of_layers, of_model = hazards_of(source, findings, options)
-    layers = layers_of(findings, of_layers, checks)
+    layers, faults = layers_and_faults(findings, hazards_of(source, findings, options), checks)
     others = tuple(layer for layer in layers if layer.status in UNTOUCHED)
-    warnings = [*findings.notes, *(findings.setbacks if findings.kept else ()), *checks.warnings, *of_model]
+    warnings = list(findings.notes)
+    if findings.kept:
+        warnings += findings.setbacks
+    warnings += checks.warnings
+    warnings += [fault.warning for fault in faults]
     warnings += [f"{layer.name}: {text}" for layer in others for text in layer.warnings]
     return Report(
         target=options.target_name,
@@ -93,12 +102,13 @@ def _report(proto: ModelProto, source: Model, result: Rewrite, checks: Checks, o
         opset_before=opset_of(proto),
         opset_after=result.model.opset,
         parity=checks.whole.parity,
-        warnings=tuple(warnings),
+        warnings=tuple(dict.fromkeys(warnings)),
         runtime=options.runtime,
         other_layers=others,
         assumed_binary=tuple(options.assume_binary),
         trial_run=checks.trial_run,
         advice=_advice(findings, options),
+        faults=tuple(faults),
     )
 
 

@@ -23,6 +23,7 @@ from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.loops import origin_of
 from maskfuse.repair.lengths import summed_lengths
 from maskfuse.repair.time_distributed import over_the_batch
+from maskfuse.report import Fault
 
 # Keras gives a mask to the layers that these come from. It gives none to a maximum or a convolution.
 _WOULD_TAKE_A_MASK = ("ReduceMean", "GlobalAveragePool", "Softmax")
@@ -30,18 +31,30 @@ _WOULD_TAKE_A_MASK = ("ReduceMean", "GlobalAveragePool", "Softmax")
 _Hazard = tuple[Node | None, str]
 
 
-def hazards_of(source: Model, findings: Findings, options: Options) -> tuple[dict[str, list[str]], list[str]]:
-    """The warnings for each layer by its origin, and those for the whole model."""
-    found = collections.defaultdict[str, list[str]](list)
+def hazards_of(source: Model, findings: Findings, options: Options) -> dict[str, list[Fault]]:
+    """The faults of the source, by the origin of the node that they are about. The whole model's origin is empty."""
+    by_code = {
+        "steps-over-batch": _steps_over_the_batch(source),
+        "summed-lengths": _summed_lengths(findings, options),
+        "unread-input": _unread_lengths(findings),
+        "traced-steps": _cut_short(findings),
+        "lost-mask": _lost_masks(findings),
+    }
+    found = collections.defaultdict[str, list[Fault]](list)
+    for code, hazards in by_code.items():
+        for node, message in dict.fromkeys(hazards):
+            origin = origin_of(node) if node else ""
+            found[origin].append(Fault(code, message))
+    return dict(found)
+
+
+def _steps_over_the_batch(source: Model) -> Iterator[_Hazard]:
     for loop in over_the_batch(source):
-        found[origin_of(loop.node)].append(
+        yield (
+            loop.node,
             "it gives as many steps as the batch has rows, as a TimeDistributed does from Keras 3.14 on; "
-            "--repair gives all the steps"
+            "--repair gives all the steps",
         )
-    hazards = (*_summed_lengths(findings, options), *_unread_lengths(findings), *_cut_short(findings))
-    for node, text in dict.fromkeys([*hazards, *_lost_masks(findings)]):
-        found[origin_of(node) if node else ""].append(text)
-    return found, found.pop("", [])
 
 
 def _summed_lengths(findings: Findings, options: Options) -> Iterator[_Hazard]:
