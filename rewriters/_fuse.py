@@ -31,7 +31,7 @@ def fuse_graph(graph: Graph, options: Options) -> Report | None:
             options = with_build_of(function, options)
         result = fuse_model(source, options)
         report = result.report
-        is_changed = any(layer.status == "fused" for layer in report.layers)
+        is_changed = bool(report.repaired) or any(layer.status == "fused" for layer in report.layers)
         if is_changed:
             _require_confirmation(report, options)
             _rehearse(graph, result, options)
@@ -81,6 +81,7 @@ def _withdrawn(report: Report, warning: str) -> Report:
     return dataclasses.replace(
         report,
         layers=tuple(layers),
+        repaired=(),
         nodes_after=report.nodes_before,
         parity=report.parity if report.parity.status == "failed" else Parity("not_run", detail=warning),
         warnings=(*report.warnings, warning),
@@ -94,6 +95,7 @@ def _log(report: Report, options: Options) -> None:
         else:
             logger.warning("%s", one_line(f"maskfuse kept {layer.name}: {layer.reason}"))
     notes = [*map(_why_unconfirmed, _unconfirmed(report, options)), *report.warnings]
+    notes += [f"repaired {name}, which ran over the batch in place of the steps" for name in report.repaired]
     notes += [f"{layer.name}: {warning}" for layer in report.layers for warning in layer.warnings]
     for note in dict.fromkeys(notes):
         logger.warning("%s", one_line(f"maskfuse: {note}"))

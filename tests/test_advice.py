@@ -11,7 +11,6 @@ from natives import COUNTS, FEATURES, Sketch, summed
 from support import ROOT
 from test_add_mask import unmasked
 from test_cpu import WIDE
-from test_custom_cells import time_distributed
 
 from maskfuse.cli import main
 
@@ -82,8 +81,6 @@ ADVICE = [
     (summed, "", "--repair", None),
     (summed, "--stream", "--repair", None),
     (summed_numbers, "", "--assume-binary mask --repair", None),
-    (lambda: time_distributed(0), "", "--repair", None),
-    (lambda: time_distributed(0), "--stream", "--repair", None),
     (lambda: unmasked("lengths"), "", "--add-mask lengths", None),
     (cudnn, "--no-check", "--traced-on nvidia", None),
     (shapeless, "", "pass --shape or --inputs", "--shape mask:2,5 --shape x:2,5,3"),

@@ -170,10 +170,9 @@ def test_a_loop_that_only_slices_is_removed():
     assert maskfuse.fuse(time_distributed(), stream=True).report.confirmed
 
 
-def test_a_loop_over_the_batch_is_warned_of_and_repaired():
-    (layer,) = maskfuse.fuse(time_distributed(0), check=False).report.layers
-    assert "--repair" in layer.warnings[0]
-    result = maskfuse.fuse(time_distributed(0), repair=True)
+def test_a_loop_over_the_batch_is_mended():
+    assert maskfuse.fuse(time_distributed(0), stream=True).report.confirmed
+    result = maskfuse.fuse(time_distributed(0))
     assert result.report.confirmed and result.report.repaired
     assert_same(result.model, time_distributed(1))
 

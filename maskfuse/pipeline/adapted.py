@@ -1,4 +1,7 @@
-"""`repair`, `add_mask` and `stream`: each makes a new source model, and confirms it against the one before."""
+"""What changes a model on purpose: mending a `TimeDistributed`, and the options `repair`, `add_mask` and `stream`.
+
+Each makes a new source model, and confirms it against the one before.
+"""
 
 from __future__ import annotations
 
@@ -84,11 +87,16 @@ class Adapted:
         self.model, self.forms = model, {layer.name: layer.form for layer in layers} | self.forms
         self.warnings += findings.notes
 
+    def mend_time_distributed(self) -> None:
+        mended = time_distributed.mended(self.model, with_fixed_counts=self.options.repair)
+        if not mended.names:
+            return
+        if self.options.check:
+            self.checks.append(time_distributed.check(self.model, mended, self.options))
+        self.model = mended.model
+        self.repaired += mended.names
+
     def repair(self) -> None:
-        if loops := time_distributed.over_the_batch(self.model):
-            old, self.model = self.model, time_distributed.mended(self.model, loops)
-            self.repaired += [loop.name for loop in loops]
-            self.checks += [time_distributed.check(old, self.model, self.options)] if self.options.check else []
         if summed_lengths(prepare(self.model, self.options, target_named("generic"))):
             findings = read_as_bool(self._found(self.model), self.options)
             masking, warnings = repair_lengths(findings)
@@ -113,10 +121,8 @@ class Adapted:
 
     def streamed(self) -> tuple[Stream, Findings]:
         if loops := time_distributed.over_the_batch(self.model):
-            raise MaskfuseError(
-                f"cannot stream the model: {loops[0].name!r} runs over the size of the batch in place of the steps; "
-                "add --repair"
-            )
+            fault = time_distributed.describe(loops[0], self.model)
+            raise MaskfuseError(f"cannot stream the model: {loops[0].name!r}: {fault}")
         findings = self._found(rolled_up(self.model))
         return stream(findings), findings
 
@@ -142,6 +148,7 @@ class Adapted:
 
 def adapted(model: Model, options: Options) -> Adapted:
     result = Adapted(model, options)
+    result.mend_time_distributed()
     if options.repair:
         result.repair()
     if options.add_mask is not None:

@@ -21,8 +21,8 @@ from maskfuse.options import Options
 from maskfuse.prepare.binary import read_as_bool
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.loops import origin_of
+from maskfuse.repair import time_distributed
 from maskfuse.repair.lengths import summed_lengths
-from maskfuse.repair.time_distributed import over_the_batch
 from maskfuse.report import Fault
 
 # Keras gives a mask to the layers that these come from. It gives none to a maximum or a convolution.
@@ -49,12 +49,8 @@ def hazards_of(source: Model, findings: Findings, options: Options) -> dict[str,
 
 
 def _steps_over_the_batch(source: Model) -> Iterator[_Hazard]:
-    for loop in over_the_batch(source):
-        yield (
-            loop.node,
-            "it gives as many steps as the batch has rows, as a TimeDistributed does from Keras 3.14 on; "
-            "--repair gives all the steps",
-        )
+    for loop in time_distributed.over_the_batch(source):
+        yield loop.node, time_distributed.describe(loop, source)
 
 
 def _summed_lengths(findings: Findings, options: Options) -> Iterator[_Hazard]:

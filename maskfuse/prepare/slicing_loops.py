@@ -29,12 +29,6 @@ class SlicingLoop(NamedTuple):
     def name(self) -> str:
         return layer_name(self.node, "")
 
-    @property
-    def counts_the_batch(self) -> bool:
-        """From Keras 3.14 on, it runs as often as the sequence has rows, and not as often as it has steps."""
-        sizes = [(sequence.shape or ())[:2] for sequence, axis in self.copies.values() if axis == 0]
-        return bool(sizes) and all(own[1:] == (self.trips,) and own[0] != self.trips for own in sizes)
-
 
 def slicing_loops(scope: Scope) -> Iterator[SlicingLoop]:
     for node in (node for inner in scope.all_scopes() for node in inner.live_nodes()):

@@ -1,45 +1,229 @@
-"""Mends a `TimeDistributed` that Keras, from 3.14 on, has traced over the size of the batch in place of the steps."""
+"""Mends a `TimeDistributed` that Keras, from 3.14 on, has traced over the size of the batch in place of the steps.
+
+    positions = Range(0, batch)                      count = steps
+    count = Shape(positions)                 ->      y = x
+    y = Loop(x[i] for i in positions)                Reshape(layer(y), [count, -1, ...])
+    Reshape(layer(y), [count, -1, ...])
+
+Here `x` is (steps, batch, ...). A loop that takes one row of the batch at a time is another thing, and is left alone.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from maskfuse.graph.dims import size_symbols
 from maskfuse.graph.model import Model
 from maskfuse.graph.patch import Patch
+from maskfuse.graph.view import Node, Tensor, upstream
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare
 from maskfuse.parity.inputs import padding
-from maskfuse.parity.inputs.generator import Generator
+from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.values import NoInputs
 from maskfuse.parity.runners import Runner
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.prepare.slicing_loops import SlicingLoop, replace_loop, slicing_loops
 from maskfuse.report import Parity
-from maskfuse.runtime.session import Runtime
+from maskfuse.runtime.child import Crashed
+from maskfuse.runtime.session import Rejected, Runtime
+
+# The lengths that the check tries, until two of them can be used. A convolution or pooling needs the longer ones.
+_STEPS_TO_TRY = (2, 7, 16, 32)
+
+
+@dataclass(frozen=True)
+class Mended:
+    model: Model
+    # The names of the loops that are gone.
+    names: list[str]
+    # The tensors of the main graph that those loops gave. Their first axis now has all the steps.
+    sequences: list[str]
 
 
 def over_the_batch(model: Model) -> list[SlicingLoop]:
-    return [loop for loop in slicing_loops(model.scope) if loop.counts_the_batch]
+    """The loops that copy the steps of a sequence, but as many of them as the batch has rows."""
+    return [loop for loop in slicing_loops(model.scope) if _counts_the_batch(loop, model)]
 
 
-def mended(model: Model, loops: list[SlicingLoop]) -> Model:
-    patch = Patch(model.scope)
+def describe(loop: SlicingLoop, model: Model) -> str:
+    """What is wrong with one of those loops, and the remedy."""
+    fault = "it gives as many steps as the batch has rows, as a TimeDistributed does from Keras 3.14 on"
+    if not _can_be_mended(loop, over_the_batch(model)):
+        return f"{fault}, and other nodes depend on that number; convert the .keras file"
+    if _has_fixed_count(loop):
+        return f"{fault}; unless that number is meant, --repair gives all the steps"
+    return f"{fault}; convert mends that, and gives all the steps"
+
+
+def mended(model: Model, with_fixed_counts: bool) -> Mended:
+    """A count that is a plain number may equal the batch by chance, so only `with_fixed_counts` is it mended."""
+    names: list[str] = []
+    sequences: list[str] = []
+    # A second TimeDistributed seems to have the right count until the one before it is mended.
+    while loops := _to_mend(model, with_fixed_counts):
+        names += [loop.name for loop in loops]
+        sequences += [tensor.name for loop in loops for tensor in loop.copies if tensor.scope is model.scope]
+        model = _with_all_steps(model, loops)
+    return Mended(model, list(dict.fromkeys(names)), sequences)
+
+
+def _to_mend(model: Model, with_fixed_counts: bool) -> list[SlicingLoop]:
+    faulty = over_the_batch(model)
+    wanted = [loop for loop in faulty if with_fixed_counts or not _has_fixed_count(loop)]
+    return [loop for loop in wanted if _can_be_mended(loop, faulty)]
+
+
+def _has_fixed_count(loop: SlicingLoop) -> bool:
+    return isinstance(loop.trips, int)
+
+
+def _counts_the_batch(loop: SlicingLoop, model: Model) -> bool:
+    for sequence, axis in loop.copies.values():
+        if axis != 0 or sequence.shape is None or len(sequence.shape) < 2:
+            return False
+        steps, batch = sequence.shape[:2]
+        # Keras traces a loop only where the steps are dynamic.
+        if isinstance(steps, int) or steps == loop.trips or batch != loop.trips:
+            return False
+    # Keras has the batch first, so another axis of an input is not the batch.
+    symbols = size_symbols(loop.trips)
+    input_axes = {symbol.axis for symbol in symbols if symbol.tensor and symbol.tensor.name in model.inputs}
+    return input_axes <= {0}
+
+
+def _sequence(loop: SlicingLoop) -> Tensor:
+    sequence, _ = next(iter(loop.copies.values()))
+    return sequence
+
+
+def _counts(loop: SlicingLoop) -> list[Tensor]:
+    """The tensors `Shape(Range(0, batch))` of the loop. TensorFlow gives the wrapped layer its sizes from them."""
+    sequences = {sequence.origin for sequence, _ in loop.copies.values()}
+    operands = [tensor for tensor in loop.node.reads if tensor.origin not in sequences]
+    counts = []
+    for tensor in upstream(operands, lambda node: node.op != "Shape"):
+        if tensor.node and tensor.op == "Shape" and tensor.listed == [loop.trips]:
+            measured = tensor.node.input(0).origin
+            if measured.op == "Range":
+                counts.append(tensor)
+    return counts
+
+
+def _downstream(tensors: Iterable[Tensor], passes: Callable[[Node], bool] = lambda _: True) -> set[Tensor]:
+    """The tensors, and all live ones that nodes which pass compute from them."""
+    found = set(tensors)
+    pending = list(found)
+    while pending:
+        for node in filter(passes, pending.pop().users):
+            new = node.scope.live.intersection(node.outputs) - found
+            found |= new
+            pending += new
+    return found
+
+
+def _can_be_mended(loop: SlicingLoop, faulty: list[SlicingLoop]) -> bool:
+    counts = _counts(loop)
+    if not counts:
+        return not _count_is_used_later(loop)
+    # An optimiser may have merged the counts of several loops. All of those must then want the same number of steps.
+    sharing = [other for other in faulty if not set(counts).isdisjoint(_counts(other))]
+    steps = {sequence.shape[0] for sequence in map(_sequence, sharing) if sequence.shape}
+    return len(steps) == 1 and not _positions_are_used_elsewhere(counts, sharing)
+
+
+def _count_is_used_later(loop: SlicingLoop) -> bool:
+    """Whether a node after the loop reads the batch size, where it might as well mean the number of steps."""
+    later = _downstream(loop.copies)
+    nodes = {tensor.node for tensor in later if tensor.node and tensor.node is not loop.node}
+    operands = {tensor for node in nodes for tensor in node.reads if tensor not in later}
+    return any(loop.trips in (operand.listed or []) for operand in operands)
+
+
+def _positions_are_used_elsewhere(counts: list[Tensor], loops: list[SlicingLoop]) -> bool:
+    """Whether the positions that are picked by means of the counts reach any data other than through these loops."""
+    own_nodes = {loop.node for loop in loops}
+    ranges = [count.node.input(0) for count in counts if count.node]
+    from_counts = _downstream(counts, lambda node: node not in own_nodes)
+    positions = _downstream(ranges, lambda node: node not in own_nodes and node.op != "Shape")
+    # A node after the loops may use the plain range, as `y[range(batch), last]` does.
+    after_loops = _downstream(tensor for loop in loops for tensor in loop.copies)
+    picked = (positions & from_counts) - after_loops
+    reached = _downstream(picked, lambda node: node not in own_nodes)
+    return any(tensor in tensor.scope.outputs for tensor in reached)
+
+
+def _with_all_steps(model: Model, loops: list[SlicingLoop]) -> Model:
+    root = Patch(model.scope)
     for loop in loops:
-        replace_loop(patch, loop, takes_all=True)
-    return patch.applied_to(model)
+        replace_loop(root, loop, takes_all=True)
+        for count in _counts(loop):
+            patch = root.inside(count.scope)
+            shape = patch.builder.op("Shape", _sequence(loop))
+            patch.define(count, patch.builder.op("Gather", shape, np.array([0], np.int64)))
+    changed = _downstream(tensor for loop in loops for tensor in [*loop.copies, *_counts(loop)])
+    result = root.applied_to(model)
+    _forget_shapes(result, {tensor.name for tensor in changed})
+    return result
 
 
-def check(old: Model, new: Model, options: Options) -> Parity:
-    """The old model is right where there are as many rows as steps."""
-    generator, rng = Generator(old, options), np.random.default_rng(0)
-    sizes = dict.fromkeys(generator.settled(size, size)[0] for size in (2, 7))
-    choose_valid = functools.partial(padding.valid_steps, padding.BUSY)
-    try:
-        cases = [generator.case(padding.label(padding.BUSY), size, size, choose_valid, rng) for size in sizes]
-    except NoInputs as error:
-        return Parity("not_run", detail=str(error))
+def _forget_shapes(model: Model, names: set[str]) -> None:
+    """Drops what shape inference has noted of these tensors, since it may call the steps by the name of the batch."""
+    graph = model.graph
+    still_true = [value for value in graph.value_info if value.name not in names]
+    del graph.value_info[:]
+    graph.value_info.extend(still_true)
+    for output in graph.output:
+        seen = set()
+        for dim in output.type.tensor_type.shape.dim:
+            if output.name in names and dim.dim_param in seen:
+                dim.ClearField("dim_param")
+            seen.add(dim.dim_param)
+
+
+def check(old: Model, new: Mended, options: Options) -> Parity:
+    """The old model is right where the batch has as many rows as its loops have steps, so the two agree there."""
+    # The user's inputs and shapes need not be of that kind.
+    generator = Generator(old, replace(options, inputs=None, shapes=None))
     with Runtime(options.provider) as runtime:
-        runners = Runner(runtime, old, "the old model"), Runner(runtime, new, "the new model")
-        return compare(*runners, cases, Tolerance.choose(options, old)).parity
+        try:
+            cases = _square_cases(generator, new, runtime)
+        except (NoInputs, Rejected, Crashed) as error:
+            return Parity("not_run", detail=str(error))
+        if not cases:
+            detail = "found no input on which the source's TimeDistributed is right, to compare the mended one with"
+            return Parity("not_run", detail=detail)
+        reference = Runner(runtime, old, "the old model")
+        candidate = Runner(runtime, new.model, "the new model")
+        return compare(reference, candidate, cases, Tolerance.choose(options, old)).parity
+
+
+def _square_cases(generator: Generator, new: Mended, runtime: Runtime) -> list[Case]:
+    """Cases with as many rows as the loops have steps. Pooling before a loop makes those fewer than the input's."""
+    rng = np.random.default_rng(0)
+    choose_valid = functools.partial(padding.valid_steps, padding.BUSY)
+
+    def case_of(batch: int, steps: int) -> Case:
+        return generator.case(padding.label(padding.BUSY), batch, steps, choose_valid, rng)
+
+    lengths = dict.fromkeys(generator.settled(steps, steps)[0] for steps in _STEPS_TO_TRY)
+    if not new.sequences:
+        return [case_of(steps, steps) for steps in lengths]
+    cases = []
+    with runtime.load(new.model.showing(new.sequences)) as session:
+        for steps in lengths:
+            try:
+                sequences = session.run(case_of(1, steps).feeds)
+            except Rejected:
+                continue
+            rows = len(sequences[0])
+            case = case_of(max(rows, 1), steps)
+            if all(len(sequence) == case.batch for sequence in sequences):
+                cases.append(case)
+            if len(cases) == 2:
+                break
+    return cases
