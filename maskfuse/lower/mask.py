@@ -1,49 +1,119 @@
-"""Reads a block's mask, whatever its source, as one grid of booleans.
+"""The one place where a mask, whatever its source, is written as a grid of booleans that is true at the valid steps.
 
-tokens != 0, a boolean tensor, or step < length  -->  valid [batch, steps]
+tokens != 0, a boolean tensor, or step < length  -->  valid
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from onnx import TensorProto
 
-from maskfuse.graph.builder import Builder
-from maskfuse.graph.dims import is_at_least
+from maskfuse.graph.builder import Builder, Operand
+from maskfuse.graph.dims import Dim, is_at_least
 from maskfuse.graph.protos import INDEX_TYPES, numpy_type
+from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import LengthMask, Mask, Sequence, StepMask
 
+# The types of lengths that runtimes compare as they are. They have no Less for most of the others.
+_COMPARABLE = (TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE)
+_HALF_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+class Stepped(NamedTuple):
+    """A tensor's name, and its axis of time."""
+
+    name: str
+    axis: int
+
 
 def valid_steps(builder: Builder, block: Block, mask: Mask) -> str:
+    """As the [batch, steps] that a block reads."""
+    if isinstance(mask, StepMask):
+        grid = _marked(builder, mask)
+        grid = fit(builder, block, grid, mask.sequence, block.needs_whole_mask)
+        return _negated_if(builder, grid, _marks_padding(mask))
+    grid = _below_lengths(builder, mask, block.steps)
+    if (mask.tensor.shape or ())[0] != block.batch:
+        grid = builder.op("Expand", grid, builder.sizes(block.batch, 1))
+    return _negated_if(builder, grid, mask.inverted)
+
+
+def flags_in_order(builder: Builder, mask: Mask, steps: Dim) -> str:
+    """As [steps, batch], for that many steps in the order in which they run. The batch is the mask's own."""
     if isinstance(mask, LengthMask):
-        valid, inverted = _below_length(builder, block, mask), mask.inverted
+        return _negated_if(builder, builder.swap(_below_lengths(builder, mask, steps), 2), mask.inverted)
+    sequence = mask.sequence
+    flags = flags_of(builder, mask)
+    if not sequence.is_whole(steps):
+        positions = builder.positions(sequence.first, steps, -1 if sequence.reverse else 1)
+        grid = builder.op("Gather", flags.name, positions, axis=flags.axis)
+    elif sequence.reverse:
+        grid = builder.flip(flags.name, flags.axis, steps)
     else:
-        valid, inverted = _marked(builder, block, mask), mask.inverted != (mask.padding is not None)
-    return builder.op("Not", valid) if inverted else valid
+        grid = flags.name
+    return builder.swap(grid, 2) if flags.axis else grid
 
 
-def _below_length(builder: Builder, block: Block, mask: LengthMask) -> str:
-    tensor, places = mask.tensor, builder.count(builder.sizes(block.steps))
+def flags_of(builder: Builder, mask: StepMask) -> Stepped:
+    """For all the steps of the mask's tensor, with the first two axes that it has."""
+    grid = _negated_if(builder, _marked(builder, mask), _marks_padding(mask))
+    return Stepped(grid, int(mask.sequence.batch_major))
+
+
+def flags_below(
+    builder: Builder, lengths: Tensor | str, x: Stepped, inverted: bool = False, dtype: int = TensorProto.INT64
+) -> Stepped:
+    """For as many steps as `x` has. `dtype` is the type of lengths that are given by name."""
+    if isinstance(lengths, Tensor):
+        dtype = lengths.dtype
+    positions = builder.unsqueeze(builder.count(builder.axis_size(*x)), 1)
+    grid = _is_below(builder, positions, builder.op("Reshape", lengths, [1, -1]), dtype)
+    return Stepped(_negated_if(builder, grid, inverted), 0)
+
+
+def _negated_if(builder: Builder, grid: str, is_negated: bool) -> str:
+    return builder.op("Not", grid) if is_negated else grid
+
+
+def _below_lengths(builder: Builder, mask: LengthMask, steps: Dim) -> str:
+    """As [batch, steps]."""
+    tensor = mask.tensor
+    positions = builder.count(builder.sizes(steps))
     if mask.reverse or mask.first != 0:
-        places = builder.op("Sub" if mask.reverse else "Add", builder.sizes(mask.first), places)
-    lengths = builder.unsqueeze(tensor.name, 1) if tensor.rank == 1 else tensor.name
-    dtype = tensor.dtype or TensorProto.INT64
-    places = builder.cast(builder.unsqueeze(places, 0), dtype)
-    valid = builder.op("Less", places, lengths if tensor.dtype else builder.cast(lengths, dtype))
-    if (tensor.shape or ())[0] != block.batch:
-        return builder.op("Expand", valid, builder.sizes(block.batch, 1))
-    return valid
+        positions = builder.op("Sub" if mask.reverse else "Add", builder.sizes(mask.first), positions)
+    lengths = builder.unsqueeze(tensor, 1) if tensor.rank == 1 else tensor
+    return _is_below(builder, builder.unsqueeze(positions, 0), lengths, tensor.dtype)
 
 
-def _marked(builder: Builder, block: Block, mask: StepMask) -> str:
+def _is_below(builder: Builder, positions: str, lengths: Operand, dtype: int) -> str:
+    """Floats are compared as floats: a length of 2.5 makes three steps valid."""
+    if dtype in _COMPARABLE:
+        return builder.op("Less", builder.cast(positions, dtype), lengths)
+    if dtype in _HALF_FLOATS:
+        # The source rounds its positions to that type too.
+        rounded = builder.cast(builder.cast(positions, dtype), TensorProto.FLOAT)
+        return builder.op("Less", rounded, builder.cast(lengths, TensorProto.FLOAT))
+    # Lengths of a type that is not known may have fractions.
+    wide = TensorProto.INT64 if dtype else TensorProto.DOUBLE
+    return builder.op("Less", builder.cast(positions, wide), builder.cast(lengths, wide))
+
+
+def _marked(builder: Builder, mask: StepMask) -> str:
     """A boolean mask as it is. Any other becomes true where it has the padding value."""
     tensor = mask.tensor
     # Not Squeeze: in ONNX Runtime 1.18 the mask of an empty batch arrives with its last axis unreduced.
-    grid = builder.op("Reshape", tensor.name, [0, 0]) if tensor.rank == 3 else tensor.name
-    if mask.padding is not None:
-        grid = _is_equal(builder, grid, tensor.dtype, mask.padding)
-    return fit(builder, block, grid, mask.sequence, block.needs_whole_mask)
+    grid = builder.op("Reshape", tensor, [0, 0]) if tensor.rank == 3 else builder.name(tensor)
+    if mask.padding is None:
+        return grid
+    return _is_equal(builder, grid, tensor.dtype, mask.padding)
+
+
+def _marks_padding(mask: StepMask) -> bool:
+    """Whether `_marked` is true at the masked steps."""
+    return mask.inverted != (mask.padding is not None)
 
 
 def _is_equal(builder: Builder, values: str, dtype: int, padding: float) -> str:

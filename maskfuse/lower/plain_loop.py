@@ -19,20 +19,16 @@ from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, Stage
-from maskfuse.ir.recurrence import Cell, CustomCell, Emit, InitialState, Output, Recurrence, StepMask
+from maskfuse.ir.recurrence import Cell, CustomCell, Emit, InitialState, Output, Recurrence
 from maskfuse.lower import custom
 from maskfuse.lower.equations import advance
 from maskfuse.lower.loop_body import LoopBody
+from maskfuse.lower.mask import Stepped as Stepped
+from maskfuse.lower.mask import flags_below as flags_below
+from maskfuse.lower.mask import flags_of as flags_of
 from maskfuse.lower.mask import valid_steps
 from maskfuse.lower.native import States
 from maskfuse.lower.unmasked import time_major_input
-
-
-class Stepped(NamedTuple):
-    """A tensor's name, and its axis of time."""
-
-    name: str
-    axis: int
 
 
 class Run(NamedTuple):
@@ -41,22 +37,6 @@ class Run(NamedTuple):
     # The last of each of those, which is there even after no steps at all.
     last: dict[Emit, str]
     final: States
-
-
-def flags_of(builder: Builder, mask: StepMask) -> Stepped:
-    """A matrix that is true at the valid steps, with the first two axes of the mask's tensor."""
-    tensor, inverted = mask.tensor, mask.inverted
-    flags = builder.op("Reshape", tensor, [0, 0]) if tensor.rank == 3 else builder.name(tensor)
-    if mask.padding is not None:
-        flags, inverted = builder.op("Equal", flags, np.array(mask.padding, numpy_type(tensor.dtype))), not inverted
-    return Stepped(builder.op("Not", flags) if inverted else flags, int(mask.sequence.batch_major))
-
-
-def flags_below(builder: Builder, lengths: Tensor | str, x: Stepped, inverted: bool = False) -> Stepped:
-    """The same for the steps below each row's length."""
-    places = builder.unsqueeze(builder.count(builder.axis_size(*x)), 1)
-    flags = builder.op("Less", places, builder.op("Reshape", builder.cast(lengths, TensorProto.INT64), [1, -1]))
-    return Stepped(builder.op("Not", flags) if inverted else flags, 0)
 
 
 def whole_operands(builder: Builder, layer: Recurrence) -> tuple[Stepped, Stepped | None]:

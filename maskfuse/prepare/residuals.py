@@ -8,12 +8,13 @@ At a masked step a new loop gives the state that it holds. The next cell skips t
 from __future__ import annotations
 
 import numpy as np
-from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import names_read, numpy_type
 from maskfuse.graph.view import Loop, Node, Tensor
+from maskfuse.lower.mask import flags_in_order
+from maskfuse.match.inputs import mask_from
 from maskfuse.match.residuals import Level, ResidualStack, residual_stack
 from maskfuse.prepare.loops import LoopDraft, Sliced, declared
 
@@ -24,7 +25,7 @@ def split_residual_stack(patch: Patch, node: Node, loop: Loop) -> None:
         return
     builder, results = patch.builder, dict[Tensor, str]()
     # Every sequence here is time-major, and in the order of the iterations.
-    source = _steps(builder, stack, is_mask=False) if stack.levels[0].adds_input else ""
+    source = _input_steps(builder, stack) if stack.levels[0].adds_input else ""
     sequences: list[str] = []
     for level in stack.levels:
         draft = _loop_of(patch, node, loop, level, source)
@@ -38,10 +39,7 @@ def split_residual_stack(patch: Patch, node: Node, loop: Loop) -> None:
     for result in stack.results:
         sequence = sequences[result.level]
         if result.is_zeroed:
-            choices = [sequence, builder.name(np.zeros((), numpy_type(stack.body.dtype)))]
-            sequence = builder.op(
-                "Where", _steps(builder, stack, is_mask=True), *choices[:: -1 if stack.inverted else 1]
-            )
+            sequence = _zeroed_where_masked(builder, stack, sequence)
         sequence = builder.flip(sequence, 0, stack.body.trips) if result.stacked.reverse else sequence
         results[result.stacked.whole] = builder.swap(sequence, 3) if result.stacked.axis else sequence
     for tensor, name in results.items():
@@ -59,17 +57,17 @@ def _loop_of(patch: Patch, node: Node, loop: Loop, level: Level, source: str) ->
     return draft
 
 
-def _steps(builder: Builder, stack: ResidualStack, is_mask: bool) -> str:
-    """What the loop reads of its input or its mask, as a tensor of rank 3."""
-    read = stack.mask if is_mask and stack.mask else stack.input
+def _input_steps(builder: Builder, stack: ResidualStack) -> str:
+    """What the loop reads of its input."""
+    read = stack.input
     first, reverse = stack.body.course(read)
-    count, stride = stack.body.trips, -1 if reverse else 1
-    if read.kind == "length":
-        counters = builder.unsqueeze(builder.positions(first, count, stride), 1, 2)
-        lengths = read.tensor if read.tensor.rank == 2 else builder.unsqueeze(read.tensor, 1)
-        return builder.op("Less", builder.cast(counters, TensorProto.DOUBLE), builder.cast(lengths, TensorProto.DOUBLE))
-    steps = builder.window(read.tensor, int(read.batch_major), first, count, stride)
-    steps = steps if read.tensor.rank == 3 else builder.unsqueeze(steps, 2)
-    if read.padding is not None:
-        steps = builder.op("Not", builder.op("Equal", steps, np.array(read.padding, numpy_type(read.tensor.dtype))))
+    steps = builder.window(read.tensor, int(read.batch_major), first, stack.body.trips, -1 if reverse else 1)
     return builder.swap(steps, 3) if read.batch_major else steps
+
+
+def _zeroed_where_masked(builder: Builder, stack: ResidualStack, sequence: str) -> str:
+    assert stack.mask is not None
+    first, reverse = stack.body.course(stack.mask)
+    mask = mask_from(stack.mask, first, reverse, stack.inverted)
+    is_valid = builder.unsqueeze(flags_in_order(builder, mask, stack.body.trips), 2)
+    return builder.op("Where", is_valid, sequence, np.zeros((), numpy_type(stack.body.dtype)))
