@@ -12,7 +12,7 @@ A Reshape may also merge axes, and part them again. That takes knowing what they
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class Link(NamedTuple):
 
 # For each axis of one input.
 Links = list[Link | None]
+BROADCASTING_NORMS = ("LayerNormalization", "RMSNormalization")
 
 
 def links_of(node: Node, output: int = 0) -> dict[int, Links]:
@@ -126,8 +127,14 @@ def _along_axis(node: Node) -> list[Links]:
 
 def _from_axis(node: Node) -> list[Links]:
     rank = _rank(node.input(0))
-    channels: list[Links] = [[Link(1)]] * 2 if node.op == "InstanceNormalization" else []
-    return [_kept(rank, mixed=range(rank)[_axis(node) :]), *channels]
+    data = _kept(rank, mixed=range(rank)[_axis(node) :])
+    if node.op == "InstanceNormalization":
+        return [data, [Link(1)], [Link(1)]]
+    if node.op not in BROADCASTING_NORMS:
+        return [data]
+    # Before the normalised axes, the scale and the bias broadcast like the operands of an elementwise node.
+    outer: Links = [link if link and link.is_kept else None for link in data]
+    return [data, *(outer[rank - _rank(tensor) :] for tensor in node.reads[1:])]
 
 
 def _reduction(node: Node) -> list[Links]:
@@ -145,28 +152,56 @@ def window_pads(node: Node) -> tuple[list[int], list[int]]:
     kernel = node.attributes.get("kernel_shape") or (node.input(1).shape or ())[2:]
     if len(kernel) != count or not all(isinstance(size, int) for size in kernel):
         raise NotKnown("the size of its window is not known")
-    reaches = [
-        (size - 1) * gap for size, gap in zip(kernel, node.attributes.get("dilations", [1] * count), strict=True)
-    ]
+    dilations = node.attributes.get("dilations", [1] * count)
+    reaches = [(size - 1) * gap for size, gap in zip(kernel, dilations, strict=True)]
     mode = node.attributes.get("auto_pad", b"NOTSET")
-    if not mode.startswith(b"SAME") and "output_shape" not in node.attributes:
+    if node.op == "ConvTranspose" and (mode.startswith(b"SAME") or "output_shape" in node.attributes):
+        totals = [_total_cut(node, index, reach) for index, reach in enumerate(reaches)]
+    elif mode.startswith(b"SAME"):
+        if "Pool" in node.op and reaches != [size - 1 for size in kernel]:
+            raise NotKnown("runtimes disagree on how auto_pad pads a dilated pooling")
+        totals = [_total_padding(node, index, reach) for index, reach in enumerate(reaches)]
+    elif mode == b"VALID":
+        totals = [0] * count
+    else:
         return reaches, list(node.attributes.get("pads", [0] * 2 * count))
-    totals = [_total_padding(node, index, reach) for index, reach in enumerate(reaches)]
-    fronts = [(total + (mode != b"SAME_UPPER")) // 2 for total in totals]
-    return reaches, [*fronts, *(total - front for total, front in zip(totals, fronts, strict=True))]
+    fronts = [total // 2 if mode == b"SAME_UPPER" else total - total // 2 for total in totals]
+    ends = [total - front for total, front in zip(totals, fronts, strict=True)]
+    return reaches, [*fronts, *ends]
 
 
 def _total_padding(node: Node, index: int, reach: int) -> int:
-    """Along a spatial axis, for a node that says how long its result is to be."""
+    """What `auto_pad` adds along a spatial axis."""
     stride, size = _strides(node)[index], (node.input(0).shape or ())[2 + index]
-    if node.op != "ConvTranspose" and (stride == 1 or isinstance(size, int)):
-        return max(0, reach - ((size - 1) % stride if isinstance(size, int) else 0))
+    if stride == 1:
+        return reach
+    if not isinstance(size, int):
+        raise NotKnown("its padding depends on the size of its input")
+    total = reach - (size - 1) % stride
+    # ONNX Runtime centres windows that leave positions over, and others begin at the first position.
+    if total < -1:
+        raise NotKnown("runtimes disagree on where auto_pad begins a stride that is longer than the window")
+    return max(total, 0)
+
+
+def _total_cut(node: Node, index: int, reach: int) -> int:
+    """What a transposed convolution cuts off along a spatial axis, to get its `output_shape`."""
+    strides, size = _strides(node), (node.input(0).shape or ())[2 + index]
     wanted = node.attributes.get("output_shape", ())
-    if len(wanted) == len(_strides(node)) and "output_padding" not in node.attributes:
-        total = stride * (size - 1) + reach + 1 - wanted[index]
+    if len(wanted) == len(strides) and "output_padding" not in node.attributes:
+        total = strides[index] * (size - 1) + reach + 1 - wanted[index]
         if isinstance(total, int) and total >= 0:
             return total
     raise NotKnown("its padding depends on the size of its input")
+
+
+def with_explicit_pads(node: Node, pads: Sequence[int]) -> dict[str, Any]:
+    """The attributes of a convolution or a pooling, with these pads in place of all that decides its own."""
+    dropped = {"auto_pad", "output_shape"}
+    if node.attributes.get("auto_pad", b"").startswith(b"SAME"):
+        dropped.add("ceil_mode")  # it has no effect beside SAME, and could add a window without it
+    kept = {name: value for name, value in node.attributes.items() if name not in dropped}
+    return {**kept, "pads": list(pads)}
 
 
 def _strides(node: Node) -> Sequence[int]:
@@ -194,7 +229,16 @@ def _matmul(node: Node) -> list[Links]:
     stacks = max(left, right, 2) - 2
     rows: Links = [Link(stacks), None] if left > 1 else [None]
     columns: Links = [None, Link(stacks + (left > 1))] if right > 1 else [None]
-    return [[*_kept(max(rank - 2, 0), shift=stacks - rank + 2), *own] for rank, own in ((left, rows), (right, columns))]
+    factors = [
+        [*_kept(max(rank - 2, 0), shift=stacks - rank + 2), *own] for rank, own in ((left, rows), (right, columns))
+    ]
+    # MatMulInteger may have a zero point for each row of its first factor, and for each column of its second.
+    vectors = [rows[:1], columns[-1:]]
+    zero_points: list[Links] = []
+    for tensor, factor, vector in zip(node.inputs[2:], factors, vectors, strict=False):
+        rank = _rank(tensor) if tensor else 0
+        zero_points.append(vector if rank == 1 else factor[len(factor) - rank :])
+    return [*factors, *zero_points]
 
 
 def _gemm(node: Node) -> list[Links]:
@@ -222,7 +266,9 @@ def einsum_terms(node: Node) -> tuple[list[str], str]:
 
 def _einsum(node: Node) -> list[Links]:
     terms, result = einsum_terms(node)
-    return [[Link(result.index(c)) if c in result and term.count(c) == 1 else None for c in term] for term in terms]
+    on_a_diagonal = {letter for term in terms for letter in term if term.count(letter) > 1}
+    kept = {letter: Link(axis) for axis, letter in enumerate(result) if letter not in on_a_diagonal}
+    return [[kept.get(letter) for letter in term] for term in terms]
 
 
 def _recurrent(node: Node, output: int) -> list[Links]:

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from maskfuse.graph.axes import operands_of
+from maskfuse.graph.axes import BROADCASTING_NORMS, operands_of, window_pads, with_explicit_pads
 from maskfuse.graph.builder import END, Builder, Operand
+from maskfuse.graph.dims import Dim
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import Axis, Factor, Label
 from maskfuse.graph.operators import operator_of
@@ -50,34 +51,49 @@ class Respeller:
             return [builder.cast(self.name_of(node.input(0)), result.dtype)]
         if not (layout := tracker.labelled(result)):
             return None
-        if result.fill is not None and not any(map(tracker.labelled, operands_of(node).values())):
-            fill = result.fill if isinstance(result.fill, (int, float)) else self.size(tracker.factors(result.fill))
-            if not isinstance(fill, (int, float)):
-                return [builder.op("Expand", builder.cast(builder.name(fill), result.dtype), self.shape(result))]
-            return [builder.full(self.shape(result), fill, result.dtype)]
-        if tracker.regroups(node):
-            data = self.name_of(node.input(0))
-            return [builder.swap(data, result.rank or 0) if tracker.swaps(node) else self.reshaped(data, result)]
-        if node.op in ("Expand", "Tile"):
-            return [self._repeated(node)]
-        if node.op == "Slice":
-            return [self._sliced(node)]
+        if name := self._without_old_sizes(node):
+            return [name]
         inputs = [tensor and self.name_of(tensor) for tensor in node.inputs]
         if node.op == "Resize" and node.optional(3):
             return builder.copy(node, [*inputs[:3], builder.name(self.shape(result))])
-        strangers = tracker.without_labels(node, tracker.links(node), layout.axes)
-        for position, index, axis in strangers:
-            inputs[position] = self._fitted(node, inputs[position] or "", position, index, axis)
-        if not strangers or inputs == [tensor and self.name_of(tensor) for tensor in node.inputs]:
-            return None
-        return builder.copy(node, inputs)
+        fitted = list(inputs)
+        for position, index, axis in tracker.without_labels(node, tracker.links(node), layout.axes):
+            fitted[position] = self._fitted(node, fitted[position] or "", position, index, axis)
+        return None if fitted == inputs else builder.copy(node, fitted)
+
+    def _without_old_sizes(self, node: Node) -> str | None:
+        """The result of a node whose settings spell out the size of a labelled axis. None for any other node."""
+        tracker, result = self.tracker, node.outputs[0]
+        if result.fill is not None and not any(map(tracker.labelled, operands_of(node).values())):
+            return self._filled(result, result.fill)
+        if tracker.regroups(node):
+            data = self.name_of(node.input(0))
+            return self.builder.swap(data, result.rank or 0) if tracker.swaps(node) else self.reshaped(data, result)
+        if node.op in ("Expand", "Tile"):
+            return self._repeated(node)
+        if node.op == "Slice":
+            return self._sliced(node)
+        if node.op == "Gather" and tracker.layout(node.input(0)).axes[node.attributes.get("axis", 0)]:
+            # A label passes a Gather along its own axis only if that lists all the positions in order.
+            return self.name_of(node.input(0))
+        if "output_shape" in node.attributes and any(tracker.layout(result).axes[2:]):
+            _, pads = window_pads(node)
+            return self.builder.op(node.op, *map(self.name_of, node.reads), **with_explicit_pads(node, pads))
+        return None
+
+    def _filled(self, tensor: Tensor, fill: Dim | float) -> str:
+        builder = self.builder
+        if isinstance(fill, (int, float)):
+            return builder.full(self.shape(tensor), fill, tensor.dtype)
+        value = builder.cast(self.size(self.tracker.factors(fill)), tensor.dtype)
+        return builder.op("Expand", value, self.shape(tensor))
 
     def _fitted(self, node: Node, name: str, position: int, index: int, axis: Axis) -> str:
         """An operand whose slices along the axis are alike, and as many as the source had."""
         shape = node.input(position).shape or ()
         if shape[index] != 1:
             name = self.builder.slice(name, [0], [1], [index])
-        if operator_of(node.op).rule in _BROADCASTING_RULES:
+        if operator_of(node.op).rule in _BROADCASTING_RULES or node.op in BROADCASTING_NORMS:
             return name
         sizes = [self.size(axis) if at == index else [1] for at in range(len(shape))]
         return self.builder.op("Expand", name, self.builder.concat(sizes, 0))

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import GraphProto, ValueInfoProto
+from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.axes import operands_of
@@ -102,7 +102,8 @@ class _Attempt:
         self.writer = LayerWriter(self.tracker, self.speller, self.patch, self.store, layers)
 
     def run(self, refusals: Mapping[Node, str]) -> Stream:
-        layouts, inner = self.tracker.layouts, {tensor for layer in self.layers for tensor in layer.interior}
+        layouts = self.tracker.layouts
+        inner = {tensor for layer in self.layers for tensor in layer.interior}
         for item in in_turn(self.scope, self.layers):
             results = [output.tensor for output in item.outputs] if isinstance(item, Recurrence) else item.outputs
             try:
@@ -110,16 +111,21 @@ class _Attempt:
                     self._write_layer(item)
                 elif item in refusals:
                     raise Obstacle(refusals[item]).at(item, " ")
-                elif all(tensor not in layouts and tensor not in inner for tensor in results):
-                    self._write_node(item)
+                elif any(tensor in layouts or tensor in inner for tensor in results):
+                    self._leave_out(item)
                 else:
-                    used = (tensor for tensor in results if tensor not in layouts and not self.tracker.is_sizes(tensor))
-                    layouts |= {
-                        t: Obstacle(f"{t.name!r}, an inner value of a layer, is used").at(item, " ") for t in used
-                    }
+                    self._write_node(item)
             except Obstacle as obstacle:
                 layouts |= dict.fromkeys(results, obstacle)
         return self._finish()
+
+    def _leave_out(self, node: Node) -> None:
+        """For a node of a layer that is written anew. Besides the layer's outputs, only its sizes may be read."""
+        self._write_sizes(node)
+        for tensor in node.outputs:
+            if tensor not in self.tracker.layouts and not self.tracker.is_sizes(tensor):
+                obstacle = Obstacle(f"{tensor.name!r}, an inner value of a layer, is used")
+                self.tracker.layouts[tensor] = obstacle.at(node, " ")
 
     def _write_layer(self, layer: Recurrence) -> None:
         try:
@@ -128,32 +134,33 @@ class _Attempt:
             raise obstacle.at(layer.node, f"layer {layer.name!r}") from None
 
     def _write_node(self, node: Node) -> None:
-        tracker, result = self.tracker, node.outputs[0]
+        tracker = self.tracker
         try:
             if all(map(tracker.is_sizes, node.outputs)):
-                return self._write_sizes(node)
-            if skips_sorting(tracker, self.patch, node):
-                return None
-            operands = list(operands_of(node).values())
-            order = tracker.row_order(operands)
-            if not self._write_last_step(node) and not self._write_positions(node):
-                tracker.follow(node)
-                tracker.layout(result)
-                self._respell(node)
-            if not tracker.finals.isdisjoint(operands):
-                if tracker.has_steps(result):
-                    raise Obstacle("spreads a layer's last output over the steps, so it looks across time")
-                tracker.finals.update(node.outputs)
-            tracker.sorted_by |= dict.fromkeys(node.outputs, order) if order else {}
+                self._write_sizes(node)
+            elif not skips_sorting(tracker, self.patch, node):
+                self._write_values(node)
         except NotKnown as error:
             raise Untraceable(f"cannot be followed: {error}").at(node) from None
         except Obstacle as obstacle:
             raise obstacle.at(node) from None
-        return None
+
+    def _write_values(self, node: Node) -> None:
+        tracker = self.tracker
+        order = tracker.row_order(operands_of(node).values())
+        if not self._write_last_step(node) and not self._write_positions(node):
+            tracker.follow(node)
+            tracker.layout(node.outputs[0])
+            self._respell(node)
+        tracker.require_chunkable(node)
+        if order:
+            tracker.sorted_by |= dict.fromkeys(node.outputs, order)
 
     def _write_sizes(self, node: Node) -> None:
         """Sizes are read from the inputs, so that they keep no tensor of the old layers alive."""
-        for tensor in node.outputs if not all(read.is_constant for read in node.reads) else ():
+        if all(read.is_constant for read in node.reads):
+            return
+        for tensor in filter(self.tracker.is_sizes, node.outputs):
             if tensor.symbolic:
                 self.patch.define(tensor, self.speller.name_of(tensor))
             elif tensor.value is not None:
@@ -219,8 +226,8 @@ class _Attempt:
         if side is not None and node.input(side) in tracker.positions:
             lengths = node.input(1 - side)
             own = self.speller.reshaped(self.writer.within_chunk(lengths), lengths)
-            self.patch.redirect(node, lengths, self.builder.cast(own, lengths.dtype))
-        elif node.op in _KEEPS_POSITIONS:
+            self.patch.redirect(node, lengths, own)
+        elif node.op in _KEEPS_POSITIONS and result.dtype != TensorProto.BOOL:
             tracker.positions.add(result)
         else:
             raise Obstacle("depends on the position of a step")
@@ -242,6 +249,9 @@ class _Attempt:
         graph = self.patch.graph([*inputs, *self.store.declared], outputs)
         del graph.value_info[:]
         self._require_no_other_use(graph)
+        self._require_no_obstacle_left(graph)
+        if not _is_one_frame(self.time_axes):
+            writer.require_states_without_steps()
         warnings = [*writer.warnings]
         if _is_one_frame(self.time_axes):
             warnings.append("a chunk stays one step long, since the source has more than one axis of size 1")
@@ -273,6 +283,13 @@ class _Attempt:
         except Obstacle as obstacle:
             raise Obstacle(f"output {value.name!r} {obstacle}") from None
         return value
+
+    def _require_no_obstacle_left(self, graph: GraphProto) -> None:
+        """A node that cannot run in chunks must be gone, even if it only gives another node its sizes or bounds."""
+        for node in graph.node:
+            for name in names_read(node):
+                if name in self.scope.tensors and not self.patch.defines(name):
+                    self.tracker.layout(self.scope.tensors[name])
 
     def _require_no_other_use(self, graph: GraphProto) -> None:
         for tensor, copy in self.writer.lengths.items():

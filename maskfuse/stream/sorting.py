@@ -33,7 +33,7 @@ def skips_sorting(tracker: ChunkTracker, patch: Patch, node: Node) -> bool:
         return False
     patch.define(result, data)
     tracker.record(result, layout)
-    tracker.finals.update([result] if data in tracker.finals else [])
+    tracker.mark_results([data], [result])
     return True
 
 

@@ -9,11 +9,12 @@ only ever cut off again, and is left out.
 from __future__ import annotations
 
 import numpy as np
+from onnx import TensorProto
 
-from maskfuse.graph.axes import Link, pad_amounts, window_pads
-from maskfuse.graph.builder import END
+from maskfuse.graph.axes import Link, pad_amounts, window_pads, with_explicit_pads
+from maskfuse.graph.builder import END, Builder
 from maskfuse.graph.labels import Label
-from maskfuse.graph.protos import numpy_type
+from maskfuse.graph.protos import FLOATS, INDEX_TYPES, numpy_type
 from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.tracking import Untraceable
 from maskfuse.graph.view import Node
@@ -23,31 +24,53 @@ from maskfuse.stream.states import StateStore
 def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, link: Link) -> str:
     """For a node that pads the steps of its data, which lie along `axis`, or reaches along them."""
     builder, data = speller.builder, node.input(data_position(node))
-    x, seen, fill = builder.name(data), "", _fill(node)
-    if link.front > 0:
-        x = _with_past(speller, store, node, x, axis, link.front)
-        if fill != 0:
-            # A second state tells the frames that were there from the padding before the first of them.
-            ones = builder.full(builder.op("Shape", data), 1, data.dtype)
-            seen = _with_past(speller, store, node, ones, axis, link.front)
-    if seen and fill is not None:
-        is_there = builder.op("Greater", seen, np.zeros((), numpy_type(data.dtype)))
-        x = builder.op("Where", is_there, x, np.array(fill, numpy_type(data.dtype)))
+    if not data.dtype:
+        raise Untraceable("pads a tensor whose type is not known")
+    if link.front <= 0:
+        return _without_padding(builder, node, builder.name(data), axis, link)
+    fill = _fill(node)
+    x = _with_past(speller, store, node, builder.name(data), axis, link.front)
+    if fill == 0:
+        return _without_padding(builder, node, x, axis, link)
+    # A second state tells the frames that were there from the padding before the first of them.
+    ones = builder.full(builder.op("Shape", data), 1, data.dtype)
+    seen = _with_past(speller, store, node, ones, axis, link.front)
+    if fill is None:
+        average = _without_padding(builder, node, x, axis, link)
+        share_seen = _without_padding(builder, node, seen, axis, link)
+        return builder.op("Div", average, share_seen)
+    padded = _filled_where_unseen(builder, x, seen, fill, data.dtype)
+    return _without_padding(builder, node, padded, axis, link)
+
+
+def _filled_where_unseen(builder: Builder, frames: str, seen: str, fill: float, dtype: int) -> str:
+    if dtype in FLOATS | INDEX_TYPES:
+        is_there = builder.op("Greater", seen, np.zeros((), numpy_type(dtype)))
+        return builder.op("Where", is_there, frames, np.array(fill, numpy_type(dtype)))
+    # Runtimes have no Greater or Where for booleans and for most other integers.
+    wide = TensorProto.INT64
+    wide_fill = np.array(fill, numpy_type(dtype)).astype(np.int64).item()
+    filled = _filled_where_unseen(builder, builder.cast(frames, wide), builder.cast(seen, wide), wide_fill, wide)
+    return builder.cast(filled, dtype)
+
+
+def _without_padding(builder: Builder, node: Node, x: str, axis: int, link: Link) -> str:
+    """The node, for data that has its past frames in front already."""
     if node.op == "Concat":
         return x
+    dropped = max(-link.front, 0)
     if node.op == "Pad":
         amounts = pad_amounts(node)
-        amounts[axis], amounts[len(amounts) // 2 + axis] = min(link.front, 0), 0
-        value = {"value": fill} if builder.opset < 11 else {"constant_value": node.optional(2)}
-        return builder.op("Pad", x, pads=amounts, **value) if any(amounts) else x
+        amounts[axis] = -dropped
+        amounts[len(amounts) // 2 + axis] = 0
+        return builder.op("Pad", x, pads=amounts, constant_value=node.optional(2)) if any(amounts) else x
     _, pads = window_pads(node)
     # A transposed convolution pads by its whole reach, which its own pads cut off again.
     cut = link.reach if node.op == "ConvTranspose" else 0
-    pads[axis - 2], pads[len(pads) // 2 + axis - 2] = cut - min(link.front, 0), cut
-    settings = {name: value for name, value in node.attributes.items() if name not in ("auto_pad", "output_shape")}
-    settings["pads"] = pads
-    result = builder.op(node.op, x, *(tensor or "" for tensor in node.inputs[1:]), **settings)
-    return builder.op("Div", result, builder.op(node.op, seen, **settings)) if seen and fill is None else result
+    pads[axis - 2] = cut + dropped
+    pads[len(pads) // 2 + axis - 2] = cut
+    weights = (tensor or "" for tensor in node.inputs[1:])
+    return builder.op(node.op, x, *weights, **with_explicit_pads(node, pads))
 
 
 def data_position(node: Node) -> int:
@@ -58,12 +81,18 @@ def data_position(node: Node) -> int:
 def _fill(node: Node) -> float | None:
     """What the node pads with. None if it leaves the padding out of an average."""
     if node.op == "MaxPool":
-        return -np.inf
+        dtype = node.input(0).dtype
+        return -np.inf if dtype in FLOATS else int(np.iinfo(numpy_type(dtype)).min)
     if node.op == "AveragePool" and not node.attributes.get("count_include_pad"):
         return None
-    value = node.optional(2 * (node.op == "Pad")) if node.op in ("Pad", "Concat") else None
-    fill = value.uniform if value else node.attributes.get("value", 0)
-    if not isinstance(fill, (int, float)) or node.op == "ConvInteger":
+    if node.op == "Concat":
+        value = node.optional(0)
+    elif node.op in ("Pad", "ConvInteger"):
+        value = node.optional(2)  # a ConvInteger pads with its input's zero point
+    else:
+        value = None
+    fill = value.uniform if value else 0
+    if not isinstance(fill, (int, float)):
         raise Untraceable("pads with a value that is not known")
     return fill
 
