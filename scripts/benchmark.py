@@ -220,4 +220,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    onnxruntime.disable_telemetry_events()
     main()

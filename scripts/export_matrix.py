@@ -101,4 +101,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    onnxruntime.disable_telemetry_events()
     sys.exit(main())

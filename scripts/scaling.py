@@ -21,6 +21,7 @@ from graphs import build
 
 _RUN = """
 import sys, time, numpy, onnxruntime
+onnxruntime.disable_telemetry_events()
 path, rows, steps = sys.argv[1], *map(int, sys.argv[2:])
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1

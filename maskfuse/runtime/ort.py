@@ -13,7 +13,11 @@ import onnxruntime
 
 from maskfuse.runtime.protocol import LoadedModel, ModelFile, Settings, Unavailable
 
-CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+# The parent also sets ORT_DISABLE_TELEMETRY, which covers the import itself, but which not every build reads.
+onnxruntime.disable_telemetry_events()
+
+CUDA = "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
 _NO_CUDA = (
     "ONNX Runtime's CUDA provider is not available; it needs an NVIDIA GPU and "
     "`pip uninstall -y onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'`"

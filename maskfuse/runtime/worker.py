@@ -6,14 +6,13 @@ import contextlib
 import importlib
 import os
 import pickle
-import queue
 import sys
-import threading
 import time
 from types import ModuleType
 from typing import Any
 
 from maskfuse.runtime import REFERENCE, RUNTIMES
+from maskfuse.runtime.lifeline import exit_with_parent
 from maskfuse.runtime.protocol import Backend, LoadedModel, ModelFile, Settings, Unavailable
 
 # The replies follow this line. Python may have printed before it, as a `sitecustomize` can make it.
@@ -54,7 +53,9 @@ class Worker:
 
     def time(self, path: str, repeats: int) -> float:
         """Seconds for one run on the last inputs."""
-        model, feeds, start = self.models[path], self.feeds[path], time.perf_counter()
+        model = self.models[path]
+        feeds = self.feeds[path]
+        start = time.perf_counter()
         for _ in range(repeats):
             model.run(feeds)
         return (time.perf_counter() - start) / repeats
@@ -63,28 +64,30 @@ class Worker:
         return self.models[path].ran_on_cpu()
 
 
-def serve(runtime: str) -> None:
+def serve(runtime: str, lifeline: int) -> None:
+    """Answers one request after the other. Standard input is read only here, and never while a library is loaded."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not land among the replies
     replies.write(GREETING)
-    requests: queue.Queue[Any] = queue.Queue()
-
-    def listen() -> None:
-        try:
-            while True:
-                requests.put(pickle.load(sys.stdin.buffer))
-        finally:
-            os._exit(0)  # the parent is gone, and an endless model must not outlive it
-
-    with contextlib.suppress(Exception):  # a failure is reported below, once there is a request to answer
+    replies.flush()
+    exit_with_parent(lifeline)
+    # The runtime is imported while the parent is still busy. A failure is reported when `start` tries again.
+    with contextlib.suppress(Exception):
         _module(runtime)
-    threading.Thread(target=listen, daemon=True).start()
     worker = Worker(runtime)
     while True:
-        method, arguments = requests.get()
         try:
-            reply = "done", getattr(worker, method)(*arguments)
-        except Exception as error:
-            reply = "unavailable" if isinstance(error, Unavailable) else "rejected", str(error) or type(error).__name__
-        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+            method, arguments = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            os._exit(0)
+        pickle.dump(_answer(worker, method, arguments), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
+
+
+def _answer(worker: Worker, method: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
+    """The outcome of a request, with its result or its error's message."""
+    try:
+        return "done", getattr(worker, method)(*arguments)
+    except Exception as error:
+        outcome = "unavailable" if isinstance(error, Unavailable) else "rejected"
+        return outcome, str(error) or type(error).__name__
