@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from maskfuse.errors import MaskfuseError
-from maskfuse.keras import casts, custom, frameworks, releases, repairs, rms_scaling
+from maskfuse.keras import casts, custom, frameworks, outside_files, releases, repairs, rms_scaling
 from maskfuse.keras.signature import declared_inputs
 from maskfuse.keras.stored import CONFIG, Stored, copy_weights, entries, files_in, put_together, read
 from maskfuse.keras.trace import Arrays, Traced, trace_model, trace_saved_model
@@ -54,6 +54,7 @@ def trace_saved(path: Path, expose_states: bool | None, stream: bool = False) ->
     tf = frameworks.tensorflow()
     if _is_saved_model(path):
         with frameworks.failing_as(f"cannot load the SavedModel {path}"), tf.device("/cpu:0"):
+            outside_files.require_none_in_saved_model(path)
             # An absolute path, so that TensorFlow cannot take the name for a URL.
             loaded = tf.saved_model.load(str(path.absolute()))
             return trace_saved_model(path.resolve().name, loaded, expose_states, stream)
@@ -61,9 +62,10 @@ def trace_saved(path: Path, expose_states: bool | None, stream: bool = False) ->
     with frameworks.failing_as(f"cannot read {path}"):
         stored = read(path)
     _refuse_code(stored)
+    outside_files.require_none_in_config(stored)
     keras = frameworks.keras_for(max(stored.release[0], 2), f"Keras {stored.version} saved {path}")
     objects = custom.objects_for(keras, stored)
-    with releases.masking_as_saved(keras, stored):
+    with releases.masking_as_saved(keras, stored), outside_files.vocabularies_beside(keras, stored):
         traced = trace_model(_load(keras, stored, objects), None, expose_states, stream)
 
     def run(feeds: Arrays, eagerly: bool) -> list[Any]:
@@ -78,6 +80,7 @@ def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory(prefix="maskfuse-") as scratch:
         with frameworks.failing_as(f"cannot read {stored.path}"):
             weights = copy_weights(stored, Path(scratch))
+            outside_files.require_none_in_weights(stored, weights)
             repairs.repair_config(stored, objects)
             repairs.repair_weights(stored, weights)
             rms_scaling.restore_in_hdf5(stored, weights)
