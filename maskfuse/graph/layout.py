@@ -116,8 +116,16 @@ def joined_parts(tensor: Tensor) -> list[Tensor]:
 
 def innermost_parts(tensor: Tensor) -> list[Tensor]:
     """As `joined_parts`, through Concats of Concats."""
-    parts = joined_parts(tensor.origin)
-    return parts if parts == [tensor.origin] else [inner for part in parts for inner in innermost_parts(part)]
+    found = []
+    pending = [tensor]
+    while pending:
+        whole = pending.pop().origin
+        parts = joined_parts(whole)
+        if parts == [whole]:
+            found.append(whole)
+        else:
+            pending += reversed(parts)
+    return found
 
 
 def returned_matrices(scope: Scope) -> list[Tensor]:

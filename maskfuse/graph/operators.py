@@ -18,6 +18,8 @@ class Trait(enum.Flag):
     # It multiplies its first input by weights.
     WEIGHS = enum.auto()
     RANDOM = enum.auto()
+    # It multiplies its first two inputs as matrices.
+    PRODUCT = enum.auto()
 
 
 class Operator(NamedTuple):
@@ -30,7 +32,7 @@ class Operator(NamedTuple):
 
 _ROWS = {
     "Add Sub Mul Div Pow Mod Min Max Sum Mean Where Clip PRelu BitShift": Operator("elementwise"),
-    "Neg Abs Sqrt Reciprocal Exp Log BitwiseAnd BitwiseOr BitwiseXor BitwiseNot": Operator("elementwise"),
+    "Neg Abs Sqrt Reciprocal Exp Expm1 Log Log1p BitwiseAnd BitwiseOr BitwiseXor BitwiseNot": Operator("elementwise"),
     "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh": Operator("elementwise"),
     "Tanh Relu LeakyRelu ThresholdedRelu Softsign HardSigmoid HardSwish": Operator("elementwise"),
     "Celu Gelu Mish Swish Shrink": Operator("elementwise"),
@@ -59,9 +61,12 @@ _ROWS = {
     "Split": Operator("picks_along_axis", Trait.MOVES),
     "MaxPool AveragePool LpPool": Operator("window"),
     "Conv ConvTranspose ConvInteger": Operator("window", Trait.WEIGHS),
-    "MatMul MatMulInteger": Operator("matmul", Trait.WEIGHS),
-    "Gemm": Operator("gemm", Trait.WEIGHS),
-    "Einsum": Operator("einsum", Trait.WEIGHS),
+    "MatMul MatMulInteger": Operator("matmul", Trait.WEIGHS | Trait.PRODUCT),
+    "Gemm": Operator("gemm", Trait.WEIGHS | Trait.PRODUCT),
+    "Einsum": Operator("einsum", Trait.WEIGHS | Trait.PRODUCT),
+    "QLinearMatMul QLinearConv": Operator("unknown", Trait.WEIGHS),
+    "com.microsoft.FusedMatMul com.microsoft.FusedGemm com.microsoft.MatMulNBits": Operator("unknown", Trait.PRODUCT),
+    "com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat": Operator("unknown", Trait.PRODUCT),
     "LSTM GRU RNN": Operator("recurrent", Trait.WEIGHS),
     "Reshape Flatten Squeeze Unsqueeze": Operator("reshape", Trait.MOVES),
     "Expand Tile": Operator("repeat", Trait.MOVES),
@@ -94,3 +99,8 @@ def _with_rule(rule: str) -> frozenset[str]:
 
 ELEMENTWISE, RESHAPES, NATIVE_OPS = map(_with_rule, ("elementwise", "reshape", "recurrent"))
 MOVES = frozenset(name for name in OPERATORS if has_trait(name, Trait.MOVES))
+# Every spelling of a matrix product. `products.py` says which of its operands are the weights.
+PRODUCTS = frozenset(name for name in OPERATORS if has_trait(name, Trait.PRODUCT))
+# The spellings that the matcher evaluates. `prepare/products.py` writes an Einsum as one of these.
+PLAIN_PRODUCTS = frozenset({"MatMul", "Gemm"})
+CONVOLUTIONS = frozenset(name for name in _with_rule("window") if has_trait(name, Trait.WEIGHS))

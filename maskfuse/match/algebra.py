@@ -8,7 +8,7 @@ be kept whole inside a product. Split, Slice, Gemm and bias adds all dissolve in
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,6 +34,8 @@ class Atom:
     argument: Value | None = None
     # What a leaf stands for, or an activation's parameter.
     tag: Hashable = None
+    # How many atoms lie one inside the other in it, itself included.
+    depth: int = 1
 
     @property
     def value(self) -> Value:
@@ -60,7 +62,9 @@ class Atoms:
 
     def atom(self, kind: str, width: int, argument: Value | None, tag: Hashable = None) -> Atom:
         if not (atom := self.find(kind, argument, tag)):
-            self.known.append(atom := Atom(self, len(self.known), kind, width, argument, tag))
+            depth = 1 + argument.depth if argument else 1
+            atom = Atom(self, len(self.known), kind, width, argument, tag, depth)
+            self.known.append(atom)
         return atom
 
     def leaf(self, tag: Hashable, width: int) -> Atom:
@@ -90,6 +94,10 @@ class Value:
     @property
     def scalar(self) -> float | None:
         return uniform(self.offset) if self.is_constant else None
+
+    @property
+    def depth(self) -> int:
+        return max((atom.depth for atom in self.atoms()), default=0)
 
     def __add__(self, other: Value | float) -> Value:
         other = other if isinstance(other, Value) else Value.constant(other, self.width)
@@ -161,6 +169,20 @@ class Value:
         return Value(self.width, result.terms, (argument, low, high))
 
     def columns(self, chosen: slice) -> Value:
+        cuts: dict[Atom, Value] = {}
+        for atom in self._nested(past_matrices=False):
+            if atom.argument is None:
+                cuts[atom] = atom.value @ np.eye(atom.width)[:, chosen]
+                continue
+            inner = atom.argument._columns_from(cuts, chosen)
+            if atom.kind == LINEAR:
+                cuts[atom] = inner
+            else:
+                cuts[atom] = atom.table.atom(atom.kind, inner.width, inner, atom.tag).value
+        return self._columns_from(cuts, chosen)
+
+    def _columns_from(self, cuts: dict[Atom, Value], chosen: slice) -> Value:
+        """`cuts` has the chosen columns of each atom that no matrix multiplies."""
         width = len(range(self.width)[chosen])
         result = Value(width, {})
         for product, weight in self.terms.items():
@@ -169,11 +191,7 @@ class Value:
                 continue
             part = Value.constant(weight[chosen], width)
             for atom in product:
-                if atom.argument is None:
-                    part *= atom.value @ np.eye(atom.width)[:, chosen]
-                else:
-                    inner = atom.argument.columns(chosen)
-                    part *= inner if atom.kind == LINEAR else atom.table.atom(atom.kind, width, inner, atom.tag).value
+                part *= cuts[atom]
             result += part
         return result
 
@@ -207,15 +225,20 @@ class Value:
         return list(dict.fromkeys(atom for product in self.terms for atom in product))
 
     def leaves(self) -> list[Atom]:
-        return sorted({atom for atom in self._nested(set()) if atom.kind == LEAF}, key=lambda atom: atom.serial)
+        return [atom for atom in self._nested(past_matrices=True) if atom.kind == LEAF]
 
-    def _nested(self, seen: set[Atom]) -> Iterator[Atom]:
-        for atom in self.atoms():
-            if atom not in seen:
-                seen.add(atom)
-                yield atom
-                if atom.argument:
-                    yield from atom.argument._nested(seen)
+    def _nested(self, past_matrices: bool) -> list[Atom]:
+        """Its atoms at any depth, each once, and each after those inside it."""
+        found: set[Atom] = set()
+        pending = [self]
+        while pending:
+            for product, weight in pending.pop().terms.items():
+                if weight.ndim == 2 and not past_matrices:
+                    continue
+                new = set(product) - found
+                found |= new
+                pending += [atom.argument for atom in new if atom.argument]
+        return sorted(found, key=lambda atom: atom.serial)
 
 
 def uniform(weight: Array) -> float | None:

@@ -10,13 +10,13 @@ from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.layout import joined_parts
 from maskfuse.graph.native import Native, is_native_step
-from maskfuse.graph.operators import NATIVE_OPS, RESHAPES
+from maskfuse.graph.operators import NATIVE_OPS, PLAIN_PRODUCTS, RESHAPES
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import LEAF, Atom
 from maskfuse.match.branches import Branches
-from maskfuse.match.step import PRODUCTS, Step
+from maskfuse.match.step import Step
 
 # Eight layers on one input have about 400. The limit keeps matching linear when a step runs into the next ones.
 MAX_NODES = 2000
@@ -46,7 +46,7 @@ class Landmarks:
             for output in node.outputs:
                 if output.dtype == TensorProto.BOOL or (node.op in _ON_FLAGS and data and self.flags.issuperset(data)):
                     self.flags.add(output)
-                elif node.op in PRODUCTS and len(data) == 1:
+                elif node.op in PLAIN_PRODUCTS and len(data) == 1:
                     self.projections[output] = data[0]
                 elif node.op in _AFFINE and len(data) == 1 and data[0] in self.projections:
                     self.projections[output] = self.projections[data[0]]
@@ -54,10 +54,10 @@ class Landmarks:
 
 def _constant_states(scope: Scope) -> set[Tensor]:
     """Constant matrices that stand where the later steps have a state: before the weights, or in `f * c + i * g`."""
-    matrices = {node.input(1).origin for node in scope.nodes if node.op in PRODUCTS and node.input(0).varies}
+    matrices = {node.input(1).origin for node in scope.nodes if node.op in PLAIN_PRODUCTS and node.input(0).varies}
     found: list[Tensor] = []
     for node in scope.nodes:
-        if node.op in PRODUCTS and node.input(1).origin in matrices:
+        if node.op in PLAIN_PRODUCTS and node.input(1).origin in matrices:
             found += joined_parts(node.input(0).origin)
         elif node.op == "Add" and all(map(_is_gated, node.reads)):
             found += [factor for term in node.reads if term.node for factor in term.node.reads if factor.size != 1]
@@ -118,7 +118,7 @@ class FlatStep(Step):
             return True
         if (
             tensor.node
-            and tensor.op in PRODUCTS
+            and tensor.op in PLAIN_PRODUCTS
             and any(map(self._is_output, joined_parts(tensor.node.input(0).origin)))
         ):
             return False  # the next step, or the next layer, begins here
@@ -169,7 +169,7 @@ class FlatStep(Step):
         if tensor in projections:
             # Under a product it is a GRU's reset if the gates have used its state already, and else a state itself.
             state, result = projections[tensor], consumer.outputs[0]
-            continues = result in projections and consumer.op not in PRODUCTS and result not in self._downstream
+            continues = result in projections and consumer.op not in PLAIN_PRODUCTS and result not in self._downstream
             return is_summed or continues or state in self.states or state.fill == 0
         # A state times the mask is the held half of a blend, and a state times a constant is a peephole.
         scaled = node.op == "Mul" and any(

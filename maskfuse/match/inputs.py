@@ -6,14 +6,14 @@ import numpy as np
 
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim, Shape
-from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.operators import NATIVE_OPS, PLAIN_PRODUCTS
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.recurrence import LengthMask, Mask, Output, Sequence, StepMask
 from maskfuse.match import reads
 from maskfuse.match.algebra import Value
 from maskfuse.match.branches import Branches
 from maskfuse.match.reads import Read
-from maskfuse.match.step import PRODUCTS, Step
+from maskfuse.match.step import Step
 
 
 def consumers(tensor: Tensor) -> list[Node]:
@@ -36,7 +36,7 @@ class InputStep:
         self.tensor, self.read, self.kernel, self.bias = tensor, read, None, None
         self.width: Dim = (read.tensor.shape or ())[2]
         users = consumers(tensor)
-        products = [user for user in users if user.op in (*PRODUCTS, *NATIVE_OPS, "Concat")]
+        products = [user for user in users if user.op in (*PLAIN_PRODUCTS, *NATIVE_OPS, "Concat")]
         # A step that goes into the gates without a product was projected before the loop. A Dense layer in front of
         # an ordinary cell looks the same from outside, and is left alone.
         if not products and (hoisted := reads.hoisted_projection(read)):
@@ -44,7 +44,7 @@ class InputStep:
             self.width = len(self.kernel)
         elif not isinstance(self.width, int):
             for user in products:
-                if user.op in PRODUCTS and (matrix := user.input(1).shape) and len(matrix) == 2:
+                if user.op in PLAIN_PRODUCTS and (matrix := user.input(1).shape) and len(matrix) == 2:
                     self.width = matrix[bool(user.attributes.get("transB"))]
 
     def value_in(self, step: Step) -> Branches:

@@ -150,13 +150,9 @@ def bottom_layer(body: Body, states: list[Slot]) -> tuple[LoopCell, Atom, bool]:
                     return layer, inputs[0], inverted
             except Refusal as refusal:
                 # The hidden state is the deepest expression, and so the one whose refusal says the most.
-                refusals.append((-_depth(new_h), refusal))
+                refusals.append((-new_h.depth, refusal))
     unread = Refusal("not-recurrent", "no state of the loop is updated from itself and a step of a sequence")
     raise min(refusals, key=lambda entry: entry[0], default=(0, unread))[1]
-
-
-def _depth(value: Value) -> int:
-    return 1 + max((_depth(atom.argument) for atom in value.atoms() if atom.argument), default=0)
 
 
 def layer_above(body: Body, slots: list[Slot], below: Atom, inverted: bool) -> LoopCell | None:

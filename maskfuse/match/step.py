@@ -16,7 +16,7 @@ from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.layout import joined_parts
 from maskfuse.graph.native import Native
-from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.operators import NATIVE_OPS, PLAIN_PRODUCTS
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import Cell
@@ -31,7 +31,6 @@ from maskfuse.match.weights import native_cells, not_constant, weights_of
 
 # Real cells are about 25 operators deep.
 MAX_DEPTH = 120
-PRODUCTS = ("MatMul", "Gemm")
 
 _COMPARISONS: dict[str, Callable[..., bool]] = {"Equal": operator.eq, "Less": operator.lt, "Greater": operator.gt}
 _COMPARISONS |= {"LessOrEqual": operator.le, "GreaterOrEqual": operator.ge}
@@ -117,7 +116,7 @@ class Step:
             return self._compared(node)
         if op in COMBINING:
             return self._elementwise(node)
-        if op in PRODUCTS:
+        if op in PLAIN_PRODUCTS:
             return self._product(node)
         if op in ("Split", "Slice"):
             chosen = chosen_columns(node, tensor)
@@ -136,7 +135,7 @@ class Step:
         """An operand that must be laid out as [batch, width]."""
         found, width = self.value(tensor, consumer), row_width(tensor)
         # An input's width may be dynamic. It is then the one that its matrix requires.
-        is_input = consumer.op in PRODUCTS and tensor.rank == 2 and [a.kind for a in found.true.atoms()] == [LEAF]
+        is_input = consumer.op in PLAIN_PRODUCTS and tensor.rank == 2 and [a.kind for a in found.true.atoms()] == [LEAF]
         if width != found.true.width and (width is None or isinstance(width, int) or not is_input):
             raise not_rows(tensor)
         return found
@@ -191,9 +190,11 @@ class Step:
             lift(functools.partial(self._times, matrix[end - part.true.width : end]), part)
             for part, end in zip(parts, ends, strict=True)
         ]
-        if bias := node.optional(2):
+        bias = node.optional(2)
+        beta = node.attributes.get("beta", 1.0)
+        if bias and beta:
             offset = self._rows(bias, node)
-            terms.append(lift(lambda v: widen(v, matrix.shape[1]) * node.attributes.get("beta", 1.0), offset))
+            terms.append(lift(lambda value: widen(value, matrix.shape[1]) * beta, offset))
         return lift(functools.partial(self._combined, "Sum"), *terms)
 
     def _across_units(self, node: Node) -> Branches:

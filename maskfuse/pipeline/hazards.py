@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from maskfuse.graph.labels import STEPS
-from maskfuse.graph.layout import step_slice_of
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import Trait, has_trait
 from maskfuse.graph.protos import INDEX_TYPES
@@ -18,6 +17,7 @@ from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.lengths import Count
 from maskfuse.match.timeline import Timeline, time_readings
 from maskfuse.options import Options
+from maskfuse.pipeline.traced import traced_steps
 from maskfuse.prepare.binary import read_as_bool
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.loops import origin_of
@@ -37,7 +37,7 @@ def hazards_of(source: Model, findings: Findings, options: Options) -> dict[str,
         "steps-over-batch": _steps_over_the_batch(source),
         "summed-lengths": _summed_lengths(findings, options),
         "unread-input": _unread_lengths(findings),
-        "traced-steps": _cut_short(findings),
+        "traced-steps": traced_steps(source, findings),
         "lost-mask": _lost_masks(findings),
     }
     found = collections.defaultdict[str, list[Fault]](list)
@@ -79,27 +79,6 @@ def _unread_lengths(findings: Findings) -> Iterator[_Hazard]:
                 f"nothing reads the input {tensor.name!r}, and {unmasked[0].name} runs on any padding; "
                 f"if the exporter dropped its lengths or its mask, --add-mask {tensor.name} puts that back",
             )
-
-
-def _cut_short(findings: Findings) -> Iterator[_Hazard]:
-    """A loop in Python that was traced reads the same few steps of an input of any length."""
-    counts: dict[Node, int] = {}
-    for layer in findings.layers:
-        if isinstance(layer.steps, int) and layer.steps > 1 and not isinstance(layer.input.length, int):
-            counts[layer.node] = layer.steps
-    for kept in (kept for kept in findings.kept if kept.form == "unrolled" and not kept.recurrence):
-        positions = collections.defaultdict[tuple[Tensor, int], set[object]](set)
-        for cut in filter(None, map(step_slice_of, findings.model.scope.live)):
-            if not isinstance((cut.sequence.shape or (0, 0))[cut.axis], int):
-                positions[cut[:2]].add(cut.position)
-        if runs := [len(own) for own in positions.values() if len(own) > 2 and own == {*range(len(own))}]:
-            counts[kept.node] = max(runs)
-    for node, count in counts.items():
-        yield (
-            node,
-            f"it was traced at {count} steps, and ignores the rest of a longer input, though that axis is dynamic; "
-            "export it as a loop, or pin the axis with --fix",
-        )
 
 
 def _lost_masks(findings: Findings) -> Iterator[_Hazard]:

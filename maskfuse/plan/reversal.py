@@ -57,23 +57,23 @@ def _backward_within_lengths(recurrence: Recurrence) -> Recurrence | None:
 
 def _restored(output: Output, mask: LengthMask) -> list[Output] | None:
     """The tensors that hold the sequence reversed back, unless something reads it as it is."""
-    if output.tensor in output.tensor.scope.outputs:
-        return None
     found: list[Output] = []
-    for user in output.tensor.users:
-        result = user.outputs[0]
-        if result not in result.scope.live and len(user.outputs) == 1:
-            continue
-        change = layout_change_of(result) if result.rank == 3 else None
-        if _reverses(user, mask, output.batch_major):
-            found.append(replace(output, tensor=result, reverse=True))
-            continue
-        if not change or change.flips is not None:
+    pending = [output]
+    while pending:
+        current = pending.pop()
+        if current.tensor in current.tensor.scope.outputs:
             return None
-        further = _restored(replace(output, tensor=result, batch_major=output.batch_major != change.swaps), mask)
-        if further is None:
-            return None
-        found += further
+        for user in current.tensor.users:
+            result = user.outputs[0]
+            if result not in result.scope.live and len(user.outputs) == 1:
+                continue
+            if _reverses(user, mask, current.batch_major):
+                found.append(replace(current, tensor=result, reverse=True))
+                continue
+            change = layout_change_of(result) if result.rank == 3 else None
+            if not change or change.flips is not None:
+                return None
+            pending.append(replace(current, tensor=result, batch_major=current.batch_major != change.swaps))
     return found
 
 

@@ -7,7 +7,7 @@ x[:, t:t + 1]                                      Gather(x, [t]), which is know
 from __future__ import annotations
 
 from maskfuse.graph import layout
-from maskfuse.graph.builder import Builder
+from maskfuse.graph.builder import Builder, Operand
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.operators import MOVES, NATIVE_OPS
 from maskfuse.graph.patch import Patch
@@ -27,15 +27,20 @@ def unguard(patch: Patch) -> None:
     for guard in patch.scope.live_nodes():
         branch = guard.branch_taken
         if branch and all(inner.outputs[0].is_constant or _only_moves(inner) for inner in branch.nodes):
-            for output, result in zip(guard.outputs, branch.outputs, strict=True):
-                patch.define(output, _copied(patch.builder, result, branch))
+            results = _copied(patch.builder, branch)
+            for output, result in zip(guard.outputs, results, strict=True):
+                patch.define(output, result)
 
 
 def _only_moves(node: Node) -> bool:
     return node.op in MOVES and len(node.outputs) == 1 and None not in node.inputs
 
 
-def _copied(builder: Builder, tensor: Tensor, branch: Scope) -> str:
-    if tensor.scope is not branch or tensor.is_constant or not tensor.node:
-        return builder.name(tensor)
-    return builder.copy(tensor.node, [_copied(builder, read, branch) for read in tensor.node.reads])[0]
+def _copied(builder: Builder, branch: Scope) -> list[Operand]:
+    """The outputs of a branch, whose nodes are written again outside it."""
+    copies: dict[Tensor, Operand] = {}
+    for node in branch.live_nodes():
+        if not node.outputs[0].is_constant:
+            inputs = [copies.get(tensor, tensor) for tensor in node.reads]
+            copies[node.outputs[0]] = builder.copy(node, inputs)[0]
+    return [copies.get(tensor, tensor) for tensor in branch.outputs]

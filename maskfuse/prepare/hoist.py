@@ -168,15 +168,23 @@ class _Sequences:
         self._written: dict[_Formula, str] = {}
 
     def name_of(self, formula: _Formula) -> str:
-        if formula not in self._written:
-            self._written[formula] = self._write(formula)
+        pending = [formula]
+        while pending:
+            current = pending.pop()
+            if current in self._written:
+                continue
+            operands = [operand for operand in current.operands if isinstance(operand, _Formula)]
+            if missing := [operand for operand in operands if operand not in self._written]:
+                pending += [current, *reversed(missing)]
+            else:
+                self._written[current] = self._write(current)
         return self._written[formula]
 
     def _write(self, formula: _Formula) -> str:
         node, source = formula.node, formula.operands[0]
         if node is None and isinstance(source, Tensor):
             return self.builder.window(source, formula.axis, self.first, self.count)
-        operands: list[Operand] = [o if isinstance(o, Tensor) else self.name_of(o) for o in formula.operands]
+        operands: list[Operand] = [o if isinstance(o, Tensor) else self._written[o] for o in formula.operands]
         if node is None:
             return self.builder.unsqueeze(operands[0], 2)
         if node.op == "Slice":

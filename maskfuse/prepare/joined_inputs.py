@@ -10,6 +10,7 @@ import itertools
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.dims import split_on
+from maskfuse.graph.operators import PLAIN_PRODUCTS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Loop, Node, Tensor
@@ -77,21 +78,28 @@ def _is_features(tensor: Tensor) -> bool:
 def _before_widening(context: Tensor) -> Tensor:
     """A context that is added to the gates was mostly made by a Dense layer, which a native op can take over."""
     narrowest = tensor = context
-    while tensor.node and tensor.op in ("Add", "MatMul", "Gemm"):
+    while tensor.node and (tensor.op == "Add" or tensor.op in PLAIN_PRODUCTS):
         data = [read.origin for read in tensor.node.reads if not read.is_constant]
-        if (
-            len(data) != 1
-            or not _is_features(data[0])
-            or (tensor.op != "Add" and data[0] is not tensor.node.input(0).origin)
-        ):
+        if len(data) != 1 or not _is_features(data[0]) or not _keeps_rows(tensor.node, data[0]):
             break
         tensor = data[0]
         narrowest = min(narrowest, tensor, key=lambda each: each.fixed_shape[-1])
     return narrowest
 
 
+def _keeps_rows(node: Node, data: Tensor) -> bool:
+    if node.op == "Add":
+        return True
+    return data is node.input(0).origin and not node.attributes.get("transA")
+
+
 def _widened(builder: Builder, tensor: Tensor, narrow: Tensor, value: str) -> str:
-    if tensor is narrow or tensor.node is None:
-        return value
-    inputs = [read if read.is_constant else _widened(builder, read.origin, narrow, value) for read in tensor.node.reads]
-    return builder.copy(tensor.node, inputs)[0]
+    """Writes the nodes between the narrow tensor and the context again, for another value of the narrow one."""
+    nodes = []
+    while tensor is not narrow and tensor.node:
+        nodes.append(tensor.node)
+        tensor = next(read.origin for read in tensor.node.reads if not read.is_constant)
+    for node in reversed(nodes):
+        inputs = [read if read.is_constant else value for read in node.reads]
+        value = builder.copy(node, inputs)[0]
+    return value

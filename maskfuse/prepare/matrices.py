@@ -20,7 +20,7 @@ from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Loop, Node, NotKnown, Tensor
 from maskfuse.match.leftovers.native_steps import chained_steps
 from maskfuse.match.loop_cells import is_step_of
-from maskfuse.prepare.loops import LoopDraft, declared
+from maskfuse.prepare.loops import LoopDraft, Sliced, declared
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,7 @@ def flatten_loop(patch: Patch, node: Node, loop: Loop) -> None:
                 draft.results[slot.final] = way.restored(outside, draft.slots[index].final)
     if draft.body.is_empty or loop.trips is None:
         return draft.commit()
-    for index, (entry, own) in enumerate(zip(loop.stacked, draft.stacked, strict=False)):
-        if entry.axis == 0 and (way := Flattening.of(entry.slice.shape, convolves)):
-            draft.stacked[index] = replace(own, slice=declared(way.flat(inside, entry.slice), entry.slice.dtype, 2))
-            draft.results[entry.whole] = way.restored(outside, own.whole, leading=1)
+    _flatten_stacked(draft, convolves)
     has_vectors = all(slot.before.rank == 1 for slot in states)
     for tensor, (sequence, axis, position) in step_slices(loop).items():
         shape = (sequence.shape or ())[:axis] + (sequence.shape or ())[axis + 1 :]
@@ -91,6 +88,31 @@ def flatten_loop(patch: Patch, node: Node, loop: Loop) -> None:
             whole = way.flat(outside, outside.op("Transpose", steps, perm=order) if axis else steps, leading=1)
             draft.body.define(tensor, way.restored(inside, draft.step_of(whole, tensor.dtype, 2)))
     return draft.commit()
+
+
+def _flatten_stacked(draft: LoopDraft, is_image: bool) -> None:
+    """Has the loop stack matrices. That includes the steps that TorchScript puts in a list and stacks afterwards."""
+    outside, inside = draft.patch.builder, draft.body.builder
+    for entry in draft.loop.stacked:
+        is_list = entry.whole.op == "ConcatFromSequence"
+        is_own = entry.whole in draft.source.outputs[len(draft.loop.slots) :]
+        way = Flattening.of(entry.slice.shape, is_image)
+        if not way or not (is_list or is_own):
+            continue
+        step = declared(way.flat(inside, entry.slice), entry.slice.dtype, 2)
+        matrices = Sliced(draft.patch.names.tensor(), step)
+        if is_own:
+            draft.stacked[draft.loop.stacked.index(entry)] = matrices
+        else:
+            draft.stacked.append(matrices)
+        whole = way.restored(outside, matrices.whole, leading=1)
+        if entry.reverse:
+            whole = outside.flip(whole, 0, draft.loop.trips)
+        if entry.axis:
+            order = list(range(1, (entry.slice.rank or 0) + 1))
+            order.insert(entry.axis, 0)
+            whole = outside.op("Transpose", whole, perm=order)
+        draft.results[entry.whole] = whole
 
 
 def step_slices(loop: Loop) -> dict[Tensor, StepSlice]:

@@ -5,12 +5,13 @@ Einsum("ab,b->a", W, x)        (W @ x.T).T        x[1, batch, features] @ W     
 
 from __future__ import annotations
 
+import string
 from typing import Any
 
 from maskfuse.graph.axes import einsum_terms, keeps_axis
 from maskfuse.graph.builder import Builder, Operand
 from maskfuse.graph.fold import slice_ranges
-from maskfuse.graph.operators import ELEMENTWISE
+from maskfuse.graph.operators import ELEMENTWISE, PLAIN_PRODUCTS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Tensor
@@ -47,7 +48,7 @@ class _Rows:
     def follow(self, node: Node) -> None:
         self.patch.names.layer = layer_name(node, "unrolled")
         ways = {self.known[tensor.origin][1] for tensor in node.reads if tensor.origin in self.known}
-        if node.op in ("MatMul", "Gemm", "Einsum"):
+        if node.op in PLAIN_PRODUCTS or node.op == "Einsum":
             self._product(node)
         elif node.op == "Transpose" and ways == {_COLUMNS} and keeps_axis(node, 0, 0) == 1:
             self.patch.define(node.outputs[0], self.known[node.input(0).origin][0])
@@ -129,11 +130,12 @@ def _letters(node: Node, matrix_side: int, rank: int) -> tuple[str, str, str] | 
         return (terms[matrix_side], terms[1 - matrix_side], result) if len(set(terms[matrix_side])) == 2 else None
     if not rank or (matrix_side == 0 and rank > 2):
         return None
-    others = "abcdefgh"[: rank - 1]
+    others = string.ascii_uppercase[: rank - 1]
     terms, result = ([others + "k", "kn"], others + "n") if matrix_side else (["nk", "k" + others], "n" + others)
-    terms = [
-        term[::-1] if node.attributes.get(f"trans{side}") else term for side, term in zip("AB", terms, strict=True)
-    ]
+    for side, attribute in enumerate(("transA", "transB")):
+        if node.attributes.get(attribute):
+            stacks, last_two = terms[side][:-2], terms[side][-2:]
+            terms[side] = stacks + last_two[::-1]
     return terms[matrix_side], terms[1 - matrix_side], result
 
 

@@ -79,23 +79,39 @@ def _cut(loop: Loop, tensor: Tensor) -> StepSlice | None:
 
 def _counts_up(tensor: Tensor) -> bool:
     """Whether its elements are 0, 1, 2 and so on."""
-    tensor = before_reshapes(tensor)
+    pending = [tensor]
+    seen = set()
+    while pending:
+        numbers = before_reshapes(pending.pop())
+        if numbers in seen:
+            continue
+        seen.add(numbers)
+        sources = _counts_up_with(numbers)
+        if sources is None:
+            return False
+        pending += sources
+    return True
+
+
+def _counts_up_with(tensor: Tensor) -> list[Tensor] | None:
+    """The tensors that must count up for this one to do so. None if nothing would prove that it does."""
     if tensor.value is not None:
-        return np.array_equal(tensor.value.reshape(-1), np.arange(tensor.value.size))
+        return [] if np.array_equal(tensor.value.reshape(-1), np.arange(tensor.value.size)) else None
     node = tensor.node
     if not node or tensor.rank != 1:
-        return False
-    if node.op == "Range":
-        return (node.input(0).integer, node.input(2).integer) == (0, 1)
+        return None
+    if node.op == "Range" and (node.input(0).integer, node.input(2).integer) == (0, 1):
+        return []
     if node.op == "Gather":
-        return all(map(_counts_up, node.reads))
-    if node.op == "Where":
-        return _counts_up(node.input(1)) and _is_longer_than_one(node.input(0), tensor) and node.input(2).uniform == 0
-    for numbers, other in (node.reads, node.reads[::-1]) if node.op in ("Add", "Mul") else ():
-        is_neutral = other.uniform == 0 if node.op == "Add" else _is_longer_than_one(other, tensor)
-        if is_neutral and other.size == 1 and _counts_up(numbers):
-            return True
-    return False
+        return node.reads
+    if node.op == "Where" and _is_longer_than_one(node.input(0), tensor) and node.input(2).uniform == 0:
+        return [node.input(1)]
+    if node.op in ("Add", "Mul"):
+        for numbers, other in (node.reads, node.reads[::-1]):
+            is_neutral = other.uniform == 0 if node.op == "Add" else _is_longer_than_one(other, tensor)
+            if is_neutral and other.size == 1:
+                return [numbers]
+    return None
 
 
 def _is_longer_than_one(test: Tensor, numbers: Tensor) -> bool:

@@ -12,6 +12,7 @@ from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import MAX_NESTING
 from maskfuse.graph.model import Model, set_inputs
 from maskfuse.graph.native import INITIAL_CELL, INITIAL_HIDDEN, X, natives_in
+from maskfuse.graph.operators import NATIVE_OPS, PRODUCTS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import CUDNN_OPS, all_graphs, all_nodes, set_opset, subgraphs
 from maskfuse.options import Options
@@ -19,7 +20,7 @@ from maskfuse.prepare.findings import Findings, Replaced
 from maskfuse.prepare.loops import stands_for
 
 # Any of these in a local function may be all or part of a recurrent layer.
-_RECURRENT_PARTS = {"Loop", "Scan", "MatMul", "Gemm", "Sigmoid", "Tanh", *CUDNN_OPS}
+_RECURRENT_PARTS = {"Loop", "Scan", "Sigmoid", "Tanh", *PRODUCTS, *NATIVE_OPS, *CUDNN_OPS}
 _LAST_OPSET_THAT_LISTS = 8
 
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from maskfuse.graph.native import Native
-from maskfuse.graph.operators import NATIVE_OPS, Trait, has_trait
+from maskfuse.graph.operators import NATIVE_OPS, PRODUCTS, Trait, has_trait
 from maskfuse.graph.protos import CUDNN_OPS, FLOATS, STANDARD_DOMAINS, all_nodes
 from maskfuse.graph.view import Loop, Node, NotKnown, Scope, Slot, Tensor
 from maskfuse.ir.recurrence import Emit, Output, Recurrence
@@ -19,7 +19,6 @@ from maskfuse.match.loop_cells import Body, LoopCell, find_layers, initial_of
 from maskfuse.match.reads import Read
 from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Search
-from maskfuse.match.step import PRODUCTS
 
 
 def searches(scope: Scope) -> Iterator[Search]:
@@ -120,9 +119,15 @@ def _recurrent_loop(node: Node) -> Loop:
         raise Refusal("not-recurrent", "the loop runs other loops, which are listed on their own")
     if raw := sorted(filter(tensorflow.is_recurrent_op, inside)):
         raise tensorflow.refusal_for(raw[0])
-    if not any(has_trait(op, Trait.WEIGHS) or op.endswith("MatMul") for op in inside):
+    if not any(map(_may_use_weights, node.loop.body.all_nodes())):
         raise Refusal("not-recurrent", "the loop multiplies by no weights, so it is not a recurrent layer")
     return node.loop
+
+
+def _may_use_weights(node: Node) -> bool:
+    # An invalid node counts by its plain name, so that the loop is kept for that defect.
+    names = (node.op, node.proto.op_type)
+    return any(has_trait(name, Trait.WEIGHS | Trait.PRODUCT) for name in names)
 
 
 class _Outputs:

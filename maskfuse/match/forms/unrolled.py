@@ -10,7 +10,7 @@ from dataclasses import replace
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim, broadcast
 from maskfuse.graph.native import is_native_step
-from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.operators import NATIVE_OPS, PLAIN_PRODUCTS
 from maskfuse.graph.view import Node, NotKnown, Scope, Tensor
 from maskfuse.graph.writes import step_write_of
 from maskfuse.ir.recurrence import Cell, Emit, InitialState, Kept, Output, Recurrence
@@ -22,7 +22,6 @@ from maskfuse.match.inputs import InputStep, consumers, hand_over, mask_from, se
 from maskfuse.match.reads import Read
 from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Search
-from maskfuse.match.step import PRODUCTS
 
 
 def searches(scope: Scope) -> Iterator[Search]:
@@ -94,7 +93,7 @@ def _roll(steps: Steps, below: Recurrence | None) -> Iterator[Recurrence | Kept]
 def _feeds_another_cell(link: Link, following: Link) -> bool:
     """Whether a step's output goes into a product that is not the next step's."""
     users = (user for tensor in _valid_outputs(link) for user in consumers(tensor))
-    products = (user for user in users if user.op in (*PRODUCTS, *NATIVE_OPS, "Concat"))
+    products = (user for user in users if user.op in (*PLAIN_PRODUCTS, *NATIVE_OPS, "Concat"))
     return any(
         user.outputs[0].rank == 2 or user.op != "Concat"
         for user in products

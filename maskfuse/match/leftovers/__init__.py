@@ -1,28 +1,33 @@
 """Finds steps that look recurrent among the nodes that no form has claimed, so that nothing stays in silence.
 
-There is one test: a matrix multiplies what it has itself produced, while new inputs keep coming in. Layers that only
-share their weights, as ALBERT's do, take no new inputs.
+The test is that a matrix multiplies what it has itself produced, while new inputs keep coming in. Layers that only
+share their weights, as ALBERT's do, take no new inputs. Nor does a decoder, which `decoders.py` knows by its gates.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from maskfuse.graph import layout
+from maskfuse.graph.operators import CONVOLUTIONS, PLAIN_PRODUCTS
+from maskfuse.graph.products import data_operand, has_weights, weights_operand
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.recurrence import Kept, Recurrence
 from maskfuse.ir.refusal import Refusal
-from maskfuse.match.leftovers.lineage import AFFINE, WEIGHTED, Lineage, Weights, reader_of, union
+from maskfuse.match.leftovers.decoders import decoder_weights
+from maskfuse.match.leftovers.lineage import AFFINE, Lineage, Weights, multiplies, reader_of, union
 from maskfuse.match.leftovers.native_steps import chained_steps
 from maskfuse.match.leftovers.step_inputs import step_inputs
 from maskfuse.match.reasons import unsupported
 from maskfuse.match.rows import row_width
 from maskfuse.match.weights import not_constant
 
-_IN_CELLS = AFFINE | {"MatMul", "Mul", "Div", "Neg", "Concat", "Cast", "Where", "Min", "Max", "Clip"}
+_IN_CELLS = AFFINE | PLAIN_PRODUCTS | {"Einsum", "Mul", "Div", "Neg", "Concat", "Cast", "Where", "Min", "Max", "Clip"}
 _IN_CELLS |= {"Sigmoid", "HardSigmoid", "Tanh", "Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Softsign", "Softplus"}
+
+_DECODER = "the input of each step is computed from the step before, as in a decoder, so no native op can run the steps"
 
 # A node that looks recurrent, and the weights of its step.
 _Sign = tuple[Node, Weights]
@@ -35,8 +40,12 @@ class Leftover:
     node: Node
     lineage: Lineage
     weights: Weights
+    # Whether the input of each step is computed from the step before.
+    is_decoder: bool = False
 
     def kept(self) -> Kept:
+        if self.is_decoder:
+            return Kept("unrolled", self.node, Refusal("sequence", _DECODER))
         return Kept("unrolled", self.node, _refusal(self.lineage, self.weights))
 
     def inputs(self) -> dict[Tensor, list[Node]]:
@@ -48,13 +57,24 @@ class Leftover:
 
 def leftovers(scope: Scope, matched: Collection[Recurrence]) -> tuple[list[Leftover], list[Leftover]]:
     """The repeated steps, and what may be a single step whose caller feeds its state back. That proves nothing."""
-    products = [node for node in _computing_nodes(scope, matched) if node.op in WEIGHTED and not node.input(1).varies]
+    products = [node for node in _computing_nodes(scope, matched) if has_weights(node)]
     if not products:
         return [], []
     lineage = Lineage(scope, products)
     repeated = _merged(lineage, _feedback(lineage))
+    repeated += _decoders(lineage, repeated)
     taken = union(steps.weights for steps in repeated)
     return repeated, _merged(lineage, (sign for sign in _fed_states(lineage) if not sign[1] & taken))
+
+
+def _decoders(lineage: Lineage, known: list[Leftover]) -> list[Leftover]:
+    signs = []
+    for matrix in lineage.fed_back():
+        if any(_are_one_layer(lineage, steps.weights, matrix) for steps in known):
+            continue
+        if weights := decoder_weights(lineage, matrix):
+            signs.append((lineage.products_of(matrix)[0], weights))
+    return [replace(steps, is_decoder=True) for steps in _merged(lineage, signs)]
 
 
 def _merged(lineage: Lineage, signs: Iterable[_Sign]) -> list[Leftover]:
@@ -114,7 +134,8 @@ def _feedback(lineage: Lineage) -> Iterator[_Sign]:
 
 def _fed_states(lineage: Lineage) -> Iterator[_Sign]:
     for product, own in lineage.products.items():
-        if product.op != "Conv" and any(map(layout.is_fed, layout.joined_parts(product.input(0).origin))):
+        operands = layout.joined_parts(data_operand(product).origin)
+        if product.op not in CONVOLUTIONS and any(map(layout.is_fed, operands)):
             summed = lineage.nearest(*_met_by(product) - {*reader_of(product).reads})
             if summed or reader_of(product) is not product:
                 yield product, own | summed
@@ -128,20 +149,20 @@ def _met_by(product: Node) -> set[Tensor]:
         for user in (user for user in pending.pop().users if user.op not in ("Shape", "Size")):
             others = {tensor for tensor in user.reads if _is_data(tensor)} - own
             met |= others
-            is_next_product = user.op in WEIGHTED and user.input(0) in own
-            if not others and not is_next_product and user.outputs[0] not in own:
+            if not others and not multiplies(user, own) and user.outputs[0] not in own:
                 own.update(user.outputs)
                 pending += user.outputs
     steps = (tensor for tensor in met - own if _is_data(tensor))
     return {
         tensor.origin
         for tensor in steps
-        if product.op == "Conv" or row_width(tensor) is not None or tensor.rank is None
+        if product.op in CONVOLUTIONS or row_width(tensor) is not None or tensor.rank is None
     }
 
 
 def _is_data(tensor: Tensor) -> bool:
-    return tensor.varies and tensor.fill is None and tensor.dtype in FLOATS
+    """A scalar, such as the scale of a quantised product, is no step's data."""
+    return tensor.varies and tensor.fill is None and tensor.dtype in FLOATS and tensor.rank != 0
 
 
 def _refusal(lineage: Lineage, weights: Weights) -> Refusal:
@@ -152,9 +173,11 @@ def _refusal(lineage: Lineage, weights: Weights) -> Refusal:
             "each step runs under an If of its own, as static_rnn with sequence_length writes it; "
             "export with dynamic_rnn, or without the lengths",
         )
-    if products[0].op == "Conv":
+    if products[0].op in CONVOLUTIONS:
         return Refusal("operator", "the cell is convolutional, and ONNX has no native ConvLSTM")
-    if overridable := [product.input(1) for product in products if not product.input(1).is_constant]:
+    if products[0].op == "MatMulInteger":
+        return Refusal("operator", "the steps are quantised; convert the model before that is done, and pass --int8")
+    if overridable := [matrix for matrix in map(weights_operand, products) if not matrix.is_constant]:
         return not_constant(overridable[0])
     if foreign := [node for node in _between_steps(lineage, weights) if node.op not in _IN_CELLS]:
         return unsupported(min(foreign, key=lambda node: node.position))
@@ -168,7 +191,7 @@ def _refusal(lineage: Lineage, weights: Weights) -> Refusal:
 
 def _between_steps(lineage: Lineage, weights: Weights) -> set[Node]:
     """The nodes on the way from one step's products to the next one's."""
-    found, pending = set(), [product.input(0) for product in lineage.products_of(weights)]
+    found, pending = set(), [data_operand(product) for product in lineage.products_of(weights)]
     while pending:
         tensor = pending.pop().origin
         if tensor.node and tensor.node not in found and tensor.dtype in FLOATS and lineage.upstream(tensor) & weights:

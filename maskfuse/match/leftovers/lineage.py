@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from maskfuse.graph.layout import joined_parts
 from maskfuse.graph.operators import MOVES
+from maskfuse.graph.products import data_operand, is_product, weights_operand
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Scope, Tensor
 
-WEIGHTED = ("MatMul", "Gemm", "Conv")
 AFFINE = MOVES | {"Add", "Sum", "Sub", "Gemm"}
 
 Weights = int
@@ -45,8 +45,10 @@ class Lineage:
                 reads += branch.outputs
             own = self.products.get(node, 0)
             if own:
-                self._before[own] |= self.upstream(reads[0])
-            upstream, nearest = self.upstream(*reads), self.nearest(*(reads[2:] if node.op in WEIGHTED else reads))
+                self._before[own] |= self.upstream(data_operand(node))
+            unmultiplied = reads[2:] if is_product(node) else reads
+            upstream = self.upstream(*reads)
+            nearest = self.nearest(*unmultiplied)
             for output in node.outputs:
                 if output.alias and not node.bodies:  # a part that is cut out of a Concat owes nothing to the others
                     upstream, nearest = self.upstream(output.alias), self.nearest(output.alias)
@@ -72,7 +74,7 @@ class Lineage:
 
     def operands(self, weights: Weights) -> Iterator[Multiplied]:
         for product in self.products_of(weights):
-            for index, part in enumerate(joined_parts(product.input(0).origin)):
+            for index, part in enumerate(joined_parts(data_operand(product).origin)):
                 yield Multiplied(part.origin, product, (self.products[product], index))
 
 
@@ -81,22 +83,32 @@ def union(sets: Iterable[Weights]) -> Weights:
 
 
 def _matrix_of(product: Node) -> Tensor:
-    matrix = product.input(1).origin
+    matrix = weights_operand(product).origin
     return matrix.node.input(0).origin if matrix.node and matrix.op == "Transpose" else matrix
 
 
 def reader_of(product: Node) -> Node:
     """The node that reads a product's operands: the Concat that joins them, or else the product."""
-    operand = product.input(0).origin
+    operand = data_operand(product).origin
     return operand.node if operand.node and joined_parts(operand) != [operand] else product
+
+
+def multiplies(node: Node, tensors: Collection[Tensor]) -> bool:
+    """Whether the node is a product whose data is one of the tensors."""
+    return is_product(node) and data_operand(node) in tensors
 
 
 def affine_nodes(product: Node) -> list[Node]:
     """A product, and the nodes between it and the activations."""
     found = [product]
+    seen = {product}
     for node in found:
-        for user in dict.fromkeys(user for output in node.outputs for user in output.users):
-            multiplies = user.op in WEIGHTED and user.input(0) in node.outputs
-            if user.op in AFFINE and not multiplies and user not in found:
+        for user in users_of(node):
+            if user.op in AFFINE and not multiplies(user, node.outputs) and user not in seen:
                 found.append(user)
+                seen.add(user)
     return found
+
+
+def users_of(node: Node) -> list[Node]:
+    return [user for output in node.outputs for user in output.users]
