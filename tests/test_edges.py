@@ -146,7 +146,7 @@ def test_lengths_differ_between_inputs(check):
     assert not check(right, cut).passed
     joined = features(other, compute=lambda g: g("Add", "y", g("Mul", "x", 0.0)))
     result = check(right, joined)
-    assert result.passed and "takes fewer shapes" in result.warnings[0]
+    assert result.parity.status == "failed" and "takes fewer shapes" in result.parity.detail
     assert check(joined, right).parity == maskfuse.report.Parity("passed", 0.0)
 
 

@@ -184,7 +184,6 @@ def from_the_future():
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        (with_strings, "is of type string, which cannot be generated; pass --inputs"),
         (with_custom_operator, "cannot load the source model.*Mystery"),
         (lambda: with_custom_operator(vocabulary=5), "cannot load the source model.*Mystery"),
         (from_the_future, "cannot load the source model"),

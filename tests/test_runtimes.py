@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from graphs import build
 from support import ROOT
-from test_parity import with_custom_operator, with_strings
+from test_check_runs import sampling
+from test_parity import with_custom_operator
 
 import maskfuse
 from maskfuse.cli import main
@@ -98,7 +99,7 @@ def test_a_model_is_run_there_even_if_nothing_was_rewritten(fake_tract):
 
 def test_a_check_that_cannot_run_confirms_nothing_but_still_loads_the_model(fake_tract):
     fake_tract("return [Tensor(right)]")
-    report = maskfuse.fuse(with_strings(), runtime="tract").report
+    report = maskfuse.fuse(sampling(build(), keeps_outputs=False), runtime="tract").report
     assert (report.parity.status, report.confirmed) == ("not_run", False)
     with pytest.raises(maskfuse.ParityError, match=r"in tract, cannot load the fused model.*Mystery"):
         maskfuse.fuse(with_custom_operator(), runtime="tract")

@@ -20,7 +20,7 @@ from maskfuse.parity.deviation import measure
 from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.runners import Run, Runner
 from maskfuse.parity.tolerance import Spread, Tolerance
-from maskfuse.report import Comparison, Parity
+from maskfuse.report import Comparison, Failure, Parity
 from maskfuse.runtime import REFERENCE
 from maskfuse.runtime.session import Rejected, Runtime
 
@@ -79,7 +79,7 @@ def against_keras(
     with Runtime(options.provider, name=options.runtime) as runtime:
         runners = _Keras(runtime, model, "Keras", run_keras=run_keras), Runner(runtime, model, "the ONNX model")
         result = on_generated(generator, lambda cases: compare(*runners, cases, tolerance))
-    if result.failure and _is_random(run_keras, result.failure.inputs, model, tolerance):
+    if result.failure and _is_random(run_keras, result.failure, model, tolerance):
         return not_run(options.provider, "Keras gives other outputs on every call; is a layer set to training=True?")
     return result
 
@@ -92,6 +92,8 @@ def _as_onnx_gives(output: Any) -> Array:
     return np.array([text.decode(errors="replace") for text in array.flat], object).reshape(array.shape)
 
 
-def _is_random(run_keras: RunKeras, feeds: Arrays, model: Model, tolerance: Tolerance) -> bool:
-    pairs = zip(model.outputs, run_keras(feeds, False), run_keras(feeds, False), strict=True)
-    return not all(measure(a, b, tolerance.limit(name, Spread(np.asarray(b)))).passed for name, a, b in pairs)
+def _is_random(run_keras: RunKeras, failure: Failure, model: Model, tolerance: Tolerance) -> bool:
+    """Whether the output that failed differs between two calls. Another one may be sampled, which excuses nothing."""
+    position = model.outputs.index(failure.output)
+    first, second = (run_keras(failure.inputs, False)[position] for _ in range(2))
+    return not measure(first, second, tolerance.limit(failure.output, Spread(np.asarray(second)))).passed

@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from maskfuse.errors import MaskfuseError
-from maskfuse.graph.operators import Trait, has_trait
-from maskfuse.graph.protos import all_nodes
 from maskfuse.parity.deviation import conformed
 from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.values import NoInputs
+from maskfuse.parity.longer_masks import refuses_longer_mask
 from maskfuse.parity.quirks import without_empty_reversals
 from maskfuse.parity.rounding import follows_a_tie, noise_of
 from maskfuse.parity.runners import Run, Runner, counterparts
+from maskfuse.parity.sampled import sampling_in
 from maskfuse.parity.tails import values_before
 from maskfuse.parity.tally import Tally
 from maskfuse.parity.tolerance import Tolerance
@@ -61,7 +61,9 @@ def compare(
     announce: Announce = lambda _: None,
     looks_inside: bool = True,
 ) -> Comparison:
-    """Cases that the reference rejects are skipped. If it crashes or hangs, nothing can be said, and that raises.
+    """Cases that the reference rejects are skipped, and a case that the candidate alone rejects is a failure.
+
+    If the reference crashes or hangs on a usual case, nothing can be said, and that raises.
 
     With `looks_inside`, where an output shows too little, the values before it are compared.
     """
@@ -69,6 +71,9 @@ def compare(
     tolerance = dataclasses.replace(tolerance, elsewhere=is_elsewhere)
     # Other runtimes, and int8, have their own ways with NaN.
     cases = [case for case in cases if not (case.has_nan and (is_elsewhere or tolerance.is_coarse))]
+    if not reference.is_onnx:
+        # All inputs of a Keras model have one batch.
+        cases = [case for case in cases if not case.has_uneven_rows]
     tally = _judge(reference, candidate, cases, tolerance, announce)
     if isinstance(tally, Comparison):
         return tally
@@ -118,11 +123,11 @@ def _judge(
 ) -> Tally | Comparison:
     """Returns the tally of the cases, or the verdict itself if one of the two cannot be loaded."""
     provider, names = reference.runtime.provider, reference.model.outputs
-    if random := [node.op_type for node in all_nodes(reference.model.graph) if has_trait(node.op_type, Trait.RANDOM)]:
-        return not_run(
-            provider, f"{reference.label} draws random numbers ({min(random)}); export it with training=False"
-        )
-    tally = Tally(names, tolerance, provider, reference.label, candidate.label)
+    sampling = sampling_in(reference.model)
+    if sampling.hides_too_much:
+        reason = f"{reference.label} draws random numbers ({sampling.op})"
+        return not_run(provider, f"{reason}; export it with training=False, or give the values before them as outputs")
+    tally = Tally(names, tolerance, provider, reference.label, candidate.label, sampling.outputs)
     theirs = candidate.model.outputs[: len(names)] if by_position else counterparts(names, candidate.model.outputs)
     if theirs != candidate.model.outputs[: len(names)]:
         candidate = candidate.with_model(candidate.model.with_outputs_first(theirs))
@@ -158,17 +163,21 @@ def _try(tally: Tally, runners: tuple[Runner, Runner], runs: tuple[Run, Run], ca
         tally.skip(case, str(error))
         return True
     except Crashed as error:
-        # Pooling leaves no steps of a single one, and a native node may abort on that. Such cases come last.
-        if case.steps != 1 or is_first_size:
+        # A native node may abort on axes that do not fit together, or where pooling leaves no steps of a single one.
+        may_be_unfit = case.uneven or (case.steps == 1 and not is_first_size)
+        if not may_be_unfit:
             raise _unchecked(reference, error) from error
         tally.skip(case, str(error))
-        return False
+        reference.runtime.restart()
+        return True
+    if case.uneven and refuses_longer_mask(candidate.model, candidate.fed(case.feeds)):
+        tally.skip_longer_mask()
+        return True
     try:
         got = runs[1](case, want)[: len(want)]
     except (Rejected, Crashed) as error:
-        is_crash = isinstance(error, Crashed)
-        tally.refuse(dataclasses.replace(case, uneven=case.uneven and not is_crash), str(error))
-        return not is_crash
+        tally.refuse(case, str(error))
+        return not isinstance(error, Crashed)
     got = [conformed(*pair) for pair in zip(got, want, strict=True)] if tolerance.elsewhere else got
     # A reference that masks some of its values says nothing of them.
     known = [np.where(w.mask, g, w.data) if np.ma.isMaskedArray(w) else w for g, w in zip(got, want, strict=True)]

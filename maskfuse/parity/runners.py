@@ -102,7 +102,21 @@ class Chunking:
     sizes: Sequence[int] = (1, 3, 1, 2, 8, 50)
 
     def steps_of(self, feeds: Mapping[str, Array]) -> int:
-        return next(int(feeds[name].shape[axis]) for name, axis in self.time_axes.items())
+        """Of the shortest input that is fed in chunks."""
+        return min(self._lengths(feeds))
+
+    def _lengths(self, feeds: Mapping[str, Array]) -> list[int]:
+        return [int(feeds[name].shape[axis]) for name, axis in self.time_axes.items()]
+
+    def bounds(self, feeds: Mapping[str, Array]) -> list[tuple[int, int]]:
+        """Where each chunk starts and ends. The last one holds all that is left of each input, however long."""
+        steps = self.steps_of(feeds)
+        starts = itertools.takewhile(lambda start: start < steps, itertools.accumulate(itertools.cycle(self.sizes)))
+        return list(itertools.pairwise([0, *starts, max(self._lengths(feeds))]))
+
+    def has_one_batch(self, feeds: Mapping[str, Array]) -> bool:
+        """The states of a stream have one batch, so all that is fed in chunks must have it too."""
+        return len({feeds[name].shape[axis == 0] for name, axis in self.time_axes.items()}) == 1
 
     def fixed_size(self, model: Model) -> int | None:
         """The steps of a chunk, if the model takes no other number."""
@@ -141,9 +155,7 @@ class InChunks(Runner):
     def outputs_for(self, session: Session, case: Case, like: Sequence[Any]) -> list[Any]:
         chunking, results = self.chunking, []
         feeds = chunking.with_zero_states(self.model, self._crowded(case.feeds) if self.is_crowded else case.feeds)
-        steps = chunking.steps_of(feeds)
-        starts = itertools.takewhile(lambda start: start < steps, itertools.accumulate(itertools.cycle(chunking.sizes)))
-        for start, end in itertools.pairwise([0, *starts, steps]):
+        for start, end in chunking.bounds(feeds):
             results.append(session.run(self.fed(chunking.chunk(feeds, start, end))))
             by_name = dict(zip(self.model.outputs, results[-1], strict=True))
             feeds |= {name: by_name[name + STATE_SUFFIX] for name in chunking.states}

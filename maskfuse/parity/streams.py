@@ -19,7 +19,8 @@ from maskfuse.report import Comparison
 def compare_in_chunks(
     whole: Model, streamed: Model, chunking: Chunking, cases: Sequence[Case], options: Options, is_coarse: bool = False
 ) -> Comparison:
-    cases = [case for case in cases if not case.uneven and not case.has_nan]
+    cases = [case for case in cases if not case.has_nan]
+    cases = [case for case in cases if not case.has_uneven_rows or chunking.has_one_batch(case.feeds)]
     if fixed := chunking.fixed_size(streamed):
         chunking = replace(chunking, sizes=[fixed])
         steps = {case: chunking.steps_of(case.feeds) // fixed * fixed for case in cases}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,28 @@ from maskfuse.report import Comparison, Difference, Failure, Parity, QuantisedOu
 
 
 class Tally:
-    """Call `add`, `skip` or `refuse` for each case, and then `result`. The labels name the two sides in messages."""
+    """Call `add`, `skip` or `refuse` for each case, and then `result`. The labels name the two sides in messages.
+
+    The outputs that are `sampled` come of random numbers, and are not compared.
+    """
 
     def __init__(
-        self, outputs: Sequence[str], tolerance: Tolerance, provider: str, reference: str, candidate: str
+        self,
+        outputs: Sequence[str],
+        tolerance: Tolerance,
+        provider: str,
+        reference: str,
+        candidate: str,
+        sampled: Collection[str] = (),
     ) -> None:
-        self.outputs, self.tolerance, self.provider = list(outputs), tolerance, provider
+        self._every_output = list(outputs)
+        self.outputs = [name for name in outputs if name not in sampled]
+        self.tolerance, self.provider = tolerance, provider
         self.reference, self.candidate = reference, candidate
         self.failure: Failure | None = None
-        self.warnings: list[str] = []
+        self.warnings = [
+            f"output {name!r} comes of random numbers, and was not compared" for name in outputs if name in sampled
+        ]
         self._spreads = {name: Spread() for name in outputs}
         self._deviations: dict[tuple[str, str], list[Deviation]] = {}
         self._rejections: list[str] = []
@@ -44,7 +57,9 @@ class Tally:
         """The last two are asked only after a difference. See `noise_of` and `follows_a_tie`."""
         allowances: Sequence[float] | None = None
         may_allow = not self.tolerance.exact and not self.tolerance.is_coarse and not self.failure
-        for position, (name, *pair) in enumerate(zip(self.outputs, got, want, strict=True)):
+        for position, (name, *pair) in enumerate(zip(self._every_output, got, want, strict=True)):
+            if name not in self.outputs:
+                continue
             ours, theirs = map(as_array, pair)
             self._spreads[name].add(theirs)
             if not case.has_nan:
@@ -68,13 +83,18 @@ class Tally:
         if not case.uneven:
             self._rejections.append(reason)
 
+    def skip_longer_mask(self) -> None:
+        """The candidate refuses the case on purpose. See `refuses_longer_mask`."""
+        self.warnings.append(
+            f"{self.candidate} takes fewer shapes than {self.reference}: "
+            "the mask of a bidirectional layer must be as long as its data"
+        )
+
     def refuse(self, case: Case, reason: str) -> None:
         """The reference takes the case, and the candidate does not."""
         if case.uneven:
-            self.warnings.append(
-                f"{self.candidate} takes fewer shapes than {self.reference}: it refuses inputs whose lengths differ"
-            )
-            return
+            shapes = ", ".join(f"{name!r} is {list(array.shape)}" for name, array in case.feeds.items())
+            reason = f"it takes fewer shapes than {self.reference}, and refuses inputs where {shapes}: {reason}"
         for name in self.outputs:
             self._record(case, name, Deviation(False, problem=f"was not computed by {self.candidate}: {reason}"), ())
 

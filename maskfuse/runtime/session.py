@@ -56,6 +56,8 @@ class Runtime:
         self._settings = Settings(provider, threads, exact)
         self._numbers = itertools.count()
         self._cleanup = contextlib.ExitStack()
+        # The models that are loaded, with their sizes.
+        self._loaded: list[tuple[ModelFile, int]] = []
 
     def __enter__(self) -> Runtime:
         with contextlib.ExitStack() as stack:
@@ -65,7 +67,7 @@ class Runtime:
             except OSError as error:
                 raise MaskfuseError(f"cannot make a scratch folder: {error}") from error
             self._child = Child.take(self.name)
-            stack.callback(self._child.stop)
+            stack.callback(lambda: self._child.stop())
             try:
                 self.call("start", self._settings, str(self._folder))
             except Rejected as error:
@@ -80,6 +82,14 @@ class Runtime:
     def is_running(self) -> bool:
         return self._child.is_running
 
+    def restart(self) -> None:
+        """After a crash, starts a new child process and loads the same models, so that their sessions work again."""
+        self._child.stop()
+        self._child = Child.take(self.name)
+        self.call("start", self._settings, str(self._folder))
+        for file, size in self._loaded:
+            self.call("load", file, size=size)
+
     @contextlib.contextmanager
     def load(
         self, model: Model, profile: bool = False, reference: bool = False, capture: bool = False
@@ -91,10 +101,13 @@ class Runtime:
         except OSError as error:
             raise MaskfuseError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
         inputs, outputs = tuple(model.inputs), tuple(model.outputs)
-        self.call("load", ModelFile(str(path), inputs, outputs, profile, reference, capture), size=size)
+        file = ModelFile(str(path), inputs, outputs, profile, reference, capture)
+        self.call("load", file, size=size)
+        self._loaded.append((file, size))
         try:
             yield Session(self, str(path), size)
         finally:
+            self._loaded.remove((file, size))
             if self.is_running and sys.exc_info()[0] in (None, Rejected):
                 self.call("unload", str(path))
 

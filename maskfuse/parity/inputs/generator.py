@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from maskfuse.options import Options, Shapes
 from maskfuse.parity.inputs import padding
 from maskfuse.parity.inputs.budget import MAX_INPUT_ELEMENTS, MAX_TENSOR_ELEMENTS, Footprint, shrunk
 from maskfuse.parity.inputs.given import describe_sizes, fits, given_inputs
+from maskfuse.parity.inputs.uneven import EVEN, Unevenness, uneven_rows, uneven_steps
 from maskfuse.parity.inputs.usage import InputUsage, input_usages
 from maskfuse.parity.inputs.values import NoInputs, Style, values_for
 
@@ -30,6 +32,9 @@ _SEVERAL_HUNDRED = 520
 # Sizes for models that take none of the usual ones: widths that pooling can halve, and lengths of audio.
 _OTHER_STEPS = (32, 64, 100, 224, 256, 512, 1024, 4096, 16000)
 _PLAIN = Style()
+_UNEVEN = Style(flags=None)
+# At long sizes only this many uneven cases are run, since those take time.
+_LONG_UNEVEN_CASES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +43,10 @@ class Case:
     feeds: dict[str, Array]
     batch: int | None = None
     steps: int | None = None
-    # Whether its sequences differ in length, which a model need not accept.
+    # Whether some dynamic axes differ from `batch` or `steps`. The source need not take such a case.
     uneven: bool = False
+    # Whether those axes are ones that count rows.
+    has_uneven_rows: bool = False
 
     @property
     def has_nan(self) -> bool:
@@ -53,6 +60,7 @@ class _CaseSpec(NamedTuple):
     style: Style = Style(flags=None)
     # Whether the case is only there for its sizes.
     for_size: bool = False
+    unevenness: Unevenness = EVEN
 
 
 class Generator:
@@ -91,19 +99,27 @@ class Generator:
             batch, steps = self.settled(*shrunk(spec.batch, spec.steps, self._largest_tensor))
             if spec.for_size and (cases[-1].batch, cases[-1].steps) == (batch, steps):
                 continue
-            elements = self.elements(batch, steps, spec.style.stagger)
+            elements = self.elements(batch, steps, spec.unevenness)
             if not cases or elements <= min(budget, MAX_INPUT_ELEMENTS):
                 budget -= elements
                 choose_valid = functools.partial(padding.valid_steps, spec.pattern)
-                cases.append(self.case(padding.label(spec.pattern), batch, steps, choose_valid, rng, spec.style))
+                label = padding.label(spec.pattern)
+                cases.append(self.case(label, batch, steps, choose_valid, rng, spec.style, spec.unevenness))
         return cases
 
     def cases_of_other_sizes(self) -> list[Case]:
         rng, choose_valid = np.random.default_rng(0), functools.partial(padding.valid_steps, padding.BUSY)
         wanted = () if self.given else (self.settled(batch, steps) for steps in _OTHER_STEPS for batch in (1, 2))
         sizes = [size for size in dict.fromkeys(wanted) if self._largest_tensor(*size) <= 4 * MAX_TENSOR_ELEMENTS]
-        has_dynamic_steps = len({steps for _, steps in sizes}) > 1
-        return [self.case(padding.label(padding.BUSY), *size, choose_valid, rng) for size in sizes if has_dynamic_steps]
+        if len({steps for _, steps in sizes}) < 2:
+            return []
+        label = padding.label(padding.BUSY)
+        cases = [self.case(label, *size, choose_valid, rng) for size in sizes]
+        # One batch is enough for the uneven cases.
+        for steps, batch in {steps: batch for batch, steps in sizes}.items():
+            for unevenness in itertools.islice(self._uneven_steps(), _LONG_UNEVEN_CASES):
+                cases.append(self.case(label, batch, steps, choose_valid, rng, unevenness=unevenness))
+        return cases
 
     def _specs(self) -> Iterator[_CaseSpec]:
         yield from (_CaseSpec(pattern, 1, 7, Style(flags=False)) for pattern in padding.PATTERNS)
@@ -114,8 +130,7 @@ class Generator:
         # A convolution may need long inputs, and refuse the longest for the size of a table.
         yield busy(2, 128, Style(flags=None, edges=True, centred=False))
         sequences = [usage for usage in self.usages if usage.is_sequence and not usage.is_mask]
-        if len(set(self._places(sequences).values())) > 1:
-            yield from (busy(7, 14, Style(flags=None, stagger=stagger)) for stagger in (3, -3))
+        yield from self._uneven_specs()
         if self._shows_nan and any(usage.takes_nan for usage in self.usages):
             yield _CaseSpec(padding.NAN, 7, 12)
         yield busy(2, _SEVERAL_HUNDRED, for_size=True)
@@ -127,38 +142,43 @@ class Generator:
         if self.settled(1, 1)[1] == 1:
             yield from (_CaseSpec("empty row", 2, 1), _CaseSpec("full", 1, 1))
 
+    def _uneven_specs(self) -> Iterator[_CaseSpec]:
+        has_fixed_rows = bool(self.settled(0, 0)[0])
+        for unevenness in (*self._uneven_steps(), *uneven_rows(self.usages, has_fixed_rows)):
+            yield _CaseSpec(padding.BUSY, 4, 16, _UNEVEN, unevenness=unevenness)
+        # A convolution may need more steps, or its stride may even out a small difference.
+        for unevenness in itertools.islice(self._uneven_steps(), _LONG_UNEVEN_CASES):
+            yield _CaseSpec(padding.BUSY, 2, 128, _UNEVEN, unevenness=unevenness)
+
+    def _uneven_steps(self) -> Iterator[Unevenness]:
+        return uneven_steps(self.usages, has_fixed_steps=bool(self.settled(0, 0)[1]))
+
     def settled(self, batch: int, steps: int) -> tuple[int, int]:
         """The sizes, unless a sequence input fixes its own."""
         fixed = [_batch_and_steps(usage, usage.sizes or []) for usage in self.usages if usage.is_sequence]
         return next((b for b, _ in fixed if b), batch), next((t for _, t in fixed if t), steps)
 
-    @staticmethod
-    def _places(usages: list[InputUsage]) -> dict[str, int]:
-        """Numbers inputs in their order. Those that give their time axes one name share a number."""
-        axes = {usage.name: usage.time_name or usage.name for usage in usages}
-        distinct = list(dict.fromkeys(axes.values()))
-        return {name: distinct.index(axis) for name, axis in axes.items()}
-
-    def _steps_of(self, usage: InputUsage, steps: int, stagger: int) -> int:
-        """The second mask, and the second input of lengths, go with the second sequence."""
-        if not stagger:
-            return steps
-        peers = [peer for peer in self.usages if peer.is_sequence and not peer.is_mask]
-        twin = next((peer for peer in peers if usage.time_name and peer.time_name == usage.time_name), usage)
-        if twin not in peers:
-            peers = [u for u in self.usages if (u.is_mask, u.is_lengths) == (usage.is_mask, usage.is_lengths)]
-        return max(2, steps + stagger * self._places(peers)[twin.name])
-
-    def _shape(self, usage: InputUsage, batch: int, steps: int, stagger: int = 0) -> list[int]:
+    def _shape(self, usage: InputUsage, batch: int, steps: int, unevenness: Unevenness = EVEN) -> list[int]:
         if usage.sizes is None:
             raise NoInputs(f"input {usage.name!r} declares no shape; pass --shape or --inputs")
         batch, steps = self.settled(batch, steps)
-        batch_axis = int(usage.is_stacked_state or (usage.is_sequence and usage.time_axis == 0))
-        steps = self._steps_of(usage, steps, stagger)
-        return [size or (batch if axis == batch_axis else steps) for axis, size in enumerate(usage.sizes)]
+        shape = []
+        for axis, fixed in enumerate(usage.sizes):
+            usual = batch if usage.counts_rows(axis) else steps
+            shape.append(fixed or unevenness.size((usage.name, axis), usual))
+        return shape
 
-    def elements(self, batch: int, steps: int, stagger: int = 0) -> int:
-        return sum(math.prod(self._shape(usage, batch, steps, stagger)) for usage in self.usages)
+    def _steps_counted_by(self, lengths: InputUsage, batch: int, steps: int, unevenness: Unevenness) -> int:
+        """The largest number that an input of lengths may hold."""
+        if unevenness is EVEN:
+            return steps
+        sequences = (usage for usage in self.usages if usage.is_sequence)
+        counts = [self._shape(usage, batch, steps, unevenness)[usage.steps_axis] for usage in sequences]
+        pick = max if lengths.name == unevenness.longest_lengths else min
+        return pick(counts, default=steps)
+
+    def elements(self, batch: int, steps: int, unevenness: Unevenness = EVEN) -> int:
+        return sum(math.prod(self._shape(usage, batch, steps, unevenness)) for usage in self.usages)
 
     def _largest_tensor(self, batch: int, steps: int) -> int:
         shapes = {usage.name: self._shape(usage, batch, steps) for usage in self.usages}
@@ -172,33 +192,43 @@ class Generator:
         choose_valid: ChooseValid,
         rng: np.random.Generator,
         style: Style = _PLAIN,
+        unevenness: Unevenness = EVEN,
     ) -> Case:
-        if self.elements(batch, steps, style.stagger) > MAX_INPUT_ELEMENTS:
+        if self.elements(batch, steps, unevenness) > MAX_INPUT_ELEMENTS:
             raise NoInputs(f"generated inputs would have over {MAX_INPUT_ELEMENTS} elements; pass --inputs")
-        # A sequence and its mask share their padding. Sequences that each mark their own do not, and nor do two masks.
         valid_for = functools.cache(lambda rows, columns, owner: choose_valid(rows, columns, rng))
+        owners = self._padding_owners()
+        batch, steps = self.settled(batch, steps)
+        feeds = {}
+        for usage in self.usages:
+            shape = self._shape(usage, batch, steps, unevenness)
+            owner = owners.get(usage.name, 0)
+            values = usage.words.drawn(shape, rng, style.edges) if usage.words else values_for(usage, shape, style, rng)
+            if usage.is_lengths:
+                columns = self._steps_counted_by(usage, batch, steps, unevenness)
+                values = valid_for(math.prod(shape), columns, owner).sum(axis=1).reshape(shape)
+            elif self._shows_padding(usage):
+                rows_first = np.moveaxis(values, usage.steps_axis, 1)
+                blank = usage.words.blank if usage.words else usage.padding or 0
+                rows_first[~valid_for(*rows_first.shape[:2], owner)] = blank
+            if pattern == padding.NAN and usage.takes_nan:
+                padding.put_nan(values, usage.steps_axis)
+            feeds[usage.name] = values.astype(numpy_type(usage.dtype))
+        return Case(pattern, feeds, batch, steps, uneven=unevenness is not EVEN, has_uneven_rows=unevenness.is_of_rows)
+
+    def _padding_owners(self) -> dict[str, int]:
+        """Inputs with one number share their padding, as the second sequence and the second mask do."""
         kinds = (
             [usage.name for usage in self.usages if usage.marks_own_padding],
             [usage.name for usage in self.usages if usage.is_mask],
             [usage.name for usage in self.usages if usage.is_lengths],
         )
-        owners = {name: place for names in kinds for place, name in enumerate(names)}
-        has_own_mask = any(usage.is_lengths or usage.is_exact_mask for usage in self.usages)
-        batch, steps = self.settled(batch, steps)
-        feeds = {}
-        for usage in self.usages:
-            shape, owner = self._shape(usage, batch, steps, style.stagger), owners.get(usage.name, 0)
-            values = values_for(usage, shape, style, rng)
-            if usage.is_lengths:
-                columns = self._steps_of(usage, steps, style.stagger)
-                values = valid_for(math.prod(shape), columns, owner).sum(axis=1).reshape(shape)
-            elif usage.is_sequence and (usage.padding is not None or usage.dtype not in FLOATS or not has_own_mask):
-                rows_first = np.moveaxis(values, usage.steps_axis, 1)
-                rows_first[~valid_for(*rows_first.shape[:2], owner)] = usage.padding or 0
-            if pattern == padding.NAN and usage.takes_nan:
-                padding.put_nan(values, usage.steps_axis)
-            feeds[usage.name] = values.astype(numpy_type(usage.dtype))
-        return Case(pattern, feeds, batch, steps, uneven=bool(style.stagger))
+        return {name: place for names in kinds for place, name in enumerate(names)}
+
+    def _shows_padding(self, usage: InputUsage) -> bool:
+        """Features beside a mask or lengths keep their values in the padded steps, which the model must ignore."""
+        has_own_mask = any(other.is_lengths or other.is_exact_mask for other in self.usages)
+        return usage.is_sequence and (usage.padding is not None or usage.dtype not in FLOATS or not has_own_mask)
 
 
 def _batch_and_steps(usage: InputUsage, sizes: list[int | None]) -> tuple[int | None, int | None]:

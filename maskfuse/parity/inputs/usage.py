@@ -23,8 +23,12 @@ from maskfuse.graph.protos import CUDNN_OPS, FLOATS, declared_shape, required_in
 from maskfuse.graph.view import Node, NotKnown
 from maskfuse.parity.inputs.centring import Centring, centring_of
 from maskfuse.parity.inputs.given import describe_sizes
+from maskfuse.parity.inputs.words import Words, words_for
 
 _KEEPS_VALUES = MOVES | {"Cast", "ReverseSequence", "Concat"}
+# After one of these, an input of strings is followed as the ids that it stands for.
+_WORD_LOOKUPS = ("ai.onnx.ml.LabelEncoder", "ai.onnx.ml.CategoryMapper")
+_PLACEHOLDERS = ("?", "None", "-1", "*")
 
 
 @dataclass(eq=False)
@@ -53,6 +57,10 @@ class InputUsage:
     centring: Centring = field(default_factory=Centring)
     # Whether something is decided by the size of its values, as a mask may be. A NaN would then be padding.
     is_judged: bool = False
+    # For an input of strings.
+    words: Words | None = None
+    # For each name that several inputs may give an axis: whether that axis counts rows.
+    is_name_of_rows: dict[str, bool] = field(default_factory=dict)
 
     def narrow(self, sizes: list[int | None] | None, ours: str, theirs: str) -> None:
         """Keeps to the shapes that another model takes too. The last two name the sides in a message."""
@@ -73,8 +81,18 @@ class InputUsage:
         return 1 if self.padding is not None else next(dynamic, 1)
 
     @property
-    def time_name(self) -> str:
-        return self.axis_names[self.steps_axis] if self.is_sequence and len(self.axis_names) > 1 else ""
+    def batch_axis(self) -> int:
+        return int(self.is_stacked_state or (self.is_sequence and self.time_axis == 0))
+
+    def name_of(self, axis: int) -> str:
+        """The axis' name, if it has one. A placeholder that an exporter gives to every unknown size is none."""
+        name = self.axis_names[axis] if axis < len(self.axis_names) else ""
+        is_placeholder = name in _PLACEHOLDERS or self.axis_names.count(name) > 1
+        return "" if is_placeholder else name
+
+    def counts_rows(self, axis: int) -> bool:
+        """Whether a dynamic axis gets the size of the batch. Any other gets the number of steps."""
+        return self.is_name_of_rows.get(self.name_of(axis), axis == self.batch_axis)
 
     @property
     def is_exact_mask(self) -> bool:
@@ -147,7 +165,28 @@ def input_usages(model: Model) -> list[InputUsage]:
                         for output in node.outputs:
                             known = traces.setdefault(output, [])
                             known += [] if any(t.usage is trace.usage for t in known) else [onward]
+    for usage in usages:
+        if usage.dtype == TensorProto.STRING:
+            usage.words = words_for(scope.tensors[usage.name], usage.padding or 0)
+            usage.is_lengths = False
+    _share_named_axes(usages)
     return usages
+
+
+def _share_named_axes(usages: list[InputUsage]) -> None:
+    """Where the graph shows one input's axis of time, what it shows holds for all axes of the same names."""
+    is_name_of_rows: dict[str, bool] = {}
+    for usage in usages:
+        if not usage.is_sequence or usage.time_axis is None:
+            continue
+        is_name_of_rows.setdefault(usage.name_of(usage.time_axis), False)
+        is_name_of_rows.setdefault(usage.name_of(usage.batch_axis), True)
+    is_name_of_rows.pop("", None)
+    for usage in usages:
+        usage.is_name_of_rows = is_name_of_rows
+        of_steps = [axis for axis in range(len(usage.axis_names)) if is_name_of_rows.get(usage.name_of(axis)) is False]
+        if usage.time_axis is None and usage.is_sequence and of_steps:
+            usage.time_axis = of_steps[0]
 
 
 def _learn(trace: _Trace, node: Node, position: int) -> None:
@@ -183,7 +222,14 @@ def _learn(trace: _Trace, node: Node, position: int) -> None:
         elif op == "Cast" and node.outputs[0].dtype == TensorProto.BOOL and usage.padding is None:
             usage.padding = 0
     if usage.time_axis is None and (axis := _stepped_axis(node, position)) is not None:
-        usage.time_axis = next((own for own in trace.axes[axis:][:1] if own in (0, 1)), None)
+        usage.time_axis = next((own for own in trace.axes[axis:][:1] if _may_be_time(usage, own)), None)
+
+
+def _may_be_time(usage: InputUsage, axis: int | None) -> bool:
+    """A layer may also run along a fixed later axis, such as frequency, whose size is no number of steps to go by."""
+    if axis is None or usage.sizes is None:
+        return False
+    return axis < 2 or usage.sizes[axis] is None
 
 
 def _stepped_axis(node: Node, position: int) -> int | None:
@@ -200,6 +246,7 @@ def _onward(trace: _Trace, node: Node, position: int) -> _Trace | None:
     source, result = node.input(position), node.outputs[0]
     is_lookup = node.op == "Gather" and position == 1
     keeps_values = node.op in _KEEPS_VALUES and (position == 0 or node.op == "Concat")
+    keeps_values |= node.op in _WORD_LOOKUPS and source.dtype == TensorProto.STRING
     is_summary = operator_of(node.op).rule == "reduction" and source.dtype in FLOATS and not trace.is_past_test
     if not (keeps_values or is_lookup or is_summary or node.op in ELEMENTWISE):
         return None
