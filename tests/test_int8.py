@@ -15,13 +15,17 @@ LARGE = {"features": 64, "units": 128, "scale": 0.08}
 
 
 @pytest.mark.parametrize("target", [*TARGETS, "unrolled"])
-@pytest.mark.parametrize("layer", [{}, {"cell": "gru", "vocabulary": 500}], ids=["lstm", "gru"])
+@pytest.mark.parametrize(
+    "layer", [{}, {"vocabulary": 500}, {"cell": "gru", "vocabulary": 500}], ids=["features", "tokens", "gru"]
+)
 def test_is_small_and_close(layer, target):
     source = build(**layer, **LARGE, steps=4)
     small = maskfuse.fuse(source, target=target, int8=True, check=False).model
     onnx.checker.check_model(small)
     assert small.ByteSize() <= 0.4 * source.ByteSize()
-    has_kernels = target in ("generic", "cpu") and not layer
+    # Only `cpu` may branch, so only it can run features of unknown range in int8.
+    with_kernels = ("generic", "cpu") if "vocabulary" in layer else ("cpu",)
+    has_kernels = target in with_kernels and "cell" not in layer
     assert {node.domain for node in nodes(small.graph)} == {"", *["com.microsoft"] * has_kernels}
     for rows in (1, 7, 70):
         feeds = feeds_for(source, rows, seed=4)

@@ -3,106 +3,84 @@
     LSTM(x, W, R)        becomes        DynamicQuantizeLSTM(x, int8(W), int8(R))
     Gemm(x, W, b)                       DynamicQuantizeMatMul(x, int8(W)) + b
 
-Their weights are made from the stored ones by nodes that are folded on loading, so the file holds each matrix once.
+These kernels round their whole input by one scale, which its largest value sets. `lstm.py` and `products.py` each see
+to it that no row and no padding can make that scale too coarse for another row.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 from onnx import TensorProto, helper
 
-from maskfuse.graph.builder import Builder, Operand
 from maskfuse.graph.model import Model
 from maskfuse.graph.native import KERNEL, RECURRENT, Native
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import Node
+from maskfuse.int8.kernels import DOMAIN
+from maskfuse.int8.lstm import write_lstm
+from maskfuse.int8.products import write_product
+from maskfuse.int8.ranges import Ranges, has_bounded_output
 
-_DOMAIN = "com.microsoft"
-# Without VNNI, x86 adds neighbouring products in 16 bits, which larger weights would overflow.
-_LARGEST_WEIGHT = 64
-# A weight that saturates a gate alone, as one that steers lanes may, would leave the others no digits.
-_LARGEST_KERNEL_WEIGHT = 12
 # Smaller cells and products gain less than quantising their input costs.
-MIN_UNITS, _MIN_MATRIX_ELEMENTS = 96, 2**16
+MIN_UNITS = 96
+_MIN_MATRIX_ELEMENTS = 2**16
+# Round came with it.
+_MIN_OPSET = 11
 
 
-def with_int8_arithmetic(model: Model) -> Model:
+def with_int8_arithmetic(model: Model, may_branch: bool) -> Model:
+    """`may_branch` allows an If that chooses between int8 and float32 for each batch."""
+    if model.opset < _MIN_OPSET:
+        return model
     root = Patch(model.scope)
-    for scope in model.scope.all_scopes() if model.opset >= 11 else ():
+    ranges = Ranges()
+    for scope in model.scope.all_scopes():
         for node in scope.live_nodes():
-            if node.outputs and any(tensor.dtype == TensorProto.FLOAT for tensor in node.outputs):
-                _REWRITES.get(node.op, lambda *_: None)(root.inside(scope), node)
+            if _is_suitable_lstm(node):
+                write_lstm(root.inside(scope), Native(node), ranges, may_branch)
+            elif _is_suitable_product(node):
+                write_product(root.inside(scope), node)
     if root.is_empty:
         return model
     result = root.applied_to(model)
-    if all(entry.domain != _DOMAIN for entry in result.skeleton.opset_import):
-        result.skeleton.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
+    if all(entry.domain != DOMAIN for entry in result.skeleton.opset_import):
+        result.skeleton.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     return result
 
 
-def _lstm(patch: Patch, node: Node) -> None:
-    builder, native, weights = patch.builder, Native(node), (node.input(KERNEL), node.input(RECURRENT))
-    units = node.attributes.get("hidden_size", 0)
+def _is_suitable_lstm(node: Node) -> bool:
+    if node.op != "LSTM" or not _is_float32(node):
+        return False
+    native = Native(node)
+    if node.attributes.get("hidden_size", 0) < MIN_UNITS or native.is_batch_major:
+        return False
+    if node.input(KERNEL).varies or node.input(RECURRENT).varies:
+        return False
     # A length of 0, which maskfuse never passes, would corrupt the other rows.
-    has_safe_lengths = not native.lengths or _is_inside_ours(node)
-    if units < MIN_UNITS or any(tensor.varies for tensor in weights) or not has_safe_lengths or native.is_batch_major:
-        return
-    if weights[0].value is None or abs(weights[0].value).max() > _LARGEST_KERNEL_WEIGHT:
-        return
-    (kernel, *of_kernel), (recurrent, *of_recurrent) = (
-        _quantised(builder, builder.op("Transpose", tensor, perm=[0, 2, 1]), axis=1) for tensor in weights
-    )
-    others = [node.optional(position) or "" for position in range(RECURRENT + 1, 8)]
-    inputs = [_without_nan(builder, native.x), kernel, recurrent, *others, *of_kernel, *of_recurrent]
-    settings = {name: value for name, value in node.attributes.items() if name != "layout"}
-    results = _contributed(builder, "DynamicQuantizeLSTM", inputs, len(node.outputs), **settings)
-    builder.nodes[-1].doc_string = node.proto.doc_string
-    for position, (tensor, result) in enumerate(zip(node.outputs, results, strict=True)):
-        builder.nodes[-1].output[position] = tensor.name and result
-        patch.define(tensor, result)
+    if native.lengths and not _is_inside_ours(node):
+        return False
+    # At each step the kernel rounds the hidden states of all rows by one scale.
+    return has_bounded_output(node)
 
 
 def _is_inside_ours(node: Node) -> bool:
+    if node.is_ours:
+        return True
     parent = node.scope.parent
-    return node.is_ours or bool(
-        parent and any(node.scope in n.bodies.values() and _is_inside_ours(n) for n in parent.nodes)
-    )
+    if parent is None:
+        return False
+    return any(node.scope in outer.bodies.values() and _is_inside_ours(outer) for outer in parent.nodes)
 
 
-def _product(patch: Patch, node: Node) -> None:
-    builder, x, matrix, settings = patch.builder, node.input(0), node.input(1), node.attributes
-    is_plain = settings.get("alpha", 1) == settings.get("beta", 1) == 1 and not settings.get("transA")
-    if not x.varies or matrix.varies or matrix.rank != 2 or (matrix.size or 0) < _MIN_MATRIX_ELEMENTS or not is_plain:
-        return
-    weights = _quantised(builder, builder.swap(matrix, 2) if settings.get("transB") else matrix, axis=0)
-    (result,) = _contributed(builder, "DynamicQuantizeMatMul", [_without_nan(builder, x), *weights], 1)
-    # The kernel makes a number of a NaN, so a row that has one gets it back.
-    marks = builder.op("Sub", *[builder.op("ReduceSum", builder.op("Tanh", x), axes=[-1])] * 2)
-    offset = builder.op("Add", marks, bias) if (bias := node.optional(2)) else marks
-    patch.define(node.outputs[0], builder.op("Add", result, offset))
+def _is_suitable_product(node: Node) -> bool:
+    if node.op not in ("MatMul", "Gemm") or not _is_float32(node):
+        return False
+    settings = node.attributes
+    if settings.get("alpha", 1) != 1 or settings.get("beta", 1) != 1 or settings.get("transA"):
+        return False
+    matrix = node.input(1)
+    is_large = matrix.rank == 2 and (matrix.size or 0) >= _MIN_MATRIX_ELEMENTS
+    return is_large and node.input(0).varies and not matrix.varies
 
 
-def _without_nan(builder: Builder, x: Operand) -> str:
-    """All rows share one scale, which a NaN in any of them would ruin."""
-    return builder.op("ThresholdedRelu", x, alpha=-float(np.finfo(np.float32).max))
-
-
-def _quantised(builder: Builder, matrix: Operand, axis: int) -> tuple[str, str, str]:
-    """The weights, and a scale and a zero point for each column. `axis` is that of the rows."""
-    op = builder.op
-    largest = op("ReduceMax", op("Abs", matrix), axes=[axis])
-    scale = op("Div", op("Max", largest, np.array(1e-30, np.float32)), np.array(_LARGEST_WEIGHT, np.float32))
-    steps, scales = builder.cast(op("Round", op("Div", matrix, scale)), TensorProto.INT8), builder.squeeze(scale, axis)
-    return steps, scales, builder.cast(op("Sub", scales, scales), TensorProto.INT8)
-
-
-def _contributed(builder: Builder, op: str, inputs: Sequence[Operand], count: int, **settings: Any) -> list[str]:
-    results = builder.node(op, inputs, count, **settings)
-    builder.nodes[-1].domain = _DOMAIN
-    return results
-
-
-_REWRITES = {"LSTM": _lstm, "MatMul": _product, "Gemm": _product}
+def _is_float32(node: Node) -> bool:
+    return any(tensor.dtype == TensorProto.FLOAT for tensor in node.outputs)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,23 +17,17 @@ from maskfuse.graph.operators import NATIVE_OPS, Trait, has_trait
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS, Array, all_names
 from maskfuse.graph.view import Tensor, upstream
+from maskfuse.int8.kernels import DOMAIN, LSTM, PRODUCT
+from maskfuse.int8.rounding import Levels, rounded
 from maskfuse.lower.native import has_int8_weights
 
-# Below these, the nodes and the scales would take more room than they save.
-_MIN_ELEMENTS, _MIN_FOR_A_SCALE = 256, 32
-
-
-class Levels(NamedTuple):
-    """A matrix is `(steps + zero) * scale`. The last two have one number for each row, or for each column."""
-
-    steps: Array
-    scale: Array
-    zero: Array | None = None
+# Below this, the nodes and the scales would take more room than they save.
+_MIN_ELEMENTS = 256
 
 
 def stored_as_int8(model: Model) -> Model:
     """For the weights of recurrent layers, embeddings, Dense layers and convolutions. They are rounded."""
-    return _stored(model, _weights(model), _rounded)
+    return _stored(model, _weights(model), rounded)
 
 
 def stored_as_in_source(model: Model, source: Model) -> Model:
@@ -48,9 +41,9 @@ def stored_as_in_source(model: Model, source: Model) -> Model:
 def _weights(model: Model) -> Iterator[Tensor]:
     operands: list[Tensor] = []
     for node in model.scope.all_nodes():
-        if node.op in NATIVE_OPS:
-            operands += [node.input(KERNEL), node.input(RECURRENT)]
-        elif has_trait(node.op, Trait.WEIGHS) or node.op == "Gather":
+        if node.op in NATIVE_OPS or node.op == f"{DOMAIN}.{LSTM}":
+            operands += filter(None, node.inputs[KERNEL : RECURRENT + 1])
+        elif has_trait(node.op, Trait.WEIGHS) or node.op in ("Gather", f"{DOMAIN}.{PRODUCT}"):
             operands += node.reads[:2]
     for tensor in upstream(tensor for tensor in operands if not tensor.varies):
         is_stored = tensor.is_constant and tensor.op in ("", "Constant") and tensor.dtype in FLOATS
@@ -64,36 +57,59 @@ def _stored(model: Model, tensors: Iterator[Tensor], as_levels: Callable[[Array]
         values = tensor.evaluate() if tensor.evaluate else None
         if values is None or values.dtype.kind != "f" or not np.isfinite(values).all():
             continue
-        # A convolution's kernel has its output channels first, and every other matrix is in the last two axes.
-        matrix = (
-            values.reshape(len(values), -1)
-            if values.ndim > 2 and values.shape[-1] < 8
-            else values.reshape(-1, values.shape[-1])
-        )
-        patch, blocks = root.inside(tensor.scope), _blocks(matrix)
-        levels = [as_levels(matrix[rows, start:end]) for rows, start, end in blocks]
-        if all(levels):
-            builder, parts = patch.builder, []
-            for (_, start, end), own in zip(blocks, filter(None, levels), strict=True):
-                part, missing = _restored(builder, own, tensor.dtype), matrix.shape[1] - end
-                parts.append(builder.with_zeros(part, 2, start, missing, axis=1) if start or missing else part)
-            whole = builder.concat(parts, 0)
-            if len(parts) > 1:
-                order = np.argsort(np.concatenate([rows for rows, _, _ in blocks])).astype(np.int32)
-                whole = builder.op("Gather", whole, order)
-            patch.define(tensor, whole if matrix.shape == values.shape else builder.op("Reshape", whole, values.shape))
+        matrix = _as_matrix(values)
+        patch = root.inside(tensor.scope)
+        whole = _matrix_in_int8(patch.builder, matrix, tensor.dtype, as_levels)
+        if whole is None:
+            continue
+        if matrix.shape != values.shape:
+            whole = patch.builder.op("Reshape", whole, values.shape)
+        patch.define(tensor, whole)
     return root.applied_to(model)
+
+
+def _matrix_in_int8(
+    builder: Builder, matrix: Array, dtype: int, as_levels: Callable[[Array], Levels | None]
+) -> str | None:
+    """Stores the matrix block by block, and restores it. None if some block has no levels."""
+    blocks = _blocks(matrix)
+    levels = [as_levels(matrix[rows, start:end]) for rows, start, end in blocks]
+    if not all(levels):
+        return None
+    parts = []
+    for (_, start, end), own in zip(blocks, filter(None, levels), strict=True):
+        part = _restored(builder, own, dtype)
+        missing = matrix.shape[1] - end
+        if start or missing:
+            part = builder.with_zeros(part, 2, start, missing, axis=1)
+        parts.append(part)
+    if len(parts) == 1:
+        return parts[0]
+    order = np.argsort(np.concatenate([rows for rows, _, _ in blocks])).astype(np.int32)
+    return builder.op("Gather", builder.concat(parts, 0), order)
+
+
+def _as_matrix(values: Array) -> Array:
+    """A convolution's kernel has its output channels first, and every other matrix is in the last two axes."""
+    # A native op's first axis holds its one or two directions.
+    is_convolution = values.ndim > 2 and values.shape[-1] < 8 and len(values) > 2
+    if is_convolution:
+        return values.reshape(len(values), -1)
+    return values.reshape(-1, values.shape[-1])
 
 
 def _blocks(matrix: Array) -> list[tuple[Array, int, int]]:
     """Groups of rows, each with the columns outside which it is zero. Merged layers have large blocks of zeros."""
-    used, width = matrix != 0, matrix.shape[1]
-    starts, ends = used.argmax(axis=1), width - used[:, ::-1].argmax(axis=1)
+    used = matrix != 0
+    width = matrix.shape[1]
+    starts = used.argmax(axis=1)
+    ends = width - used[:, ::-1].argmax(axis=1)
     counts = collections.Counter(zip(starts.tolist(), ends.tolist(), strict=True))
     common = [
         span for span, count in counts.items() if 10 * count >= len(matrix) and 4 * (span[1] - span[0]) <= 3 * width
     ]
-    blocks, left = [], np.ones(len(matrix), bool)
+    blocks = []
+    left = np.ones(len(matrix), bool)
     for start, end in (*sorted(common, key=lambda span: span[1] - span[0]), (0, width)):
         if (inside := left & (starts >= start) & (ends <= end)).any():
             blocks.append((np.flatnonzero(inside), start, end))
@@ -103,14 +119,12 @@ def _blocks(matrix: Array) -> list[tuple[Array, int, int]]:
 
 def _restored(builder: Builder, levels: Levels, dtype: int) -> str:
     steps = builder.cast(builder.weight(levels.steps), dtype)
-    return builder.op("Mul", steps if levels.zero is None else builder.op("Add", steps, levels.zero), levels.scale)
-
-
-def _rounded(matrix: Array) -> Levels:
-    axis = int(matrix.shape[1] >= min(_MIN_FOR_A_SCALE, len(matrix)))
-    scale = (np.abs(matrix).max(axis=axis, keepdims=True) / 127).astype(matrix.dtype)
-    scale[scale == 0] = 1
-    return Levels(np.clip(np.rint(matrix / scale), -127, 127).astype(np.int8), scale)
+    if levels.zero is not None:
+        steps = builder.op("Add", steps, levels.zero)
+    matrix = builder.op("Mul", steps, levels.scale)
+    if levels.cross_scale is None:
+        return matrix
+    return builder.op("Mul", matrix, levels.cross_scale)
 
 
 def _recovered(matrix: Array) -> Levels | None:
@@ -124,7 +138,8 @@ def _recovered(matrix: Array) -> Levels | None:
 def _whole_multiples(matrix: Array) -> Levels | None:
     rows = matrix.astype(np.float64)
     largest = np.abs(rows).max(axis=1, keepdims=True)
-    ratios, counts = rows / np.where(largest, largest, 1), np.zeros_like(largest)
+    ratios = rows / np.where(largest, largest, 1)
+    counts = np.zeros_like(largest)
     slack = 4 * np.finfo(matrix.dtype).eps
     # The largest of a row is at most 255 steps from zero. A few of its elements rule out most counts.
     for count in range(1, 256):

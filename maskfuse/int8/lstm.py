@@ -1,0 +1,144 @@
+"""Writes an LSTM in int8, for inputs that one scale can serve.
+
+The kernel rounds the inputs of all steps and rows by one scale, and at each step the hidden states of all rows.
+
+    the graph bounds x and the initial state        DynamicQuantizeLSTM
+    it does not, and the target may branch          If(this batch fits one scale, DynamicQuantizeLSTM, LSTM)
+    otherwise                                       the LSTM stays in float32
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import GraphProto, TensorProto, helper
+
+from maskfuse.graph.builder import Builder, Operand
+from maskfuse.graph.native import BIAS, KERNEL, PEEPHOLES, RECURRENT, Native
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import Array
+from maskfuse.graph.view import MARK, Tensor
+from maskfuse.int8.kernels import LSTM, MAX_GAIN_RATIO, TINY, feature_gains, int8_weights, kernel_node, without_nan
+from maskfuse.int8.ranges import Ranges
+
+# The limits keep the rounding of a quiet row to about 3% of the spread of its outputs.
+# For a known range: its largest value over a typical one.
+_MAX_OVER_TYPICAL = 48
+# For a batch: its largest value over the largest value of its quietest step.
+_MAX_OVER_QUIETEST = 16
+# For a batch: the most that one feature may add to a gate.
+_MAX_PUSH = 6
+# What a bounded cell gives, with room for the rounding of its activations.
+_MAX_HIDDEN = 1.001
+# A cell state that no gate can turn into an infinity or a NaN.
+_MAX_CELL = 1e30
+
+
+def write_lstm(patch: Patch, native: Native, ranges: Ranges, may_branch: bool) -> None:
+    builder = patch.builder
+    kernel = native.node.input(KERNEL)
+    if kernel.value is None or not np.isfinite(kernel.value).all():
+        return
+    gains = feature_gains(kernel.value)
+    if _always_fits(native, gains, ranges):
+        results = _in_int8(builder, native, without_nan(builder, native.x), kernel)
+    elif may_branch:
+        results = _chosen_by_batch(builder, native, gains)
+    else:
+        return
+    for tensor, result in zip(_named_outputs(native), results, strict=True):
+        patch.define(tensor, result)
+
+
+def _always_fits(native: Native, gains: Array, ranges: Ranges) -> bool:
+    if hidden := native.initial[0]:
+        of_hidden = ranges.of(hidden)
+        if of_hidden is None or of_hidden.largest > _MAX_HIDDEN:
+            return False
+    if gains.max() > MAX_GAIN_RATIO * np.median(gains):
+        return False
+    of_x = ranges.of(native.x)
+    return of_x is not None and of_x.largest <= _MAX_OVER_TYPICAL * of_x.typical
+
+
+def _chosen_by_batch(builder: Builder, native: Native, gains: Array) -> list[str]:
+    pushes = builder.op("Mul", native.x, gains)
+    fits = _steps_fit(builder, pushes)
+    if hidden := native.initial[0]:
+        magnitudes = builder.op("Abs", hidden)
+        fits = builder.op("And", fits, builder.op("Less", _largest(builder, magnitudes), _float(_MAX_HIDDEN)))
+
+    fast = builder.nested()
+    kernel = fast.op("Div", native.node.input(KERNEL), gains)
+    in_int8 = _as_branch(fast, _in_int8(fast, native, pushes, kernel))
+    exact = builder.nested()
+    in_float = _as_branch(exact, _in_float(exact, native))
+
+    results = builder.node("If", [fits], len(in_int8.output), then_branch=in_int8, else_branch=in_float)
+    builder.nodes[-1].doc_string = MARK
+    return results
+
+
+def _steps_fit(builder: Builder, pushes: str) -> str:
+    """Whether one scale leaves enough digits to every step. It is false if any value is infinite or NaN."""
+    op = builder.op
+    magnitudes = op("Abs", pushes)
+    largest = _largest(builder, magnitudes)
+    peaks = op("ReduceMax", magnitudes, axes=[2], keepdims=0)
+    # A step of zeros is exact at any scale.
+    quietest = op("ReduceMin", op("Where", op("Greater", peaks, _float(0)), peaks, largest), keepdims=0)
+    limit = op("Min", op("Mul", quietest, _float(_MAX_OVER_QUIETEST)), _float(_MAX_PUSH))
+    return op("Less", largest, op("Add", limit, TINY))
+
+
+def _largest(builder: Builder, magnitudes: str) -> str:
+    """As a scalar, which is NaN if any of them is NaN or infinite. ReduceMax alone may skip a NaN."""
+    total = builder.op("ReduceSum", magnitudes, keepdims=0)
+    return builder.op("Add", builder.op("ReduceMax", magnitudes, keepdims=0), builder.op("Sub", total, total))
+
+
+def _in_int8(builder: Builder, native: Native, x: str, kernel: Operand) -> list[str]:
+    node = native.node
+    of_input = int8_weights(builder, builder.op("Transpose", kernel, perm=[0, 2, 1]), rows_axis=1)
+    of_hidden = int8_weights(builder, builder.op("Transpose", node.input(RECURRENT), perm=[0, 2, 1]), rows_axis=1)
+    inputs: list[Operand] = [x, of_input.steps, of_hidden.steps, node.optional(BIAS) or "", native.lengths or ""]
+    inputs += [_finite_state(builder, state) for state in native.initial]
+    inputs.append(node.optional(PEEPHOLES) or "")
+    inputs += [of_input.scales, of_input.zero_points, of_hidden.scales, of_hidden.zero_points]
+    settings = {name: value for name, value in node.attributes.items() if name != "layout"}
+    kernel_node(builder, LSTM, inputs, len(node.outputs), **settings)
+    written = builder.nodes[-1]
+    written.doc_string = node.proto.doc_string
+    for position, tensor in enumerate(node.outputs):
+        if not tensor.name:
+            written.output[position] = ""
+    return [name for name in written.output if name]
+
+
+def _finite_state(builder: Builder, state: Tensor | None) -> Operand:
+    """A NaN in one row's state would reach the hidden states, which all rows round by one scale."""
+    if state is None:
+        return ""
+    if state.uniform == 0:
+        return state
+    return without_nan(builder, builder.op("Clip", state, min=_float(-_MAX_CELL), max=_float(_MAX_CELL)))
+
+
+def _in_float(builder: Builder, native: Native) -> list[str]:
+    inputs: list[Operand | None] = list(native.node.inputs)
+    # ONNX Runtime packs a matrix beforehand only if it is stored at most one graph further out. The Reshape is folded
+    # into such a copy.
+    for position in (KERNEL, RECURRENT):
+        inputs[position] = builder.op("Reshape", native.node.input(position), [0, 0, -1])
+    return [name for name in builder.copy(native.node, inputs) if name]
+
+
+def _as_branch(builder: Builder, results: list[str]) -> GraphProto:
+    return builder.graph([], [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in results])
+
+
+def _named_outputs(native: Native) -> list[Tensor]:
+    return [tensor for tensor in native.node.outputs if tensor.name]
+
+
+def _float(value: float) -> Array:
+    return np.array(value, np.float32)

@@ -1,0 +1,72 @@
+"""Writes a matrix product in int8, with a scale of its own for each vector that is multiplied.
+
+    peak = the largest magnitude in each vector
+    x W        becomes        DynamicQuantizeMatMul(x / peak, int8(W)) * peak
+
+The kernel then sees values in [-1, 1], whatever the other rows and the padding hold.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from maskfuse.graph.builder import Builder
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.view import Node
+from maskfuse.int8.kernels import (
+    LARGEST_FLOAT,
+    MAX_GAIN_RATIO,
+    PRODUCT,
+    TINY,
+    feature_gains,
+    int8_weights,
+    kernel_node,
+    without_nan,
+)
+
+_ZERO = np.array(0, np.float32)
+_ONE = np.array(1, np.float32)
+
+
+def write_product(patch: Patch, node: Node) -> None:
+    """For a MatMul, or a Gemm that scales nothing. It stays as it is unless its matrix is known and finite."""
+    builder = patch.builder
+    values = node.input(1).value
+    if values is None or not np.isfinite(values).all():
+        return
+    x = builder.name(node.input(0))
+    matrix = builder.name(node.input(1))
+    if node.attributes.get("transB"):
+        matrix = builder.swap(matrix, 2)
+        values = values.T
+    gains = feature_gains(values.T)
+    if gains.max() > MAX_GAIN_RATIO * gains.min():
+        x = builder.op("Mul", x, gains)
+        matrix = builder.op("Div", matrix, builder.unsqueeze(gains, 1))
+    rank = 2 if node.op == "Gemm" else node.input(0).rank
+    normalised, peaks = _normalised(builder, x, rank)
+    weights = int8_weights(builder, matrix, rows_axis=0)
+    (product,) = kernel_node(builder, PRODUCT, [normalised, *weights], 1)
+    result = builder.op("Mul", product, peaks)
+    if bias := node.optional(2):
+        result = builder.op("Add", result, bias)
+    patch.define(node.outputs[0], result)
+
+
+def _normalised(builder: Builder, x: str, rank: int | None) -> tuple[str, str]:
+    """The vectors within [-1, 1], and the factor that undoes that for each. A vector with a NaN has a NaN factor."""
+    op = builder.op
+    magnitudes = op("Abs", x)
+    peaks = op("Clip", _over_last_axis(builder, "ReduceMax", magnitudes, rank), min=TINY, max=LARGEST_FLOAT)
+    # Only an infinity is clipped here.
+    normalised = op("Clip", op("Div", x, peaks), min=np.array(-_ONE), max=_ONE)
+    # ReduceMax may skip a NaN, and a sum never does. This is NaN for a vector that has one, and otherwise zero.
+    nans = op("Div", _ZERO, op("Add", _over_last_axis(builder, "ReduceSum", magnitudes, rank), _ONE))
+    return without_nan(builder, normalised), op("Add", peaks, nans)
+
+
+def _over_last_axis(builder: Builder, reduction: str, values: str, rank: int | None) -> str:
+    if rank:
+        return builder.op(reduction, values, axes=[rank - 1])
+    # ONNX Runtime 1.18 does not reduce a negative axis of an empty tensor, so the Slice gives that axis its size of 1.
+    return builder.slice(builder.op(reduction, values, axes=[-1]), [0], [1], [-1])

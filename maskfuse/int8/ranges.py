@@ -1,0 +1,163 @@
+"""Proves between which values a tensor stays, whatever the model is fed. A NaN is not counted as a value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from maskfuse.graph.native import Native
+from maskfuse.graph.operators import MOVES, NATIVE_OPS
+from maskfuse.graph.protos import Array
+from maskfuse.graph.view import Node, Tensor
+
+_GATES = {"Sigmoid", "HardSigmoid"}
+_SQUASHING = _GATES | {"Tanh", "Softsign"}
+_DEFAULT_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+# Their first result holds only elements of their first input.
+_PICKS = MOVES | {"Compress", "GatherElements", "GatherND", "ReverseSequence", "MaxPool"}
+# A longer chain of nodes counts as unbounded, so that the search cannot overflow the stack.
+_MAX_DEPTH = 64
+# The median of a larger constant is taken from a sample.
+_SAMPLE_SIZE = 2**16
+
+
+@dataclass(frozen=True)
+class Range:
+    """`low` and `high` are proved. `typical` estimates the magnitude of the values other than zero."""
+
+    low: float
+    high: float
+    typical: float
+
+    @property
+    def largest(self) -> float:
+        return max(-self.low, self.high)
+
+
+_ZEROS = Range(0, 0, math.inf)
+_FLAGS = Range(0, 1, 1)
+_SQUASHED = Range(-1, 1, 1 / 8)
+
+
+class Ranges:
+    """Remembers what it has proved of one model's tensors."""
+
+    def __init__(self) -> None:
+        self._known: dict[Tensor, Range | None] = {}
+        self._depth = 0
+
+    def of(self, tensor: Tensor) -> Range | None:
+        """None if no bound is proved."""
+        tensor = tensor.origin
+        if tensor not in self._known and self._depth < _MAX_DEPTH:
+            self._depth += 1
+            self._known[tensor] = self._proved(tensor)
+            self._depth -= 1
+        return self._known.get(tensor)
+
+    def _proved(self, tensor: Tensor) -> Range | None:
+        if tensor.dtype == TensorProto.BOOL:
+            return _FLAGS
+        if isinstance(tensor.fill, (int, float)):
+            return _of_values(np.array([tensor.fill]))
+        if tensor.evaluate and (values := tensor.evaluate()) is not None:
+            return _of_values(values)
+        node = tensor.node
+        if node is None:
+            return None
+        position = node.outputs.index(tensor)
+        if node.op == "If":
+            return self._of_any([body.outputs[position] for body in node.bodies.values()])
+        if node.op in NATIVE_OPS:
+            return self._of_recurrent(node, position)
+        if node.op == "Split" or position == 0:
+            return self._of_selection(node) or self._of_arithmetic(node)
+        return None
+
+    def _of_selection(self, node: Node) -> Range | None:
+        """For the operators that only choose among the values of their inputs."""
+        is_widening_cast = node.op == "Cast" and node.outputs[0].dtype == TensorProto.FLOAT
+        if node.op in _PICKS or is_widening_cast:
+            return self.of(node.input(0))
+        if node.op == "Concat":
+            return self._of_any(node.reads)
+        if node.op == "Where":
+            return self._of_any([node.input(1), node.input(2)])
+        if node.op == "Pad":
+            filler = node.optional(2)
+            return _union([self.of(node.input(0)), self.of(filler) if filler else _ZEROS])
+        return None
+
+    def _of_arithmetic(self, node: Node) -> Range | None:
+        if node.op in _SQUASHING:
+            return _SQUASHED
+        # The marks that put a NaN back are made of zeros by these.
+        if node.op in ("Div", "CumSum", "ReduceSum"):
+            return _ZEROS if self.of(node.input(0)) == _ZEROS else None
+        if node.op not in ("Add", "Sub", "Mul"):
+            return None
+        left = self.of(node.input(0))
+        right = self.of(node.input(1))
+        if left is None or right is None:
+            return None
+        return _combined(node.op, left, right)
+
+    def _of_recurrent(self, node: Node, position: int) -> Range | None:
+        is_cell_state = position == 2
+        if is_cell_state or not has_bounded_output(node):
+            return None
+        # A GRU blends its initial state into every output.
+        initial = Native(node).initial[0]
+        if node.op == "GRU" and initial:
+            return _union([_SQUASHED, self.of(initial)])
+        return _SQUASHED
+
+    def _of_any(self, tensors: Sequence[Tensor]) -> Range | None:
+        return _union([self.of(tensor) for tensor in tensors])
+
+
+def has_bounded_output(node: Node) -> bool:
+    """Whether a native op's activations keep its hidden state within [-1, 1], if it starts there."""
+    defaults = _DEFAULT_ACTIVATIONS[node.op]
+    names = [name.decode(errors="replace") for name in node.attributes.get("activations", ())] or defaults
+    # A GRU's gates weigh its old state against the new one, so they must stay within [0, 1].
+    if node.op == "GRU" and not _GATES.issuperset(names[:: len(defaults)]):
+        return False
+    return _SQUASHING.issuperset(names)
+
+
+def _of_values(values: Array) -> Range | None:
+    if values.dtype.kind not in "biuf":
+        return None
+    used = values[values != 0]
+    if not used.size:
+        return _ZEROS
+    if not np.isfinite(used).all():
+        return None
+    sample = np.random.default_rng(0).choice(used, _SAMPLE_SIZE) if used.size > _SAMPLE_SIZE else used
+    return Range(float(values.min()), float(values.max()), float(np.median(np.abs(sample.astype(float)))))
+
+
+def _union(ranges: Sequence[Range | None]) -> Range | None:
+    known = [each for each in ranges if each is not None]
+    if not known or len(known) < len(ranges):
+        return None
+    return Range(
+        low=min(each.low for each in known),
+        high=max(each.high for each in known),
+        typical=min(each.typical for each in known),
+    )
+
+
+def _combined(op: str, left: Range, right: Range) -> Range:
+    if op == "Mul":
+        corners = [a * b for a in (left.low, left.high) for b in (right.low, right.high)]
+        return Range(min(corners), max(corners), left.typical * right.typical)
+    typical = min(left.typical, right.typical)
+    if op == "Add":
+        return Range(left.low + right.low, left.high + right.high, typical)
+    return Range(left.low - right.high, left.high - right.low, typical)
