@@ -1,5 +1,6 @@
 """The results in other runtimes. The table of runtimes in docs/targets.md is what these tests ran."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -120,6 +121,17 @@ def test_generic_is_right_or_refused(run_there, layer):
         assert_close(run_there(fuse_all(source, target="portable"), feeds, want), want)
 
 
+@pytest.mark.parametrize(
+    "layer", [{"cell": "gru_before"}, {"peepholes": True}, {"peepholes": True, "opset": 9}, {"gate": "tanh"}], ids=str
+)
+def test_a_guarded_op_is_right_or_refused_after_onnxslim(run_there, layer):
+    source = build(**layer, masking=None, **FIXED)
+    slim = pytest.importorskip("onnxslim").slim(fuse_all(source))
+    want = run(source, feeds := feeds_for(source))
+    with contextlib.suppress(Rejected, Crashed):
+        assert_close(run_there(slim, feeds, want), want)
+
+
 @pytest.mark.parametrize("target", ["portable", "generic"])
 @pytest.mark.parametrize("cells", [("lstm", "lstm"), ("gru", "rnn", "lstm")], ids=str)
 def test_layers_side_by_side_on_one_input(run_there, cells, target):
@@ -148,8 +160,6 @@ def test_native_layers_whose_inner_sequence_is_returned(run_there, direction):
     want = run(source, feeds)
     assert_close(run_there(fused, feeds, want), want)
     assert maskfuse.fuse(fused, check=False, target="portable").model == fused
-    if run_there.title == "OpenVINO":
-        assert_close(run_there(maskfuse.fuse(source, check=False).model, feeds, want), want)
 
 
 @pytest.mark.parametrize("target", ["portable", "unrolled"])

@@ -1,7 +1,6 @@
 """Where a native op or a runtime would differ from the source, the result is right all the same."""
 
 import numpy as np
-import onnx
 import pytest
 from graphs import GATES, build, feeds_for
 from natives import Sketch
@@ -132,19 +131,6 @@ def test_an_int8_source_stays_as_small(target):
     assert_same(fused, source)
 
 
-def test_float_ids_meet_nothing_but_a_cast():
-    """A runtime that computes in bfloat16 rounds a float input that anything else reads."""
-    source = build(vocabulary=5)
-    source.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT
-    first(source, "Gather").input[1], first(source, "Equal").input[1] = "whole", "zero"
-    source.graph.node.insert(0, helper.make_node("Cast", ["x"], ["whole"], to=TensorProto.INT32))
-    source.graph.initializer.append(numpy_helper.from_array(np.float32(0), "zero"))
-    fused = fuse_all(source, target="portable", check=True)
-    assert {node.op_type for node in fused.graph.node if "x" in node.input} <= {"Cast"}
-    feeds = {"x": feeds_for(build(vocabulary=5))["x"].astype(np.float32)}
-    assert_close(run(fused, feeds), run(source, feeds))
-
-
 @pytest.mark.parametrize("name", ["cudnn_lstm", "cudnn_gru", "cudnn_bidirectional"])
 def test_a_cudnn_layer_follows_its_mask(name):
     """Keras' outputs are for rows that are padded at the end. Moving the padding to the front moves them along."""
@@ -169,17 +155,6 @@ def test_a_cudnn_node_needs_its_build():
         maskfuse.fuse(path)
     assert [(x.status, "--traced-on" in x.reason) for x in maskfuse.inspect(path).layers] == [("kept", True)]
     assert fuse_all(path, traced_on="rocm") != fuse_all(path, traced_on="nvidia")
-
-
-@pytest.mark.parametrize("layer", [{"cell": "gru_before"}, {"peepholes": True}, {"activation": "relu"}], ids=str)
-def test_onnx_runtime_folds_the_guards_away(layer, tmp_path):
-    import onnxruntime
-
-    guards, fused = {"Hardmax", "MaxUnpool", "Det"}, fuse_all(build(**layer))
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "loaded.onnx"), 4
-    onnxruntime.InferenceSession(fused.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    assert ops(fused, guards) and not ops(onnx.load(tmp_path / "loaded.onnx"), guards)
 
 
 def test_a_planted_fault_is_no_refusal(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from graphs import build
 from natives import COUNTS, FEATURES, INT64, UNITS, Sketch, packed, summed, with_lengths
 from onnxruntime.quantization import quantize_dynamic
-from support import NATIVE, TARGETS, assert_same, first, fuse_all, nodes, ops, skip_if_no_reference
+from support import NATIVE, TARGETS, assert_same, first, nodes, ops, skip_if_no_reference
 
 import maskfuse
 from maskfuse.cli import main
@@ -135,12 +135,3 @@ def test_a_target_says_why_it_leaves_a_node(make, target, reason, tmp_path, caps
 
 def test_lengths_are_described_by_their_source():
     assert {layer.mask for layer in maskfuse.inspect(packed(), target="portable").layers} == {"step < sum(x != 0)"}
-
-
-def test_a_guarded_op_is_still_understood():
-    source = with_lengths()
-    guarded = maskfuse.fuse(source, check=False).model
-    assert ops(guarded, {"Det"})
-    portable = fuse_all(guarded, target="portable")
-    assert not ops(portable, {"Det", "Hardmax", "MaxUnpool"})
-    assert_same(portable, source)

@@ -11,7 +11,8 @@ from onnx import TensorProto, numpy_helper
 
 from maskfuse.graph.axes import size_difference
 from maskfuse.graph.dims import Dim, Linear, Symbol, dim_of, is_size
-from maskfuse.graph.fold import FOLDABLE, GUARDS, REDUCTIONS, axis_among, fill_of, fold, slice_ranges
+from maskfuse.graph.fold import FOLDABLE, REDUCTIONS, axis_among, fill_of, fold, slice_ranges
+from maskfuse.graph.guards import shape_of_one
 from maskfuse.graph.layout import column_cut_of, joined_parts
 from maskfuse.graph.operators import MOVES
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, Array, numpy_type
@@ -87,10 +88,10 @@ def infer_contents(node: Node) -> None:
     elif node.op in ("Split", "Slice") and (parts := _parts_cut_out(node)):
         for output, part in zip(node.outputs, parts, strict=True):
             make_alias(output, part)
-    elif node.op in GUARDS and _is_guard(node):
-        result.dtype = node.input(0).dtype
-        rank = (node.input(0).rank or 0) - (2 if node.op == "Det" else 0)
-        set_elements(result, np.ones([1] * rank, object))
+    elif (shape := shape_of_one(node)) is not None:
+        # Shape inference may not know a guard operator, which keeps the type of its input.
+        result.dtype = result.dtype or node.input(0).dtype
+        set_elements(result, np.ones(shape, object))
     elif node.op in FOLDABLE and all(tensor.is_constant for tensor in node.reads):
         for index, output in enumerate(node.outputs):
             output.evaluate = functools.partial(_fold_constants, node, index)
@@ -103,13 +104,6 @@ def infer_contents(node: Node) -> None:
             result.negatives = _negatives(node)
         if node.reads and all(tensor.elements is not None for tensor in node.reads):
             _fold_symbols(node)
-
-
-def _is_guard(node: Node) -> bool:
-    data, *others = node.reads
-    is_plain = all(np.all(np.equal(value, 1)) for value in node.attributes.values())
-    settings = all(tensor.uniform == (node.op == "Compress") and tensor.size in (1, 5) for tensor in others)
-    return data.size == 1 and data.uniform == 1 and is_plain and settings
 
 
 def _changes_nothing(node: Node) -> bool:

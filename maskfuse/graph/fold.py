@@ -58,8 +58,6 @@ _OTHERS = {
 }
 _NUMPY_TYPES = {TensorProto.BOOL, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
 _NUMPY_TYPES |= {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
-# Each of these makes a lone 1 of a lone 1, which is all that maskfuse's guards ask of it.
-GUARDS = frozenset({"Hardmax", "MaxUnpool", "Det", "Compress", "MaxRoiPool"})
 FOLDABLE = MOVES | {*REDUCTIONS, *_UNARY, *_FOLDED, *_OTHERS}
 
 

@@ -50,7 +50,7 @@ def confirm(source: Model, rewrite: Rewrite, options: Options) -> Checks:
             checks = Checks(Comparison(options.provider, NOTHING_REWRITTEN), {}, _trial_run(reference, generator))
             if rewrite.model is source and away is home:
                 return checks
-        checker = LayerChecker(home, findings.model, rewrite.model, options)
+        checker = LayerChecker(home, findings.model, rewrite.with_plain_outputs, options)
         for number, block in enumerate(findings.blocks, 1):
             options.announce(f"checking rewrite {number} of {len(findings.blocks)}")
             checks.blocks[block] = checker.check(block, findings.target.lengths_are_hints(block))

@@ -14,13 +14,14 @@ from maskfuse.graph.view import Node, Scope, Tensor, before, upstream
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import NATIVE_FORM, Kept, LengthMask, Mask, Recurrence, layer_name
 from maskfuse.ir.refusal import Refusal
+from maskfuse.lower.safeguards import sharing_their_input
 from maskfuse.lower.stages import needs_lengths
 from maskfuse.pipeline.confirm import Checks
 from maskfuse.prepare.findings import ALREADY_FUSED, Findings
 from maskfuse.prepare.loops import origin_of
 from maskfuse.report import Fault, Layer
 from maskfuse.targets.base import NATIVE, Target
-from maskfuse.targets.misreadings import parts_of_cell, parts_of_node
+from maskfuse.targets.misreadings import HAS_A_GUARD, SHARED_INPUT, is_guarded, parts_of_cell, parts_of_node
 
 UNTOUCHED = ("native", "unchanged")
 _CARRIES = MOVES | {"Cast", "ReverseSequence", "TopK"}
@@ -46,13 +47,13 @@ def layers_and_faults(
 
 def _layers(findings: Findings, checks: Checks | None) -> list[tuple[Node, Layer]]:
     """Every layer, those that needed no rewrite included, in the order of the graph. An inspection has no checks."""
-    target, opset = findings.target, findings.model.opset
+    target = findings.target
     found = [(kept.node, _kept(kept, target)) for kept in findings.kept]
     for block in findings.blocks:
         lowerings, parity = tuple(target.lowerings(block)), checks.blocks[block].parity if checks else None
         for each in block.recurrences:
             parts = parts_of_cell(each.cell, needs_lengths(block, each)) if NATIVE in lowerings else None
-            warnings = () if parts is None else tuple(target.warnings(parts, opset))
+            warnings = () if parts is None else _warnings(findings, parts, has_guard=True)
             layer = replace(_understood(each, block), status="fused" if checks else "fusable", parity=parity)
             found.append((each.node, replace(layer, lowerings=lowerings, warnings=warnings)))
     plain = (layer for layer in findings.as_wanted if layer.form != NATIVE_FORM)
@@ -180,5 +181,24 @@ def _native(node: Node, findings: Findings, refusal: Refusal | None) -> Layer:
         masked_output="zero" if lengths else None,
         reason_code=refusal.code if refusal and target.rewrites_native_ops else None,
         reason=_why_left(node, refusal) if target.rewrites_native_ops else None,
-        warnings=() if is_quantised else tuple(target.warnings(parts_of_node(native), findings.model.opset)),
+        warnings=() if is_quantised else _warnings_of_node(native, findings),
     )
+
+
+def _warnings_of_node(native: Native, findings: Findings) -> tuple[str, ...]:
+    """For a native op that was in the source."""
+    parts = parts_of_node(native)
+    # In a model that is changed anyway, the op gets an input of its own.
+    is_changed = bool(findings.blocks or findings.replaced)
+    if findings.target.runs_elsewhere and not is_changed and native in sharing_their_input(native.node.scope):
+        parts.append(SHARED_INPUT)
+    is_replaced = any(origin_of(each.node) == origin_of(native.node) for each in findings.replaced)
+    return _warnings(findings, parts, has_guard=is_replaced or is_guarded(native))
+
+
+def _warnings(findings: Findings, parts: list[str], has_guard: bool) -> tuple[str, ...]:
+    """For a native op with these parts that some runtime misreads."""
+    warnings = findings.target.warnings(parts, findings.model.opset)
+    if parts and has_guard and findings.target.runs_elsewhere:
+        warnings.append(HAS_A_GUARD)
+    return tuple(warnings)

@@ -22,7 +22,7 @@ from maskfuse.pipeline.tune import tuned
 from maskfuse.prepare.driver import prepare
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.fixed_sizes import pinned
-from maskfuse.prepare.whole_model import relisted
+from maskfuse.prepare.listed_weights import relisted
 from maskfuse.report import Inspection, Report, Result
 from maskfuse.targets import target_named
 from maskfuse.targets.base import NATIVE
@@ -51,8 +51,7 @@ def fuse_model(proto: ModelProto, options: Options) -> Result:
         result = rewrite(prepare(source, options), options)
         _require_writable(result.findings)
         result, trials = tuned(source, result, options) if options.tune else (result, ())
-        if result.findings.frozen:
-            result = replace(result, model=relisted(result.model, source, result.findings.frozen))
+        result = _with_listed_inputs(result, source, options)
         if options.check:
             checks = confirm(source, result, options)
             if options.fix and checks.whole.parity.status == "not_run":
@@ -70,6 +69,14 @@ def fuse_model(proto: ModelProto, options: Options) -> Result:
             report = replace(report, warnings=(*report.warnings, *int8.warnings))
             _require_no_failure(report)
         return Result(copy_without(proto) if model is original else model.whole(), report)
+
+
+def _with_listed_inputs(result: Rewrite, source: Model, options: Options) -> Rewrite:
+    """Gives back the inputs that were built in, unless the model is meant to be small, or for other runtimes."""
+    findings = result.findings
+    if not findings.frozen or options.int8 or not findings.target.allows_source:
+        return result
+    return Rewrite(findings, relisted(result.model, source, findings.frozen), untied=result.with_plain_outputs)
 
 
 def _require_writable(findings: Findings) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnx import GraphProto
@@ -19,6 +20,7 @@ from maskfuse.lower.unrolling import can_unroll, unroll
 from maskfuse.options import Options
 from maskfuse.prepare.findings import Findings, Replaced, find
 from maskfuse.prepare.fixed_sizes import fold_shapes
+from maskfuse.prepare.float_ids import with_exact_ids
 from maskfuse.prepare.loops import origin_of
 from maskfuse.targets.base import PLAIN_STEPS
 from maskfuse.targets.misreadings import guard_misread_nodes
@@ -30,14 +32,26 @@ class Rewrite:
 
     findings: Findings
     model: Model
+    # The model before an output was multiplied by a 1 that comes of its inputs, if one was.
+    untied: Model | None = None
+
+    @property
+    def with_plain_outputs(self) -> Model:
+        """The model in which a block's outputs depend on the block's inputs alone."""
+        return self.untied or self.model
 
 
 def rewrite(findings: Findings, options: Options) -> Rewrite:
     findings, model = _lowered(findings, {})
     if not findings.target.has_recurrent_ops:
         findings, model = _without_loops(findings, model)
+    if model is findings.model and not findings.replaced:
+        return Rewrite(findings, model)
     model = stored_as_in_source(model, findings.model)
-    return Rewrite(findings, _finished(findings, model, options))
+    model = _finished(findings, model, options)
+    if findings.target.runs_elsewhere:
+        return Rewrite(findings, with_exact_ids(model), untied=model)
+    return Rewrite(findings, model)
 
 
 def _lowered(findings: Findings, faults: dict[Node, Refusal]) -> tuple[Findings, Model]:
@@ -104,25 +118,49 @@ def _without_loops(findings: Findings, model: Model) -> tuple[Findings, Model]:
 
 
 def _finished(findings: Findings, model: Model, options: Options) -> Model:
-    target, is_changed = findings.target, model is not findings.model or bool(findings.replaced)
-    masks = [block.mask.tensor.name for block in findings.blocks if block.mask]
-    # The mask of a loop that was only copied out is not known, so any comparison may be it.
-    masks += model.outputs * any(each.lowering == PLAIN_STEPS for each in findings.replaced)
+    """The model with the workarounds for its target's runtimes, and with fixed sizes folded."""
+    target = findings.target
+    names_all_outputs = options.names_all_outputs or target.names_all_outputs(model)
+    masks = _masks(findings, model)
+    is_written = _test_for_written_nodes(findings)
     root = Patch(model.scope)
-    for patch in map(root.inside, model.scope.all_scopes()):
+    for scope in model.scope.all_scopes():
+        patch = root.inside(scope)
         if target.runs_elsewhere:
-            guard_misread_nodes(patch)
             safeguards.give_inputs_of_their_own(patch)
+            guard_misread_nodes(patch, is_written)
             safeguards.take_negative_zero_for_zero(patch, masks)
             safeguards.keep_softplus_finite(patch)
-        if is_changed:
-            safeguards.keep_captures_apart(patch)
-            safeguards.give_norms_a_bias(patch)
-            safeguards.slice_what_is_read(patch)
-            safeguards.settle_unread_outputs(patch, options.names_all_outputs or target.names_all_outputs(model))
-    if not is_changed or not (options.fix or model.has_fixed_sizes):
+        safeguards.keep_captures_apart(patch)
+        safeguards.give_norms_a_bias(patch)
+        safeguards.slice_what_is_read(patch)
+        safeguards.settle_unread_outputs(patch, names_all_outputs)
+    if not options.fix and not model.has_fixed_sizes:
         return root.applied_to(model)
     fold_shapes(root)
     graph = root.graph()
     correct_sizes(model.scope, graph.value_info)
     return model.with_graph(graph)
+
+
+def _masks(findings: Findings, model: Model) -> list[str]:
+    """The tensors that are masks, or may be computed from one."""
+    masks = [block.mask.tensor.name for block in findings.blocks if block.mask]
+    # The mask of a loop that was only copied out is not known, so any comparison may be it.
+    if any(each.lowering == PLAIN_STEPS for each in findings.replaced):
+        masks += model.outputs
+    return masks
+
+
+def _test_for_written_nodes(findings: Findings) -> Callable[[Node], bool]:
+    """Tells the native ops that this conversion has written from those that the source had.
+
+    A new node gets a name that the model does not have yet, whatever the source's names are.
+    """
+    old_names = {node.proto.name for node in findings.model.scope.all_nodes()}
+    replaced = {origin_of(each.node) for each in findings.replaced}
+
+    def is_written(node: Node) -> bool:
+        return node.proto.name not in old_names or origin_of(node) in replaced
+
+    return is_written

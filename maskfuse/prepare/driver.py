@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from maskfuse.graph.view import Node
 from maskfuse.ir.recurrence import CustomCell
 from maskfuse.ir.refusal import internal_fault
 from maskfuse.options import Options
-from maskfuse.prepare import binary, float_ids, normal_form, slicing_loops, whole_model
+from maskfuse.prepare import binary, listed_weights, normal_form, slicing_loops, whole_model
 from maskfuse.prepare.findings import Findings, find
 from maskfuse.targets.base import Target
 
@@ -19,7 +20,6 @@ from maskfuse.targets.base import Target
 Preparation = Callable[[Findings, Options], Findings]
 PREPARATIONS: tuple[Preparation, ...] = (
     whole_model.inline_functions,
-    whole_model.freeze_listed_weights,
     whole_model.make_time_major,
     slicing_loops.remove_slicing_loops,
     binary.read_as_bool,
@@ -33,6 +33,7 @@ PREPARATIONS: tuple[Preparation, ...] = (
 def prepare(model: Model, options: Options, target: Target | None = None) -> Findings:
     binary.require_inputs(model, options.assume_binary)
     plain = find(model, target or options.made_target(), options.traced_on)
+    plain = listed_weights.with_constant_weights(plain, functools.partial(_best, options=options), _score)
     best = _best(plain, options)
     suspects = [name for name in binary.possible_masks(model.scope) if name not in options.assume_binary]
     if suspects and best.kept:
@@ -42,7 +43,7 @@ def prepare(model: Model, options: Options, target: Target | None = None) -> Fin
             best.kept = [
                 k if _key(k.node) in stay else replace(k, refusal=binary.unproved(suspects)) for k in best.kept
             ]
-    return float_ids.with_whole_ids(best)
+    return best
 
 
 def _best(plain: Findings, options: Options) -> Findings:

@@ -1,43 +1,42 @@
-"""Native nodes that other runtimes run with wrong numbers. Each gets a guard, which makes those runtimes refuse it.
+"""OpenVINO 2026.5, OpenCV 5.1, tract 0.23 and MNN 3.6 run some native ops with wrong numbers.
 
-    B --> LSTM        becomes        B * Hardmax([[1]]) --> LSTM
+    x --> LSTM        becomes        x --> Mul --> LSTM
+                                     '--> 1 --^
 
-A guard is a constant 1, made by an operator that the runtime does not have. ONNX Runtime folds it away on loading.
-tests/test_elsewhere.py runs each of these.
+An op that maskfuse writes gets a guard, which makes those runtimes refuse it: the 1 is made by an operator that they
+lack. An op of the source stays as it is, and is warned of. tests/test_elsewhere.py runs each of these.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from maskfuse.graph.builder import Builder
-from maskfuse.graph.native import BIAS, PEEPHOLES, RECURRENT, Native, natives_in
+from maskfuse.graph.guards import guarded, guards_against, guards_on
+from maskfuse.graph.native import PEEPHOLES, Native, X, natives_in
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import Node
 from maskfuse.ir.activations import native_activations
 from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell
 from maskfuse.ir.refusal import Refusal
 from maskfuse.lower.steering import saturates
 
-# The operator that each runtime lacks.
-_LACKS = {"MNN": "Hardmax", "tract": "MaxUnpool", "OpenCV": "MaxUnpool", "OpenVINO": "Det"}
-# The opset that an operator came with, and what stands in for it before that.
-_EARLIER = {"Det": (11, "Compress"), "Compress": (9, "MaxRoiPool"), "MaxUnpool": (9, "MaxRoiPool")}
+SHARED_INPUT = "shared input"
+HAS_A_GUARD = "a guard makes those runtimes refuse the model"
+_ALL_RUNTIMES = ("MNN", "tract", "OpenCV", "OpenVINO")
 _MISREAD_BY = {
     "activations": ("tract", "MNN"),
     "reset_after=False": ("MNN",),
     "peepholes": ("OpenVINO",),
     "sequence_lens": ("OpenVINO", "OpenCV", "MNN"),
     "direction": ("tract", "MNN"),
-    "clip": tuple(_LACKS),
-    "input_forget": tuple(_LACKS),
+    "clip": _ALL_RUNTIMES,
+    "input_forget": _ALL_RUNTIMES,
+    SHARED_INPUT: ("OpenVINO",),
 }
 
 
 def parts_of_cell(cell: Cell, needs_lengths: bool) -> list[str]:
-    """Those of its native op that some runtime misreads."""
+    """The parts of the cell's native op that some runtime misreads."""
     has = {
         "activations": cell.activations != DEFAULT_ACTIVATIONS[cell.kind],
         "reset_after=False": cell.kind == "GRU" and cell.reset_bias is None,
@@ -65,6 +64,18 @@ def parts_of_node(native: Native) -> list[str]:
     return [part for part, is_there in has.items() if is_there]
 
 
+def _lengths_matter(native: Native) -> bool:
+    """maskfuse passes lengths as a hint, and reads no final state that they decide unless it has to."""
+    if not native.lengths:
+        return False
+    if native.x.shape and native.lengths.uniform == native.x.shape[0]:
+        return False
+    if not native.node.is_ours:
+        return True
+    reads_cell = any(tensor in tensor.scope.live for tensor in native.node.outputs[2:])
+    return reads_cell and not saturates(native_activations(native.node)[0])
+
+
 def _runtimes(parts: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(runtime for part in parts for runtime in _MISREAD_BY[part]))
 
@@ -72,48 +83,21 @@ def _runtimes(parts: Sequence[str]) -> list[str]:
 def guard_warnings(parts: Sequence[str], remedy: str) -> list[str]:
     if not parts:
         return []
-    return [f"{', '.join(_runtimes(parts))} would misread its {', '.join(parts)}, so a guard stops them; {remedy}"]
+    return [f"{', '.join(_runtimes(parts))} would misread its {', '.join(parts)}; {remedy}"]
 
 
-def _lengths_matter(native: Native) -> bool:
-    """maskfuse passes lengths as a hint, and reads no final state that they decide unless it has to."""
-    if not native.lengths or native.lengths.uniform == (native.x.shape or (None,))[0]:
-        return False
-    reads_cell = any(tensor in tensor.scope.live for tensor in native.node.outputs[2:])
-    return not native.node.is_ours or (reads_cell and not saturates(native_activations(native.node)[0]))
+def is_guarded(native: Native) -> bool:
+    """Whether an earlier conversion gave it the guards that it needs."""
+    needed = guards_against(_runtimes(parts_of_node(native)), native.node.scope.opset)
+    return bool(needed) and guards_on(native.x).issuperset(needed)
 
 
-def guard_misread_nodes(patch: Patch) -> None:
+def guard_misread_nodes(patch: Patch, is_written: Callable[[Node], bool]) -> None:
     builder = patch.builder
     for native in natives_in(patch.scope):
-        node = native.node
-        position = BIAS if node.optional(BIAS) else RECURRENT
-        wanted = {_operator(builder.opset, _LACKS[runtime]) for runtime in _runtimes(parts_of_node(native))}
-        if missing := sorted(wanted - set(_operators_behind(node.input(position)))):
-            patch.edit(node).input[position] = _guarded(builder, node.input(position).name, native.dtype, missing)
-
-
-def _operators_behind(weights: Tensor, depth: int = 8) -> Iterator[str]:
-    """The view takes a product with 1 for its other factor, so this goes by the nodes themselves."""
-    yield weights.op
-    for read in weights.node.reads if weights.node and depth else ():
-        yield from _operators_behind(read, depth - 1)
-
-
-def _operator(opset: int, op: str) -> str:
-    since, earlier = _EARLIER.get(op, (0, op))
-    return op if opset >= since else _operator(opset, earlier)
-
-
-def _guarded(builder: Builder, weights: str, dtype: int, operators: Collection[str]) -> str:
-    one = np.ones((1, 1, 1, 1), np.float32)
-    for op in operators:
-        made = {
-            "Hardmax": lambda: builder.op("Hardmax", one[0, 0]),
-            "MaxUnpool": lambda: builder.op("MaxUnpool", one[0], np.zeros((1, 1, 1), np.int64), kernel_shape=[1]),
-            "Det": lambda: builder.op("Det", one[0, 0]),
-            "Compress": lambda: builder.op("Compress", one[0, 0, 0], np.array([True])),
-            "MaxRoiPool": lambda: builder.op("MaxRoiPool", one, np.zeros((1, 5), np.float32), pooled_shape=[1, 1]),
-        }[op]()
-        weights = builder.op("Mul", weights, builder.cast(builder.flat(made), dtype))
-    return weights
+        if not is_written(native.node):
+            continue
+        if operators := guards_against(_runtimes(parts_of_node(native)), builder.opset):
+            # Another workaround may have changed the node's input already.
+            inputs = patch.edit(native.node).input
+            inputs[X] = guarded(builder, inputs[X], native.dtype, operators)

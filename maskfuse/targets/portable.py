@@ -18,6 +18,7 @@ from maskfuse.lower import plain_steps
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.outputs import lower_with
+from maskfuse.lower.safeguards import sharing_their_input
 from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets.base import MASKED_OPSET, NATIVE, PLAIN_STEPS, Target, no_native_op
@@ -84,6 +85,7 @@ def _runs_everywhere(recurrence: Recurrence) -> bool:
     faults = (
         not (all(native.initial) and is_named),
         native.lengths,
+        native in sharing_their_input(node.scope),
         native.direction == "reverse" or _follows_reverse_sequence(native.x),
         native.direction == "bidirectional" and lists_defaults,
     )

@@ -11,6 +11,10 @@ from onnx import TensorProto
 from maskfuse.graph.protos import FLOATS, Array, numpy_type, type_name
 from maskfuse.parity.inputs.usage import InputUsage
 
+# A cast and Round both take it off again.
+_FRACTION = 0.25
+_LARGEST_FRACTIONAL_ID = 256
+
 
 class NoInputs(Exception):
     """Inputs cannot be generated for this model. The message says what to pass."""
@@ -22,7 +26,7 @@ class Style:
 
     # The value of every flag; None draws each by itself.
     flags: bool | None = False
-    # One-hot features, and ids from the ends of the vocabulary.
+    # One-hot features, ids from the ends of the vocabulary, and float ids with fractions.
     edges: bool = False
     # Whether features lie where the model centres them, and not around 0.
     centred: bool = True
@@ -42,7 +46,10 @@ def values_for(usage: InputUsage, shape: list[int], style: Style, rng: np.random
         return np.full(shape, usage.is_sequence)
     if usage.dtype in FLOATS and usage.vocabulary is None:
         return _features(usage, shape, style, rng)
-    return _ids(usage, shape, style, rng)
+    ids = _ids(usage, shape, style, rng)
+    if usage.dtype in FLOATS and style.edges:
+        return _with_fractions(ids, usage.padding or 0, rng)
+    return ids
 
 
 def _features(usage: InputUsage, shape: list[int], style: Style, rng: np.random.Generator) -> Array:
@@ -67,3 +74,13 @@ def _ids(usage: InputUsage, shape: list[int], style: Style, rng: np.random.Gener
         if usage.padding is None:
             return ids
     return np.where(ids == marker, (marker + 1) % count, ids)
+
+
+def _with_fractions(ids: Array, marker: float, rng: np.random.Generator) -> Array:
+    """Some ids get a fraction. Some become the padding value with one, which only a cast takes for padding."""
+    draw = rng.random(ids.shape)
+    # Larger ids with a fraction would not fit a float16.
+    values = np.where((draw < 0.5) & (ids < _LARGEST_FRACTIONAL_ID), ids + _FRACTION, ids)
+    if 0 <= marker <= ids.max(initial=0):
+        values = np.where(draw < 0.2, marker + _FRACTION, values)
+    return values

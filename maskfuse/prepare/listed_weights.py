@@ -1,0 +1,112 @@
+"""Builds in the weights that an old export lists as inputs with defaults, so that no fed value is ever ignored.
+
+Up to opset 8 a model had to list its initializers as inputs. tf2onnx still does so there, but marks the file with a
+later IR version, in which a caller may feed them. Those that a layer can take as they come, such as states, masks and
+lengths, stay inputs. The others become constants, and feeding another value for one of those is an error.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from maskfuse.graph.builder import Builder
+from maskfuse.graph.guards import narrowest_output
+from maskfuse.graph.model import Model, set_inputs
+from maskfuse.graph.operators import NATIVE_OPS, Trait, has_trait
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import FLOATS, Array
+from maskfuse.graph.view import Scope, upstream
+from maskfuse.prepare.findings import Findings
+
+_LAST_OPSET_THAT_LISTS = 8
+
+
+def with_constant_weights(
+    plain: Findings, prepared: Callable[[Findings], Findings], score: Callable[[Findings], tuple[int, ...]]
+) -> Findings:
+    """The findings with the listed inputs as constants, but for those that can stay inputs and lose no layer."""
+    model = plain.model
+    frozen = [value.name for value in model.graph.input if value.name not in model.inputs]
+    if not frozen or model.opset > _LAST_OPSET_THAT_LISTS or not (plain.kept or plain.loose_steps):
+        return plain
+    best = prepared(_with_constants(plain, frozen))
+    if score(best) <= score(prepared(plain)):
+        return plain
+    groups = [_outside_layers(best), *({name} for name in _may_be_data(model.scope, frozen))]
+    for group in groups:
+        fewer = [name for name in frozen if name not in group]
+        if fewer != frozen and score(prepared(_with_constants(plain, fewer))) >= score(best):
+            frozen = fewer
+    return _with_constants(plain, frozen)
+
+
+def _with_constants(plain: Findings, names: list[str]) -> Findings:
+    model = plain.model.copy()
+    set_inputs(model.graph, [value for value in model.graph.input if value.name not in names])
+    note = (
+        f"the model lists its weights as inputs; {len(names)} of them are now built in, "
+        "and feeding another value for one of those is an error"
+    )
+    return replace(plain.of(model, note), frozen=tuple(names))
+
+
+def _outside_layers(findings: Findings) -> set[str]:
+    """The names of the tensors that only come before or after the layers."""
+    inside = set()
+    for layer in findings.fused:
+        outputs = [output.tensor for output in layer.outputs]
+        inside |= set(upstream(outputs)) - set(upstream([layer.input.tensor]))
+    return {tensor.name for tensor in findings.model.scope.live - inside}
+
+
+def _may_be_data(scope: Scope, names: list[str]) -> list[str]:
+    """Those that may be states, masks, lengths or tables. Trying each matrix and each bias would take long."""
+    products = [node for node in scope.all_nodes() if has_trait(node.op, Trait.WEIGHS) and node.op not in NATIVE_OPS]
+    matrices = set(upstream(node.input(1) for node in products if not node.input(1).varies))
+    found = []
+    for name in names:
+        tensor = scope.tensors[name]
+        least_rank = 2 if tensor.dtype in FLOATS else 1
+        if tensor not in matrices and tensor.rank is not None and tensor.rank >= least_rank:
+            found.append(name)
+    return found
+
+
+def relisted(fused: Model, source: Model, frozen: Collection[str]) -> Model:
+    """With the source's inputs again, and with nodes that fail if a frozen one is not its default.
+
+    Where those nodes cannot be written, the frozen inputs stay out, and so cannot be fed.
+    """
+    stored = [tensor for tensor in source.graph.initializer if tensor.name in frozen]
+    defaults = {tensor.name: numpy_helper.to_array(source.stored(tensor)) for tensor in stored}
+    if not all(value.dtype.kind in "biuf" and np.isfinite(value).all() for value in defaults.values()):
+        return fused
+    model = fused.copy()
+    present = {tensor.name for tensor in model.graph.initializer}
+    model.graph.initializer.extend(tensor for tensor in stored if tensor.name not in present)
+    inputs = {value.name: value for value in (*source.graph.input, *fused.graph.input)}
+    set_inputs(model.graph, inputs.values())
+    if not (output := narrowest_output(model.scope.outputs)):
+        return fused
+    patch = Patch(model.scope)
+    patch.names.layer = "a weight that is built in was fed another value"
+    one = _one_unless_changed(patch.builder, defaults)
+    patch.define(output, patch.builder.op("Mul", patch.former(output), patch.builder.cast(one, output.dtype)))
+    return patch.applied_to(model)
+
+
+def _one_unless_changed(builder: Builder, defaults: dict[str, Array]) -> str:
+    """A 1, from a Gather whose index is out of range if any input differs from its default."""
+    distances = []
+    for name, default in defaults.items():
+        given = name if default.dtype == np.float32 else builder.cast(name, TensorProto.FLOAT)
+        difference = builder.op("Sub", given, default.astype(np.float32))
+        distances.append(builder.op("ReduceL1", difference, keepdims=0))
+    distance = functools.reduce(functools.partial(builder.op, "Add"), distances)
+    is_changed = builder.cast(distance, TensorProto.BOOL)
+    return builder.op("Gather", np.ones(1, np.float32), builder.cast(is_changed, TensorProto.INT64))
