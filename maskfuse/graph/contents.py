@@ -17,7 +17,7 @@ from maskfuse.graph.layout import column_cut_of, joined_parts
 from maskfuse.graph.operators import MOVES
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, Array, numpy_type
 from maskfuse.graph.shapes import as_far_as_known, is_endless, shape_window, takes_all
-from maskfuse.graph.view import SMALL, Node, NotKnown, Tensor
+from maskfuse.graph.view import SMALL, Node, NotKnown, Tensor, upstream
 
 
 def make_alias(tensor: Tensor, source: Tensor) -> None:
@@ -95,7 +95,7 @@ def infer_contents(node: Node) -> None:
     elif node.op in FOLDABLE and all(tensor.is_constant for tensor in node.reads):
         for index, output in enumerate(node.outputs):
             output.evaluate = functools.partial(_fold_constants, node, index)
-            _ = output.elements  # evaluating small ones now keeps long chains from recursing later
+            _ = output.elements  # small ones are evaluated at once
     else:
         fill = _fill(node)
         for output in node.outputs:
@@ -157,15 +157,24 @@ def _parts_cut_out(node: Node) -> list[Tensor] | None:
 
 
 def _part_at(whole: Tensor, start: int, like: Tensor) -> Tensor | None:
-    if start == 0 and whole.shape and like.shape and whole.shape[1:] == like.shape[1:]:
-        return whole
-    for part in joined_parts(whole) if whole.op == "Concat" else ():
+    """The part of nested Concats that begins at a column, and is as wide as another tensor."""
+    while not (start == 0 and whole.shape and like.shape and whole.shape[1:] == like.shape[1:]):
+        found = _part_with_column(whole, start)
+        if found is None:
+            return None
+        whole, start = found
+    return whole
+
+
+def _part_with_column(whole: Tensor, column: int) -> tuple[Tensor, int] | None:
+    """The part of a Concat that holds a column, and which of its own columns that is."""
+    for part in joined_parts(whole):
         width = (part.shape or (None,))[-1]
         if part is whole or not isinstance(width, int):
             break
-        if start < width:
-            return _part_at(part.origin, start, like)
-        start -= width
+        if column < width:
+            return part.origin, column
+        column -= width
     return None
 
 
@@ -195,11 +204,27 @@ def _split_into_steps(node: Node) -> None:
 
 
 def _fold_constants(node: Node, output: int) -> Array | None:
+    _evaluate_operands(node)
     values = [tensor.value for tensor in node.reads]
     known = [value for value in values if value is not None]
     with as_far_as_known(node):
         return fold(node, known, output) if len(known) == len(values) else None
     return None
+
+
+def _evaluate_operands(node: Node) -> None:
+    """Folds the constants upstream of a node, the earliest first, so that a long chain of them does not recurse."""
+
+    def is_waiting(maker: Node) -> bool:
+        is_folded = maker.op in FOLDABLE and all(tensor.is_constant for tensor in maker.reads)
+        return is_folded and not any(tensor.is_evaluated for tensor in maker.outputs)
+
+    places = {}
+    for tensor in upstream(node.reads, is_waiting):
+        if tensor.node and not tensor.is_evaluated:
+            places[tensor] = tensor.scope.depth, tensor.node.position
+    for tensor in sorted(places, key=places.__getitem__):
+        _ = tensor.value
 
 
 def _fold_symbols(node: Node) -> None:

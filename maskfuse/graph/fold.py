@@ -115,13 +115,25 @@ def _arithmetic(node: Node, values: list[Array], shape: list[int]) -> Any:
     if op == "Mod":
         return (np.fmod if node.attributes.get("fmod") else np.mod)(*values)
     if op == "Gemm":
-        a, b = (m.T if node.attributes.get(f"trans{side}") else m for side, m in zip("AB", values, strict=False))
-        return node.attributes.get("alpha", 1.0) * a @ b + node.attributes.get("beta", 1.0) * sum(values[2:])
+        return _gemm(node, values)
     if op == "ConstantOfShape":
         return np.full(shape, fill_of(node))
     if op in ("DequantizeLinear", "QuantizeLinear"):
         return _requantize(node, values)
     return _castable(first, numpy_type(node.outputs[0].dtype))
+
+
+def _gemm(node: Node, values: list[Array]) -> Any:
+    """From opset 29 on, the first input may have any rank."""
+    left, right, *offset = values
+    if node.attributes.get("transA") and left.ndim > 1:
+        left = left.swapaxes(-1, -2)
+    if node.attributes.get("transB"):
+        right = right.T
+    product = node.attributes.get("alpha", 1.0) * left @ right
+    beta = node.attributes.get("beta", 1.0)
+    # With a beta of 0 the offset is not read, even if it holds a NaN.
+    return product + beta * offset[0] if offset and beta else product
 
 
 def on_numbers(op: str, numbers: list[float]) -> float | None:
@@ -146,6 +158,8 @@ def _requantize(node: Node, values: list[Array]) -> Array:
     stored = data.dtype if node.op == "DequantizeLinear" else numpy_type(node.outputs[0].dtype)
     if stored.kind not in "iu" or stored.fields or node.attributes.get("block_size"):
         raise NotKnown("only per-tensor and per-axis integer quantisation is folded")
+    if not _computes_in_type_of_scale(node):
+        raise NotKnown("it rounds in another type than that of its scale")
     along = [1] * data.ndim
     if scale.size > 1:
         along[node.attributes.get("axis", 1)] = -1
@@ -153,6 +167,13 @@ def _requantize(node: Node, values: list[Array]) -> Array:
     if node.op == "DequantizeLinear":
         return np.asarray((data.astype(np.int64) - zero).astype(scale.dtype) * scale.reshape(along))
     return np.asarray(np.clip(np.rint(data / scale.reshape(along)) + zero, np.iinfo(stored).min, np.iinfo(stored).max))
+
+
+def _computes_in_type_of_scale(node: Node) -> bool:
+    """From opset 23 on, the floats that are quantised or dequantised may have another type, and so may the division."""
+    floats = node.outputs[0] if node.op == "DequantizeLinear" else node.input(0)
+    precision = node.attributes.get("precision") or floats.dtype
+    return bool(floats.dtype == precision == node.input(1).dtype)
 
 
 def axis_among(rank: int | None, axis: object) -> int:

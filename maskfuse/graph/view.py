@@ -84,6 +84,11 @@ class Tensor:
         return self.evaluate()
 
     @property
+    def is_evaluated(self) -> bool:
+        """Whether `value` has been asked for, and is stored."""
+        return "value" in vars(self)
+
+    @property
     def contents(self) -> Array | None:
         """Its elements, constant or symbolic."""
         return np.array(self.symbolic, object).reshape(self.fixed_shape) if self.symbolic else self.value
