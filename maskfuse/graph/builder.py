@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,13 @@ Operand = str | Tensor | int | Sequence[int] | Array
 END = 2**63 - 1
 # A larger result stays a node, which runtimes fold when they load the model.
 _MAX_FOLDED_ELEMENTS = 2**12
+
+
+def _reshaped(data: Array, shape: Array) -> Array:
+    """In ONNX, a size of 0 means that of the same axis of the data."""
+    return data.reshape([size or data.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
 _FOLDS: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -38,7 +45,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Greater": np.greater,
     "Where": np.where,
     "Range": np.arange,
-    "Reshape": lambda data, shape: data.reshape(shape),
+    "Reshape": _reshaped,
     "Cast": lambda data, to: data.astype(numpy_type(to)),
     "Gather": lambda data, index, axis=0: data.take(index, axis),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
@@ -254,9 +261,12 @@ class Builder:
 
     # Symbolic integers.
 
-    def sizes(self, *dims: Dim) -> Operand:
+    def sizes(self, *dims: Dim, renamed: Mapping[Tensor, str] | None = None) -> Operand:
+        """`renamed` has the copies to measure in place of the source's tensors."""
         numbers = [dim for dim in dims if isinstance(dim, int)]
-        return numbers if len(numbers) == len(dims) else self.concat([self._size(dim) for dim in dims], 0)
+        if len(numbers) == len(dims):
+            return numbers
+        return self.concat([self._size(dim, renamed or {}) for dim in dims], 0)
 
     def scalar(self, dim: Dim) -> str:
         return self.squeeze(self.sizes(dim), 0)
@@ -273,25 +283,30 @@ class Builder:
             return self.flip(self.name(sequence), axis, count)
         return self.op("Gather", sequence, self.positions(first, count, stride), axis=axis)
 
-    def _size(self, dim: Dim) -> Operand:
+    def _size(self, dim: Dim, renamed: Mapping[Tensor, str]) -> Operand:
         if isinstance(dim, int):
             return [dim]
-        parts = [self._unknown(u) if f == 1 else self.op("Mul", self._unknown(u), f) for u, f in terms_of(dim)]
+        parts = []
+        for unknown, factor in terms_of(dim):
+            size = self._unknown(unknown, renamed)
+            parts.append(size if factor == 1 else self.op("Mul", size, factor))
         total = functools.reduce(functools.partial(self.op, "Add"), parts)
         return self.op("Add", total, dim.constant) if dim.constant else total
 
-    def _unknown(self, unknown: Unknown) -> str:
-        size, *others = (self.symbol(member) for member in members_of(unknown))
+    def _unknown(self, unknown: Unknown, renamed: Mapping[Tensor, str]) -> str:
+        size, *others = (self.symbol(member, renamed) for member in members_of(unknown))
         for other in others:
             size = self.op("Where", self.op("Equal", size, 1), other, size)
         return size
 
-    def symbol(self, symbol: Symbol) -> str:
+    def symbol(self, symbol: Symbol, renamed: Mapping[Tensor, str] | None = None) -> str:
         if symbol.tensor is None:
             raise NotKnown("a loop's iteration number has no value outside it")
         if symbol.axis is None:
             # Only a trip count gets here, and a negative one means no trips.
             return self.floored(self.op("Reshape", self.cast(symbol.tensor, TensorProto.INT64), [1]), 0)
+        if renamed and symbol.tensor in renamed:
+            return self.axis_size(renamed[symbol.tensor], symbol.axis)
         return self.axis_size(symbol.tensor, symbol.axis)
 
 

@@ -112,7 +112,7 @@ class Respeller:
                 size = self.sizes[factor.name]
                 parts.append(builder.op("Add", size, factor.lead) if factor.lead else size)
             else:
-                parts.append(builder.sizes(factor))
+                parts.append(builder.sizes(factor, renamed=self.names))
         return functools.reduce(functools.partial(builder.op, "Mul"), parts)
 
     def axes(self, tensor: Tensor) -> list[Axis]:

@@ -6,31 +6,49 @@ x --> [ what depends on the input alone ] --> prepared --> [ the rest ] --> new 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from onnx import TensorProto
 
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.builder import Builder
+from maskfuse.graph.checked_operands import checked_operand
 from maskfuse.graph.labels import BATCH
+from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.view import SMALL, Node, Tensor
 from maskfuse.ir.recurrence import CustomCell
 from maskfuse.lower.native import States
 
 
+def may_raise(cell: CustomCell) -> bool:
+    """Whether the values in a row can make the step fail, as an index can.
+
+    Such a cell must be told which rows are at a valid step, so none of its work can be done before the steps.
+    """
+    nodes, _ = cell.step.parts(cell.updates, _given_tensors(cell))
+    return any(map(checked_operand, nodes))
+
+
+def _given_tensors(cell: CustomCell) -> list[Tensor]:
+    return [cell.x, *cell.contexts, *filter(None, cell.states)]
+
+
 def input_work(cell: CustomCell) -> list[Tensor]:
     """The last tensors that come of the input alone and have its rows along their first axis."""
-    given = [cell.x, *cell.contexts, *filter(None, cell.states)]
-    of_input, last = {cell.x}, dict[Tensor, None]()
+    of_input = {cell.x}
+    last: dict[Tensor, None] = {}
     # Tensors of one value that come of nothing given. They are written anew, for any number of rows.
     fills = set[Tensor]()
-    for node in cell.step.parts(cell.updates, given)[0]:
+    for node in cell.step.parts(cell.updates, _given_tensors(cell))[0]:
         reads = [cell.step.resolved(tensor) for tensor in operands_of(node).values()]
         rows = [tensor for tensor in reads if cell.step.tracker.labelled(tensor) and tensor not in fills]
         layouts = (cell.step.tracker.labelled(tensor) for tensor in node.outputs)
         # A Split is cheaper in the step than a lookup for each of its parts.
         is_alone = len(node.outputs) == 1 and bool(rows) and of_input.issuperset(rows)
-        if is_alone and all(layout and layout.axes[0] == (BATCH,) for layout in layouts):
+        # A size that only shows at run time is measured on its tensor, so that tensor stays in the step.
+        has_fixed_features = not cell.step.tracker.unknowns_in((node.outputs[0].shape or ())[1:])
+        if is_alone and has_fixed_features and all(layout and layout.axes[0] == (BATCH,) for layout in layouts):
             of_input.update(node.outputs)
         elif node.outputs[0].fill is not None and not rows:
             fills.update(node.outputs)
@@ -42,8 +60,9 @@ def input_work(cell: CustomCell) -> list[Tensor]:
 def prepared(builder: Builder, cell: CustomCell, rows: str, count: str = "", uses_gemm: bool = False) -> list[str]:
     """The input work for a matrix with any number of steps as its rows. `count` is that number, if it is at hand."""
     sizes = {BATCH.name: count or builder.axis_size(rows, 0)}
-    speller = (_WithGemm if uses_gemm else Respeller)(cell.step.tracker, builder, sizes, {cell.x: rows})
-    pairs = zip(work := input_work(cell), cell.step.write(speller, work), strict=True)
+    speller = _StepSpeller(cell.step.tracker, builder, sizes, {cell.x: rows}, uses_gemm=uses_gemm)
+    work = input_work(cell)
+    pairs = zip(work, cell.step.write(speller, work), strict=True)
     # ONNX Runtime 1.18 aborts on a Conv whose only reader is inside a Loop.
     return [builder.op("Reshape", name, [0] * (t.rank or 0)) if (t.rank or 0) > 2 else name for t, name in pairs]
 
@@ -55,27 +74,78 @@ def advance(
     states: Sequence[str],
     rows: int | str,
     uses_gemm: bool = False,
+    is_valid: str = "",
 ) -> States:
-    """`given` has the contexts, and the input or the work on it."""
-    names = {**given, **{tensor: name for tensor, name in zip(cell.states, states, strict=True) if tensor}}
-    speller = (_WithGemm if uses_gemm else Respeller)(cell.step.tracker, builder, {BATCH.name: rows}, names)
+    """`given` has the input or the work on it, and the contexts if their rows are not as the source has them.
+
+    `is_valid` has a flag for each row, or one for all. The step cannot fail on a row whose flag is false.
+    """
+    names = dict(given)
+    for context in cell.contexts:
+        if context not in names:
+            names[context] = builder.name(context)
+    for tensor, name in zip(cell.states, states, strict=True):
+        if tensor:
+            names[tensor] = name
+    speller = _StepSpeller(
+        cell.step.tracker, builder, {BATCH.name: rows}, names, uses_gemm=uses_gemm, is_valid=is_valid
+    )
     return tuple(cell.step.write(speller, cell.updates))
 
 
-class _WithGemm(Respeller):
-    """Adds into a product, which spares a pass over the gates. ONNX Runtime does so only where it knows the sizes."""
+@dataclass(kw_only=True)
+class _StepSpeller(Respeller):
+    uses_gemm: bool
+    is_valid: str = ""
 
     def respelled(self, node: Node) -> list[str] | None:
+        return self._with_harmless_filler(node) or self._as_gemm(node) or super().respelled(node)
+
+    def _with_harmless_filler(self, node: Node) -> list[str] | None:
+        """A copy whose indices or divisors are harmless in the rows that are not valid. The others can still fail."""
+        checked = checked_operand(node)
+        if not self.is_valid or not checked:
+            return None
+        operand = node.input(checked.position)
+        if not self.tracker.labelled(operand):
+            return None
+        builder = self.builder
+        # ONNX Runtime has no Where for most other types of integers.
+        wide = builder.cast(self.name_of(operand), TensorProto.INT64)
+        harmless = builder.op("Where", self._flags_for(operand), wide, checked.harmless)
+        if operand.dtype:
+            harmless = builder.cast(harmless, operand.dtype)
+        # The copy is written as any other, with the harmless operand in place of its own.
+        speller = Respeller(self.tracker, builder, self.sizes, self.names | {operand: harmless})
+        speller.write(node)
+        return [speller.names[output] for output in node.outputs]
+
+    def _flags_for(self, tensor: Tensor) -> str:
+        """`is_valid`, shaped so that it broadcasts to a tensor that has the rows along any axis."""
+        builder, axes = self.builder, self.axes(tensor)
+        factors = [factor for axis in axes for factor in axis]
+        flags = builder.op("Reshape", self.is_valid, [-1 if factor == BATCH else 1 for factor in factors])
+        if all(len(axis) == 1 for axis in axes):
+            return flags
+        sizes = builder.concat([self.size((factor,)) for factor in factors], 0)
+        return self.reshaped(builder.op("Expand", flags, sizes), tensor)
+
+    def _as_gemm(self, node: Node) -> list[str] | None:
+        """Adds into a product, which spares a pass over the gates. ONNX Runtime does so only if it knows the sizes."""
+        if not self.uses_gemm:
+            return None
         if node.op == "Gemm" and node.attributes.get("transB") and not node.input(1).varies:
             # `quantize_dynamic` breaks a graph whose branches each transpose one matrix.
             rows, matrix, *bias = map(self.name_of, node.reads)
             settings = {**node.attributes, "transB": 0}
             return [self.builder.op("Gemm", rows, self.builder.swap(matrix, 2), *bias, **settings)]
-        terms = [tensor.origin for tensor in node.reads] if node.op == "Add" else []
-        for product, other in (terms[::-1], terms) if terms else ():
+        if node.op != "Add":
+            return None
+        left, right = (tensor.origin for tensor in node.reads)
+        for product, other in ((right, left), (left, right)):
             if product.node and product.op == "MatMul" and self._can_join(product, other, *product.node.reads):
                 return [self.builder.op("Gemm", *map(self.name_of, (*product.node.reads, other)))]
-        return super().respelled(node)
+        return None
 
     def _can_join(self, product: Tensor, other: Tensor, rows: Tensor, matrix: Tensor) -> bool:
         is_plain = matrix.is_constant and rows.rank == matrix.rank == 2 and product.dtype == TensorProto.FLOAT
@@ -91,6 +161,9 @@ def store_constants(builder: Builder, cell: CustomCell, packs: bool = False) -> 
 
     ONNX Runtime packs a matrix beforehand only if it is at most one graph further out. A Reshape folds into a copy.
     """
-    _, constants = cell.step.parts(cell.updates, [cell.x, *cell.contexts, *filter(None, cell.states)])
-    copies = [tensor for tensor in constants if packs and tensor.rank == 2 and (tensor.size or 0) > SMALL]
-    return {t: builder.op("Reshape", t, [0, -1]) if t in copies else builder.name(t) for t in constants}
+    _, constants = cell.step.parts(cell.updates, _given_tensors(cell))
+    stored = {}
+    for tensor in constants:
+        is_matrix = tensor.dtype in FLOATS and tensor.rank == 2 and (tensor.size or 0) > SMALL
+        stored[tensor] = builder.op("Reshape", tensor, [0, -1]) if packs and is_matrix else builder.name(tensor)
+    return stored

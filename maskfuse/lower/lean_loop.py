@@ -86,16 +86,7 @@ class LeanLoops:
         """`below` is the output of the layer below, if that runs in the same loop."""
         outer, body, block, cell = self.packing.builder, batch.loop.builder, self.packing.block, member.cell
         if isinstance(cell, CustomCell):
-            # A single row is multiplied faster by a matrix that is not packed.
-            given = custom.store_constants(outer, cell, self.kernels.shared and self.shrinks)
-            given |= {tensor: batch.running(batch.seated(self.packing.context(tensor))) for tensor in cell.contexts}
-            if self.hoists and not below:
-                work = functools.partial(custom.prepared, outer, cell, uses_gemm=True)
-                prepared = batch.for_all_steps(work, cell.input_size)
-                given |= dict(zip(custom.input_work(cell), prepared, strict=True))
-            else:
-                given[cell.x] = below or batch.x
-            return custom.advance(body, cell, given, states, batch.count, uses_gemm=True)
+            return self._advance_custom(batch, cell, below, states)
         gates = _Gates(outer, self.kernels.of(outer, [member]))
         of_input = [
             body.op("Gather", gates.times(outer, batch.source.table, index), batch.numbers)
@@ -104,6 +95,21 @@ class LeanLoops:
             for index in range(len(cell.gates))
         ]
         return advance(body, cell, block.dtype, _Products(body, gates, of_input), states)
+
+    def _advance_custom(self, batch: _Whole, cell: CustomCell, below: str, states: States) -> States:
+        outer, body = self.packing.builder, batch.loop.builder
+        # A single row is multiplied faster by a matrix that is not packed.
+        given = custom.store_constants(outer, cell, self.kernels.shared and self.shrinks)
+        given |= {tensor: batch.running(batch.seated(self.packing.context(tensor))) for tensor in cell.contexts}
+        may_raise = custom.may_raise(cell)
+        if self.hoists and not below and not may_raise:
+            work = functools.partial(custom.prepared, outer, cell, uses_gemm=True)
+            prepared = batch.for_all_steps(work, cell.input_size)
+            given |= dict(zip(custom.input_work(cell), prepared, strict=True))
+        else:
+            given[cell.x] = below or batch.x
+        is_valid = batch.is_valid() if may_raise else ""
+        return custom.advance(body, cell, given, states, batch.count, uses_gemm=True, is_valid=is_valid)
 
     def _stack(self, batch: _Whole, stage: Stage, member: Recurrence, hidden: str) -> PackedSequence:
         """Stacking copies each step several times, so a narrow Dense layer is cheaper before it than after."""
@@ -132,6 +138,11 @@ class _Whole:
 
     def running(self, state: str) -> str:
         return state
+
+    def is_valid(self) -> str:
+        """For each running row, whether this step is one of its own, and not filler."""
+        lengths = self.running(self.seated(self.packing.true_lengths()))
+        return self.loop.builder.op("Greater", lengths, self.loop.step)
 
     def for_all_steps(self, work: Callable[[str], list[str]], width: int) -> list[str]:
         """This step's rows of what `work` makes of a matrix with the features of all steps."""

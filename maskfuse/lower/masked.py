@@ -50,9 +50,13 @@ class Masked(Packing):
         if not self.has_rows:
             lengths = builder.with_zeros(lengths if pad_type == INT64 else builder.cast(lengths, pad_type), 1, after=1)
             lengths = builder.slice(lengths if pad_type == INT64 else builder.cast(lengths, INT64), [0], self.rows, [0])
+        self._true_lengths = lengths
         # A row without valid steps runs one of filler, and is restored afterwards. In int8, a length of 0 would
         # corrupt the other rows.
         self.lengths = builder.floored(lengths, 1)
+
+    def true_lengths(self) -> str:
+        return self._true_lengths
 
     def source(self) -> tuple[str, str, int]:
         """A table of features, the [batch, steps] rows of it that are the input, and the type of those numbers."""

@@ -125,6 +125,10 @@ class Reversible(Packing):
     def last_step(self, result: PackedSequence) -> str:
         """Each row's last valid step, as [rows, width]."""
 
+    @abstractmethod
+    def true_lengths(self) -> str:
+        """Each row's number of valid steps, or one number for all rows. It is 0 for a row that only runs filler."""
+
     def is_past_end(self) -> str:
         """As [steps, rows, 1], under a mask."""
         builder = self.builder

@@ -20,6 +20,7 @@ from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import Cell, CustomCell, Emit, InitialState, Recurrence
 from maskfuse.lower import custom
 from maskfuse.lower.equations import advance
+from maskfuse.lower.factors import crashes_as_factor, unfused
 from maskfuse.lower.mask import valid_steps
 from maskfuse.lower.native import States
 from maskfuse.lower.outputs import in_final_form, merge, stack_finals
@@ -83,9 +84,10 @@ class _Chain:
         self.flags = [flags[step] for step in self.order]
         self.blank = [builder.full(builder.sizes(block.batch, size), 0, block.dtype) for size in cell.state_sizes]
         self.zeros = self.blank[0]
-        step_at = (
-            _custom_steps(builder, block, cell, x) if isinstance(cell, CustomCell) else _steps(builder, block, cell, x)
-        )
+        if isinstance(cell, CustomCell):
+            step_at = _custom_steps(builder, block, cell, x, flags)
+        else:
+            step_at = _steps(builder, block, cell, x)
         initial = zip(member.initial, self.blank, strict=True)
         self.states = tuple(state_rows(builder, block, state) if state else zeros for state, zeros in initial)
         self.computed: list[str] = []
@@ -123,24 +125,29 @@ class _Chain:
 
 def _steps(builder: Builder, block: Block, cell: Cell, x: str) -> _StepAt:
     weights = _Weights(builder, cell, numpy_type(block.dtype))
+    if crashes_as_factor(block):
+        x = unfused(builder, x, cell.input_size)
     projected = builder.op("Add", builder.op("MatMul", x, weights.kernel), weights.bias)
     return lambda step, states: advance(
         builder, cell, block.dtype, _Products(weights, builder.op("Gather", projected, step)), states
     )
 
 
-def _custom_steps(builder: Builder, block: Block, cell: CustomCell, x: str) -> _StepAt:
+def _custom_steps(builder: Builder, block: Block, cell: CustomCell, x: str, flags: list[str]) -> _StepAt:
     rows = block.batch if isinstance(block.batch, int) else builder.name(builder.sizes(block.batch))
-    count, work = builder.sizes(block.batch), custom.input_work(cell)
-    prepared = custom.prepared(
-        builder, cell, builder.rows_of(x, cell.input_size), builder.op("Mul", count, builder.sizes(block.steps))
-    )
+    count = builder.sizes(block.batch)
+    all_rows = builder.rows_of(x, cell.input_size)
+    if block.mask and custom.may_raise(cell):
+        of_input = {cell.x: all_rows}
+    else:
+        prepared = custom.prepared(builder, cell, all_rows, builder.op("Mul", count, builder.sizes(block.steps)))
+        of_input = dict(zip(custom.input_work(cell), prepared, strict=True))
     contexts = {tensor: state_rows(builder, block, InitialState(tensor)) for tensor in cell.contexts}
 
     def step_at(step: int, states: States) -> States:
         start, end = (builder.op("Mul", count, number) for number in (step, step + 1))
-        given = {tensor: builder.slice(each, start, end, [0]) for tensor, each in zip(work, prepared, strict=True)}
-        return custom.advance(builder, cell, contexts | given, states, rows)
+        given = {tensor: builder.slice(each, start, end, [0]) for tensor, each in of_input.items()}
+        return custom.advance(builder, cell, contexts | given, states, rows, is_valid=flags[step])
 
     return step_at
 

@@ -45,6 +45,11 @@ class Unmasked(Reversible):
     def mirrored(self, sequence: PackedSequence) -> PackedSequence:
         return PackedSequence(self.builder.flip(sequence.dense, 0, self.block.steps))
 
+    def true_lengths(self) -> str:
+        builder, block = self.builder, self.block
+        has_rows = builder.op("Greater", builder.sizes(block.batch), 0)
+        return builder.op("Where", has_rows, builder.sizes(block.steps), 0)
+
     def last_step(self, result: PackedSequence) -> str:
         builder = self.builder
         return builder.op("Gather", result.dense, builder.squeeze(builder.op("Sub", self.steps, 1), 0))

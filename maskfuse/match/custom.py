@@ -125,7 +125,8 @@ class _CustomStep:
         given = [x, *self.contexts, *(slot.before for slot in states)]
         nodes, weights = step.parts(updates, given)
         self._require_rows_apart([*returned, *(slot.after for slot in states)], weights)
-        used = {tensor.origin for inner in nodes for tensor in inner.reads}
+        reads_of_step = [*updates, *(tensor for inner in nodes for tensor in inner.reads)]
+        used = {step.resolved(tensor) for tensor in reads_of_step}
         cell = CustomCell(
             "custom",
             (),

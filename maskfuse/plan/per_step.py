@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from maskfuse.graph.axes import operands_of
+from maskfuse.graph.checked_operands import checked_operand
 from maskfuse.graph.labels import BATCH, STEPS
 from maskfuse.graph.operators import operator_of
 from maskfuse.graph.respelling import RowWise
@@ -19,6 +20,9 @@ def add_per_step_outputs(scope: Scope, outputs: dict[Tensor, BlockOutput]) -> No
     for node in scope.nodes:
         result = node.outputs[0]
         if result.alias or result in outputs or node.bodies or operator_of(node.op).rule == "recurrent":
+            continue
+        # The rewrite also runs these nodes on a step of zeros, which the source may never give them.
+        if checked_operand(node):
             continue
         sources = {followed.get(t.origin) for t in operands_of(node).values() if not t.is_constant}
         if len(sources) != 1 or (found := sources.pop()) is None:
