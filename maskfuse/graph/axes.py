@@ -49,6 +49,8 @@ def links_of(node: Node, output: int = 0) -> dict[int, Links]:
         raise NotKnown(f"nothing is known of {node.op}")
     if output and node.op in ("MaxPool", "BatchNormalization"):
         raise NotKnown("it gives indices or statistics, which count over all axes")
+    if output and node.op == "DynamicQuantizeLinear":  # one scale and one zero point for all elements
+        return {0: [None] * _rank(node.input(0))}
     found = dict(enumerate(_recurrent(node, output) if rule == "recurrent" else _RULES[rule](node)))
     # An input that the rule says nothing of is a setting, on all of which any result may depend.
     return {at: found.get(at, [None] * (tensor.rank or 0)) for at, tensor in operands_of(node).items()}

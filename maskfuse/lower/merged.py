@@ -21,7 +21,7 @@ import numpy as np
 from maskfuse.graph.protos import Array
 from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import Cell, Gate, Recurrence
-from maskfuse.lower.nans import made_finite
+from maskfuse.lower.nans import made_finite, states_made_finite
 from maskfuse.lower.native import States, has_int8_weights
 from maskfuse.lower.packing import DirectionResult, PackedSequence
 from maskfuse.lower.stages import NativeOps, Results, either_way, stacked_states
@@ -65,7 +65,7 @@ class MergedOps:
         x = made_finite(builder, packing.block, builder.concat([source.dense, packing.mirrored(source).dense], 2))
         initial: States = ()
         if any(member.given_states for member in members):
-            halves = [stacked_states(packing, [member], explicit=True) for member in members]
+            halves = [self._initial_half(member) for member in members]
             initial = tuple(builder.concat(pair, 2) for pair in zip(*halves, strict=True))
         both = replace(members[0], cell=_side_by_side(*(member.cell for member in members)))
         outputs, cell = self.native.run_forwards(both, x, initial, any(map(packing.block.returns_cell, members)))
@@ -75,6 +75,11 @@ class MergedOps:
             for half, own_cell in zip(builder.split(outputs, 2, axis=3), cells, strict=True)
         )
         return {members[0]: forward, members[1]: DirectionResult(packing.mirrored(backward.sequence), backward.final)}
+
+    def _initial_half(self, member: Recurrence) -> States:
+        """A NaN in it would reach the other direction through the blocks of zeros."""
+        packing = self.native.packing
+        return states_made_finite(packing.builder, member, stacked_states(packing, [member], explicit=True))
 
     def _stack(self, members: list[Recurrence], source: PackedSequence) -> Results:
         packing, lag = self.native.packing, len(members) - 1

@@ -9,7 +9,7 @@ A step with one infinite feature only saturates the gates. With two, `x W` is Na
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -17,8 +17,11 @@ from onnx import TensorProto
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.ir.block import Block, BlockOutput
-from maskfuse.ir.recurrence import Recurrence
+from maskfuse.ir.recurrence import InitialState, Recurrence
+from maskfuse.lower.factors import crashes_as_factor, fails_as_empty_factor, unfused
 from maskfuse.lower.mask import fit
+
+_OPSET_WITH_FLOAT16_CUMSUM = 14
 
 
 class NanMarks:
@@ -62,13 +65,14 @@ class NanMarks:
         if block.finite_embedding is not None:
             return ""
         x = builder.op("Gather", *block.lookup) if block.lookup else builder.name(source.tensor)
-        # ONNX Runtime's optimiser crashes on a Transpose, a Cast and a MatMul in a row.
-        x = builder.op("Neg", x) if source.tensor.origin.op == "Cast" else x
-        return fit(builder, block, self._marks(x, block.recurrences[0].cell.input_size, rank=3), source)
+        width = block.recurrences[0].cell.input_size
+        if crashes_as_factor(block) or fails_as_empty_factor(block):
+            x = unfused(builder, x, width)
+        return fit(builder, block, self._marks(x, width, rank=3), source)
 
     def _of_state(self, member: Recurrence, index: int) -> str:
         state = member.initial[index]
-        if state is None or (state.tensor.value is not None and np.isfinite(state.tensor.value).all()):
+        if state is None or is_finite(state):
             return ""
         rows = self.builder.name(state.tensor)
         rows = self.builder.op("Gather", rows, state.slice_at[1], axis=state.slice_at[0]) if state.slice_at else rows
@@ -79,14 +83,20 @@ class NanMarks:
     def _marks(self, values: str, width: int, rank: int) -> str:
         """A matrix with one for each vector along the last axis."""
         builder = self.builder
-        # Quantisation tools would rewrite a product with a stored matrix, and lose the NaN.
-        probes = builder.op("Neg", _probes(width).astype(self.zero.dtype))
-        products = builder.op("MatMul", values, probes)
+        products = builder.op("MatMul", values, self._computed(_probes(width)))
         # Squares have no sign to cancel. MNN's Abs would swallow the NaN.
         total = builder.op("ReduceSum", builder.op("Mul", products, products), axes=[rank - 1])
         total = builder.squeeze(total, 2) if rank == 3 else total
         # This is 0 for an infinity too.
         return builder.op("Div", self.zero, builder.op("Add", total, np.ones_like(self.zero)))
+
+    def _computed(self, probes: Array) -> str:
+        """Quantisation tools would rewrite a product with a stored matrix, and lose the NaN."""
+        stored = probes.astype(self.zero.dtype)
+        if self.block.dtype == TensorProto.FLOAT16:
+            # ONNX Runtime prints a warning for a Neg of this type, which it cannot fold.
+            return self.builder.op("Reshape", stored, [0, -1])
+        return self.builder.op("Neg", stored)
 
     def _sum(self, grids: Sequence[str]) -> str:
         total, *others = [*filter(None, grids)] or [""]
@@ -105,12 +115,21 @@ class NanMarks:
     def _run(self, marks: str, reverse: bool) -> str:
         builder, op = self.builder, self.builder.op
         if builder.opset >= 11:
-            return op("CumSum", marks, 1, reverse=1) if reverse else op("CumSum", marks, 1)
+            return self._running_sum(marks, reverse)
         # Without CumSum, the steps from the first NaN on get the row's sum.
         places = builder.cast(builder.count(builder.sizes(self.block.steps)), TensorProto.FLOAT)
-        places, never = op("Neg", places) if reverse else places, np.array(2.0**30, np.float32)
+        if reverse:
+            places = op("Neg", places)
+        never = np.array(2.0**30, np.float32)
         first = op("ReduceMin", op("Where", op("Less", marks, np.ones_like(self.zero)), never, places), axes=[1])
         return op("Where", op("Less", places, first), self.zero, builder.row_sums(marks))
+
+    def _running_sum(self, marks: str, reverse: bool) -> str:
+        builder, dtype = self.builder, self.block.dtype
+        direction = {"reverse": 1} if reverse else {}
+        if dtype == TensorProto.FLOAT16 and builder.opset < _OPSET_WITH_FLOAT16_CUMSUM:
+            return builder.cast(builder.op("CumSum", builder.cast(marks, TensorProto.FLOAT), 1, **direction), dtype)
+        return builder.op("CumSum", marks, 1, **direction)
 
 
 def _probes(width: int) -> Array:
@@ -134,11 +153,25 @@ def with_nans(builder: Builder, output: BlockOutput, values: str, marks: Sequenc
     return builder.op("Reshape", marked, [*leading, output.width])
 
 
+def is_finite(state: InitialState | None) -> bool:
+    """Whether an initial state is known to hold no NaN and no infinity."""
+    if state is None:
+        return True
+    values = state.tensor.value
+    return values is not None and bool(np.isfinite(values).all())
+
+
 def finite_limit(block: Block) -> Array:
     """The largest feature with which `x W` cannot overflow."""
     kernels = (gate.kernel for member in block.stages[0].recurrences for gate in member.cell.gates)
-    gain, dtype = max(1.0, *(float(abs(kernel).sum(axis=0).max()) for kernel in kernels)), numpy_type(block.dtype)
-    return np.array(min(float(np.finfo(np.float32).max) / (4 * gain), float(np.finfo(dtype).max)), dtype)
+    return _largest_factor(kernels, block.dtype)
+
+
+def _largest_factor(matrices: Iterable[Array], dtype: int) -> Array:
+    gain = max(1.0, *(float(abs(matrix).sum(axis=0).max()) for matrix in matrices))
+    # Runtimes add up products of float16 in float32.
+    limit = float(np.finfo(np.float32).max) / (4 * gain)
+    return np.array(min(limit, float(np.finfo(numpy_type(dtype)).max)), numpy_type(dtype))
 
 
 def made_finite(builder: Builder, block: Block, x: str) -> str:
@@ -146,8 +179,32 @@ def made_finite(builder: Builder, block: Block, x: str) -> str:
     limit = finite_limit(block)
     if block.finite_embedding is not None and block.finite_embedding <= limit:
         return x
-    clipped = builder.op("Clip", x, min=np.array(-limit), max=limit)
+    return _within(builder, x, limit)
+
+
+def states_made_finite(builder: Builder, member: Recurrence, states: Sequence[str]) -> tuple[str, ...]:
+    """The same for initial states. No matrix multiplies an LSTM's cell state, so that may stay infinite."""
+    hidden, *cells = states
+    if not is_finite(member.initial[0]):
+        limit = _largest_factor((gate.recurrent for gate in member.cell.gates), member.dtype)
+        hidden = _within(builder, hidden, limit)
+    if cells and not is_finite(member.initial[1]):
+        cells = [_without_nan(builder, cells[0], member.dtype)]
+    return hidden, *cells
+
+
+def _within(builder: Builder, values: str, limit: Array) -> str:
+    """Clipped on both sides, and with zero for NaN."""
+    clipped = builder.op("Clip", values, min=np.array(-limit), max=limit)
     if builder.opset < 10:
         return builder.op("Where", builder.op("IsNaN", clipped), np.zeros_like(limit), clipped)
     # The threshold passes all but NaN, and is faster than Where.
     return builder.op("ThresholdedRelu", clipped, alpha=-2 * float(limit))
+
+
+def _without_nan(builder: Builder, values: str, dtype: int) -> str:
+    zero = np.zeros((), numpy_type(dtype))
+    if builder.opset < 11:
+        return builder.op("Where", builder.op("IsNaN", values), zero, values)
+    # More releases of the CUDA provider have Equal than IsNaN.
+    return builder.op("Where", builder.op("Equal", values, values), values, zero)
