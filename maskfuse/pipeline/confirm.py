@@ -89,8 +89,11 @@ def require_sizes_taken(free: Model, pinned: Model, options: Options) -> None:
         after = _trial_run(Runner(runtime, pinned, ""), Generator(pinned, options))
         if after.status == "passed" or not runtime.is_running:
             return
-        if _trial_run(Runner(runtime, free, ""), Generator(free, Options())).status == "passed":
-            cause = (after.detail or "").partition("; if no generated")[0]
+        runner = Runner(runtime, free, "")
+        cause = (after.detail or "").partition("; if no generated")[0]
+        if _trial_run(runner, Generator(pinned, options)).status == "passed":
+            raise MaskfuseError(f"the model takes the sizes given to --fix, but once they are pinned, {cause}")
+        if _trial_run(runner, Generator(free, Options())).status == "passed":
             raise MaskfuseError(f"the sizes given to --fix contradict each other or the model: with them, {cause}")
 
 

@@ -16,6 +16,7 @@ from maskfuse.pipeline.adapted import adapted
 from maskfuse.pipeline.confirm import Checks, confirm, require_sizes_taken
 from maskfuse.pipeline.describe import UNTOUCHED, layers_and_faults
 from maskfuse.pipeline.hazards import hazards_of
+from maskfuse.pipeline.loading import require_loading
 from maskfuse.pipeline.quantise import quantised
 from maskfuse.pipeline.rewrite import Rewrite, rewrite
 from maskfuse.pipeline.tune import tuned
@@ -68,6 +69,7 @@ def fuse_model(proto: ModelProto, options: Options) -> Result:
             )
             report = replace(report, warnings=(*report.warnings, *int8.warnings))
             _require_no_failure(report)
+        require_loading(model, original, source, report, options)
         return Result(copy_without(proto) if model is original else model.whole(), report)
 
 

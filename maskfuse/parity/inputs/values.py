@@ -30,8 +30,6 @@ class Style:
     edges: bool = False
     # Whether features lie where the model centres them, and not around 0.
     centred: bool = True
-    # How many steps longer each sequence input is than the one before it.
-    stagger: int = 0
 
 
 def values_for(usage: InputUsage, shape: list[int], style: Style, rng: np.random.Generator) -> Array:
