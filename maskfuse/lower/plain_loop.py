@@ -90,7 +90,8 @@ def write_loop(outer: Builder, layer: Recurrence, x: Stepped, valid: Stepped | N
 
     before, step = tuple(map(loop.carry, initial)), builder.op("Gather", x.name, index, axis=x.axis)
     if isinstance(cell, CustomCell):
-        new = custom.advance(builder, cell, {cell.x: step}, before, outer.axis_size(x.name, 1 - x.axis))
+        contexts = {tensor: outer.name(tensor) for tensor in cell.contexts}
+        new = custom.advance(builder, cell, contexts | {cell.x: step}, before, outer.axis_size(x.name, 1 - x.axis))
     else:
         new = advance(builder, cell, layer.dtype, _Products(builder, cell, layer.dtype, step), before)
     for old, value in zip(before, new, strict=True):

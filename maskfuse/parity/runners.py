@@ -136,7 +136,8 @@ class Chunking:
             if name in self.time_axes:
                 chunk[name] = array[(slice(None),) * self.time_axes[name] + (slice(start, end),)]
             elif name in self.lengths:
-                chunk[name] = np.clip(array.astype(np.int64) - start, 0, end - start).astype(array.dtype)
+                # Float lengths keep their fractions, and unsigned ones must not wrap round.
+                chunk[name] = np.clip(array.astype(np.float64) - start, 0, end - start).astype(array.dtype)
         return chunk
 
 
