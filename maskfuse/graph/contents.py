@@ -39,7 +39,9 @@ def set_constant(tensor: Tensor, proto: TensorProto) -> None:
         except ValueError:  # the data does not fit the shape
             return None
 
-    tensor.dtype, tensor.shape, tensor.varies = proto.data_type, tuple(proto.dims), False
+    tensor.dtype = proto.data_type
+    tensor.shape = tuple(proto.dims)
+    tensor.varies = False
     tensor.evaluate = read if proto.data_location != TensorProto.EXTERNAL else None
 
 
@@ -107,7 +109,9 @@ def infer_contents(node: Node) -> None:
 
 
 def _changes_nothing(node: Node) -> bool:
-    op, source, result = node.op, node.optional(0), node.outputs[0]
+    op = node.op
+    source = node.optional(0)
+    result = node.outputs[0]
     if source is None or (len(node.outputs) != 1 and op != "Dropout"):
         return False
     if (
@@ -144,7 +148,8 @@ def _parts_cut_out(node: Node) -> list[Tensor] | None:
     for output in node.outputs:
         whole, start = output, 0
         while cut := column_cut_of(whole):
-            whole, start = cut[0], start + cut[1]
+            whole = cut[0]
+            start = start + cut[1]
         part = (
             _part_at(whole, start, output)
             if whole.op == "Concat" and whole.rank == 2 and not whole.is_constant
@@ -179,7 +184,8 @@ def _part_with_column(whole: Tensor, column: int) -> tuple[Tensor, int] | None:
 
 
 def _measure(node: Node) -> None:
-    source, result = node.input(0), node.outputs[0]
+    source = node.input(0)
+    result = node.outputs[0]
     if node.op == "Shape" and source.shape is not None:
         set_elements(result, np.array(source.shape[shape_window(node)], object))
     elif node.op == "Size" and source.size is not None:
@@ -188,7 +194,8 @@ def _measure(node: Node) -> None:
 
 def _split_into_steps(node: Node) -> None:
     """TorchScript iterates over a tensor by making a list of its slices."""
-    source, result = node.input(0), node.outputs[0]
+    source = node.input(0)
+    result = node.outputs[0]
     if node.op == "SplitToSequence":
         # PyTorch's unbind passes a length of 1. ONNX Runtime drops the axis all the same, as PyTorch means it to.
         is_single = (length := node.optional(1)) is None or (length.rank == 0 and length.integer == 1)
@@ -197,7 +204,8 @@ def _split_into_steps(node: Node) -> None:
     elif source.parts and (shape := source.parts[0].shape):
         whole, axis = source.parts
         if node.op == "SequenceAt":
-            result.dtype, result.shape = whole.dtype, shape[:axis] + shape[axis + 1 :]
+            result.dtype = whole.dtype
+            result.shape = shape[:axis] + shape[axis + 1 :]
         else:
             result.dtype, result.shape = TensorProto.INT64, ()
             set_integer(result, shape[axis])
@@ -336,14 +344,16 @@ def _negatives(node: Node) -> tuple[Dim, ...] | None:
     if node.op in MOVES:
         return node.input(0).negatives
     if node.op == "And":
-        a, b = conditions(node.input(0)), conditions(node.input(1))
+        a = conditions(node.input(0))
+        b = conditions(node.input(1))
         return None if a is None or b is None else a + b
     if node.op == "Not":
         inner = conditions(node.input(0))
         return (-inner[0] - 1,) if inner and len(inner) == 1 else None
     if node.op in ORDERINGS:
         sign, slack = ORDERINGS[node.op]
-        left, right = node.input(0).integer, node.input(1).integer
+        left = node.input(0).integer
+        right = node.input(1).integer
         return None if left is None or right is None else ((left - right) * sign - slack,)
     return None
 

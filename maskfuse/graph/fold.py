@@ -197,7 +197,9 @@ def python_slice(size: int, start: int, end: int, step: int) -> slice:
 
 def slice_ranges(node: Node) -> dict[int, tuple[Any, Any, Any]]:
     """`axis: (start, end, step)` of a Slice. The bounds may be symbolic."""
-    starts, ends, rank = node.integers("starts", 1), node.integers("ends", 2), node.input(0).rank
+    starts = node.integers("starts", 1)
+    ends = node.integers("ends", 2)
+    rank = node.input(0).rank
     if starts is None or ends is None or not rank:
         raise NotKnown("the Slice has no bounds, or its input no known rank")
     axes = node.integers("axes", 3) or range(len(starts))

@@ -55,7 +55,8 @@ def cut_of(tensor: Tensor) -> StepSlice | None:
     elif not source.shape or tensor.shape is None:
         return None
     elif node.op == "Gather":
-        axis, position = axis_among(source.rank, node.attributes.get("axis", 0)), node.input(1).integer
+        axis = axis_among(source.rank, node.attributes.get("axis", 0))
+        position = node.input(1).integer
     elif node.op == "Split":
         axis = axis_among(source.rank, node.attributes.get("axis", 0))
         position = split_start(node, node.outputs.index(tensor))[1] if tensor.shape[axis] == 1 else None
@@ -187,7 +188,8 @@ def takes_only_entry(tensor: Tensor) -> bool:
 def only_moves_unit_axes(tensor: Tensor) -> bool:
     if tensor.node is None or (tensor.op not in RESHAPES and tensor.op != "Transpose"):
         return False
-    old, new = tensor.node.input(0).shape, tensor.shape
+    old = tensor.node.input(0).shape
+    new = tensor.shape
     if tensor.op == "Transpose":
         order = tensor.node.attributes.get("perm", range(len(old or ()))[::-1])
         moved = [axis for axis in order if old and old[axis] != 1]

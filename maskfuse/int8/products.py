@@ -26,6 +26,8 @@ from maskfuse.int8.kernels import (
 
 _ZERO = np.array(0, np.float32)
 _ONE = np.array(1, np.float32)
+# Before this opset, the first input of a Gemm is a matrix.
+_GEMM_OF_ANY_RANK = 29
 
 
 def write_product(patch: Patch, node: Node) -> None:
@@ -43,7 +45,9 @@ def write_product(patch: Patch, node: Node) -> None:
     if gains.max() > MAX_GAIN_RATIO * gains.min():
         x = builder.op("Mul", x, gains)
         matrix = builder.op("Div", matrix, builder.unsqueeze(gains, 1))
-    rank = 2 if node.op == "Gemm" else node.input(0).rank
+    rank = node.input(0).rank
+    if node.op == "Gemm" and node.scope.opset < _GEMM_OF_ANY_RANK:
+        rank = 2
     normalised, peaks = _normalised(builder, x, rank)
     weights = int8_weights(builder, matrix, rows_axis=0)
     (product,) = kernel_node(builder, PRODUCT, [normalised, *weights], 1)

@@ -157,7 +157,8 @@ class Value:
         argument = self
         if self.clipped:
             argument, inner_low, inner_high = self.clipped
-            low, high = max(low, inner_low), min(high, inner_high)
+            low = max(low, inner_low)
+            high = min(high, inner_high)
         if not low < high or (np.isinf(low) and np.isinf(high)):
             raise Refusal("activation", "a clip in the cell has no native form")
         if np.isinf(high):
@@ -295,7 +296,8 @@ def _rows_scaled(matrix: Array, scale: Array) -> Array:
 def _close(a: Array, b: Array, floor: bool = False) -> bool:
     """With `floor`, small elements may also differ by the rounding of large ones: sums of biases cancel."""
     if a.ndim != b.ndim:
-        a, b = _as_matrix(a), _as_matrix(b)
+        a = _as_matrix(a)
+        b = _as_matrix(b)
     if a is b:
         return True
     if not floor and abs(a.item(0) - b.item(0)) > ROUNDING * abs(a.item(0)):

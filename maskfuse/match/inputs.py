@@ -45,7 +45,7 @@ class InputStep:
         elif not isinstance(self.width, int):
             for user in products:
                 if user.op in PLAIN_PRODUCTS and (matrix := user.input(1).shape) and len(matrix) == 2:
-                    self.width = matrix[bool(user.attributes.get("transB"))]
+                    self.width = matrix[1] if user.attributes.get("transB") else matrix[0]
 
     def value_in(self, step: Step) -> Branches:
         x = step.leaf(self.read, self.width)

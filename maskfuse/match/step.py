@@ -88,7 +88,8 @@ class Step:
     def flag(self, tensor: Tensor) -> Branches | None:
         """The tensor as this step of a mask."""
         tests = [test for test in reads.length_tests(tensor) if self.is_step(test[0].index)]
-        step_slice, width = layout.step_slice_of(tensor), 1
+        step_slice = layout.step_slice_of(tensor)
+        width = 1
         if (
             step_slice
             and self.is_step(step_slice.position)
@@ -133,7 +134,8 @@ class Step:
 
     def _rows(self, tensor: Tensor, consumer: Node) -> Branches:
         """An operand that must be laid out as [batch, width]."""
-        found, width = self.value(tensor, consumer), row_width(tensor)
+        found = self.value(tensor, consumer)
+        width = row_width(tensor)
         # An input's width may be dynamic. It is then the one that its matrix requires.
         is_input = consumer.op in PLAIN_PRODUCTS and tensor.rank == 2 and [a.kind for a in found.true.atoms()] == [LEAF]
         if width != found.true.width and (width is None or isinstance(width, int) or not is_input):
@@ -176,7 +178,8 @@ class Step:
         return value @ matrix
 
     def _product(self, node: Node) -> Branches:
-        left, matrix = node.input(0).origin, weights_of(node.input(1))
+        left = node.input(0).origin
+        matrix = weights_of(node.input(1))
         if matrix.ndim != 2 or node.attributes.get("transA"):
             raise Refusal("equation", "a matrix product in the cell mixes the rows of the batch")
         matrix = matrix.T if node.attributes.get("transB") else matrix
@@ -199,7 +202,8 @@ class Step:
 
     def _across_units(self, node: Node) -> Branches:
         """Repeating a mask across the units, or reducing such a mask, leaves it what it is."""
-        source, result = node.input(0), node.outputs[0]
+        source = node.input(0)
+        result = node.outputs[0]
         operand = self._rows(source, node)
         if node.op.startswith("Reduce"):
             keeps_rows = source.rank == 2 and node.integers("axes", 1) in ([1], [-1])
@@ -215,7 +219,8 @@ class Step:
         native = Native(node)
         if native.direction != "forward" or native.lengths:
             raise Refusal("operator", f"each step runs a native {node.op} with options that maskfuse does not merge")
-        (cell,), sequence = native_cells(node), native.x
+        (cell,) = native_cells(node)
+        sequence = native.x
         zero = Branches.of(Value(cell.hidden_size, {}))
         x, h, c = (self.value(t, node) if t else zero for t in (sequence, *native.initial, None)[:3])
         widths = [branches.true.width for branches in (x, h, c)]

@@ -16,8 +16,10 @@ from maskfuse.match.loop_cells import is_step_of
 
 
 def pin_step_slices(patch: Patch, node: Node, loop: Loop) -> None:
+    if not any(inner.op in ("If", *NATIVE_OPS) for inner in loop.body.nodes):
+        return
     body = patch.inside(loop.body)
-    for inner in loop.body.nodes if any(inner.op in ("If", *NATIVE_OPS) for inner in loop.body.nodes) else ():
+    for inner in loop.body.nodes:
         cut = layout.step_slice_of(inner.outputs[0]) if inner.op == "Slice" else None
         if cut and is_step_of(loop, cut.position) and len(slice_ranges(inner)) == 1:
             body.define(inner.outputs[0], body.builder.op("Gather", inner.input(0), inner.input(1), axis=cut.axis))

@@ -74,7 +74,8 @@ class _Steps:
                 yield tensor, step
 
     def _can_move(self, tensor: Tensor) -> bool:
-        step, node = self.steps.get(tensor), tensor.node
+        step = self.steps.get(tensor)
+        node = tensor.node
         if not step or not node or len(node.outputs) != 1:
             return False
         return step.formula.computes and not step.formula.of_mask and tensor.shape == step.shape
@@ -108,7 +109,8 @@ class _Steps:
         return step
 
     def _lookup(self, node: Node) -> _StepOf | None:
-        table, step = node.input(0), self.steps.get(node.input(1))
+        table = node.input(0)
+        step = self.steps.get(node.input(1))
         if not step or not table.is_constant or not table.shape or table.rank != 2 or node.attributes.get("axis", 0):
             return None
         ids = step.formula
@@ -201,7 +203,8 @@ def hoist_from_loop(patch: Patch, node: Node, loop: Loop) -> None:
 
     if loop.trips is None:
         return
-    draft, windows = LoopDraft(patch, node, loop), dict[Dim, _Sequences]()
+    draft = LoopDraft(patch, node, loop)
+    windows = dict[Dim, _Sequences]()
     for tensor, step in _Steps(loop.body, slice_of, [entry.slice for entry in loop.scanned]).hoistable():
         stride, start = split_on(step.position, loop.iteration)
         first = start if stride == 1 else start - (loop.trips - 1)
@@ -221,10 +224,12 @@ def hoist_from_unrolled_steps(patch: Patch) -> None:
     for tensor, step in _Steps(patch.scope, slice_of, []).hoistable():
         if tensor.node and isinstance(step.position, int):
             places.setdefault(step.formula, []).append((tensor.node, step.position))
-    builder, windows = patch.builder, dict[tuple[int, int], _Sequences]()
+    builder = patch.builder
+    windows = dict[tuple[int, int], _Sequences]()
     for formula, found in places.items():
         positions = {position for _, position in found}
-        first, count = min(positions), len(positions)
+        first = min(positions)
+        count = len(positions)
         if count > 1 and max(positions) == first + count - 1:
             whole = windows.setdefault((first, count), _Sequences(builder, first, count)).name_of(formula)
             for node, position in found:

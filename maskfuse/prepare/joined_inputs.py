@@ -22,7 +22,8 @@ from maskfuse.prepare.matrices import step_slices
 def join_inputs(patch: Patch, node: Node, loop: Loop) -> None:
     if loop.trips is None:
         return
-    outside, slices = patch.builder, step_slices(loop)
+    outside = patch.builder
+    slices = step_slices(loop)
     inputs = {
         tensor: cut
         for tensor, cut in slices.items()
@@ -42,7 +43,8 @@ def join_inputs(patch: Patch, node: Node, loop: Loop) -> None:
     contexts = {tensor: _before_widening(tensor) for _, tensor in readers}
     if not inputs or len(inputs) + len(contexts) < 2:
         return
-    parts, rows = [], [(tensor.shape or ())[0] for tensor in (*inputs, *contexts.values())]
+    parts = []
+    rows = [(tensor.shape or ())[0] for tensor in (*inputs, *contexts.values())]
     for sequence, axis, position in inputs.values():
         stride, first = split_on(position, loop.iteration)
         steps = outside.window(sequence, axis, first, loop.trips, stride)
@@ -54,7 +56,8 @@ def join_inputs(patch: Patch, node: Node, loop: Loop) -> None:
             parts[at] = outside.op("Expand", parts[at], outside.sizes(loop.trips, size, 1))
     whole = outside.concat(parts, 2)
     draft = LoopDraft(patch, node, loop)
-    step, inside = draft.step_of(whole, next(iter(inputs)).dtype, 2), draft.body.builder
+    step = draft.step_of(whole, next(iter(inputs)).dtype, 2)
+    inside = draft.body.builder
     widths = [tensor.fixed_shape[-1] for tensor in (*inputs, *contexts.values())]
     cuts = [
         inside.slice(step, [end - width], [end], [1])

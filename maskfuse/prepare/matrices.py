@@ -17,7 +17,7 @@ from maskfuse.graph.layout import StepSlice, cut_of, matrix_behind
 from maskfuse.graph.native import INITIAL_HIDDEN, Native, is_native_step
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS
-from maskfuse.graph.view import Loop, Node, NotKnown, Tensor
+from maskfuse.graph.view import Loop, Node, NotKnown, Slot, Tensor
 from maskfuse.match.leftovers.native_steps import chained_steps
 from maskfuse.match.loop_cells import is_step_of
 from maskfuse.prepare.loops import LoopDraft, Sliced, declared
@@ -59,35 +59,44 @@ class Flattening:
 
 
 def flatten_loop(patch: Patch, node: Node, loop: Loop) -> None:
-    draft, outside = LoopDraft(patch, node, loop), patch.builder
-    inside = draft.body.builder
+    draft = LoopDraft(patch, node, loop)
     states = [slot for slot in loop.slots if slot.kind == "state" and slot.before.dtype in FLOATS]
-    convolves = any(inner.op == "Conv" for inner in loop.body.nodes)
-    filled = {entry.whole for entry in loop.stacked}
-    for index, slot in enumerate(loop.slots):
+    is_image = any(inner.op == "Conv" for inner in loop.body.nodes)
+    _flatten_states(draft, states, is_image)
+    if not draft.body.is_empty and loop.trips is not None:
+        _flatten_stacked(draft, is_image)
+        has_vectors = all(slot.before.rank == 1 for slot in states)
+        _flatten_inputs(draft, has_vectors, is_image)
+    draft.commit()
+
+
+def _flatten_states(draft: LoopDraft, states: list[Slot], is_image: bool) -> None:
+    outside, inside = draft.patch.builder, draft.body.builder
+    filled = {entry.whole for entry in draft.loop.stacked}
+    for index, slot in enumerate(draft.loop.slots):
         is_plain = slot in states and slot.final not in filled and slot.initial.rank == slot.before.rank
-        if is_plain and (way := Flattening.of(slot.before.shape, convolves)):
-            before = declared(patch.names.tensor(), slot.before.dtype, 2)
+        if is_plain and (way := Flattening.of(slot.before.shape, is_image)):
+            before = declared(draft.patch.names.tensor(), slot.before.dtype, 2)
             after = declared(way.flat(inside, slot.after), slot.before.dtype, 2)
             draft.body.define(slot.before, way.restored(inside, before.name))
-            draft.slots[index] = replace(
-                draft.slots[index], initial=way.flat(outside, slot.initial), before=before, after=after
-            )
+            initial = way.flat(outside, slot.initial)
+            draft.slots[index] = replace(draft.slots[index], initial=initial, before=before, after=after)
             if slot.final:
                 draft.results[slot.final] = way.restored(outside, draft.slots[index].final)
-    if draft.body.is_empty or loop.trips is None:
-        return draft.commit()
-    _flatten_stacked(draft, convolves)
-    has_vectors = all(slot.before.rank == 1 for slot in states)
+
+
+def _flatten_inputs(draft: LoopDraft, has_vectors: bool, is_image: bool) -> None:
+    loop = draft.loop
+    outside, inside = draft.patch.builder, draft.body.builder
+    assert loop.trips is not None
     for tensor, (sequence, axis, position) in step_slices(loop).items():
         shape = (sequence.shape or ())[:axis] + (sequence.shape or ())[axis + 1 :]
-        if tensor.shape == shape and (len(shape) > 2 or has_vectors) and (way := Flattening.of(shape, convolves)):
+        if tensor.shape == shape and (len(shape) > 2 or has_vectors) and (way := Flattening.of(shape, is_image)):
             stride, first = split_on(position, loop.iteration)
             steps = outside.window(sequence, axis, first, loop.trips, stride)
             order = [axis, *(other for other in range(len(shape) + 1) if other != axis)]
             whole = way.flat(outside, outside.op("Transpose", steps, perm=order) if axis else steps, leading=1)
             draft.body.define(tensor, way.restored(inside, draft.step_of(whole, tensor.dtype, 2)))
-    return draft.commit()
 
 
 def _flatten_stacked(draft: LoopDraft, is_image: bool) -> None:

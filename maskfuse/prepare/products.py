@@ -76,14 +76,17 @@ class _Rows:
         sides = [side for side, tensor in enumerate(node.reads[:2]) if tensor.is_constant and tensor.rank == 2]
         if len(sides) != 1 or len(node.reads) != 2 + (node.op == "Gemm" and bool(node.optional(2))):
             return
-        matrix, data, result = node.input(sides[0]), node.input(1 - sides[0]), node.outputs[0]
+        matrix = node.input(sides[0])
+        data = node.input(1 - sides[0])
+        result = node.outputs[0]
         if not (letters := _letters(node, sides[0], data.rank or 0)):
             return
         of_matrix, of_data, of_result = letters
         summed, new = sorted(of_matrix, key=lambda letter: letter in of_result)
         if summed in of_result or new not in of_result or of_data.replace(summed, "") != of_result.replace(new, ""):
             return
-        source, target = _way(data, of_data.find(summed)), _way(result, of_result.find(new))
+        source = _way(data, of_data.find(summed))
+        target = _way(result, of_result.find(new))
         weights = self.builder.name(matrix) if of_matrix[0] == summed else self.builder.swap(matrix, 2)
         if data.rank != 2 and not (source and target):
             source = target = None

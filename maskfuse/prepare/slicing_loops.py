@@ -42,7 +42,8 @@ def slicing_loops(scope: Scope) -> Iterator[SlicingLoop]:
 
 
 def remove_slicing_loops(findings: Findings, options: Options) -> Findings:
-    patch, loops = Patch(findings.model.scope), list(slicing_loops(findings.model.scope))
+    patch = Patch(findings.model.scope)
+    loops = list(slicing_loops(findings.model.scope))
     for loop in loops:
         replace_loop(patch, loop)
     return findings.of(patch.applied_to(findings.model), replaced=(Replaced(loop.node, "a copy") for loop in loops))

@@ -82,11 +82,13 @@ def relisted(fused: Model, source: Model, frozen: tuple[str, ...]) -> Model:
 
 def make_time_major(findings: Findings, options: Options) -> Findings:
     """ONNX Runtime cannot load a native op with `layout=1`."""
-    root, replaced = Patch(findings.model.scope), []
+    root = Patch(findings.model.scope)
+    replaced = []
     for scope in findings.model.scope.all_scopes():
         for node in (native.node for native in natives_in(scope) if native.is_batch_major):
             patch = root.inside(scope)
-            builder, proto = patch.builder, patch.edit(node)
+            builder = patch.builder
+            proto = patch.edit(node)
             stands_for(proto, node)
             proto.name = proto.name or next(filter(None, node.proto.output))
             proto.attribute.remove(next(entry for entry in proto.attribute if entry.name == "layout"))
@@ -125,7 +127,8 @@ def with_opset(model: Model, opset: int) -> tuple[Model, str]:
         raise MaskfuseError(
             f"onnx could not raise the opset to {opset}, so export at that: {summary(error)}"
         ) from error
-    result, known = model.copy(), {tensor.name for tensor in model.graph.initializer}
+    result = model.copy()
+    known = {tensor.name for tensor in model.graph.initializer}
     set_opset(result.skeleton, opset)
     del result.graph.node[:]
     result.graph.node.extend(converted.node)

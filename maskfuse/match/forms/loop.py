@@ -140,7 +140,8 @@ class _Outputs:
         if self.layer.cell and self.layer.cell.final:
             yield Output(self.layer.cell.final, "state", state=1)
         for slot in self.body.states.values():
-            emit, start = self._emit(slot.after), self._start(slot)
+            emit = self._emit(slot.after)
+            start = self._start(slot)
             # The start matters even without a mask: after no steps at all, it is what the slot still holds.
             if slot.final and emit and start and (not self.mask or emit == start):
                 yield Output(slot.final, "step", start)
@@ -178,4 +179,6 @@ class _Outputs:
     def _start(self, slot: Slot) -> Emit | None:
         """How a slot that holds the last valid output behaves, going by its initial value."""
         initial = initial_of(slot)
-        return "state" if initial == initial_of(self.layer.hidden) else None if initial else "previous"
+        if initial == initial_of(self.layer.hidden):
+            return "state"
+        return None if initial else "previous"

@@ -60,12 +60,14 @@ def _input_slices(scope: Scope) -> dict[Read, dict[int, list[InputStep]]]:
 def _is_one_step(source: Read) -> bool:
     """What a native op gives for one step is that step's output, and belongs to its chain."""
     maker = layout.before_reshapes(source.tensor).node
-    return (source.tensor.shape or ())[source.batch_major] == 1 and not (maker and is_native_step(maker))
+    steps_axis = 1 if source.batch_major else 0
+    return (source.tensor.shape or ())[steps_axis] == 1 and not (maker and is_native_step(maker))
 
 
 def _roll(steps: Steps, below: Recurrence | None) -> Iterator[Recurrence | Kept]:
     """The chains over one sequence, each followed by those that read its outputs step by step."""
-    for cell, links in steps.lone_steps() if len(steps.steps) == 1 else steps.chains():
+    chains = steps.lone_steps() if len(steps.steps) == 1 else steps.chains()
+    for cell, links in chains:
         recurrence = _recurrence(steps.source, cell, links)
         if below and (below.batch != recurrence.batch or (below.mask and not _shares_mask(recurrence, below))):
             continue

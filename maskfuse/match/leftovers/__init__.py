@@ -143,7 +143,8 @@ def _fed_states(lineage: Lineage) -> Iterator[_Sign]:
 
 def _met_by(product: Node) -> set[Tensor]:
     """The values that a product's operand is joined with, and the first that its result is combined with."""
-    own, pending = set(product.outputs), list(product.outputs)
+    own = set(product.outputs)
+    pending = list(product.outputs)
     met = {*reader_of(product).reads} if reader_of(product) is not product else set(product.reads[2:])
     while pending:
         for user in (user for user in pending.pop().users if user.op not in ("Shape", "Size")):
@@ -191,7 +192,8 @@ def _refusal(lineage: Lineage, weights: Weights) -> Refusal:
 
 def _between_steps(lineage: Lineage, weights: Weights) -> set[Node]:
     """The nodes on the way from one step's products to the next one's."""
-    found, pending = set(), [data_operand(product) for product in lineage.products_of(weights)]
+    found = set()
+    pending = [data_operand(product) for product in lineage.products_of(weights)]
     while pending:
         tensor = pending.pop().origin
         if tensor.node and tensor.node not in found and tensor.dtype in FLOATS and lineage.upstream(tensor) & weights:

@@ -40,9 +40,10 @@ class Lineage:
     def _follow(self, scope: Scope) -> None:
         for node in scope.nodes:
             reads = list(node.reads)
-            for branch in node.bodies.values() if node.op == "If" else ():
-                self._follow(branch)
-                reads += branch.outputs
+            if node.op == "If":
+                for branch in node.bodies.values():
+                    self._follow(branch)
+                    reads += branch.outputs
             own = self.products.get(node, 0)
             if own:
                 self._before[own] |= self.upstream(data_operand(node))
@@ -51,7 +52,8 @@ class Lineage:
             nearest = self.nearest(*unmultiplied)
             for output in node.outputs:
                 if output.alias and not node.bodies:  # a part that is cut out of a Concat owes nothing to the others
-                    upstream, nearest = self.upstream(output.alias), self.nearest(output.alias)
+                    upstream = self.upstream(output.alias)
+                    nearest = self.nearest(output.alias)
                 self._upstream[output] = upstream | own
                 self._nearest[output] = nearest | own if output.dtype in FLOATS and not node.loop else 0
 
