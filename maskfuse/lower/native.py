@@ -4,7 +4,7 @@
     W, R, B ------------------+--> LSTM --> Y [steps, directions, rows, hidden], Y_h, Y_c
     lengths, initial states --+
 
-Every output is named here. What becomes of those that nothing reads is up to `safeguards.py`.
+Every output is named here. What becomes of those that nothing reads is up to `workarounds/`.
 """
 
 from __future__ import annotations

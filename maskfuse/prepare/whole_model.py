@@ -1,4 +1,4 @@
-"""The preparations that concern a whole model: its functions, its inputs, its layout and its opset."""
+"""The preparations that concern a whole model: its functions, its layout and its opset."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnx import ModelProto
 from maskfuse._text import summary
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import MAX_NESTING
-from maskfuse.graph.model import Model, set_inputs
+from maskfuse.graph.model import Model
 from maskfuse.graph.native import INITIAL_CELL, INITIAL_HIDDEN, X, natives_in
 from maskfuse.graph.operators import NATIVE_OPS, PRODUCTS
 from maskfuse.graph.patch import Patch
@@ -21,7 +21,6 @@ from maskfuse.prepare.loops import stands_for
 
 # Any of these in a local function may be all or part of a recurrent layer.
 _RECURRENT_PARTS = {"Loop", "Scan", "Sigmoid", "Tanh", *PRODUCTS, *NATIVE_OPS, *CUDNN_OPS}
-_LAST_OPSET_THAT_LISTS = 8
 
 
 def inline_functions(findings: Findings, options: Options) -> Findings:
@@ -53,31 +52,6 @@ def _recurrent_functions(model: ModelProto) -> list[tuple[str, str]]:
     if waiting:
         raise MaskfuseError(f"the model's local functions call each other more than {MAX_NESTING} deep")
     return sorted(chosen)
-
-
-def freeze_listed_weights(findings: Findings, options: Options) -> Findings:
-    """Up to opset 8 a model had to list its initializers as inputs.
-
-    tf2onnx still does so there, but marks the file with a later IR version, in which they are only defaults.
-    """
-    model = findings.model
-    listed = tuple(value.name for value in model.graph.input if value.name not in model.inputs)
-    if not (findings.kept or findings.loose_steps) or not listed or model.opset > _LAST_OPSET_THAT_LISTS:
-        return findings
-    frozen = model.copy()
-    set_inputs(frozen.graph, model.inputs.values())
-    note = "the model lists its weights as inputs; the fused layers have them built in, and ignore those"
-    return replace(findings.of(frozen, note), frozen=listed)
-
-
-def relisted(fused: Model, source: Model, frozen: tuple[str, ...]) -> Model:
-    """With the inputs that were frozen, each with its default."""
-    model = fused.copy()
-    missing = set(frozen) - {tensor.name for tensor in model.graph.initializer}
-    model.graph.initializer.extend(tensor for tensor in source.graph.initializer if tensor.name in missing)
-    own = {value.name: value for value in (*source.graph.input, *fused.graph.input)}
-    set_inputs(model.graph, own.values())
-    return model
 
 
 def make_time_major(findings: Findings, options: Options) -> Findings:
