@@ -70,30 +70,39 @@ def compare(
     is_elsewhere = candidate.runtime is not reference.runtime or not reference.is_onnx
     tolerance = dataclasses.replace(tolerance, elsewhere=is_elsewhere)
     # Other runtimes, and int8, have their own ways with NaN.
-    cases = [case for case in cases if not (case.has_nan and (is_elsewhere or tolerance.is_coarse))]
+    if is_elsewhere or tolerance.is_coarse:
+        cases = [case for case in cases if not case.has_nan]
     if not reference.is_onnx:
         # All inputs of a Keras model have one batch.
         cases = [case for case in cases if not case.has_uneven_rows]
     tally = _judge(reference, candidate, cases, tolerance, announce)
     if isinstance(tally, Comparison):
         return tally
+    if not looks_inside or tally.failure or tolerance.is_coarse:
+        return tally.result()
+    return _after_looking_inside(tally, reference, candidate, cases, announce)
+
+
+def _after_looking_inside(
+    tally: Tally, reference: Runner, candidate: Runner, cases: Sequence[Case], announce: Announce
+) -> Comparison:
+    """Compares the values before each output that shows too little, and warns of those for which that did not help."""
     weak = tally.weak_outputs()
     doubtful = list(dict.fromkeys([*weak, *tally.coarse_outputs()]))
-    can_look = looks_inside and reference.is_onnx and reference.runtime.is_running and candidate.runtime.is_running
+    before: dict[str, tuple[str, str]] = {}
     # The user's tolerance is for the outputs alone.
-    if doubtful and can_look and not tally.failure and not tolerance.exact and not tolerance.is_coarse:
+    if doubtful and reference.is_onnx and not tally.tolerance.exact:
         before = values_before(reference.model, candidate.model, doubtful)
-        pairs = dict(before.values())
-        if pairs and len(set(pairs.values())) == len(pairs):
-            inner = _judge(
-                reference.showing(pairs), candidate.showing(pairs.values()), cases, tolerance, announce, True
-            )
-            if isinstance(inner, Tally) and inner.failure and inner.failure.index is not None:
-                return _with_hidden_failure(tally.result(), inner.result(), before)
-            if isinstance(inner, Tally) and inner.result().passed:
-                telling = set(pairs) - set(inner.weak_outputs())
-                weak = [name for name in weak if name not in before or before[name][0] not in telling]
-    tally.warn_of_weakness(weak if looks_inside and not tally.failure and not tolerance.is_coarse else [])
+    pairs = dict(before.values())
+    if pairs and len(set(pairs.values())) == len(pairs):
+        showing = reference.showing(pairs), candidate.showing(pairs.values())
+        inner = _judge(*showing, cases, tally.tolerance, announce, by_position=True)
+        if isinstance(inner, Tally) and inner.failure and inner.failure.index is not None:
+            return _with_hidden_failure(tally.result(), inner.result(), before)
+        if isinstance(inner, Tally) and inner.result().passed:
+            telling = set(pairs) - set(inner.weak_outputs())
+            weak = [name for name in weak if name not in before or before[name][0] not in telling]
+    tally.warn_of_weakness(weak)
     return tally.result()
 
 

@@ -129,7 +129,9 @@ class Tally:
             for (pattern, output), deviations in self._deviations.items()
         )
         every = [deviation for deviations in self._deviations.values() for deviation in deviations]
-        failure, largest, label = self.failure, _largest(every), self.reference
+        failure = self.failure
+        largest = _largest(every)
+        label = self.reference
         outputs = tuple(map(self._coarse_result, self.outputs)) if self.tolerance.is_coarse else ()
         if failure:
             failure = _with_passing_atol(failure, every)
@@ -197,7 +199,8 @@ def _failure_of(case: Case, output: str, deviation: Deviation, shape: tuple[int,
         if shape[:2] == (case.steps, case.batch) != (case.batch, case.steps):
             step, row = index[:2]
         elif shape[0] == case.batch:
-            row, step = index[0], index[1] if shape[1:2] == (case.steps,) else None
+            row = index[0]
+            step = index[1] if shape[1:2] == (case.steps,) else None
     place = "".join(f", {what} {number}" for what, number in (("row", row), ("step", step)) if number is not None)
     where = f" at {list(deviation.index)}" if deviation.index else ""
     message = f"pattern {case.pattern!r}, output {output!r}{place}: the value{where} {deviation.problem}"

@@ -70,7 +70,8 @@ class Generator:
         scope, self.provider = model.scope, options.provider
         # A native op swallows a NaN, so a model that has one says nothing of them.
         self._shows_nan = not any(node.op.endswith((*NATIVE_OPS, *CUDNN_OPS)) for node in scope.all_nodes())
-        self.usages, self.footprint = input_usages(model), Footprint(scope)
+        self.usages = input_usages(model)
+        self.footprint = Footprint(scope)
         self.given = None if options.inputs is None else given_inputs(options.inputs, scope.graph)
         for usage in self.usages:
             if usage.name in options.assume_binary:
@@ -93,7 +94,8 @@ class Generator:
     def cases(self) -> list[Case]:
         if given := self.given_case():
             return [given]
-        rng, budget = np.random.default_rng(0), 4 * MAX_INPUT_ELEMENTS
+        rng = np.random.default_rng(0)
+        budget = 4 * MAX_INPUT_ELEMENTS
         cases: list[Case] = []
         for spec in self._specs():
             batch, steps = self.settled(*shrunk(spec.batch, spec.steps, self._largest_tensor))
@@ -108,7 +110,8 @@ class Generator:
         return cases
 
     def cases_of_other_sizes(self) -> list[Case]:
-        rng, choose_valid = np.random.default_rng(0), functools.partial(padding.valid_steps, padding.BUSY)
+        rng = np.random.default_rng(0)
+        choose_valid = functools.partial(padding.valid_steps, padding.BUSY)
         wanted = () if self.given else (self.settled(batch, steps) for steps in _OTHER_STEPS for batch in (1, 2))
         sizes = [size for size in dict.fromkeys(wanted) if self._largest_tensor(*size) <= 4 * MAX_TENSOR_ELEMENTS]
         if len({steps for _, steps in sizes}) < 2:
@@ -240,7 +243,8 @@ def _apply_shapes(usages: list[InputUsage], shapes: Shapes) -> None:
     for name, shape in shapes.items():
         if name not in by_name:
             raise MaskfuseError(f"a shape was given for {name!r}, but the model's inputs are {list(by_name)}")
-        usage, sizes = by_name[name], list(shape)
+        usage = by_name[name]
+        sizes = list(shape)
         if not all(isinstance(size, (int, np.integer)) and size > 0 for size in sizes):
             raise MaskfuseError(f"the shape for {name!r} must be positive whole numbers, not {sizes}")
         declared = usage.sizes

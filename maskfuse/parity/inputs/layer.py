@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from maskfuse.graph.dims import Dim, Symbol, evaluate, symbols_in
+from maskfuse.graph.dims import Dim, Symbol, evaluate, size_symbols, symbols_in
 from maskfuse.graph.operators import NATIVE_OPS
 from maskfuse.graph.protos import CUDNN_OPS, Array, all_nodes, numpy_type
 from maskfuse.graph.view import Tensor
@@ -20,7 +21,12 @@ from maskfuse.parity.inputs.generator import LARGE_SIZE, Case
 
 # For a table whose size is not known.
 _TABLE_ROWS = 16
-_LONG_SIZE, _TALL_SIZE = (2, 260), (260, 3)
+# Batch and steps.
+_SMALL_SIZE = (7, 6)
+_LONG_SIZE = (2, 260)
+_TALL_SIZE = (260, 3)
+# How much longer the mask is than the data in one case, and the data than the mask in another.
+_EXTRA_STEPS = 3
 
 
 class LayerInputs:
@@ -32,31 +38,65 @@ class LayerInputs:
         self.centring = Centring() if cut.table else centring_of(self.block.input.tensor)
 
     def cases(self) -> Iterator[Case]:
-        rng, block = np.random.default_rng(0), self.block
-        wanted = [(padding.MIXED, *size) for size in ((7, 6), LARGE_SIZE)]
+        rng = np.random.default_rng(0)
+        for pattern, batch, steps in self._wanted():
+            values = self._bind(*shrunk(batch, steps, self._largest_tensor))
+            if case := self._case(pattern, values, rng):
+                yield case
+        for longer in self._independent_lengths():
+            values = self._bind(*shrunk(*_SMALL_SIZE, self._largest_tensor))
+            values[longer] += _EXTRA_STEPS
+            if case := self._case(padding.MIXED, values, rng):
+                yield replace(case, uneven=True)
+
+    def _wanted(self) -> Iterator[tuple[str, int, int]]:
+        """The pattern, batch and steps of each case."""
+        block = self.block
+        yield padding.MIXED, *_SMALL_SIZE
+        yield padding.MIXED, *LARGE_SIZE
         if isinstance(block.batch, int) and block.batch < len(padding.PATTERNS):
-            wanted += [(pattern, 1, 9) for pattern in padding.PATTERNS]
-        wanted += [] if isinstance(block.steps, int) else [(padding.BUSY, *_LONG_SIZE)]
-        wanted += [] if isinstance(block.batch, int) else [(padding.MIXED, *_TALL_SIZE)]
+            yield from ((pattern, 1, 9) for pattern in padding.PATTERNS)
+        if not isinstance(block.steps, int):
+            yield padding.BUSY, *_LONG_SIZE
+        if not isinstance(block.batch, int):
+            yield padding.MIXED, *_TALL_SIZE
         # A native op of the source swallows a NaN, and the rows of an embedding are the model's own.
         is_fed = block.input.tensor in self.cut.data and not (block.mask and block.mask.tensor is block.input.tensor)
         has_ops = any(node.op_type in (*NATIVE_OPS, *CUDNN_OPS) for node in all_nodes(self.cut.source.graph))
-        wanted += [(padding.NAN, 7, 6)] if is_fed and not has_ops and block.finite_embedding is None else []
-        for pattern, batch, steps in [*wanted, ("full", 1, 1)]:
-            values = self._bind(*shrunk(batch, steps, self._largest_tensor))
-            batch, steps = evaluate(block.batch, values), evaluate(block.steps, values)
-            if steps > 0 and batch * steps * self.input_size <= MAX_INPUT_ELEMENTS:
-                feeds = {
-                    name: np.array([evaluate(dim, values) for dim in shape], np.int64)
-                    for name, shape in self.cut.shapes.items()
-                }
-                for tensor in (*self.cut.data, *self.cut.known):
-                    feed = self._feed(tensor, values, pattern, rng)
-                    feeds[tensor.name] = feed.astype(numpy_type(self.cut.dtype(tensor)))
-                if pattern == padding.NAN:
-                    padding.put_nan(feeds[block.input.tensor.name], int(block.input.batch_major))
-                label = padding.label(pattern) if block.mask or pattern == padding.NAN else "no mask"
-                yield Case(label, feeds, batch, steps)
+        if is_fed and not has_ops and block.finite_embedding is None:
+            yield padding.NAN, *_SMALL_SIZE
+        yield "full", 1, 1
+
+    def _independent_lengths(self) -> list[Symbol]:
+        """The numbers of steps of the data and of the mask, if nothing ties them together."""
+        block = self.block
+        # A block that needs the whole mask refuses a longer one on purpose.
+        if not isinstance(block.mask, StepMask) or block.needs_whole_mask:
+            return []
+        of_data = size_symbols(block.input.length)
+        of_mask = size_symbols(block.mask.sequence.length)
+        if len(of_data) != 1 or len(of_mask) != 1 or of_data == of_mask:
+            return []
+        return [*of_data, *of_mask]
+
+    def _case(self, pattern: str, values: dict[Symbol, int], rng: np.random.Generator) -> Case | None:
+        """None if it would be empty or too large."""
+        block = self.block
+        batch = evaluate(block.batch, values)
+        steps = evaluate(block.steps, values)
+        if steps <= 0 or batch * steps * self.input_size > MAX_INPUT_ELEMENTS:
+            return None
+        feeds = {
+            name: np.array([evaluate(dim, values) for dim in shape], np.int64)
+            for name, shape in self.cut.shapes.items()
+        }
+        for tensor in (*self.cut.data, *self.cut.known):
+            feed = self._feed(tensor, values, pattern, rng)
+            feeds[tensor.name] = feed.astype(numpy_type(self.cut.dtype(tensor)))
+        if pattern == padding.NAN:
+            padding.put_nan(feeds[block.input.tensor.name], int(block.input.batch_major))
+        label = padding.label(pattern) if block.mask or pattern == padding.NAN else "no mask"
+        return Case(label, feeds, batch, steps)
 
     def _largest_tensor(self, batch: int, steps: int) -> int:
         block, values = self.block, self._bind(batch, steps)

@@ -20,7 +20,7 @@ from maskfuse.graph.model import Model
 from maskfuse.graph.native import INITIAL_CELL, INITIAL_HIDDEN, LENGTHS
 from maskfuse.graph.operators import ELEMENTWISE, MOVES, NATIVE_OPS, Trait, has_trait, operator_of
 from maskfuse.graph.protos import CUDNN_OPS, FLOATS, declared_shape, required_inputs
-from maskfuse.graph.view import Node, NotKnown
+from maskfuse.graph.view import Node, NotKnown, Scope, Tensor
 from maskfuse.parity.inputs.centring import Centring, centring_of
 from maskfuse.parity.inputs.given import describe_sizes
 from maskfuse.parity.inputs.words import Words, words_for
@@ -153,24 +153,37 @@ def input_usages(model: Model) -> list[InputUsage]:
         usage.axis_names = [dim.dim_param for dim in value.type.tensor_type.shape.dim]
         if usage.dtype in FLOATS - {TensorProto.BFLOAT16}:
             usage.centring = centring_of(scope.tensors[usage.name])
-    traces = {
-        scope.tensors[usage.name]: [_Trace(usage, True, tuple(range(len(usage.sizes or ()))))] for usage in usages
-    }
-    for node in scope.all_nodes():
-        for position, tensor in enumerate(node.inputs):
-            for trace in traces.get(tensor, traces.get(tensor.origin, [])) if tensor else []:
-                with contextlib.suppress(NotKnown):
-                    _learn(trace, node, position)
-                    if onward := _onward(trace, node, position):
-                        for output in node.outputs:
-                            known = traces.setdefault(output, [])
-                            known += [] if any(t.usage is trace.usage for t in known) else [onward]
+    _follow(scope, usages)
     for usage in usages:
         if usage.dtype == TensorProto.STRING:
             usage.words = words_for(scope.tensors[usage.name], usage.padding or 0)
             usage.is_lengths = False
     _share_named_axes(usages)
     return usages
+
+
+def _follow(scope: Scope, usages: list[InputUsage]) -> None:
+    """Follows each input through the graph, and learns from each node that it reaches."""
+    traces = {
+        scope.tensors[usage.name]: [_Trace(usage, True, tuple(range(len(usage.sizes or ()))))] for usage in usages
+    }
+    for node in scope.all_nodes():
+        for position, tensor in enumerate(node.inputs):
+            if tensor is None:
+                continue
+            for trace in traces.get(tensor, traces.get(tensor.origin, [])):
+                with contextlib.suppress(NotKnown):
+                    _learn(trace, node, position)
+                    if onward := _onward(trace, node, position):
+                        _pass_on(onward, node, traces)
+
+
+def _pass_on(trace: _Trace, node: Node, traces: dict[Tensor, list[_Trace]]) -> None:
+    """A tensor keeps the first trace of each input."""
+    for output in node.outputs:
+        known = traces.setdefault(output, [])
+        if not any(other.usage is trace.usage for other in known):
+            known.append(trace)
 
 
 def _share_named_axes(usages: list[InputUsage]) -> None:
@@ -190,39 +203,65 @@ def _share_named_axes(usages: list[InputUsage]) -> None:
 
 
 def _learn(trace: _Trace, node: Node, position: int) -> None:
-    usage, op = trace.usage, node.op
-    usage.is_judged |= (
-        has_trait(op, Trait.DECIDES)
-        and node.input(position).dtype in FLOATS
-        and (op != "Cast" or node.outputs[0].dtype not in FLOATS)
-        and not trace.is_past_test
-    )
-    is_column = usage.sizes is not None and usage.sizes[1:] in ([], [1])
-    if op == "Gather" and position == 1 and (shape := node.input(0).shape):
-        rows = shape[node.attributes.get("axis", 0)]
-        usage.vocabulary = min(rows, usage.vocabulary or rows) if isinstance(rows, int) else usage.vocabulary
-    elif op == "OneHot" and position == 0 and isinstance(depth := node.input(1).integer, int):
-        usage.vocabulary = usage.vocabulary or depth
-    elif (op in NATIVE_OPS or node.proto.op_type in CUDNN_OPS) and position == LENGTHS and is_column:
-        usage.is_lengths = True
-    elif op in NATIVE_OPS and position in (INITIAL_HIDDEN, INITIAL_CELL) and trace.same_values:
-        usage.is_stacked_state |= [size is None for size in usage.sizes or ()] == [False, True, False]
-    elif op == "Dropout" and position == 2:
-        usage.is_training = True
-    elif trace.same_values:
-        other = node.inputs[1 - position] if op in ("Equal", *ORDERINGS) else None
-        if other and isinstance(landmark := other.integer, int):
-            usage.landmarks.add(landmark)
-        if op in (*ORDERINGS, "ReverseSequence") and is_column and usage.dtype != TensorProto.BOOL:
-            usage.is_lengths |= usage.dtype not in FLOATS or not (other and other.is_constant)
-        elif op == "Equal" and other and isinstance(other.uniform, (int, float)) and usage.padding is None:
-            usage.padding = other.uniform
-        elif op == "IsNaN":
-            usage.padding = math.nan
-        elif op == "Cast" and node.outputs[0].dtype == TensorProto.BOOL and usage.padding is None:
-            usage.padding = 0
+    usage = trace.usage
+    if not trace.is_past_test and _decides_by_size(node, position):
+        usage.is_judged = True
+    if (rows := _table_rows(node, position)) is not None:
+        usage.vocabulary = min(rows, usage.vocabulary or rows)
+    _learn_role(trace, node, position)
+    if trace.same_values:
+        _learn_from_test(usage, node, position)
     if usage.time_axis is None and (axis := _stepped_axis(node, position)) is not None:
         usage.time_axis = next((own for own in trace.axes[axis:][:1] if _may_be_time(usage, own)), None)
+
+
+def _decides_by_size(node: Node, position: int) -> bool:
+    """Whether the node makes a decision from the size of a float operand's values."""
+    if not has_trait(node.op, Trait.DECIDES) or node.input(position).dtype not in FLOATS:
+        return False
+    return node.op != "Cast" or node.outputs[0].dtype not in FLOATS
+
+
+def _table_rows(node: Node, position: int) -> int | None:
+    """The number of ids that the node takes, if it looks this operand up."""
+    rows = None
+    if node.op == "Gather" and position == 1 and (shape := node.input(0).shape):
+        rows = shape[node.attributes.get("axis", 0)]
+    elif node.op == "OneHot" and position == 0:
+        rows = node.input(1).integer
+    return rows if isinstance(rows, int) else None
+
+
+def _is_column(usage: InputUsage) -> bool:
+    return usage.sizes is not None and usage.sizes[1:] in ([], [1])
+
+
+def _learn_role(trace: _Trace, node: Node, position: int) -> None:
+    """Finds lengths, initial states and the switch of a Dropout by the operand that they become."""
+    usage = trace.usage
+    is_native = node.op in NATIVE_OPS
+    if (is_native or node.proto.op_type in CUDNN_OPS) and position == LENGTHS and _is_column(usage):
+        usage.is_lengths = True
+    elif is_native and position in (INITIAL_HIDDEN, INITIAL_CELL) and trace.same_values:
+        usage.is_stacked_state |= [size is None for size in usage.sizes or ()] == [False, True, False]
+    elif node.op == "Dropout" and position == 2:
+        usage.is_training = True
+
+
+def _learn_from_test(usage: InputUsage, node: Node, position: int) -> None:
+    """For a node that gets the input's own values: what it compares them with shows lengths, or the padding."""
+    op = node.op
+    other = node.inputs[1 - position] if op in ("Equal", *ORDERINGS) else None
+    if other and isinstance(landmark := other.integer, int):
+        usage.landmarks.add(landmark)
+    if op in (*ORDERINGS, "ReverseSequence") and _is_column(usage) and usage.dtype != TensorProto.BOOL:
+        usage.is_lengths |= usage.dtype not in FLOATS or not (other and other.is_constant)
+    elif op == "Equal" and other and isinstance(other.uniform, (int, float)) and usage.padding is None:
+        usage.padding = other.uniform
+    elif op == "IsNaN":
+        usage.padding = math.nan
+    elif op == "Cast" and node.outputs[0].dtype == TensorProto.BOOL and usage.padding is None:
+        usage.padding = 0
 
 
 def _may_be_time(usage: InputUsage, axis: int | None) -> bool:
@@ -243,7 +282,8 @@ def _stepped_axis(node: Node, position: int) -> int | None:
 
 
 def _onward(trace: _Trace, node: Node, position: int) -> _Trace | None:
-    source, result = node.input(position), node.outputs[0]
+    source = node.input(position)
+    result = node.outputs[0]
     is_lookup = node.op == "Gather" and position == 1
     keeps_values = node.op in _KEEPS_VALUES and (position == 0 or node.op == "Concat")
     keeps_values |= node.op in _WORD_LOOKUPS and source.dtype == TensorProto.STRING
