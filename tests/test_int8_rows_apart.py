@@ -224,3 +224,10 @@ def test_nothing_is_returned_unchecked_unless_that_is_asked_for():
     with pytest.raises(maskfuse.MaskfuseError, match=r"could not be checked: .*cannot load.*--inputs.*--no-check"):
         maskfuse.fuse(source, int8=True)
     onnx.checker.check_model(in_int8(source))
+
+
+def test_a_sampled_output_is_left_out_of_the_check():
+    source = layer(features=8, units=16)
+    source.graph.node.append(helper.make_node("RandomNormalLike", [source.graph.output[0].name], ["noise"]))
+    source.graph.output.insert(0, helper.make_tensor_value_info("noise", TensorProto.FLOAT, None))
+    assert maskfuse.fuse(source, int8=True).report.int8.status == "passed"

@@ -9,8 +9,9 @@ Only the reference says which results belong to which row, so no axis of an outp
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,6 +40,9 @@ _MAX_RAW_FACTOR = 1e6
 _MAX_PROBED_FEATURES = 256
 _PREFERRED_STEPS_IN_ALL = 64
 
+# Gives the reference's outputs, or none at all if it does not take the case.
+_Expect = Callable[[Case], list[Array]]
+
 
 @dataclass(frozen=True)
 class _Disturbance:
@@ -62,12 +66,19 @@ def fault_when_disturbed(
     features = [usage for usage in usages if _holds_features(usage)]
     if not features:
         return None
+    # An output that comes of random numbers was not compared, and is not among these.
+    names = [output.output for output in outputs]
+    if names != reference.model.outputs:
+        reference = reference.showing(names)
+        candidate = candidate.showing(names)
     # Other runtimes have their own ways with infinities and NaN.
     outliers: tuple[float, ...] = _FINITE_OUTLIERS
     if reference.runtime is candidate.runtime:
         outliers += _NON_FINITE_OUTLIERS
-    with reference.started(is_reference=True) as expect, candidate.started() as run:
-        case = next((case for case in sorted(cases, key=_unsuitability) if _results(expect, case)), None)
+    with reference.started(is_reference=True) as run_reference, candidate.started() as run:
+        expect = functools.partial(_results, reference, run_reference)
+        even = sorted((case for case in cases if not case.uneven), key=_unsuitability)
+        case = next(filter(expect, even), None)
         if case is None:
             return None
         for usage in features:
@@ -88,21 +99,23 @@ def _unsuitability(case: Case) -> tuple[bool, bool, bool, int]:
     return case.has_nan, case.batch == 1, case.pattern != "holes", abs(size - _PREFERRED_STEPS_IN_ALL)
 
 
-def _results(run: Run, case: Case) -> list[Array]:
-    """None at all if the model rejects the case."""
+def _results(reference: Runner, run: Run, case: Case) -> list[Array]:
     try:
         return [as_array(output) for output in run(case, ())]
     except Rejected:
         return []
+    except Crashed:
+        reference.runtime.restart()
+        return []
 
 
 def _disturbances(
-    expect: Run, case: Case, usage: InputUsage, outliers: Sequence[float], are_generated: bool
+    expect: _Expect, case: Case, usage: InputUsage, outliers: Sequence[float], are_generated: bool
 ) -> Iterator[_Disturbance]:
     values = case.feeds[usage.name]
     if values.ndim < 2 or not values.size:
         return
-    ordinary = _results(expect, case)
+    ordinary = expect(case)
     for where, place in _places(usage, values.shape).items():
         cases = {factor: _fed(case, usage, _with_outlier(values, place, factor)) for factor in outliers}
         yield from _outliers(expect, cases, ordinary, f"{where} of input {usage.name!r}")
@@ -142,11 +155,13 @@ def _fed(case: Case, usage: InputUsage, values: Array) -> Case:
     return replace(case, feeds={**case.feeds, usage.name: values})
 
 
-def _outliers(expect: Run, cases: Mapping[float, Case], ordinary: list[Array], where: str) -> Iterator[_Disturbance]:
+def _outliers(
+    expect: _Expect, cases: Mapping[float, Case], ordinary: list[Array], where: str
+) -> Iterator[_Disturbance]:
     """One outlier may leave its own row's result as it was by chance, so all finite ones must leave it so."""
     unmoved: dict[float, list[Array]] = {}
     for factor, case in cases.items():
-        if results := _results(expect, case):
+        if results := expect(case):
             unmoved[factor] = [_unmoved(*pair) for pair in zip(results, ordinary, strict=True)]
     by_finite = [masks for factor, masks in unmoved.items() if math.isfinite(factor)]
     for factor, masks in unmoved.items():
@@ -168,7 +183,7 @@ def _unmoved(result: Array, ordinary: Array) -> Array:
     return np.broadcast_to(same.all(axis=-1, keepdims=True), same.shape)
 
 
-def _raw_features(expect: Run, case: Case, usage: InputUsage, ordinary: list[Array]) -> Iterator[_Disturbance]:
+def _raw_features(expect: _Expect, case: Case, usage: InputUsage, ordinary: list[Array]) -> Iterator[_Disturbance]:
     values = case.feeds[usage.name]
     width = values.shape[-1]
     has_features_last = not usage.is_sequence or usage.steps_axis != values.ndim - 1
@@ -178,7 +193,7 @@ def _raw_features(expect: Run, case: Case, usage: InputUsage, ordinary: list[Arr
     for feature in range(width):
         factors = np.ones(width)
         factors[feature] = -1
-        effects[feature] = _distance(_results(expect, _fed(case, usage, _stretched(values, factors))), ordinary)
+        effects[feature] = _distance(expect(_fed(case, usage, _stretched(values, factors))), ordinary)
     is_raw = (effects > 0) & (_RAW_RATIO * effects < effects.max())
     if not is_raw.any():
         return
@@ -186,7 +201,7 @@ def _raw_features(expect: Run, case: Case, usage: InputUsage, ordinary: list[Arr
     wanted_effect = effects.max() / math.sqrt(np.count_nonzero(is_raw))
     factors = np.clip(wanted_effect / np.where(is_raw, effects, np.inf), 1, _MAX_RAW_FACTOR)
     stretched = _fed(case, usage, _stretched(values, factors))
-    if want := _results(expect, stretched):
+    if want := expect(stretched):
         compared = [np.isfinite(each) if each.dtype.kind == "f" else np.ones(each.shape, bool) for each in want]
         description = f"the features of input {usage.name!r} as large as their weights are small"
         yield _Disturbance(description, stretched, want, compared)
