@@ -14,6 +14,7 @@ from onnx import ModelProto, TensorProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.files.links import file_beside
+from maskfuse.files.validate import require_undamaged
 from maskfuse.graph.protos import all_graphs, subgraphs
 
 Source = ModelProto | str | os.PathLike[str]
@@ -44,6 +45,7 @@ class Loaded:
 def load(source: Source) -> Loaded:
     """A model that is passed in is returned as it is. One from a file comes with all its data in memory."""
     if isinstance(source, ModelProto):
+        require_undamaged(source)
         if any(tensor.data_location == TensorProto.EXTERNAL for tensor in _tensors(source)):
             raise MaskfuseError("the model's external data is not loaded; pass the path of the model instead")
         if not source.graph.output:
@@ -78,6 +80,7 @@ def _parse(path: Path) -> ModelProto:
     try:
         model.ParseFromString(data)
         if model.graph.output and model.opset_import and size <= PROTOBUF_LIMIT:
+            require_undamaged(model)
             return model
     except (DecodeError, UnicodeDecodeError):
         pass

@@ -18,9 +18,14 @@ from maskfuse.parity.tolerance import Tolerance
 from maskfuse.report import Comparison
 from maskfuse.runtime import REFERENCE
 
+# Before it, a Mul does not broadcast the scales over the stored weights.
+_MIN_OPSET = 7
+
 
 def quantised(model: Model, options: Options) -> tuple[Model, Comparison]:
     """If int8 arithmetic moves an output too far, the weights alone are tried."""
+    if model.opset < _MIN_OPSET:
+        raise MaskfuseError(f"--int8 needs opset {_MIN_OPSET}, and the model has opset {model.opset}; export it again")
     with_kernels = _with_kernels(model, options)
     fastest = stored_as_int8(with_kernels)
     if not options.check:
