@@ -10,7 +10,7 @@ from test_edges import check, size  # noqa: F401
 
 import maskfuse
 from maskfuse.graph.model import Model
-from maskfuse.lower import mask
+from maskfuse.lower import masked
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare
 from maskfuse.parity.runners import Chunking, Runner
@@ -115,13 +115,12 @@ def test_a_longer_mask_is_refused_on_purpose_by_a_bidirectional_layer_alone(targ
 
 
 def test_a_rewrite_alone_is_checked_with_a_longer_mask(monkeypatch):
-    marked = mask._marked
+    valid_steps = masked.valid_steps
 
-    def demanding_equal_lengths(builder, block, step_mask):
-        whole = builder.op("Expand", step_mask.tensor.name, builder.sizes(block.batch, block.steps))
-        return builder.op("And", whole, marked(builder, block, step_mask))
+    def demanding_equal_lengths(builder, block, mask):
+        return builder.op("And", mask.tensor.name, valid_steps(builder, block, mask))
 
-    monkeypatch.setattr(mask, "_marked", demanding_equal_lengths)
+    monkeypatch.setattr(masked, "valid_steps", demanding_equal_lengths)
     with pytest.raises(maskfuse.ParityError, match=r"for layer .* takes fewer shapes"):
         maskfuse.fuse(numbered_apart(build()))
 
