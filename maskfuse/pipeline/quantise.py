@@ -43,7 +43,7 @@ def quantised(model: Model, options: Options) -> tuple[Model, Comparison]:
 def _with_kernels(model: Model, options: Options) -> Model:
     target = options.made_target()
     if target.computes_in_int8 and options.runtime == REFERENCE and options.provider == "cpu":
-        return with_int8_arithmetic(model, may_branch=not target.runs_elsewhere)
+        return with_int8_arithmetic(model, target.may_branch)
     return model
 
 

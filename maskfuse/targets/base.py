@@ -29,6 +29,8 @@ class Target(ABC):
     step_overhead = 3 * 2**14
     # Whether it may use ONNX Runtime's own int8 operators.
     computes_in_int8 = False
+    # Whether it may write an If that chooses for each batch.
+    may_branch = False
     # Whether the layers that follow a masked sequence step by step become part of its block.
     takes_per_step_layers = False
     # Whether a layer that is a native op already is offered to it.

@@ -52,7 +52,9 @@ class Cpu(Target):
 
     runs_elsewhere = False
     step_overhead = 2**13
-    takes_per_step_layers = computes_in_int8 = True
+    takes_per_step_layers = True
+    computes_in_int8 = True
+    may_branch = True
 
     def ways(self, block: Block) -> list[Way]:
         """By rising batch, without those that a fixed batch rules out."""
@@ -75,9 +77,7 @@ class Cpu(Target):
         ways = self.ways(block)
         swallows_nan = any(way.lowering != LEAN_LOOP for way in ways)
         in_int8 = self.int8 and any(member.cell.hidden_size >= MIN_UNITS for member in block.recurrences)
-        # Lanes that int8 would drown get one large steering weight beside the shared ones, and so stay in float.
-        drowns = in_int8 and any(way.lowering == LANES for way in ways) and _drowns_in_int8(block)
-        kernels = Kernels(builder, block, shared=len(ways) > 1 or drowns, computes_in_int8=in_int8 and not drowns)
+        kernels = Kernels(builder, block, shared=len(ways) > 1, computes_in_int8=in_int8)
         if len(ways) == 1:
             return finish(*self._run(builder, block, ways[0], kernels), swallows_nan)
         if not block.mask:
@@ -151,10 +151,3 @@ def _by_rule(block: Block, is_one_thread: bool) -> list[Way]:
     ways = [Way(NATIVE), *([Way(LANES, lanes_from)] if has_lanes else [])]
     # The LSTM kernel shares all its work out among the threads, and a Loop only its products.
     return ways if has_fast_kernel and not is_one_thread and (has_lanes or not block.mask) else [*ways, lean]
-
-
-def _drowns_in_int8(block: Block) -> bool:
-    """The channels that reset a lane share one scale with the features, which leaves a faint embedding no digits."""
-    cells, largest = [member.cell for member in block.stages[0].recurrences], block.finite_embedding
-    is_quantised = cells[0].kind == "LSTM" and cells[0].hidden_size >= MIN_UNITS
-    return is_quantised and largest is not None and steering.quantisable_push(cells)[1] > 16 * largest
