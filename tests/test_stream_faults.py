@@ -82,7 +82,14 @@ def same_with_a_long_stride(g, x):
     return over_steps_and_features(g, x, "Conv", g.weights(1, 1, 2, 1), auto_pad="SAME_LOWER", strides=[1, WIDTH])
 
 
+def with_an_open_batch(g, y):
+    """The Softmax over its one row keeps the batch fixed."""
+    rows = g("Reshape", g("Add", y, g("Softmax", y, axis=0)), [-1, WIDTH])
+    return g("Reshape", g("Tanh", rows), g.shape([-1], g.size(y, 1), [WIDTH]))
+
+
 RIGHT = {
+    "a Reshape that leaves a batch of one open": {"after": with_an_open_batch, "rows": 1, "is_fixed": (True, False)},
     "a Gather of all steps": {"after": lambda g, y: g("Gather", y, np.arange(STEPS), axis=1)},
     "a Gather of all rows": {"after": lambda g, y: g("Gather", y, [0, 1]), "is_fixed": (True, True)},
     "a transposed convolution of one step to a shape": {"after": to_a_shape},

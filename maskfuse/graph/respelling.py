@@ -10,7 +10,7 @@ from typing import Any
 
 from maskfuse.graph.axes import BROADCASTING_NORMS, operands_of, window_pads, with_explicit_pads
 from maskfuse.graph.builder import END, Builder, Operand
-from maskfuse.graph.dims import Dim
+from maskfuse.graph.dims import Dim, symbols_in
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import Axis, Factor, Label
 from maskfuse.graph.operators import operator_of
@@ -46,7 +46,9 @@ class Respeller:
 
     def respelled(self, node: Node) -> list[str] | None:
         """The node's results for the new sizes, or None if the node is right for them as it is."""
-        tracker, builder, result = self.tracker, self.builder, node.outputs[0]
+        tracker = self.tracker
+        builder = self.builder
+        result = node.outputs[0]
         if node.op == "CastLike" and result.dtype:
             return [builder.cast(self.name_of(node.input(0)), result.dtype)]
         if not (layout := tracker.labelled(result)):
@@ -63,7 +65,8 @@ class Respeller:
 
     def _without_old_sizes(self, node: Node) -> str | None:
         """The result of a node whose settings spell out the size of a labelled axis. None for any other node."""
-        tracker, result = self.tracker, node.outputs[0]
+        tracker = self.tracker
+        result = node.outputs[0]
         if result.fill is not None and not any(map(tracker.labelled, operands_of(node).values())):
             return self._filled(result, result.fill)
         if tracker.regroups(node):
@@ -104,7 +107,8 @@ class Respeller:
 
     def size(self, axis: Axis) -> Operand:
         """As a one-element vector."""
-        builder, numbers = self.builder, [self._number(factor) for factor in axis]
+        builder = self.builder
+        numbers = [self._number(factor) for factor in axis]
         number = math.prod(each for each in numbers if each is not None)
         parts: list[Operand] = [[number]] if number != 1 or None not in numbers else []
         for factor in (factor for factor, known in zip(axis, numbers, strict=True) if known is None):
@@ -126,11 +130,16 @@ class Respeller:
         """Data that has the elements of a tensor, in its shape. A lone unknown size is left to the Reshape."""
         axes = self.axes(like)
         unknown = [axis for axis in axes if None in map(self._number, axis)]
+        # A size that only the tensor itself shows cannot be read before the tensor exists.
+        own = [axis for axis in unknown if _is_size_of(like, axis)]
+        if len(own) == 1:
+            unknown = own
         sizes = [[-1] if unknown == [axis] else self.size(axis) for axis in axes]
         return self.builder.op("Reshape", data, self.builder.concat(sizes or [[]], 0))
 
     def _repeated(self, node: Node) -> str:
-        data, result = node.input(0), node.outputs[0]
+        data = node.input(0)
+        result = node.outputs[0]
         if node.op == "Expand":
             return self.builder.op("Expand", self.name_of(data), self.shape(result))
         counts: list[Operand] = []
@@ -139,7 +148,9 @@ class Respeller:
         return self.builder.op("Tile", self.name_of(data), self.builder.concat(counts, 0))
 
     def _sliced(self, node: Node) -> str:
-        axes, links, bounds = self.tracker.layout(node.input(0)).axes, self.tracker.links(node)[0], list[Any]()
+        axes = self.tracker.layout(node.input(0)).axes
+        links = self.tracker.links(node)[0]
+        bounds = list[Any]()
         for axis, (start, end, step) in slice_ranges(node).items():
             if not axes[axis]:
                 bounds.append((start, end, axis, step))
@@ -150,6 +161,11 @@ class Respeller:
         starts, ends, sliced, steps = zip(*bounds, strict=True)
         sizes = self.builder.sizes
         return self.builder.slice(self.name_of(node.input(0)), sizes(*starts), sizes(*ends), sliced, steps)
+
+
+def _is_size_of(tensor: Tensor, axis: Axis) -> bool:
+    sizes = (factor for factor in axis if not isinstance(factor, Label))
+    return any(symbol.tensor is tensor for symbol in symbols_in(sizes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +181,8 @@ class RowWise:
 
     def parts(self, results: Iterable[Tensor], given: Iterable[Tensor]) -> tuple[list[Node], list[Tensor]]:
         """The nodes that lead from the given tensors to the results, in order, and the other tensors that they read."""
-        seen, pending = set(given), [self.resolved(tensor) for tensor in results]
+        seen = set(given)
+        pending = [self.resolved(tensor) for tensor in results]
         nodes: set[Node] = set()
         others: list[Tensor] = []
         while pending:
