@@ -217,6 +217,56 @@ def delayed(g, x):
     return g("Add", x, g.as_float(y) if dtype else y)
 
 
+def after_a_block(g, x):
+    """A causal convolution whose padding is joined on, or two that share one padding."""
+    y = g.turned(x, [0, 2, 1])
+    reaches = g.pick([1], [2], [1, 2])
+    block = g.filled(g.shape(g.size(x, 0), [WIDTH, sum(reaches)]), g.pick(0, 0.5))
+    y = g("Concat", block, y, axis=2)
+    for reach in reaches:
+        y = g("Tanh", g("Conv", y, g.weights(WIDTH, WIDTH, reach + 1), g.weights(WIDTH)))
+        if g.pick(True, False, False):
+            y = g("AveragePool", y, kernel_shape=[2], pads=[1, 0])
+    return g.turned(y, [0, 2, 1])
+
+
+def each_step_in_turn(g, x):
+    """As Keras 3 writes a TimeDistributed over fixed steps."""
+    if g.steps_dim != g.steps:
+        return x
+    y = g.turned(x, [1, 0, 2])
+    kernel = g.name(g.weights(WIDTH, WIDTH))
+    term = g.pick(g.weights(WIDTH), g.input("context", [g.batch_dim, WIDTH]), g("Gather", y, -1))
+    steps = [g("Add", g("MatMul", g("Gather", y, step), kernel), term) for step in range(g.steps)]
+    return g.turned(g("Concat", *(g("Unsqueeze", step, [0]) for step in steps), axis=0), [1, 0, 2])
+
+
+def looked_up(g, x):
+    """Goes through indices."""
+    ids = g("ArgMax", x, axis=2, keepdims=0) if g.spec.dtype == np.float32 else None
+    if ids is None:
+        return x
+    if g.pick(True, False):
+        return g("Gather", g.weights(WIDTH, WIDTH), ids)
+    return g("Add", x, g("OneHot", ids, WIDTH, [0.0, 1.0]))
+
+
+def split_and_joined(g, x):
+    order = g.any_order()
+    axis = order.index(2)
+    first, second = g.set("Split", g.turned(x, order), outputs=2, attributes={"axis": axis}, split=[1, WIDTH - 1])
+    return g.turned_back(g("Concat", second, first, axis=axis), order)
+
+
+def flattened(g, x):
+    """Works on the steps and the rows as one axis, in either order."""
+    order = g.pick([0, 1, 2], [1, 0, 2])
+    y = g.turned(x, order)
+    rows = g("Softmax", g("Flatten", y, axis=2), axis=1)
+    sizes = [g.size(x, axis) for axis in order[:2]]
+    return g.turned(g("Reshape", rows, g.pick(g("Shape", y), g.shape(*sizes, [-1]))), order)
+
+
 def window(g, x):
     """A convolution or a pooling over the steps and the features, which are the two spatial axes in either order."""
     op = g.pick("Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
@@ -394,10 +444,33 @@ def initial_state(g, x):
 
 def native_layer(g, x):
     op = g.pick("LSTM", "GRU", "RNN")
-    states = [g("Unsqueeze", initial_state(g, x), [0]) for _ in range(g.pick(0, 1 + (op == "LSTM")))]
+    count = g.pick(0, 2 if op == "LSTM" else 1)
+    states = [g("Unsqueeze", initial_state(g, x), [0]) for _ in range(count)]
     lens = g("Cast", lengths(g), to=TensorProto.INT32) if g.pick(True, False, False) else ""
     y, final = native(g, g.turned(x, [1, 0, 2]), op, lens, states)
     return g.turned(y, [1, 0, 2]), final
+
+
+def stacked_layers(g, x):
+    """Two layers whose states are one input, as PyTorch exports them."""
+    states = g.input(f"h{len(g.inputs)}", [2, g.batch_dim, WIDTH])
+    y = g.turned(x, [1, 0, 2])
+    for layer in range(2):
+        state = g.pick(g.cut(states, layer, layer + 1, 0), g("Gather", states, [layer]))
+        y, final = native(g, y, "GRU", states=[state])
+    return g.turned(y, [1, 0, 2]), final
+
+
+def unrolled_layer(g, x):
+    if g.steps_dim != g.steps:
+        return native_layer(g, x)
+    kernel, recurrent = (g.name(g.weights(WIDTH, WIDTH)) for _ in range(2))
+    state = initial_state(g, x)
+    steps = []
+    for step in range(g.steps):
+        state = g("Tanh", g("Add", g("MatMul", g("Gather", x, step, axis=1), kernel), g("MatMul", state, recurrent)))
+        steps.append(g("Unsqueeze", state, [1]))
+    return g("Concat", *steps, axis=1), state
 
 
 def within_each_frame(g, x):
@@ -481,6 +554,11 @@ def loop_layer(g, x):
 PIECES = [
     *[window] * 4,
     *[all_positions, delayed, repeated_constant] * 2,
+    after_a_block,
+    each_step_in_turn,
+    looked_up,
+    split_and_joined,
+    flattened,
     dense,
     normalised,
     resized,
@@ -490,6 +568,7 @@ PIECES = [
     within_each_frame,
     across_time,
 ]
+LAYERS = [*[native_layer, loop_layer] * 3, stacked_layers, unrolled_layer]
 
 
 def drawn(seed, opsets):
@@ -499,13 +578,13 @@ def drawn(seed, opsets):
     is_fixed = (choices.random() < 0.4, choices.random() < 0.6)
     # Sizes often equal WIDTH, so that they do not tell one axis from another.
     g = Draw(seed, opset, dtype, choices.choice([1, 2, WIDTH]), choices.choice([2, WIDTH, 7]), is_fixed)
-    order = g.any_order()
+    order = g.pick([0, 1, 2], [1, 0, 2], [0, 2, 1], g.any_order())
     g.time_axis = order.index(1)
     x = g.sequence("x", order)
     for _ in range(g.pick(1, 1, 2)):
         for _ in range(g.pick(0, 1, 1, 2)):
             x = g.pick(*PIECES)(g, x)
-        x, final = g.pick(native_layer, loop_layer)(g, x)
+        x, final = g.pick(*LAYERS)(g, x)
     if g.pick(True, False):
         x = g.pick(*PIECES)(g, x)
     g.outputs.append((g("Identity", g.turned(x, g.any_order())), 3))

@@ -4,7 +4,21 @@ import itertools
 
 import numpy as np
 import onnx
-from support import run, session
+import onnxruntime
+
+
+def session(model):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    # ONNX Runtime's optimiser crashes on some float16 sources, where a Transpose leads into a MatMul.
+    if model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def run(model, feeds):
+    return session(model).run(None, feeds)
 
 
 def axes_named(values, name):
@@ -58,7 +72,8 @@ def in_chunks(result, feeds, rows, sizes=(1, 2, 1, 3)):
 
 def assert_right(g, result):
     """Where the streamed model takes any batch, it gets the rows of two runs of the source at once."""
-    source, graph = g.model(), result.model.graph
+    source = g.model()
+    graph = result.model.graph
     onnx.checker.check_model(result.model, full_check=True)
     batch_axes = axes_named([*graph.input, *graph.output], "batch")
     feeds = g.feeds()

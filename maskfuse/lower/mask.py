@@ -120,14 +120,17 @@ def _is_equal(builder: Builder, values: str, dtype: int, padding: float) -> str:
     """Not by a Cast to bool, which MNN ignores. It also tells -0.0 from 0.0."""
     if not padding and dtype not in INDEX_TYPES:
         if dtype not in (TensorProto.FLOAT, TensorProto.DOUBLE):
-            values, dtype = builder.cast(values, TensorProto.FLOAT), TensorProto.FLOAT
+            values = builder.cast(values, TensorProto.FLOAT)
+            dtype = TensorProto.FLOAT
         values = builder.op("Abs", values)
     return builder.op("Equal", values, np.array(padding, numpy_type(dtype)))
 
 
 def fit(builder: Builder, block: Block, grid: str, sequence: Sequence, must_be_whole: bool = False) -> str:
     """One value for each step of a sequence's tensor, as the [batch, steps] that the block reads."""
-    steps, batch, start = block.steps, block.batch, sequence.start(block.steps)
+    steps = block.steps
+    batch = block.batch
+    start = sequence.start(block.steps)
     grid = grid if sequence.batch_major else builder.swap(grid, 2)
     if must_be_whole:
         # The Gather gives 0, or raises if there are steps to spare.

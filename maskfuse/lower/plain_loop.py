@@ -41,9 +41,11 @@ class Run(NamedTuple):
 
 def whole_operands(builder: Builder, layer: Recurrence) -> tuple[Stepped, Stepped | None]:
     """The steps that a layer reads, and which of them are valid, both in the order of its input."""
-    source, mask = layer.input, layer.mask
+    source = layer.input
+    mask = layer.mask
     if source.reverse:
-        source, mask = source.mirrored(layer.steps), mask and mask.mirrored(layer.steps)
+        source = source.mirrored(layer.steps)
+        mask = mask and mask.mirrored(layer.steps)
     block = Block([Stage([layer])], source, mask)
     valid = Stepped(valid_steps(builder, block, mask), 1) if mask else None
     return Stepped(time_major_input(builder, block), 0), valid
@@ -78,9 +80,11 @@ def initial_states(builder: Builder, layer: Recurrence, x: Stepped) -> States:
 
 def write_loop(outer: Builder, layer: Recurrence, x: Stepped, valid: Stepped | None, initial: States) -> Run:
     """The layer gives the cell and the direction. Both sequences are read whole, and backwards if it runs so."""
-    cell, steps = layer.cell, outer.op("Gather", outer.op("Shape", x.name), x.axis)
+    cell = layer.cell
+    steps = outer.op("Gather", outer.op("Shape", x.name), x.axis)
     loop = LoopBody(outer, layer.dtype)
-    builder, index = loop.builder, loop.step
+    builder = loop.builder
+    index = loop.step
     if layer.input.reverse:
         index = builder.op("Sub", builder.op("Sub", steps, 1), index)
     is_valid = valid and builder.unsqueeze(builder.op("Gather", valid.name, index, axis=valid.axis), 1)
@@ -88,7 +92,8 @@ def write_loop(outer: Builder, layer: Recurrence, x: Stepped, valid: Stepped | N
     def unless_masked(new: str, otherwise: str) -> str:
         return builder.op("Where", is_valid, new, otherwise) if is_valid else new
 
-    before, step = tuple(map(loop.carry, initial)), builder.op("Gather", x.name, index, axis=x.axis)
+    before = tuple(map(loop.carry, initial))
+    step = builder.op("Gather", x.name, index, axis=x.axis)
     if isinstance(cell, CustomCell):
         contexts = {tensor: outer.name(tensor) for tensor in cell.contexts}
         new = custom.advance(builder, cell, contexts | {cell.x: step}, before, outer.axis_size(x.name, 1 - x.axis))

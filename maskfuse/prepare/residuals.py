@@ -23,7 +23,8 @@ def split_residual_stack(patch: Patch, node: Node, loop: Loop) -> None:
     stack = residual_stack(node, loop)
     if stack is None:
         return
-    builder, results = patch.builder, dict[Tensor, str]()
+    builder = patch.builder
+    results = dict[Tensor, str]()
     # Every sequence here is time-major, and in the order of the iterations.
     source = _input_steps(builder, stack) if stack.levels[0].adds_input else ""
     sequences: list[str] = []
@@ -47,7 +48,8 @@ def split_residual_stack(patch: Patch, node: Node, loop: Loop) -> None:
 
 
 def _loop_of(patch: Patch, node: Node, loop: Loop, level: Level, source: str) -> LoopDraft:
-    draft, own = LoopDraft(patch, node, loop), (level.layer.hidden, level.layer.cell)
+    draft = LoopDraft(patch, node, loop)
+    own = (level.layer.hidden, level.layer.cell)
     pairs = zip(loop.slots, draft.slots, strict=True)
     draft.slots = [carried for slot, carried in pairs if slot in own or slot.kind != "state"]
     for tensor in level.inputs:

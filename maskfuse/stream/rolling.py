@@ -29,12 +29,15 @@ def rolled_up(model: Model) -> Model:
 
 
 def _roll_up(patch: Patch, stack: Node) -> None:
-    first, count, builder = _Work(stack.input(0), 0, len(stack.reads)), len(stack.reads), patch.builder
+    first = _Work(stack.input(0), 0, len(stack.reads))
+    count = len(stack.reads)
+    builder = patch.builder
     if any(_Work(part, at, count).recipe != first.recipe for at, part in enumerate(stack.reads[1:], 1)):
         return
     # A Slice leaves an axis of size 1 before the rows, and a Gather may not.
     rows_axis = (first.step.rank or 0) - (first.sequence.rank or 0) + 1
-    tracker, result = Tracker(), stack.input(0)
+    tracker = Tracker()
+    result = stack.input(0)
     tracker.start(first.step, {rows_axis: BATCH})
     for node in first.nodes:
         tracker.follow(node)

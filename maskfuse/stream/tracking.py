@@ -14,7 +14,7 @@ from maskfuse.graph.view import Node, Tensor
 
 class LooksAhead(Obstacle):
     def __init__(self, steps: int) -> None:
-        count = f"{steps} step" + "s" * (steps > 1)
+        count = "1 step" if steps == 1 else f"{steps} steps"
         super().__init__(
             f"looks ahead by {count}; make it causal, by padding {count} more in front and less at the end", STEPS
         )
@@ -38,7 +38,8 @@ class ChunkTracker(Tracker):
             window_pads(node)  # raises the reason if the pads are not known
         found = super().links(node, output)
         for axis, own in enumerate(self.layout(node.input(0)).axes if node.op == "Slice" else ()):
-            link, label = found[0][axis], own[0] if len(own) == 1 else None
+            link = found[0][axis]
+            label = own[0] if len(own) == 1 else None
             if link and isinstance(label, Label) and 0 < -link.end - label.trail <= label.lead + link.front:
                 found[0][axis] = link._replace(reach=-link.end - label.trail, end=-label.trail)
         return found

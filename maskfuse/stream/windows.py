@@ -23,7 +23,8 @@ from maskfuse.stream.states import StateStore
 
 def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, link: Link) -> str:
     """For a node that pads the steps of its data, which lie along `axis`, or reaches along them."""
-    builder, data = speller.builder, node.input(data_position(node))
+    builder = speller.builder
+    data = node.input(data_position(node))
     if not data.dtype:
         raise Untraceable("pads a tensor whose type is not known")
     if link.front <= 0:
@@ -98,9 +99,11 @@ def _fill(node: Node) -> float | None:
 
 
 def _with_past(speller: Respeller, store: StateStore, node: Node, frames: str, axis: int, count: int) -> str:
-    builder, data = speller.builder, node.input(data_position(node))
+    builder = speller.builder
+    data = node.input(data_position(node))
     axes = speller.axes(data)
-    (label,), axes[axis] = axes[axis], (count,)
+    (label,) = axes[axis]
+    axes[axis] = (count,)
     assert isinstance(label, Label)
     owner = node.proto.name.rpartition("/")[0].rpartition("/")[2] or node.op.lower()
     name, past = store.new(owner, data.dtype, axes)
