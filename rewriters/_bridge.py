@@ -22,7 +22,8 @@ def replace_contents(graph: Graph, model: onnx.ModelProto) -> None:
     """Make the graph compute `model`, which has the same inputs and outputs."""
     declared = {name: (graph.get_dtype(name), graph.get_shape(name)) for name in graph.outputs}
     defaults = [default for node in graph.inputs for default in node.inputs]
-    outputs, graph.outputs = graph.outputs, []
+    outputs = graph.outputs
+    graph.outputs = []  # tf2onnx refuses to drop the nodes of its outputs
     graph.reset_nodes([*defaults, *graph.inputs])
     _add_nodes(graph, onnx.shape_inference.infer_shapes(model).graph)
     graph.outputs = outputs
@@ -38,7 +39,8 @@ def _add_nodes(graph: Graph, source: onnx.GraphProto) -> None:
         if node.op_type == "Reshape" and node.input[0] in types:
             types[node.input[0]].tensor_type.ClearField("shape")
     for tensor in source.initializer:
-        if graph.get_node_by_output_in_current_graph(tensor.name) is None:  # else it is an input's default
+        is_default_of_an_input = graph.get_node_by_output_in_current_graph(tensor.name) is not None
+        if not is_default_of_an_input:
             _add_constant(graph, tensor.name, tensor)
     for node in source.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -62,11 +64,17 @@ def _add_constant(graph: Graph, name: str, tensor: onnx.TensorProto) -> None:
 def _add_node(graph: Graph, node: onnx.NodeProto, types: Types) -> None:
     # tf2onnx indexes nodes by their outputs, so an omitted output needs a name too.
     outputs = [name or utils.make_name("unused") for name in node.output]
-    bodies = {a.name: _body(graph, a.g) for a in node.attribute if a.type == onnx.AttributeProto.GRAPH}
+    bodies = {}
+    attributes = {}
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            bodies[attribute.name] = _body(graph, attribute.g)
+        else:
+            attributes[attribute.name] = attribute
     graph.make_node(
         node.op_type,
         list(node.input),
-        attr={a.name: a for a in node.attribute if a.name not in bodies},
+        attr=attributes,
         outputs=outputs,
         name=_free_name(graph, node.name or node.op_type),
         domain=node.domain,
@@ -78,7 +86,8 @@ def _add_node(graph: Graph, node: onnx.NodeProto, types: Types) -> None:
 
 def _body(parent: Graph, source: onnx.GraphProto) -> Graph:
     body = parent.create_new_graph_with_same_config()
-    body.parent_graph, body.graph_name = parent, source.name
+    body.parent_graph = parent
+    body.graph_name = source.name
     for value in source.input:
         body.add_graph_input(value.name, _dtype(value.type), _shape(value.type))
     _add_nodes(body, source)
@@ -87,13 +96,18 @@ def _body(parent: Graph, source: onnx.GraphProto) -> Graph:
 
 
 def _free_name(graph: Graph, wanted: str) -> str:
-    return wanted if graph.get_node_by_name(wanted) is None else str(utils.make_name(wanted))
+    if graph.get_node_by_name(wanted) is None:
+        return wanted
+    return str(utils.make_name(wanted))
 
 
 def _dtype(kind: onnx.TypeProto | None) -> object:
-    if kind is not None and kind.HasField("sequence_type"):
+    """The element type as tf2onnx writes it, which is None where it is not known."""
+    if kind is None:
+        return None
+    if kind.HasField("sequence_type"):
         return utils.SeqType(_dtype(kind.sequence_type.elem_type))
-    return None if kind is None else kind.tensor_type.elem_type or None
+    return kind.tensor_type.elem_type or None
 
 
 def _shape(kind: onnx.TypeProto | None) -> list[int] | None:

@@ -36,15 +36,23 @@ def fuse_graph(graph: Graph, options: Options) -> Report | None:
             _require_confirmation(report, options)
             _rehearse(graph, result, options)
     except Exception as error:
-        reason = str(error) if isinstance(error, MaskfuseError) else f"{type(error).__name__}: {summary(error)}"
-        warning = f"maskfuse left the export as it was: {reason}"
+        warning = f"maskfuse left the export as it was: {_reason(error)}"
         logger.warning("%s", warning)
-        report = error.report if isinstance(error, ParityError) else report
-        return report and _withdrawn(report, warning)
+        if isinstance(error, ParityError):
+            report = error.report
+        if report is None:
+            return None
+        return _withdrawn(report, warning)
     if is_changed:
         _bridge.replace_contents(graph, result.model)
     _log(report, options)
     return report
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, MaskfuseError):
+        return str(error)
+    return f"{type(error).__name__}: {summary(error)}"
 
 
 def _unconfirmed(report: Report, options: Options) -> list[Layer]:
@@ -56,7 +64,8 @@ def _unconfirmed(report: Report, options: Options) -> list[Layer]:
 
 
 def _why_unconfirmed(layer: Layer) -> str:
-    return one_line(f"the rewrite of {layer.name} could not be confirmed: {layer.parity and layer.parity.detail}")
+    detail = layer.parity.detail if layer.parity else None
+    return one_line(f"the rewrite of {layer.name} could not be confirmed: {detail}")
 
 
 def _require_confirmation(report: Report, options: Options) -> None:
@@ -77,13 +86,20 @@ def _rehearse(graph: Graph, result: Result, options: Options) -> None:
 
 def _withdrawn(report: Report, warning: str) -> Report:
     """The report of a rewrite that was not applied."""
-    layers = (dataclasses.replace(x, status="fusable") if x.status == "fused" else x for x in report.layers)
+    layers = []
+    for layer in report.layers:
+        if layer.status == "fused":
+            layer = dataclasses.replace(layer, status="fusable")
+        layers.append(layer)
+    parity = report.parity
+    if parity.status != "failed":
+        parity = Parity("not_run", detail=warning)
     return dataclasses.replace(
         report,
         layers=tuple(layers),
         repaired=(),
         nodes_after=report.nodes_before,
-        parity=report.parity if report.parity.status == "failed" else Parity("not_run", detail=warning),
+        parity=parity,
         warnings=(*report.warnings, warning),
     )
 

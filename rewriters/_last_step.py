@@ -45,7 +45,8 @@ class _MarkerHandler:
     @classmethod
     def version_1(cls, graph: Graph, marker: Node, **_: Any) -> None:
         graph.remove_node(marker.name)
-        _steps.pop(graph)(graph)
+        step = _steps.pop(graph)
+        step(graph)
 
 
 tf_op(_MARKER_TYPE)(_MarkerHandler)

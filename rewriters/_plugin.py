@@ -50,7 +50,10 @@ class Rewriter:
 
 def _with_defaults(graph: Graph, ops: list[Node]) -> list[Node]:
     """Gives way to a Rewriter of the caller's, wherever that is in the list."""
-    return ops if _last_step.is_scheduled(graph) else Rewriter()(graph, ops)
+    if _last_step.is_scheduled(graph):
+        return ops
+    rewriter = Rewriter()
+    return rewriter(graph, ops)
 
 
 REWRITERS = [_with_defaults]

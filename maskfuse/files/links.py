@@ -11,7 +11,10 @@ _BLOBS = "blobs"
 
 
 def file_beside(model: Path, location: str, what: str) -> Path:
-    """The real file that a model means by `location`. A model could name any file, and so could a link beside it."""
+    """The real file that a model means by `location`. Raises if the name, or a link, leads out of the model's folder.
+
+    `what` is how the error calls the file.
+    """
     folder = model.parent.resolve()
     named = folder / location
     real = named.resolve()
@@ -20,7 +23,8 @@ def file_beside(model: Path, location: str, what: str) -> Path:
     is_plain_name = not Path(location).anchor and ".." not in Path(location).parts
     if not is_plain_name:
         raise MaskfuseError(f"{what} lies outside the model's folder, and is not read")
-    if not (named.parent.resolve().is_relative_to(folder) and _share_a_cache(model, real)):
+    link_is_in_folder = named.parent.resolve().is_relative_to(folder)
+    if not (link_is_in_folder and _share_a_cache(model, real)):
         raise MaskfuseError(
             f"{what} is a link to {real}, outside the model's folder, and is not read: "
             "if that file belongs to the model, copy it in place of the link"

@@ -25,6 +25,7 @@ from maskfuse.graph.protos import numpy_type
 _MIN_EXTERNAL_ELEMENTS = 256
 # Runtimes map data straight from the file if it starts on a page.
 _PAGE = 4096
+# Above this many bytes of weights, freeing the source first is worth a run of the garbage collector.
 _LARGE_BYTES = 10**8
 
 
@@ -36,6 +37,7 @@ def require_writable(path: Path, protected: Iterable[Path]) -> None:
                 raise MaskfuseError(f"the output {path} is a folder or a device; name a file")
             if any(other.exists() and path.samefile(other) for other in protected):
                 raise MaskfuseError(f"the output {path} is an input, which is never overwritten; name another file")
+        # Only making a file shows whether the folder takes one.
         with _draft(path.resolve()):
             pass
     except (OSError, ValueError, RuntimeError) as error:
@@ -57,7 +59,8 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 def save_model(model: ModelProto, path: Path, external: bool) -> None:
     """With `external`, or over 2 GB, the weights go into a second file beside the model."""
-    size = sum(math.prod(t.dims) * numpy_type(t.data_type).itemsize for t in model.graph.initializer if t.data_type)
+    weights = [tensor for tensor in model.graph.initializer if tensor.data_type]
+    size = sum(math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize for tensor in weights)
     if size > _LARGE_BYTES:
         gc.collect()  # the view of the source model is cyclic, and would keep its weights in memory meanwhile
     if not external and size < 0.95 * PROTOBUF_LIMIT:
@@ -72,46 +75,71 @@ def save_model(model: ModelProto, path: Path, external: bool) -> None:
 def _save_with_data(model: ModelProto, path: Path) -> None:
     """The model is renamed into place last, and its data never replaces a file that another model may need.
 
-    A runtime looks for the data beside the path that it is given. If that can be a link or the file in another folder
-    that the link leads to, both get a copy: onnx refuses data that is a link itself.
+    A runtime looks for the data beside the path that it is given. If the path is a link into another folder, either
+    may be given, so both folders get a copy: onnx refuses data that is a link itself.
     """
-    skeleton, digest, target = without_initializers(model), hashlib.sha256(), path.resolve()
+    target = path.resolve()
     folders = list(dict.fromkeys([target.parent, path.parent.resolve()]))
     with _draft(target) as (file, draft):
-        for tensor in model.graph.initializer:
-            if math.prod(tensor.dims) < _MIN_EXTERNAL_ELEMENTS or not has_plain_bytes(tensor):
-                skeleton.graph.initializer.append(tensor)
-                continue
-            file.write(bytes(-file.tell() % _PAGE))
-            data = plain_bytes(tensor)
-            skeleton.graph.initializer.append(stub(tensor, location="", offset=file.tell(), length=len(data)))
-            file.write(data)
-            digest.update(data)
+        skeleton, digest = _write_data(model, file)
         _finish(file)
-        names = [f"{target.name}.data", f"{target.name}.{digest.hexdigest()[:12]}.data"]
-        folders = folders if draft.stat().st_size else []
-        name = next((name for name in names if all(_may_hold(folder / name, draft) for folder in folders)), None)
+        if not draft.stat().st_size:
+            folders = []  # every tensor was small, so there is no data file to put anywhere
+        names = [f"{target.name}.data", f"{target.name}.{digest[:12]}.data"]
+        name = _first_usable(names, folders, draft)
         if name is None:
             raise MaskfuseError(f"cannot write {path}: other files have the names {names} for its data")
         for tensor in skeleton.graph.initializer:
             if tensor.external_data:
                 tensor.external_data[0].value = name
-        new = [folder / name for folder in folders if not (folder / name).exists()]
+        new_files = [folder / name for folder in folders if not (folder / name).exists()]
         try:
-            for data_path in reversed(new):
-                if data_path.parent == draft.parent:
-                    draft.replace(data_path)
-                else:
-                    shutil.copyfile(draft, data_path)
+            _put_in_place(draft, new_files)
             write_bytes(path, skeleton.SerializeToString())
         except BaseException:
-            for data_path in new:
-                data_path.unlink(missing_ok=True)
+            for new_file in new_files:
+                new_file.unlink(missing_ok=True)
             raise
 
 
-def _may_hold(path: Path, draft: Path) -> bool:
-    return not os.path.lexists(path) or (path.exists() and filecmp.cmp(path, draft, shallow=False))
+def _write_data(model: ModelProto, file: BinaryIO) -> tuple[ModelProto, str]:
+    """Writes the large initializers. Returns the model with stubs that name no file yet, and a hash of the data."""
+    skeleton = without_initializers(model)
+    digest = hashlib.sha256()
+    for tensor in model.graph.initializer:
+        if math.prod(tensor.dims) < _MIN_EXTERNAL_ELEMENTS or not has_plain_bytes(tensor):
+            skeleton.graph.initializer.append(tensor)
+            continue
+        bytes_to_next_page = -file.tell() % _PAGE
+        file.write(bytes(bytes_to_next_page))
+        data = plain_bytes(tensor)
+        skeleton.graph.initializer.append(stub(tensor, location="", offset=file.tell(), length=len(data)))
+        file.write(data)
+        digest.update(data)
+    return skeleton, digest.hexdigest()
+
+
+def _first_usable(names: list[str], folders: list[Path], draft: Path) -> str | None:
+    for name in names:
+        if all(_is_free_or_equal(folder / name, draft) for folder in folders):
+            return name
+    return None
+
+
+def _put_in_place(draft: Path, destinations: list[Path]) -> None:
+    """The first destination may be in the draft's folder. It comes last, since renaming takes the draft away."""
+    for destination in reversed(destinations):
+        if destination.parent == draft.parent:
+            draft.replace(destination)
+        else:
+            shutil.copyfile(draft, destination)
+
+
+def _is_free_or_equal(path: Path, draft: Path) -> bool:
+    """Whether nothing has this name, not even a broken link, or else a file with the very bytes of the draft."""
+    if not os.path.lexists(path):
+        return True
+    return path.exists() and filecmp.cmp(path, draft, shallow=False)
 
 
 @contextlib.contextmanager
@@ -127,6 +155,7 @@ def _draft(target: Path) -> Iterator[tuple[BinaryIO, Path]]:
 
 
 def _finish(file: BinaryIO) -> None:
+    """Closes the file once its bytes are on the disk, so that no rename can overtake them."""
     file.flush()
     os.fsync(file.fileno())
     file.close()

@@ -21,7 +21,10 @@ Replacement = tuple[type, str, Any]
 
 
 def replacements(keras: Any, saved: Release, installed: Release) -> Iterator[Replacement]:
-    """Each is to be made before the next is drawn, which may wrap it."""
+    """What makes the installed Keras cast as the one that saved a file did.
+
+    The caller must apply each replacement before it asks for the next, which may wrap the same method again.
+    """
     if saved < (3, 14) <= installed:
         yield keras.Layer, "__call__", _dropping_masks(keras.Layer.__call__)
     if installed < (3, 14) <= saved:
@@ -31,7 +34,10 @@ def replacements(keras: Any, saved: Release, installed: Release) -> Iterator[Rep
 
 
 def _to_be_cast(layer: Any, arguments: Any) -> list[Any]:
-    leaves = tensorflow().nest.flatten(arguments) if layer._convert_input_args else []
+    """The tensors among a call's arguments that the layer will cast to its own type."""
+    if not layer._convert_input_args:
+        return []
+    leaves = tensorflow().nest.flatten(arguments)
     tensors = (x for x in leaves if hasattr(x, "__tf_tensor__"))
     return [x for x in tensors if layer.dtype_policy._should_cast(x, layer.autocast, layer.input_dtype)]
 
@@ -59,7 +65,10 @@ def _keeping_masks(convert: Any) -> Any:
 
 
 def _building_graphs_without_casts(keras: Any, call: Any) -> Any:
-    """A symbolic tensor took the type of the layer that read it, so the cast came before a nested model's mask."""
+    """Before 3.5, a symbolic tensor took the type of the layer that read it.
+
+    So the input of a nested model was cast before that model made its mask, and the mask survived.
+    """
 
     @functools.wraps(call)
     def retype_and_call(layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +76,8 @@ def _building_graphs_without_casts(keras: Any, call: Any) -> Any:
             if isinstance(x, keras.KerasTensor):
                 x._dtype = layer.input_dtype
         # A file holds the recorded masks of a functional model. A Sequential makes its graph anew, by bare calls.
-        if len(args) == 1 and not kwargs and isinstance(args[0], keras.KerasTensor) and layer._call_has_mask_arg:
+        is_bare_call = len(args) == 1 and not kwargs and isinstance(args[0], keras.KerasTensor)
+        if is_bare_call and layer._call_has_mask_arg:
             kwargs = {"mask": getattr(args[0], "_keras_mask", None)}
         return call(layer, *args, **kwargs)
 
@@ -75,7 +85,7 @@ def _building_graphs_without_casts(keras: Any, call: Any) -> Any:
 
 
 def restore_input_types(stored: Stored, model: Any) -> None:
-    """The model's own inputs have no mask to lose, and so keep the types that they declare."""
+    """Gives the model's own inputs their declared types back, which `_building_graphs_without_casts` has changed."""
     if (3, 0) <= stored.release < (3, 5):
         for x in model.inputs:
             x._dtype = x._keras_history.operation.dtype

@@ -20,6 +20,7 @@ from maskfuse.errors import MaskfuseError
 from maskfuse.keras.frameworks import silence, tensorflow
 from maskfuse.keras.stored import Stored, entries, records
 
+# What a user's module imports from these is not the user's own.
 _FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "numpy", *sys.stdlib_module_names)
 
 _modules: ContextVar[tuple[ModuleType, ...]] = ContextVar("modules", default=())
@@ -37,7 +38,8 @@ def imported(sources: Sequence[str]) -> Iterator[None]:
             sys.path.append(folder)
             undo.callback(sys.path.remove, folder)
             modules.append(_run(source, is_file))
-        undo.callback(_modules.reset, _modules.set(tuple(modules)))
+        token = _modules.set(tuple(modules))
+        undo.callback(_modules.reset, token)
         yield
 
 
@@ -52,15 +54,21 @@ def _run(source: str, is_file: bool) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    real = path.resolve() / "__init__.py" if path.is_dir() else path.resolve()
-    name = path.resolve().stem
-    taken = sys.modules.get(name)
-    if getattr(taken, "__file__", None) == str(real):
+    """Imports a file, or a package's folder, under its own name unless another module has that."""
+    real = path.resolve()
+    name = real.stem
+    if path.is_dir():
+        real /= "__init__.py"
+    namesake = sys.modules.get(name)
+    if getattr(namesake, "__file__", None) == str(real):
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(f"imported_{name}" if taken else name, real)
+    if namesake:
+        name = f"imported_{name}"
+    spec = importlib.util.spec_from_file_location(name, real)
     if not (real.is_file() and spec and spec.loader):
         raise MaskfuseError(f"cannot import {path}: there is no such Python file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module
 
@@ -69,33 +77,25 @@ def _definitions(module: ModuleType) -> dict[str, Any]:
     """Its classes and functions, with those that it takes from the user's other modules."""
 
     def is_own(value: Any) -> bool:
-        is_definition = inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value) if callable(value) else None)
-        origin = str(value.__module__) if is_definition else ""
-        return origin == module.__name__ or (is_definition and origin.partition(".")[0] not in _FRAMEWORKS)
+        origin = str(value.__module__)
+        package = origin.partition(".")[0]
+        return origin == module.__name__ or package not in _FRAMEWORKS
 
-    return {name: value for name, value in vars(module).items() if is_own(value)}
+    return {name: value for name, value in vars(module).items() if _is_definition(value) and is_own(value)}
+
+
+def _is_definition(value: Any) -> bool:
+    """Whether it is a class or a function, which may be wrapped by a decorator."""
+    if inspect.isclass(value):
+        return True
+    return callable(value) and inspect.isfunction(inspect.unwrap(value))
 
 
 def objects_for(keras: Any, stored: Stored) -> dict[str, Any]:
     """The imported definitions that the file names, registered (`package>Name`) or not."""
-    names = {value for key, value in entries(stored.config) if key != "name"}
-    found: dict[str, Any] = {}
-    for defined in map(_definitions, _modules.get()):
-        for name in names:
-            value = keras.utils.get_custom_objects().get(name) or defined.get(name.rpartition(">")[2])
-            if value is not None and found.setdefault(name, value) is not value:
-                raise MaskfuseError(f"{stored.path} uses {name}, which more than one --import defines: pass only one")
+    found = _named_definitions(keras, stored)
     for name, value in found.items():
-        is_layer = inspect.isclass(value) and hasattr(value, "_flatten_layers")
-        if is_layer and not issubclass(value, keras.layers.Layer):
-            remedy = (
-                "have your code import tf_keras in place of keras, or if it uses tf.keras, set TF_USE_LEGACY_KERAS=1"
-                if stored.release < (3, 0)
-                else "have your code import keras in place of tf_keras"
-            )
-            raise MaskfuseError(
-                f"Keras {stored.version} saved {stored.path}, but {name} is for another Keras: {remedy}"
-            )
+        _require_same_keras(keras, stored, name, value)
         if _may_mean_keras_own(keras, stored, name, value):
             raise MaskfuseError(
                 f"{stored.path} uses {name}, and does not say whether that is Keras' or the imported one: if it is "
@@ -104,18 +104,55 @@ def objects_for(keras: Any, stored: Stored) -> dict[str, Any]:
     return found
 
 
+def _named_definitions(keras: Any, stored: Stored) -> dict[str, Any]:
+    names = {value for key, value in entries(stored.config) if key != "name"}
+    found: dict[str, Any] = {}
+    for module in _modules.get():
+        defined = _definitions(module)
+        for name in names:
+            plain_name = name.rpartition(">")[2]
+            value = keras.utils.get_custom_objects().get(name) or defined.get(plain_name)
+            if value is None:
+                continue
+            if name in found and found[name] is not value:
+                raise MaskfuseError(f"{stored.path} uses {name}, which more than one --import defines: pass only one")
+            found[name] = value
+    return found
+
+
+def _require_same_keras(keras: Any, stored: Stored, name: str, value: Any) -> None:
+    """A layer that is written for Keras 2 cannot be part of a model of Keras 3, nor the other way round."""
+    is_layer = inspect.isclass(value) and hasattr(value, "_flatten_layers")
+    if not is_layer or issubclass(value, keras.layers.Layer):
+        return
+    if stored.release < (3, 0):
+        remedy = "have your code import tf_keras in place of keras, or if it uses tf.keras, set TF_USE_LEGACY_KERAS=1"
+    else:
+        remedy = "have your code import keras in place of tf_keras"
+    raise MaskfuseError(f"Keras {stored.version} saved {stored.path}, but {name} is for another Keras: {remedy}")
+
+
 def _may_mean_keras_own(keras: Any, stored: Stored, name: str, imported: Any) -> bool:
     """A .keras file says where a class is from. Otherwise a name that Keras has too may stand for either."""
     if hasattr(keras.activations, name):
-        # Keras writes an activation as an object only if it is not its own.
-        activations = (
-            value for record in records(stored.config) for key, value in record.items() if "activation" in key
-        )
-        is_marked = any(isinstance(value, dict) and value.get("config") == name for value in activations)
-        return not (is_marked or _compute_the_same(getattr(keras.activations, name), imported))
-    if stored.is_hdf5 and inspect.isclass(theirs := getattr(keras.layers, name, None)):
-        configs = (record["config"] for record in records(stored.config) if record.get("class_name") == name)
-        return any(_could_have_written(theirs, imported, set(config)) for config in configs)
+        if _is_marked_as_custom(stored, name):
+            return False
+        return not _compute_the_same(getattr(keras.activations, name), imported)
+    if not stored.is_hdf5:
+        return False
+    keras_class = getattr(keras.layers, name, None)
+    if not inspect.isclass(keras_class):
+        return False
+    configs = (record["config"] for record in records(stored.config) if record.get("class_name") == name)
+    return any(_could_have_written(keras_class, imported, set(config)) for config in configs)
+
+
+def _is_marked_as_custom(stored: Stored, activation: str) -> bool:
+    """Keras writes its own activations as names, and the user's as objects."""
+    for record in records(stored.config):
+        for key, value in record.items():
+            if "activation" in key and isinstance(value, dict) and value.get("config") == activation:
+                return True
     return False
 
 
@@ -128,9 +165,14 @@ def _compute_the_same(first: Any, second: Any) -> bool:
         return False
 
 
-def _could_have_written(theirs: type, imported: Any, keys: set[str]) -> bool:
-    """Keras' layer writes its arguments, and none that only the imported one takes."""
+def _could_have_written(keras_class: type, imported: Any, keys: set[str]) -> bool:
+    """Whether Keras' layer may have written a configuration with these keys.
+
+    It would have written some of its own arguments, and none that only the imported layer takes.
+    """
     of_every_layer = {"name", "dtype", "trainable", "args", "kwargs"}
-    their_arguments, own_arguments = (set(inspect.signature(c).parameters) - of_every_layer for c in (theirs, imported))
-    lacks_theirs = bool(their_arguments) and keys.isdisjoint(their_arguments)
-    return not lacks_theirs and keys.isdisjoint(own_arguments - their_arguments)
+    keras_arguments = set(inspect.signature(keras_class).parameters) - of_every_layer
+    imported_arguments = set(inspect.signature(imported).parameters) - of_every_layer
+    if keras_arguments and keys.isdisjoint(keras_arguments):
+        return False
+    return keys.isdisjoint(imported_arguments - keras_arguments)

@@ -19,7 +19,9 @@ _LOWEST_OPSET = 9
 
 def require_usable_opset(opset: int | None) -> None:
     highest = min(max(tf2onnx("constants").OPSET_TO_IR_VERSION), onnx.defs.onnx_opset_version())
-    if opset is not None and not (isinstance(opset, int) and _LOWEST_OPSET <= opset <= highest):
+    if opset is None:
+        return
+    if not (isinstance(opset, int) and _LOWEST_OPSET <= opset <= highest):
         raise MaskfuseError(f"opset must be a whole number from {_LOWEST_OPSET} to {highest}, not {opset!r}")
 
 
@@ -32,10 +34,16 @@ def export(traced: Traced, opset: int | None) -> onnx.ModelProto:
     except Exception as error:
         raise blame.failed(traced, error) from error
     # tf2onnx copies an op that it cannot convert into the model, where no runtime can load it.
-    foreign = (node for node in all_nodes(model.graph) if not (node.domain or onnx.defs.has(node.op_type)))
-    if unconverted := [node for node in foreign if node.op_type not in CUDNN_OPS]:
+    unconverted = [node for node in all_nodes(model.graph) if _is_unconverted(node)]
+    if unconverted:
         raise blame.unconverted(traced, unconverted, chosen_opset)
     return model
+
+
+def _is_unconverted(node: onnx.NodeProto) -> bool:
+    """Whether it is still an op of TensorFlow's. cuDNN nodes do not count, since they are rewritten later."""
+    is_onnx = bool(node.domain) or onnx.defs.has(node.op_type)
+    return not is_onnx and node.op_type not in CUDNN_OPS
 
 
 def _through_tf2onnx(traced: Traced, opset: int | None) -> tuple[onnx.ModelProto, int]:
@@ -76,11 +84,11 @@ def has_cudnn(model: onnx.ModelProto) -> bool:
 
 
 def require_no_cudnn(result: Result) -> None:
-    """A SavedModel was traced before it got here, perhaps on a machine with a GPU."""
-    if has_cudnn(result.model):
-        reasons = [layer.reason for layer in result.report.layers if layer.form == "cudnn" and layer.reason]
-        raise MaskfuseError(
-            "the model holds a cuDNN node, which no ONNX runtime has, and it cannot be rewritten"
-            + (f" ({reasons[0]})" if reasons else "")
-            + ": save the model again with use_cudnn=False, or convert its .keras file"
-        )
+    """Only a SavedModel can still have cuDNN nodes: it was traced before it got here, perhaps beside a GPU."""
+    if not has_cudnn(result.model):
+        return
+    problem = "the model holds a cuDNN node, which no ONNX runtime has, and it cannot be rewritten"
+    reasons = [layer.reason for layer in result.report.layers if layer.form == "cudnn" and layer.reason]
+    if reasons:
+        problem += f" ({reasons[0]})"
+    raise MaskfuseError(f"{problem}: save the model again with use_cudnn=False, or convert its .keras file")

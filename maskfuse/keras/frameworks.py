@@ -42,7 +42,8 @@ def keras_for(major_version: int, saved_by: str) -> Any:
     """Keras 2 and 3 mean different things by the same file, so neither stands in for the other."""
     tensorflow()
     keras = _imported("keras")
-    if major_version == (3 if hasattr(keras, "ops") else 2):
+    installed_version = 3 if hasattr(keras, "ops") else 2
+    if major_version == installed_version:
         return keras
     if major_version == 3:
         raise MaskfuseError(f"{saved_by}, and this TensorFlow has Keras 2: use TensorFlow 2.16 or later")
@@ -64,8 +65,8 @@ def failing_as(what: str) -> Iterator[None]:
 
 
 def gist(error: Exception) -> str:
-    """Keras wraps the cause in tracebacks, configs and argument lists."""
-    text = re.sub(r"\x1b\[[01]m", "", str(error))
+    """The cause of an error, without the tracebacks, configurations and argument lists that Keras wraps it in."""
+    text = re.sub(r"\x1b\[[01]m", "", str(error))  # the terminal's codes for bold
     if text.startswith("in user code:"):
         text = re.split(r"(?m)^    \w+: ", text, maxsplit=1)[-1]
     text = re.split(r"Exception encountered(?: when calling .*|:)", text)[-1]
@@ -82,6 +83,7 @@ def silence() -> Iterator[None]:
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
             stream.flush()
             original = os.dup(descriptor)
+            # These run in reverse: flush into the sink, restore the descriptor, close its duplicate.
             undo.callback(os.close, original)
             undo.callback(os.dup2, original, descriptor)
             undo.callback(stream.flush)

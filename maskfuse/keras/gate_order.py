@@ -18,6 +18,7 @@ from maskfuse.keras.tf_graph import TfNode, tf_nodes
 from maskfuse.options import BUILDS, Options
 
 _GATE_COUNTS = {b"lstm": 4, b"gru": 3}
+# The order in which the node gets Keras' gates, four for an LSTM and three for a GRU, and the builds that have it.
 _BUILDS_BY_ORDER: dict[tuple[int | None, ...], set[str]] = {
     (0, 1, 2, 3): {"nvidia", "apple"},
     (0, 1, 3, 2): {"rocm"},
@@ -27,8 +28,9 @@ _BUILDS_BY_ORDER: dict[tuple[int | None, ...], set[str]] = {
 
 
 def with_build_of(function: Any, options: Options) -> Options:
-    """The options with `traced_on` set, if every cuDNN node shows its order. Builds that share it are alike."""
+    """The options with `traced_on` set, if every cuDNN node shows its order. Any build with that order will do."""
     nodes = [node for node in tf_nodes(function) if node.proto.op in CUDNN_OPS and _mode(node) in _GATE_COUNTS]
+    # For each node, the builds that may have traced it, or None if it does not show that.
     shown = [_BUILDS_BY_ORDER.get(_gate_order(node)) for node in nodes]
     possible = [build for build in BUILDS if all(build in builds for builds in shown if builds)]
     if not possible:
@@ -36,7 +38,9 @@ def with_build_of(function: Any, options: Options) -> Options:
             "different builds of TensorFlow traced the model's cuDNN nodes: save its parts again with use_cudnn=False"
         )
     if options.traced_on is None:
-        return dataclasses.replace(options, traced_on=possible[0]) if shown and all(shown) else options
+        if shown and all(shown):
+            return dataclasses.replace(options, traced_on=possible[0])
+        return options
     if options.traced_on not in possible:
         raise MaskfuseError(
             f"the model's cuDNN nodes have the gate order of {' or '.join(possible)}, not of {options.traced_on}: "
@@ -51,7 +55,8 @@ def _mode(node: TfNode) -> bytes:
 
 def _gate_order(node: TfNode) -> tuple[int | None, ...]:
     """Keras' gates in the order in which the node gets them, as far as the params are made in Keras' way."""
-    count, params = _GATE_COUNTS[_mode(node)], node.source(3)
+    count = _GATE_COUNTS[_mode(node)]
+    params = node.source(3)
     # Each gate has two matrices and two biases, and the last input is the axis.
     if not (params and params.proto.op == "ConcatV2" and len(params.proto.input) == 4 * count + 1):
         return ()
@@ -59,6 +64,11 @@ def _gate_order(node: TfNode) -> tuple[int | None, ...]:
 
 
 def _gate_behind(part: TfNode | None) -> int | None:
+    """Which output of the kernel's Split a part of the params is made from."""
     for op in ("Reshape", "Transpose"):
-        part = part.source(0) if part and part.proto.op == op else None
-    return part.output if part and part.proto.op == "Split" else None
+        if part is None or part.proto.op != op:
+            return None
+        part = part.source(0)
+    if part is None or part.proto.op != "Split":
+        return None
+    return part.output

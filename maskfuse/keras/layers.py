@@ -20,15 +20,17 @@ def all_layers(model: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def set_for_now(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a layer, a tensor or a class."""
+    """Sets an attribute of a layer, a tensor or a class, and puts the old value back afterwards."""
     # Keras' own __setattr__ would track the values, and so change the layer's list of weights.
     plain: Any = type if isinstance(owner, type) else object
-    original, was_own = getattr(owner, name), name in vars(owner)
+    original = getattr(owner, name)
+    was_own = name in vars(owner)
     plain.__setattr__(owner, name, value)
     try:
         yield
     finally:
         plain.__setattr__(owner, name, original)
+        # An inherited attribute is to be inherited again. A property leaves nothing to delete.
         if not was_own and name in vars(owner):
             plain.__delattr__(owner, name)
 
@@ -67,12 +69,15 @@ def passing_masks_on(layers: Sequence[Any]) -> Iterator[None]:
 def with_steps_as_rows(model: Any) -> Iterator[None]:
     """Keras 3 traces a TimeDistributed over dynamic steps as a map, which from 3.14 on runs over the batch size.
 
-    Keras 2's way takes its place. Fixed steps are left to Keras, so an eager call still tells if the two differ.
+    In its place the wrapped layer is called once, with every step as a row, as in Keras 2. Fixed steps are left to
+    Keras, so an eager call still tells if the two differ.
     """
     with contextlib.ExitStack() as undo:
         for layer in all_layers(model):
+            # A subclass with a `call` of its own keeps that.
             if _is_keras_3(layer, "TimeDistributed") and type(layer).call.__module__.startswith("keras."):
-                undo.enter_context(set_for_now(layer, "call", partial(_call_on_rows, layer.layer, layer.call)))
+                call = partial(_call_on_rows, layer.layer, layer.call)
+                undo.enter_context(set_for_now(layer, "call", call))
         yield
 
 
@@ -100,7 +105,9 @@ class State:
     """Stands in for a state variable: a layer reads and assigns it, but what it holds is a plain tensor."""
 
     def __init__(self, value: Any) -> None:
-        self.value, self.dtype, self.shape = value, value.dtype, value.shape
+        self.value = value
+        self.dtype = value.dtype
+        self.shape = value.shape
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
         return self.value if dtype is None else tensorflow().cast(self.value, dtype)
@@ -126,9 +133,12 @@ def starting_from(layers: Sequence[Any], values: Sequence[Any]) -> Iterator[list
     unused = iter(states)
     with contextlib.ExitStack() as undo:
         for layer in layers:
-            undo.enter_context(set_for_now(layer, "states", _like(layer.states, unused)))
+            undo.enter_context(set_for_now(layer, "states", _nested_like(layer.states, unused)))
         yield states
 
 
-def _like(structure: Any, leaves: Iterator[State]) -> Any:
-    return [_like(part, leaves) for part in structure] if isinstance(structure, list | tuple) else next(leaves)
+def _nested_like(structure: Any, leaves: Iterator[State]) -> Any:
+    """Lists that are nested as the structure is, filled with the next leaves."""
+    if isinstance(structure, list | tuple):
+        return [_nested_like(part, leaves) for part in structure]
+    return next(leaves)

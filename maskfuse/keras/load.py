@@ -63,7 +63,8 @@ def trace_saved(path: Path, expose_states: bool | None, stream: bool = False) ->
         stored = read(path)
     _refuse_code(stored)
     outside_files.require_none_in_config(stored)
-    keras = frameworks.keras_for(max(stored.release[0], 2), f"Keras {stored.version} saved {path}")
+    major_version = max(stored.release[0], 2)  # the files of Keras 1 go to Keras 2
+    keras = frameworks.keras_for(major_version, f"Keras {stored.version} saved {path}")
     objects = custom.objects_for(keras, stored)
     with releases.masking_as_saved(keras, stored), outside_files.vocabularies_beside(keras, stored):
         traced = trace_model(_load(keras, stored, objects), None, expose_states, stream)
@@ -78,13 +79,7 @@ def trace_saved(path: Path, expose_states: bool | None, stream: bool = False) ->
 def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
     """Keras only ever sees a copy, which holds the very configuration that was vetted."""
     with tempfile.TemporaryDirectory(prefix="maskfuse-") as scratch:
-        with frameworks.failing_as(f"cannot read {stored.path}"):
-            weights = copy_weights(stored, Path(scratch))
-            outside_files.require_none_in_weights(stored, weights)
-            repairs.repair_config(stored, objects)
-            repairs.repair_weights(stored, weights)
-            rms_scaling.restore_in_hdf5(stored, weights)
-            copy = put_together(stored, weights)
+        copy = _repaired_copy(stored, objects, Path(scratch))
         try:
             with (
                 frameworks.tensorflow().device("/cpu:0"),
@@ -93,7 +88,7 @@ def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
             ):
                 model = keras.models.load_model(str(copy), compile=False, safe_mode=True)
         except Exception as error:  # a user's layer can raise anything
-            raise MaskfuseError(f"cannot load {stored.path}: {_why_not(stored, error)}") from error
+            raise MaskfuseError(f"cannot load {stored.path}: {_why_not_loaded(stored, error)}") from error
     if not (model.built and declared_inputs(model) is not None):
         raise MaskfuseError(
             f"the model in {stored.path} does not declare its inputs, as a subclassed one does not: "
@@ -105,7 +100,17 @@ def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
     return model
 
 
-def _why_not(stored: Stored, error: Exception) -> str:
+def _repaired_copy(stored: Stored, objects: dict[str, Any], scratch: Path) -> Path:
+    with frameworks.failing_as(f"cannot read {stored.path}"):
+        weights = copy_weights(stored, scratch)
+        outside_files.require_none_in_weights(stored, weights)
+        repairs.repair_config(stored, objects)
+        repairs.repair_weights(stored, weights)
+        rms_scaling.restore_in_hdf5(stored, weights)
+        return put_together(stored, weights)
+
+
+def _why_not_loaded(stored: Stored, error: Exception) -> str:
     if unknown := _UNKNOWN.findall(str(error)):
         return (
             f"Keras does not know {unknown[-1]}: pass the code that defines it as --import MODULE_OR_FILE, "
@@ -119,9 +124,11 @@ def _why_not(stored: Stored, error: Exception) -> str:
 
 def _refuse_code(stored: Stored) -> None:
     for key, value in entries(stored.config):
-        is_bytecode = (key == "class_name" and value == "__lambda__") or (key.endswith("_type") and value == "lambda")
+        is_bytecode_of_keras_3 = key == "class_name" and value == "__lambda__"
+        is_bytecode_of_keras_2 = key.endswith("_type") and value == "lambda"
         # Keras 2 ignores safe mode for HDF5, and its Lambda can also name any Python function.
-        if is_bytecode or (stored.is_hdf5 and key == "class_name" and value.rpartition(">")[2] == "Lambda"):
+        is_unguarded_lambda = stored.is_hdf5 and key == "class_name" and value.rpartition(">")[2] == "Lambda"
+        if is_bytecode_of_keras_3 or is_bytecode_of_keras_2 or is_unguarded_lambda:
             raise MaskfuseError(
                 f"{stored.path} holds Python code (a Lambda layer), which maskfuse does not run: if you trust the "
                 "file, load it yourself and call maskfuse.from_keras"

@@ -22,7 +22,7 @@ from maskfuse.errors import MaskfuseError
 from maskfuse.keras import casts
 from maskfuse.keras.frameworks import tensorflow
 from maskfuse.keras.layers import MASK_DROPPERS, all_layers, set_for_now
-from maskfuse.keras.stored import Stored, records, release_of
+from maskfuse.keras.stored import Release, Stored, records, release_of
 
 _NEWEST_KNOWN = (3, 16)
 # A Keras from before one of these cannot be made to follow its change.
@@ -33,35 +33,38 @@ _ONE_WAY_CHANGES = ((3, 4), (3, 5), (3, 8), (3, 10), (3, 11))
 def masking_as_saved(keras: Any, stored: Stored) -> Iterator[None]:
     """The classes are changed, not the layers, because loading a model already works out its masks."""
     with contextlib.ExitStack() as undo:
-
-        def replace(owner: type, name: str, value: Any) -> None:
-            undo.enter_context(set_for_now(owner, name, value))
-
         if stored.release >= (3, 0) and stored.version != keras.__version__:
-            installed = release_of(keras.__version__)
-            passes_on = property(lambda _: stored.release != (3, 16), lambda _, value: None)
-            for name in MASK_DROPPERS if stored.release <= _NEWEST_KNOWN else ():
-                replace(getattr(keras.layers, name), "supports_masking", passes_on)
-            if stored.release < (3, 16) <= installed:
-                attention = keras.layers.Attention
-                replace(attention, "_apply_scores", _lowering_masked_scores(attention._apply_scores))
-            if stored.release < (3, 10) <= installed:
-                replace(keras.layers.Softmax, "call", _lowering_masked_inputs(keras.layers.Softmax.call))
-            if stored.release < (3, 8) <= installed:
-                heads = keras.layers.MultiHeadAttention
-                replace(heads, "call", _attending_to_copies(heads.call))
-            if stored.release < min((3, 11), installed):
-                attach = _passing_on_attached_masks(keras.Layer._set_mask_metadata, of_lists=stored.release >= (3, 4))
-                replace(keras.Layer, "_set_mask_metadata", attach)
-            if stored.release < (3, 4) <= installed:
-                merge = keras.layers.Add.__base__
-                replace(merge, "call", _blind_to_masks(merge.call))
-            for replacement in casts.replacements(keras, stored.release, installed):
-                replace(*replacement)
+            for owner, name, value in _replacements(keras, stored.release, release_of(keras.__version__)):
+                undo.enter_context(set_for_now(owner, name, value))
         yield
 
 
+def _replacements(keras: Any, saved: Release, installed: Release) -> Iterator[casts.Replacement]:
+    """One replacement for each change in the table above that lies between the two releases."""
+    layers = keras.layers
+    if saved <= _NEWEST_KNOWN:
+        passes_masks_on = saved != (3, 16)
+        # The setter does nothing, so that a layer's __init__ cannot change the answer.
+        supports_masking = property(lambda layer: passes_masks_on, lambda layer, value: None)
+        for name in MASK_DROPPERS:
+            yield getattr(layers, name), "supports_masking", supports_masking
+    if saved < (3, 16) <= installed:
+        yield layers.Attention, "_apply_scores", _lowering_masked_scores(layers.Attention._apply_scores)
+    if saved < (3, 10) <= installed:
+        yield layers.Softmax, "call", _lowering_masked_inputs(layers.Softmax.call)
+    if saved < (3, 8) <= installed:
+        yield layers.MultiHeadAttention, "call", _attending_to_copies(layers.MultiHeadAttention.call)
+    if saved < min((3, 11), installed):
+        set_masks = _passing_on_attached_masks(keras.Layer._set_mask_metadata, of_lists=saved >= (3, 4))
+        yield keras.Layer, "_set_mask_metadata", set_masks
+    if saved < (3, 4) <= installed:
+        merge = layers.Add.__base__
+        yield merge, "call", _ignoring_masks(merge.call)
+    yield from casts.replacements(keras, saved, installed)
+
+
 def _passing_on_attached_masks(set_masks: Any, of_lists: bool) -> Any:
+    """Has a layer pass on the masks that are attached to its inputs, and not one that it is given as `mask=`."""
     nest = tensorflow().nest
 
     def set_attached_masks(layer: Any, inputs: Any, outputs: Any, mask: Any) -> None:
@@ -74,7 +77,9 @@ def _passing_on_attached_masks(set_masks: Any, of_lists: bool) -> Any:
     return set_attached_masks
 
 
-def _blind_to_masks(call: Any) -> Any:
+def _ignoring_masks(call: Any) -> Any:
+    """A mask is an attribute of a tensor, so a copy of the tensor has none."""
+
     @functools.wraps(call)
     def call_on_copies(layer: Any, inputs: Any) -> Any:
         return call(layer, [tensorflow().identity(tensor) for tensor in inputs])
@@ -83,6 +88,7 @@ def _blind_to_masks(call: Any) -> Any:
 
 
 def _attending_to_copies(call: Any) -> Any:
+    """MultiHeadAttention takes the masks off its inputs, so it gets copies, with `query_mask` on the query."""
     tf = tensorflow()
 
     def copies(tensors: Any) -> Any:
@@ -98,7 +104,7 @@ def _attending_to_copies(call: Any) -> Any:
 
 
 def _lowered(scores: Any, mask: Any) -> Any:
-    """So low where masked that a softmax all but ignores them."""
+    """The scores, with the masked ones so low that a softmax all but ignores them."""
     tf = tensorflow()
     drop = 3e4 if scores.dtype == tf.float16 else 1e9
     return scores - drop * (1 - tf.cast(mask, scores.dtype))
@@ -107,7 +113,9 @@ def _lowered(scores: Any, mask: Any) -> Any:
 def _lowering_masked_inputs(call: Any) -> Any:
     @functools.wraps(call)
     def softmax(layer: Any, inputs: Any, mask: Any = None) -> Any:
-        return call(layer, inputs if mask is None else _lowered(inputs, mask))
+        if mask is not None:
+            inputs = _lowered(inputs, mask)
+        return call(layer, inputs)
 
     return softmax
 
@@ -123,14 +131,16 @@ def _lowering_masked_scores(apply_scores: Any) -> Any:
 
 
 def restore_padded_outputs(keras: Any, stored: Stored, model: Any) -> None:
-    """Keras apart from TensorFlow, which ended with 2.3, had a Bidirectional repeat its output at a masked step.
+    """In standalone Keras, which ended with 2.3, a Bidirectional repeated its output at a masked step.
 
     tf.keras, whose versions overlap with those, has it emit zeros. Only tf.keras writes `time_major`.
     """
-    if stored.release <= (2, 3) and not any("time_major" in record for record in records(stored.config)):
-        for layer in model._flatten_layers():
-            if isinstance(layer, keras.layers.Bidirectional):
-                layer.forward_layer.zero_output_for_mask = layer.backward_layer.zero_output_for_mask = False
+    if stored.release > (2, 3) or any("time_major" in record for record in records(stored.config)):
+        return
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Bidirectional):
+            layer.forward_layer.zero_output_for_mask = False
+            layer.backward_layer.zero_output_for_mask = False
 
 
 def require_followable(keras: Any, stored: Stored, model: Any) -> None:

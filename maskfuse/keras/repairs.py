@@ -13,13 +13,15 @@ from typing import Any
 from maskfuse.keras.stored import Stored, records
 
 Record = dict[str, Any]
+# The path of a group in an HDF5 file, as its parts.
+GroupPath = tuple[str, ...]
 
 _OP_MODULES = [f"keras.src.ops.{name}" for name in ("numpy", "nn", "math", "core", "linalg", "image")]
 _OLD_LAYER_LIST = "_layer_checkpoint_dependencies"
 
 
 def _say_reset_before(record: Record) -> None:
-    """A GRU from before `reset_after` existed did not do so, but the default is now True."""
+    """A GRU from before `reset_after` existed behaved as with False, but the default is now True."""
     if record["class_name"] in ("GRU", "GRUCell"):
         record["config"].setdefault("reset_after", False)
 
@@ -33,12 +35,16 @@ def _name_own_activations(record: Record) -> None:
 
 
 def _rename_initializer(record: Record) -> None:
+    """Later releases of Keras 3 dropped the suffix from the names of these classes."""
     if record["class_name"] in ("OrthogonalInitializer", "IdentityInitializer", "STFTInitializer"):
         record["class_name"] = record["class_name"].removesuffix("Initializer")
 
 
 def _locate_operation(record: Record) -> None:
-    """The loader takes an operation such as NotEqual for a layer: an unknown one, or for Add, the wrong one."""
+    """Names the module of an operation, which the HDF5 loader would otherwise look for among the layers.
+
+    There it would not find NotEqual, and would find another Add.
+    """
     is_layer = "trainable" in record["config"]
     if "inbound_nodes" in record and not is_layer:
         for module in _OP_MODULES:
@@ -47,9 +53,12 @@ def _locate_operation(record: Record) -> None:
 
 
 def _keep_arguments(record: Record) -> None:
-    """Unless a layer has a module, as in a .keras file, the loader drops an `axis` that is not one number, and takes
-    a word such as the "dot" of an Attention for a function."""
-    layers, config = importlib.import_module("keras").layers, record["config"]
+    """Names the module of a layer, as a .keras file does, where the HDF5 loader would spoil its arguments.
+
+    Without a module, it drops an `axis` that is not one number, and takes an Attention's "dot" for a function.
+    """
+    layers = importlib.import_module("keras").layers
+    config = record["config"]
     axis = config.get("axis", 0)
     is_one_axis = isinstance(axis, int) or (isinstance(axis, list) and len(axis) == 1)
     if (not is_one_axis or "score_mode" in config) and hasattr(layers, record["class_name"]):
@@ -75,12 +84,13 @@ _REPAIRS: tuple[tuple[Callable[[Stored], bool], Callable[[Record], None]], ...] 
 
 
 def repair_config(stored: Stored, custom_names: Collection[str]) -> None:
+    """Changes `stored.config` in place. The user's own classes, in `custom_names`, are left as they are."""
+    repairs = [repair for applies, repair in _REPAIRS if applies(stored)]
     for record in records(stored.config):
         is_object = isinstance(record.get("class_name"), str) and isinstance(record.get("config"), dict)
         if is_object and record["class_name"] not in custom_names:
-            for applies, repair in _REPAIRS:
-                if applies(stored):
-                    repair(record)
+            for repair in repairs:
+                repair(record)
 
 
 def repair_weights(stored: Stored, weights: Path) -> None:
@@ -94,23 +104,36 @@ def repair_weights(stored: Stored, weights: Path) -> None:
         file.visit(paths.append)
         # On Windows, Keras joined the parts of a path with backslashes.
         groups = {path: tuple(re.split(r"[\\/]", path)[:-1]) for path in paths if path.endswith("/vars")}
-        names = _names_in_old_lists(groups.values())
+        new_names = _names_in_old_lists(groups.values())
+        separator = os.sep if stored.release < (3, 0) else "/"
         for path, parts in groups.items():
-            renamed = [names.get(parts[: depth + 1], part) for depth, part in enumerate(parts)]
-            separator = os.sep if stored.release < (3, 0) else "/"
+            renamed = [new_names.get(parts[: depth + 1], part) for depth, part in enumerate(parts)]
             file.move(path, f"{separator.join(renamed)}/vars")
 
 
-def _names_in_old_lists(paths: Collection[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
-    """Before 2.15, the list of layers had another name, and counted one with weights twice: dense, dense_2, dense_4."""
-    numbered: dict[tuple[tuple[str, ...], str], dict[int, str]] = defaultdict(dict)
+def _names_in_old_lists(paths: Collection[GroupPath]) -> dict[GroupPath, str]:
+    """Today's name for each list of layers from before 2.15, and for each layer in it.
+
+    The list had another name, and counted a layer with weights twice: dense, dense_2, dense_4.
+    """
+    # For each list and each kind of layer in it, the old names by their numbers.
+    old_names: dict[tuple[GroupPath, str], dict[int, str]] = defaultdict(dict)
     for parts in paths:
-        for depth, part in enumerate(parts[1:], start=1):
+        for depth in range(1, len(parts)):
             if parts[depth - 1] == _OLD_LAYER_LIST:
-                kind, _, count = part.rpartition("_") if re.search(r"_\d+$", part) else (part, "", "0")
-                numbered[parts[:depth], kind][int(count)] = part
-    names = {layer_list: "layers" for layer_list, _ in numbered}
-    for (layer_list, kind), layers in numbered.items():
-        for position, number in enumerate(sorted(layers)):
-            names[(*layer_list, layers[number])] = f"{kind}_{position}" if position else kind
-    return names
+                kind, number = _kind_and_number(parts[depth])
+                old_names[parts[:depth], kind][number] = parts[depth]
+    new_names = {layer_list: "layers" for layer_list, _ in old_names}
+    for (layer_list, kind), by_number in old_names.items():
+        for position, number in enumerate(sorted(by_number)):
+            old_path = (*layer_list, by_number[number])
+            new_names[old_path] = f"{kind}_{position}" if position else kind
+    return new_names
+
+
+def _kind_and_number(name: str) -> tuple[str, int]:
+    """The name dense_2 gives dense and 2. The first layer of a kind has no number, and counts as 0."""
+    if not re.search(r"_\d+$", name):
+        return name, 0
+    kind, _, number = name.rpartition("_")
+    return kind, int(number)

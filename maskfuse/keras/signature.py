@@ -25,6 +25,7 @@ class Signature:
 
 
 def signature_of(model: Any, given: Any) -> Signature:
+    """From the user's `input_signature`, or if that is None, from the inputs that the model declares."""
     tf = tensorflow()
     declared = declared_inputs(model)
     if given is None and declared is None:
@@ -34,15 +35,16 @@ def signature_of(model: Any, given: Any) -> Signature:
     if not leaves or not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves):
         raise MaskfuseError(f"input_signature must hold a tf.TensorSpec for each input, as in {_EXAMPLE}")
     if declared is None:
-        fallbacks = _leaf_names(arguments, "input")
+        names = _leaf_names(arguments, "input")
     else:
-        fallbacks = [_layer_name(tensor) for tensor in tf.nest.flatten(declared)]
-        if len(fallbacks) != len(leaves):
-            raise MaskfuseError(f"the model has {len(fallbacks)} input(s), but input_signature has {len(leaves)}")
-    own_names = [None if given is None else getattr(leaf, "name", None) for leaf in leaves]
-    names = distinct(own or fallback for own, fallback in zip(own_names, fallbacks, strict=True))
+        names = [_layer_name(tensor) for tensor in tf.nest.flatten(declared)]
+        if len(names) != len(leaves):
+            raise MaskfuseError(f"the model has {len(names)} input(s), but input_signature has {len(leaves)}")
+    if given is not None:
+        # A name in the user's signature goes first.
+        names = [getattr(leaf, "name", None) or name for leaf, name in zip(leaves, names, strict=True)]
     specs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves]
-    return Signature(dict(zip(names, specs, strict=True)), arguments)
+    return Signature(dict(zip(distinct(names), specs, strict=True)), arguments)
 
 
 def output_names(model: Any, outputs: Any) -> list[str]:
@@ -56,9 +58,11 @@ def output_names(model: Any, outputs: Any) -> list[str]:
 
 def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """The names, with _1, _2 and so on after those that repeat."""
-    used, result = set(taken), []
+    used = set(taken)
+    result = []
     for name in names:
-        candidate, count = name, 0
+        candidate = name
+        count = 0
         while candidate in used:
             count += 1
             candidate = f"{name}_{count}"
@@ -86,14 +90,18 @@ def declared_inputs(model: Any) -> Any:
 
 
 def _arguments(model: Any, given: Any, declared: Any) -> list[Any]:
+    """The user's signature as the list of positional arguments that the model is called with."""
     nest = tensorflow().nest
     parts = list(given) if isinstance(given, list | tuple) else [given]
+    # A subclassed model may take each input as an argument of its own.
     if declared is None and 1 < _required_arguments(model) <= len(parts):
         return parts
     leaves = nest.flatten(parts)
     symbolic = [] if declared is None else nest.flatten(declared)
     if len(leaves) != len(symbolic) or any(isinstance(part, Mapping) for part in parts):
+        # The user's own nesting stands, as one argument.
         return parts if len(parts) == 1 else [parts]
+    # The specs get the model's nesting: by name if all names match, and otherwise by position.
     by_name = {getattr(leaf, "name", None): leaf for leaf in leaves}
     if set(by_name) == {_layer_name(tensor) for tensor in symbolic}:
         leaves = [by_name[_layer_name(tensor)] for tensor in symbolic]
@@ -102,7 +110,7 @@ def _arguments(model: Any, given: Any, declared: Any) -> list[Any]:
 
 def _required_arguments(model: Any) -> int:
     parameters = inspect.signature(model.call).parameters.values()
-    return sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+    return len([p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty])
 
 
 def _layer_name(symbolic: Any) -> str:

@@ -17,7 +17,11 @@ _STEPS = r"(while|\w*cell|CudnnRNN|PartitionedCall)"
 
 
 def state_names(stateful: Sequence[Any]) -> list[str]:
-    return [f"{layer.name}_state_{i}" for layer in stateful for i in range(len(layers.state_variables(layer)))]
+    names = []
+    for layer in stateful:
+        count = len(layers.state_variables(layer))
+        names += [f"{layer.name}_state_{number}" for number in range(count)]
+    return names
 
 
 def are_exposed(inputs: Sequence[str], outputs: Sequence[str]) -> bool:
@@ -26,28 +30,31 @@ def are_exposed(inputs: Sequence[str], outputs: Sequence[str]) -> bool:
 
 
 def assignments(function: Any) -> list[TfNode]:
-    """The nodes by which a call changes variables. Keras moves its random seeds on even where nothing uses them."""
+    """The nodes by which a call changes variables.
+
+    Keras advances its random seeds even where nothing uses them. Those assignments are left out, by their data type.
+    """
     variables = (variable for variable in function.variables if "seed_generator_state" not in variable.name)
     dtypes = {variable.dtype.as_datatype_enum for variable in variables}
     assigning = (node for node in tf_nodes(function) if _ASSIGNING_OP.fullmatch(node.proto.op))
-    return [node for node in assigning if any(value.type in dtypes for value in node.proto.attr.values())]
+    return [node for node in assigning if node.types & dtypes]
 
 
 def is_in_recurrent_layer(node: TfNode) -> bool:
+    """Whether the node's name scope also holds the steps of a recurrent layer."""
     scope, separator, _ = node.proto.name.rpartition("/")
     return any(re.match(re.escape(scope + separator) + _STEPS, name) for name in node.body)
 
 
 def require_none_lost(lost: Sequence[TfNode]) -> None:
-    """These assignments have no place in the ONNX model, so only its first run would be right."""
+    """Raises if there are assignments that the ONNX model would lose, since only its first run would be right."""
     if not lost:
         return
-    remedy = (
+    if all(map(is_in_recurrent_layer, lost)):
         # Keras 3 saves a signature of any batch size, which the check would try on states of one size.
-        "convert the .keras file, or pass --stream and each input's --shape"
-        if all(map(is_in_recurrent_layer, lost))
-        else "make that state an input and an output of the model"
-    )
+        remedy = "convert the .keras file, or pass --stream and each input's --shape"
+    else:
+        remedy = "make that state an input and an output of the model"
     raise MaskfuseError(
         f"the model keeps a state that cannot be exposed (at {lost[0].proto.name}): {remedy}; or, to start every run "
         "from the state that it has now, pass --no-expose-states (expose_states=False)"

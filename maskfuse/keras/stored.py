@@ -14,8 +14,11 @@ from typing import IO, Any
 from maskfuse.errors import MaskfuseError
 from maskfuse.files.links import file_beside
 
-CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+CONFIG = "config.json"
+METADATA = "metadata.json"
+WEIGHTS = "model.weights.h5"
 
+# The major and the minor number of a version of Keras.
 Release = tuple[int, int]
 
 
@@ -33,7 +36,9 @@ class Stored:
 
 def release_of(version: str) -> Release:
     major, minor = (int(number) for number in re.findall(r"\d+", version)[:2])
-    return (3, 0) if major == 0 else (major, minor)  # Keras 3 was first published as Keras Core 0.1
+    if major == 0:
+        return (3, 0)  # Keras 3 was first published as Keras Core 0.1
+    return (major, minor)
 
 
 def records(config: Any) -> Iterator[dict[str, Any]]:
@@ -48,7 +53,10 @@ def records(config: Any) -> Iterator[dict[str, Any]]:
 
 def entries(config: Any) -> Iterator[tuple[str, str]]:
     """Every key with a string value, at any depth."""
-    return ((key, value) for record in records(config) for key, value in record.items() if isinstance(value, str))
+    for record in records(config):
+        for key, value in record.items():
+            if isinstance(value, str):
+                yield key, value
 
 
 def read(path: Path) -> Stored:
@@ -57,16 +65,9 @@ def read(path: Path) -> Stored:
 
     is_hdf5 = not path.is_dir() and not _starts_as_zip(path) and h5py.is_hdf5(path)
     if is_hdf5:
-        with h5py.File(path, "r") as file:
-            if "model_config" not in file.attrs:
-                raise MaskfuseError(f"{path} holds no model, only weights: save it with model.save")
-            config, version = json.loads(file.attrs["model_config"]), file.attrs.get("keras_version", "")
+        config, version = _config_and_version_of_hdf5(path)
     elif path.is_dir() or zipfile.is_zipfile(path):
-        documents = {name: json.load(member) for name, member in _members(path) if name in (CONFIG, METADATA)}
-        if missing := [name for name in (CONFIG, METADATA) if name not in documents]:
-            container = "a folder" if path.is_dir() else "a zip archive"
-            raise MaskfuseError(f"{path} is {container}, but not a Keras model: it has no {missing[0]}")
-        config, version = documents[CONFIG], documents[METADATA].get("keras_version", "")
+        config, version = _config_and_version_of_archive(path)
     else:
         raise MaskfuseError(f"{path} is not a Keras model: it is neither a .keras archive nor an HDF5 file")
     version = version.decode() if isinstance(version, bytes) else str(version)
@@ -78,14 +79,33 @@ def read(path: Path) -> Stored:
     return Stored(path, config, version, is_hdf5)
 
 
+def _config_and_version_of_hdf5(path: Path) -> tuple[Any, Any]:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        if "model_config" not in file.attrs:
+            raise MaskfuseError(f"{path} holds no model, only weights: save it with model.save")
+        return json.loads(file.attrs["model_config"]), file.attrs.get("keras_version", "")
+
+
+def _config_and_version_of_archive(path: Path) -> tuple[Any, Any]:
+    """The archive may be zipped, or a folder."""
+    documents = {name: json.load(member) for name, member in _members(path) if name in (CONFIG, METADATA)}
+    for name in (CONFIG, METADATA):
+        if name not in documents:
+            container = "a folder" if path.is_dir() else "a zip archive"
+            raise MaskfuseError(f"{path} is {container}, but not a Keras model: it has no {name}")
+    return documents[CONFIG], documents[METADATA].get("keras_version", "")
+
+
 def _starts_as_zip(path: Path) -> bool:
-    """HDF5 may start at any power of two from 512 on, which is where an archive's weights lie now and then."""
+    """h5py can take an archive for HDF5: it looks at every power of two from 512 on, and the weights may lie there."""
     with path.open("rb") as file:
         return file.read(2) == b"PK"
 
 
 def copy_weights(stored: Stored, scratch: Path) -> Path:
-    """An HDF5 file of our own. For a model that is HDF5 itself, that is all of it."""
+    """Copies the HDF5 file with the weights into the scratch folder. Of an .h5 model, that is the whole file."""
     weights = scratch / "model.h5"
     if stored.is_hdf5:
         return Path(shutil.copyfile(stored.path, weights))
@@ -123,6 +143,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def _members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """The name and the open file of each part of an archive or a folder that Keras would read."""
     if path.is_dir():
         for file in files_in(path):
             name = file.relative_to(path).as_posix()
@@ -131,6 +152,7 @@ def _members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
         return
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
-            if name in (CONFIG, METADATA, WEIGHTS) or (name.startswith("assets/") and not name.endswith("/")):
+            is_asset = name.startswith("assets/") and not name.endswith("/")
+            if is_asset or name in (CONFIG, METADATA, WEIGHTS):
                 with archive.open(name) as zipped:
                     yield name, zipped

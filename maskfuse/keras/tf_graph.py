@@ -14,10 +14,19 @@ class TfNode:
     body: dict[str, Any]
     output: int = 0
 
+    @property
+    def types(self) -> set[int]:
+        """The data types that its attributes name, as TensorFlow numbers them."""
+        return {value.type for value in self.proto.attr.values()}
+
     def source(self, position: int) -> TfNode | None:
         """The node that computes this input, or None for an argument of the function."""
+        # An input is written as node, node:index or node:output:index.
         name, *rest = self.proto.input[position].split(":")
-        return TfNode(self.body[name], self.body, int(rest[-1]) if rest else 0) if name in self.body else None
+        if name not in self.body:
+            return None
+        output = int(rest[-1]) if rest else 0
+        return TfNode(self.body[name], self.body, output)
 
 
 def tf_nodes(function: Any) -> list[TfNode]:

@@ -42,7 +42,9 @@ class Traced:
 def trace_model(model: Any, input_signature: Any, expose_states: bool | None, stream: bool = False) -> Traced:
     """By default, states are exposed unless the export is to be streamed, which exposes them later."""
     tf = tensorflow()
-    exposing = not stream if expose_states is None else expose_states
+    exposing = expose_states
+    if exposing is None:
+        exposing = not stream
     _require_tensorflow_keras(model)
     with failing_as("input_signature does not fit the model"):
         signature = signature_of(model, input_signature)
@@ -56,17 +58,28 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
         if not model.built:
             tf.function(call).get_concrete_function(*specs)  # creates the weights and the states
         stateful = layers.stateful_layers(model)
-        present = [tf.constant(v.numpy()) for layer in stateful for v in layers.state_variables(layer)]
-        names: list[str] = []
+        variables = [variable for layer in stateful for variable in layers.state_variables(layer)]
+        current_states = [tf.constant(variable.numpy()) for variable in variables]
+        # Only a call shows how the outputs are nested, so `forward` fills this in.
+        names_of_outputs: list[str] = []
 
         def forward(*inputs: Any) -> list[Any]:
-            starts = inputs[len(specs) :] if exposing else [tf.constant(value.numpy()) for value in present]
+            """Takes the model's inputs and then any exposed states, and gives its outputs and then those states."""
+            starts = list(inputs[len(specs) :])
+            if not exposing:
+                # New constants become part of the graph, where the tensors outside would be captured as inputs.
+                starts = [tf.constant(value.numpy()) for value in current_states]
             with layers.starting_from(stateful, starts) as carried:
                 outputs = call(*inputs[: len(specs)])
-            names[:] = output_names(model, outputs)
-            return [*tf.nest.flatten(outputs), *(state.value for state in carried if exposing)]
+            names_of_outputs[:] = output_names(model, outputs)
+            results = list(tf.nest.flatten(outputs))
+            if exposing:
+                results += [state.value for state in carried]
+            return results
 
-        state_specs = [tf.TensorSpec(value.shape, value.dtype) for value in present if exposing]
+        state_specs = []
+        if exposing:
+            state_specs = [tf.TensorSpec(value.shape, value.dtype) for value in current_states]
 
         def trace() -> Any:
             return tf.function(forward).get_concrete_function(*specs, *state_specs)
@@ -74,28 +87,37 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
         function = trace()
         droppers = _losing_masks(model, function, trace)
 
+    # The states of recurrent layers are plain tensors by now, so what is still assigned is some other variable.
     lost = states.assignments(function)
     if expose_states is not False:
         states.require_none_lost(lost)
     state_names = states.state_names(stateful) if exposing else []
     inputs = distinct([*signature.specs, *state_names])
-    outputs = distinct([*names, *(name + STATE_SUFFIX for name in state_names)], taken=inputs)
+    state_outputs = [name + STATE_SUFFIX for name in state_names]
+    outputs = distinct([*names_of_outputs, *state_outputs], taken=inputs)
 
     def run(feeds: Arrays, eagerly: bool) -> list[Any]:
+        compute = forward if eagerly else function
         with tf.device("/cpu:0"), _restoring(function.variables if lost else ()):
-            results = (forward if eagerly else function)(*(tf.constant(feeds[name]) for name in inputs))
+            tensors = [tf.constant(feeds[name]) for name in inputs]
+            results = compute(*tensors)
         return [value.numpy() for value in results]
 
-    warnings = [_FROZEN] if lost or (stateful and not exposing and not stream) else []
+    warnings = []
+    if lost or (stateful and not exposing and not stream):
+        warnings.append(_FROZEN)
     if expose_states and not stateful:
         warnings.append(_NOTHING_TO_EXPOSE)
-    faults = [Fault("lost-mask", one_line(_lost_mask_warning(droppers)))] if droppers else []
+    faults = []
+    if droppers:
+        faults.append(Fault("lost-mask", one_line(_lost_mask_warning(droppers))))
     warnings += [fault.warning for fault in faults]
     return Traced(model.name, model, function, inputs, outputs, run, tuple(warnings), tuple(faults))
 
 
 @contextlib.contextmanager
 def _restoring(variables: Sequence[Any]) -> Iterator[None]:
+    """Afterwards, gives the variables back the values that they have now."""
     with contextlib.ExitStack() as undo:
         for variable in variables:
             undo.callback(variable.assign, variable.numpy())
@@ -103,7 +125,10 @@ def _restoring(variables: Sequence[Any]) -> Iterator[None]:
 
 
 def _losing_masks(model: Any, function: Any, trace_again: Callable[[], Any]) -> list[str]:
-    """The layers that drop a mask, if anything would use it: then more operations lead to the outputs."""
+    """The names of the layers that drop a mask which a later layer would use.
+
+    That shows when the model is traced again with the masks passed on: more operations then lead to its outputs.
+    """
     droppers = layers.mask_droppers(model)
     if not droppers:
         return []
@@ -114,12 +139,15 @@ def _losing_masks(model: Any, function: Any, trace_again: Callable[[], Any]) -> 
         return []
     if _operation_count(with_masks) == _operation_count(function):
         return []
+    # A Bidirectional is named, and its two halves are not.
     halves = [getattr(layer, side, None) for layer in droppers for side in ("forward_layer", "backward_layer")]
     return [layer.name for layer in droppers if layer not in halves]
 
 
 def _operation_count(function: Any) -> int:
-    seen, pending = set(), list(function.outputs)
+    """How many operations the outputs depend on."""
+    seen = set()
+    pending = list(function.outputs)
     while pending:
         operation = pending.pop().op
         if operation not in seen:
@@ -150,7 +178,10 @@ def trace_saved_model(name: str, loaded: Any, expose_states: bool | None, stream
     inputs = sorted(specs)  # the order in which TensorFlow flattens keyword arguments and results
     keys = sorted(function.structured_outputs)
     assignments = states.assignments(function)
-    lost = [node for node in assignments if not (stream and states.is_in_recurrent_layer(node))]
+    lost = assignments
+    if stream:
+        # Streaming gives the recurrent layers states of their own.
+        lost = [node for node in assignments if not states.is_in_recurrent_layer(node)]
     if expose_states is not False:
         states.require_none_lost(lost)
 
@@ -159,7 +190,9 @@ def trace_saved_model(name: str, loaded: Any, expose_states: bool | None, stream
             results = function(**{key: tf.constant(feeds[key]) for key in inputs})
         return [results[key].numpy() for key in keys]
 
-    return Traced(name, loaded, function, inputs, distinct(keys, inputs), run, (_FROZEN,) if lost else ())
+    outputs = distinct(keys, taken=inputs)
+    warnings = (_FROZEN,) if lost else ()
+    return Traced(name, loaded, function, inputs, outputs, run, warnings)
 
 
 def _serving_function(loaded: Any) -> Any:

@@ -33,6 +33,7 @@ _CHILD_ENVIRONMENT = {
 }
 # How much of the end of a dead process's standard error is quoted.
 _LAST_WORDS_BYTES = 200
+# Children that were started before anyone asked for one. See `started_early`.
 _spares: list[Child] = []
 
 
@@ -102,6 +103,7 @@ class Child:
         return self._process.poll() is None
 
     def ask(self, request: object, seconds: float) -> Any:
+        """Sends a request and returns the reply. A child that takes longer than `seconds` is killed."""
         expired = threading.Event()
 
         def expire() -> None:

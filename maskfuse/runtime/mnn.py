@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-# The converter itself. Its wrapper in `MNN.tools` reports usage over the network.
+# `_tools` is MNN's converter. Its wrapper in `MNN.tools` reports usage over the network.
 import _tools
 import numpy as np
 from MNN import expr, nn
@@ -31,7 +31,8 @@ class Backend:
 
 class Session(LoadedModel):
     def __init__(self, module: Any, model: ModelFile) -> None:
-        self.module, self.model = module, model
+        self.module = module
+        self.model = model
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         results = self.module.forward([_variable(feeds[name]) for name in self.model.inputs])
@@ -42,5 +43,7 @@ class Session(LoadedModel):
 
 def _variable(array: Any) -> Any:
     """MNN holds every float as float32, and every integer or bool as int32."""
-    numpy_type, own_type = (np.float32, expr.float) if array.dtype.kind == "f" else (np.int32, expr.int)
-    return expr.const(np.ascontiguousarray(array, numpy_type), list(array.shape), expr.NCHW, own_type)
+    shape = list(array.shape)
+    if array.dtype.kind == "f":
+        return expr.const(np.ascontiguousarray(array, np.float32), shape, expr.NCHW, expr.float)
+    return expr.const(np.ascontiguousarray(array, np.int32), shape, expr.NCHW, expr.int)

@@ -20,7 +20,8 @@ class Backend:
 
 class Session(LoadedModel):
     def __init__(self, net: Any, outputs: list[str]) -> None:
-        self.net, self.outputs = net, outputs
+        self.net = net
+        self.outputs = outputs
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
         for name, array in feeds.items():

@@ -18,6 +18,7 @@ onnxruntime.disable_telemetry_events()
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
+_LOG_ONLY_FATAL = 4
 _NO_CUDA = (
     "ONNX Runtime's CUDA provider is not available; it needs an NVIDIA GPU and "
     "`pip uninstall -y onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'`"
@@ -26,8 +27,9 @@ _NO_CUDA = (
 
 class Backend:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.on_cuda = settings, settings.provider == "cuda"
-        onnxruntime.set_default_logger_severity(4)
+        self.settings = settings
+        self.on_cuda = settings.provider == "cuda"
+        onnxruntime.set_default_logger_severity(_LOG_ONLY_FATAL)
         if self.on_cuda and CUDA not in onnxruntime.get_available_providers():
             raise Unavailable(_NO_CUDA)
         if self.on_cuda and hasattr(onnxruntime, "preload_dlls"):
@@ -36,23 +38,28 @@ class Backend:
     def load(self, model: ModelFile) -> LoadedModel:
         plain = Session(self._session(model))
         if self.on_cuda and model.capture:
-            # It refuses to capture a model that has control flow, or a node on the CPU.
+            # ONNX Runtime refuses to capture a model that has control flow, or a node on the CPU.
             with contextlib.suppress(Exception):
                 return CapturedSession(self._session(model, enable_cuda_graph=1), plain, model.outputs)
         return plain
 
     def _session(self, model: ModelFile, **cuda_options: int) -> Any:
         options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, self.settings.threads
-        # A pool that spins while idle would slow the other model of a pair.
+        options.log_severity_level = _LOG_ONLY_FATAL
+        options.intra_op_num_threads = self.settings.threads
+        # Two models take turns, and threads that spin while one is idle would slow the other.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # With its memory planner, ONNX Runtime 1.18 gives garbage from the second run of some unfused graphs.
         options.enable_mem_pattern = not model.reference
-        options.enable_profiling, options.profile_file_prefix = model.profile, model.path
-        providers = [(CUDA, {"use_tf32": int(not self.settings.exact), **cuda_options}), CPU] if self.on_cuda else [CPU]
+        options.enable_profiling = model.profile
+        options.profile_file_prefix = model.path
+        providers: list[Any] = [CPU]
+        if self.on_cuda:
+            use_tf32 = 0 if self.settings.exact else 1
+            providers.insert(0, (CUDA, {"use_tf32": use_tf32, **cuda_options}))
         session = onnxruntime.InferenceSession(model.path, options, providers=providers)
         session.disable_fallback()
-        # It falls back to the CPU in silence.
+        # Where CUDA does not start, ONNX Runtime takes the CPU without an error.
         if self.on_cuda and CUDA not in session.get_providers():
             raise Unavailable(_NO_CUDA)
         return session
@@ -66,7 +73,8 @@ class Session:
         return list(self.session.run(None, feeds))
 
     def ran_on_cpu(self) -> list[tuple[str, str]]:
-        events = json.loads(Path(self.session.end_profiling()).read_text(encoding="utf-8", errors="replace"))
+        profile = Path(self.session.end_profiling())
+        events = json.loads(profile.read_text(encoding="utf-8", errors="replace"))
         on_cpu = (event for event in events if event.get("args", {}).get("provider") == CPU)
         return sorted({(event["args"]["op_name"], event["name"].removesuffix("_kernel_time")) for event in on_cpu})
 
@@ -75,7 +83,9 @@ class CapturedSession(LoadedModel):
     """A CUDA graph replays on the memory that it was recorded with, so new inputs are copied into that."""
 
     def __init__(self, session: Any, plain: Session, outputs: tuple[str, ...]) -> None:
-        self.session, self.plain, self.names = session, plain, outputs
+        self.session = session
+        self.plain = plain
+        self.output_names = outputs
         self.binding = session.io_binding()
         self.inputs: dict[str, Any] = {}
         self.outputs: list[Any] = []
@@ -95,5 +105,5 @@ class CapturedSession(LoadedModel):
         self.outputs = [on_gpu(array) for array in self.plain.run(feeds)]
         for name, value in self.inputs.items():
             self.binding.bind_ortvalue_input(name, value)
-        for name, value in zip(self.names, self.outputs, strict=True):
+        for name, value in zip(self.output_names, self.outputs, strict=True):
             self.binding.bind_ortvalue_output(name, value)

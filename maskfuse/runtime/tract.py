@@ -14,12 +14,15 @@ class Backend:
         self.loader = tract.onnx()
 
     def load(self, model: ModelFile) -> Session:
-        return Session(self.loader.load(model.path).into_model().into_runnable(), model.inputs)
+        runnable = self.loader.load(model.path).into_model().into_runnable()
+        return Session(runnable, model.inputs)
 
 
 class Session(LoadedModel):
     def __init__(self, runnable: Any, inputs: tuple[str, ...]) -> None:
-        self.runnable, self.inputs = runnable, inputs
+        self.runnable = runnable
+        self.inputs = inputs
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
-        return [tensor.to_numpy() for tensor in self.runnable.run([feeds[name] for name in self.inputs])]
+        results = self.runnable.run([feeds[name] for name in self.inputs])
+        return [tensor.to_numpy() for tensor in results]

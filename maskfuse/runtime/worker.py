@@ -15,7 +15,7 @@ from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.runtime.lifeline import exit_with_parent
 from maskfuse.runtime.protocol import Backend, LoadedModel, ModelFile, Settings, Unavailable
 
-# The replies follow this line. Python may have printed before it, as a `sitecustomize` can make it.
+# The replies follow this line. The parent skips what comes before it, such as the prints of a `sitecustomize`.
 GREETING = b"maskfuse worker ready\n"
 
 
@@ -24,6 +24,8 @@ def _module(runtime: str) -> ModuleType:
 
 
 class Worker:
+    """Each method is a request that the parent can make. A loaded model is known by the path of its file."""
+
     backend: Backend
 
     def __init__(self, runtime: str) -> None:
