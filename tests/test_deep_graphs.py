@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from natives import Sketch
 from onnx import TensorProto, helper
-from support import assert_close, run
+from support import assert_close, ops, run
 
 import maskfuse
 
@@ -74,3 +74,35 @@ def test_columns_that_are_cut_from_residual_blocks(form):
         return g("Slice", twice, [0], [4], [1])
 
     assert_converts(recurrent(form, after=cut))
+
+
+def test_weights_behind_a_long_chain_of_constants():
+    def weights(g):
+        matrix = g.weights(20, 4)
+        for _ in range(4 * DEEP):
+            matrix = g("Neg", matrix)
+        return g("Slice", matrix, [0], [4])
+
+    assert "Loop" not in ops(assert_converts(recurrent("loop", weights=weights)).model)
+
+
+def test_a_column_of_deeply_nested_concats():
+    g = Sketch()
+    whole = column = g.input("x", ["batch", 1])
+    for _ in range(7 * DEEP):
+        whole = g("Concat", whole, column, axis=1)
+    assert maskfuse.inspect(g.model(g("Slice", whole, [0], [1], [1]), whole)).layers == ()
+
+
+@pytest.mark.parametrize(("count", "stays"), [(4, False), (50, True)])
+def test_the_limit_on_plain_steps_counts_those_of_nested_loops(count, stays):
+    g = Sketch()
+    x, matrix = g.input("x", [2, 3, 4]), g.name(g.weights(4, 4) / 4)
+
+    def inner(body, index, state):
+        return body("Tanh", body("Add", body("MatMul", state, matrix), body("Gather", x, 0, axis=1)))
+
+    state = loop(g, count, g.input("h", [2, 4]), lambda body, _, state: loop(body, count, state, inner))
+    result = assert_converts(g.model(g("Unsqueeze", state, [0])), target="unrolled")
+    assert ops(result.model).count("Loop") == stays
+    assert [layer.reason_code for layer in result.report.layers if layer.status == "kept"] == ["limit"] * stays

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from natives import Sketch
+from natives import Sketch, summed
 from onnx import TensorProto, helper
-from support import assert_close, fuse_all, ops, run
+from support import assert_close, first, fuse_all, ops, run
 
 import maskfuse
 
@@ -105,3 +105,40 @@ def test_a_list_of_native_steps_that_is_stacked(axis, at_front):
     fused, given = fuse_all(source), feeds(x=(5, 2, 3), h=(1, 2, 4))
     assert "Loop" not in ops(fused)
     assert_close(run(fused, given), run(source, given))
+
+
+def in_a_function(model):
+    """With its LSTM moved into a local function."""
+    node = first(model, "LSTM")
+    function = helper.make_function("local", "Layer", node.input, node.output, [node], model.opset_import)
+    model.functions.append(function)
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    node.CopyFrom(helper.make_node("Layer", list(node.input), list(node.output), domain="local"))
+    return model
+
+
+def test_a_native_op_in_a_function_is_listed_and_left_alone():
+    source = in_a_function(summed())
+    result = maskfuse.fuse(source)
+    assert result.model == source
+    assert [layer.cell for layer in result.report.other_layers] == ["LSTM"]
+    assert [fault.code for fault in result.report.faults] == ["summed-lengths"]
+    assert not any("inlined" in warning for warning in result.report.warnings)
+
+
+@pytest.mark.parametrize("options", [{"target": "unrolled"}, {"repair": True}])
+def test_a_native_op_in_a_function_is_rewritten(options):
+    result = maskfuse.fuse(in_a_function(summed(sizes=(2, 5))), **options)
+    given = {"x": np.array([[1, 2, 3, 0, 0], [4, 3, 2, 1, 1]], np.int32)}
+    assert [layer.status for layer in result.report.layers] == ["fused"]
+    # The final states, since a repair changes the masked steps of the sequence.
+    assert_close(run(result.model, given)[1:], run(summed(sizes=(2, 5)), given)[1:])
+
+
+def test_a_stack_of_native_ops_whose_final_states_are_read_is_said_to_emit_zeros():
+    g = Sketch()
+    x, lengths = g.input("x", ["steps", "batch", 3]), g.input("n", ["batch"], TensorProto.INT32)
+    x, lower = g.native(x, lengths)
+    x, upper = g.native(x, lengths, width=4)
+    layers = maskfuse.inspect(g.model(x, lower[0], upper[0]), target="portable").layers
+    assert [(layer.status, layer.masked_output) for layer in layers] == [("fusable", "zero")] * 2

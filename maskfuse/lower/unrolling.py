@@ -6,6 +6,8 @@ import numpy as np
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.dims import evaluate, symbols_in
+from maskfuse.graph.native import Native
+from maskfuse.graph.operators import NATIVE_OPS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import numpy_type
 from maskfuse.graph.view import Loop, Node, Tensor
@@ -18,6 +20,17 @@ def can_unroll(node: Node) -> bool:
     if loop is None or not isinstance(loop.trips, int) or not 0 < loop.trips <= MAX_STEPS:
         return False
     return all(can_unroll(inner) and not inner.defect for inner in loop.body.nodes if inner.bodies or inner.defect)
+
+
+def steps_written(node: Node) -> int:
+    """How many plain steps a node becomes. A loop repeats those of the loops and recurrent ops inside it."""
+    if node.op in NATIVE_OPS:
+        steps = (Native(node).x.shape or (None,))[0]
+        return steps if isinstance(steps, int) and steps > 1 else 0
+    inside = sum(steps_written(inner) for body in node.bodies.values() for inner in body.live_nodes())
+    if node.loop and isinstance(node.loop.trips, int):
+        return node.loop.trips * max(inside, 1)
+    return inside
 
 
 def unroll(patch: Patch, loop: Loop) -> None:

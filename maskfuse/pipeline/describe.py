@@ -12,7 +12,7 @@ from maskfuse.graph.operators import MOVES, NATIVE_OPS
 from maskfuse.graph.protos import QUANTISED_LSTM
 from maskfuse.graph.view import Node, Scope, Tensor, before, upstream
 from maskfuse.ir.block import Block
-from maskfuse.ir.recurrence import NATIVE_FORM, Kept, LengthMask, Mask, Recurrence, layer_name
+from maskfuse.ir.recurrence import NATIVE_FORM, Emit, Kept, LengthMask, Mask, Recurrence, layer_name
 from maskfuse.ir.refusal import Refusal
 from maskfuse.lower.safeguards import sharing_their_input
 from maskfuse.lower.stages import needs_lengths
@@ -101,14 +101,23 @@ def _kept(kept: Kept, target: Target) -> Layer:
     return replace(layer, reason_code=kept.refusal.code, reason=kept.refusal.reason)
 
 
+def _masked_output(recurrence: Recurrence, block: Block | None) -> Emit | None:
+    """What a masked step emits. A last output says that only where no sequence is read."""
+    if not recurrence.mask:
+        return None
+    used = [*block.outputs.values(), *(stage.source for stage in block.stages if stage.source)] if block else []
+    own = [output for output in used if recurrence in output.members]
+    emits = [output.emit for output in own if output.part == "sequence"]
+    if recurrence.form != NATIVE_FORM:
+        emits += [output.emit for output in own if output.part == "step"]
+        emits += [output.emit for output in recurrence.outputs if output.part == "sequence"]
+    else:
+        emits.append("zero")
+    return emits[0] if emits else None
+
+
 def _understood(recurrence: Recurrence, block: Block | None) -> Layer:
-    used = (
-        [output.emit for output in block.outputs.values() if recurrence in output.members and output.part != "state"]
-        if block
-        else []
-    )
-    emits = used or [output.emit for output in recurrence.outputs if output.part == "sequence"]
-    emit = emits[0] if emits and recurrence.mask else None
+    emit = _masked_output(recurrence, block)
     return Layer(
         name=recurrence.name,
         form=recurrence.form,

@@ -14,9 +14,11 @@ from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import MARK, Node, Scope
 from maskfuse.int8.storage import stored_as_in_source
 from maskfuse.ir.block import Block
+from maskfuse.ir.recurrence import Kept
 from maskfuse.ir.refusal import Refusal, internal_fault
 from maskfuse.lower import safeguards
-from maskfuse.lower.unrolling import can_unroll, unroll
+from maskfuse.lower.plain_steps import MAX_STEPS
+from maskfuse.lower.unrolling import can_unroll, steps_written, unroll
 from maskfuse.options import Options
 from maskfuse.prepare.findings import Findings, Replaced, find
 from maskfuse.prepare.fixed_sizes import fold_shapes
@@ -25,10 +27,12 @@ from maskfuse.prepare.loops import origin_of
 from maskfuse.targets.base import PLAIN_STEPS
 from maskfuse.targets.misreadings import guard_misread_nodes
 
+_TOO_MANY_STEPS = Refusal("limit", f"with the steps inside it, the loop would be more than {MAX_STEPS} plain steps")
+
 
 @dataclass(frozen=True)
 class Rewrite:
-    """`model` is the findings' own if nothing was changed."""
+    """`model` is the source itself if nothing was changed."""
 
     findings: Findings
     model: Model
@@ -46,12 +50,19 @@ def rewrite(findings: Findings, options: Options) -> Rewrite:
     if not findings.target.has_recurrent_ops:
         findings, model = _without_loops(findings, model)
     if model is findings.model and not findings.replaced:
-        return Rewrite(findings, model)
+        return _unchanged(findings)
     model = stored_as_in_source(model, findings.model)
     model = _finished(findings, model, options)
     if findings.target.runs_elsewhere:
         return Rewrite(findings, with_exact_ids(model), untied=model)
     return Rewrite(findings, model)
+
+
+def _unchanged(findings: Findings) -> Rewrite:
+    """Local functions that were inlined only to be looked into stay functions."""
+    if findings.before_inlining:
+        return Rewrite(replace(findings, notes=()), findings.before_inlining)
+    return Rewrite(findings, findings.model)
 
 
 def _lowered(findings: Findings, faults: dict[Node, Refusal]) -> tuple[Findings, Model]:
@@ -102,19 +113,28 @@ def _correct_declarations(graph: GraphProto, scope: Scope, findings: Findings) -
 def _without_loops(findings: Findings, model: Model) -> tuple[Findings, Model]:
     """Whatever loop of a fixed count is left is written out, the innermost first."""
     gone: dict[str, Node] = {}
+    # Counted before any is written out, since the steps of an inner loop cannot be told apart afterwards.
+    too_long = {origin_of(node) for node in findings.model.scope.all_nodes() if steps_written(node) > MAX_STEPS}
+    refused: set[str] = set()
     while True:
         root = Patch(model.scope)
         loops = (node for scope in model.scope.all_scopes() for node in scope.live_nodes() if can_unroll(node))
         for node in loops:
-            if node.loop and not any(inner.bodies for inner in node.loop.body.nodes):
+            if origin_of(node) in too_long:
+                refused.add(origin_of(node))
+            elif node.loop and not any(inner.bodies for inner in node.loop.body.nodes):
                 unroll(root.inside(node.scope), node.loop)
                 gone[origin_of(node)] = node
         if root.is_empty:
             break
         model = root.applied_to(model)
-    kept = [kept for kept in findings.kept if origin_of(kept.node) not in gone]
+    kept = [_with_limit(entry, refused) for entry in findings.kept if origin_of(entry.node) not in gone]
     replaced = (*findings.replaced, *(Replaced(node, PLAIN_STEPS) for node in gone.values()))
     return replace(findings, kept=kept, replaced=replaced), model
+
+
+def _with_limit(kept: Kept, too_long: set[str]) -> Kept:
+    return replace(kept, refusal=_TOO_MANY_STEPS) if origin_of(kept.node) in too_long else kept
 
 
 def _finished(findings: Findings, model: Model, options: Options) -> Model:

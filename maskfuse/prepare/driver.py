@@ -33,6 +33,8 @@ PREPARATIONS: tuple[Preparation, ...] = (
 def prepare(model: Model, options: Options, target: Target | None = None) -> Findings:
     binary.require_inputs(model, options.assume_binary)
     plain = find(model, target or options.made_target(), options.traced_on)
+    if not _has_defects(model):
+        plain = whole_model.with_native_ops_in_sight(plain, options)
     plain = listed_weights.with_constant_weights(plain, functools.partial(_best, options=options), _score)
     best = _best(plain, options)
     suspects = [name for name in binary.possible_masks(model.scope) if name not in options.assume_binary]
@@ -48,7 +50,9 @@ def prepare(model: Model, options: Options, target: Target | None = None) -> Fin
 
 def _best(plain: Findings, options: Options) -> Findings:
     best = latest = plain
-    for preparation in PREPARATIONS if not any(node.defect for node in plain.model.scope.all_nodes()) else ():
+    if _has_defects(plain.model):
+        return plain
+    for preparation in PREPARATIONS:
         try:
             latest = preparation(latest, options)
         except MaskfuseError:
@@ -60,6 +64,10 @@ def _best(plain: Findings, options: Options) -> Findings:
     # The latest model has the same layers with more out of their way, so it shows what really stops them.
     better = latest.kept if len(latest.kept) >= len(best.kept) else best.kept
     return replace(best, kept=better, setbacks=latest.setbacks)
+
+
+def _has_defects(model: Model) -> bool:
+    return any(node.defect for node in model.scope.all_nodes())
 
 
 def _score(findings: Findings) -> tuple[int, ...]:

@@ -48,6 +48,8 @@ class Findings:
     setbacks: tuple[str, ...] = ()
     # The inputs of the source that had defaults, and were taken for constants.
     frozen: tuple[str, ...] = ()
+    # The model with its local functions, if inlining them is all that has been done to it.
+    before_inlining: Model | None = None
 
     @property
     def blocks(self) -> list[Block]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import onnx
-from onnx import ModelProto
+from onnx import FunctionProto, ModelProto, NodeProto
 
 from maskfuse._text import summary
 from maskfuse.errors import MaskfuseError
@@ -23,6 +23,14 @@ from maskfuse.prepare.loops import stands_for
 _RECURRENT_PARTS = {"Loop", "Scan", "Sigmoid", "Tanh", *PRODUCTS, *NATIVE_OPS, *CUDNN_OPS}
 
 
+def with_native_ops_in_sight(findings: Findings, options: Options) -> Findings:
+    """A native op in a local function is listed, warned of and repaired even where no rewrite would gain from it."""
+    functions = findings.model.skeleton.functions
+    if any(node.op_type in NATIVE_OPS for function in functions for node in _nodes_of(function)):
+        return inline_functions(findings, options)
+    return findings
+
+
 def inline_functions(findings: Findings, options: Options) -> Findings:
     model = findings.model
     if not (functions := _recurrent_functions(model.skeleton)):
@@ -33,15 +41,19 @@ def inline_functions(findings: Findings, options: Options) -> Findings:
         flat = inliner.inline_selected_functions(model.skeleton, functions)
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         return findings.despite(f"local functions were not searched, since onnx cannot inline them: {summary(error)}")
-    return findings.of(replace(model, skeleton=flat), "local functions were inlined to reach the layers in them")
+    inlined = findings.of(replace(model, skeleton=flat), "local functions were inlined to reach the layers in them")
+    return replace(inlined, before_inlining=model)
+
+
+def _nodes_of(function: FunctionProto) -> list[NodeProto]:
+    inner = (graph for node in function.node for top in subgraphs(node) for graph in all_graphs(top))
+    return [*function.node, *(node for graph in inner for node in graph.node)]
 
 
 def _recurrent_functions(model: ModelProto) -> list[tuple[str, str]]:
     calls = {}
     for function in model.functions:
-        inner = (graph for node in function.node for top in subgraphs(node) for graph in all_graphs(top))
-        nodes = [*function.node, *(node for graph in inner for node in graph.node)]
-        calls[function.domain, function.name] = {(node.domain, node.op_type) for node in nodes}
+        calls[function.domain, function.name] = {(node.domain, node.op_type) for node in _nodes_of(function)}
     chosen = {key for key, called in calls.items() if any(op in _RECURRENT_PARTS for _, op in called)}
     while callers := {key for key, called in calls.items() if called & chosen} - chosen:
         chosen |= callers
