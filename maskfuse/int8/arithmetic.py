@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 
 from maskfuse.graph.model import Model
 from maskfuse.graph.native import KERNEL, RECURRENT, Native
+from maskfuse.graph.operators import PLAIN_PRODUCTS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import Node
 from maskfuse.int8.kernels import DOMAIN
@@ -72,7 +73,7 @@ def _is_inside_ours(node: Node) -> bool:
 
 
 def _is_suitable_product(node: Node) -> bool:
-    if node.op not in ("MatMul", "Gemm") or not _is_float32(node):
+    if node.op not in PLAIN_PRODUCTS or not _is_float32(node):
         return False
     settings = node.attributes
     if settings.get("alpha", 1) != 1 or settings.get("beta", 1) != 1 or settings.get("transA"):

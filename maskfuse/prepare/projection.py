@@ -13,6 +13,7 @@ import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
+from maskfuse.graph.operators import PLAIN_PRODUCTS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Loop, Node
@@ -65,7 +66,7 @@ def _projected_lstm(loop: Loop, layer: Recurrence, step_overhead: int) -> tuple[
     ):
         return None
     product = custom.step.resolved(custom.updates[0]).node
-    if not product or product.op not in ("MatMul", "Gemm") or product.attributes.get("transA"):
+    if not product or product.op not in PLAIN_PRODUCTS or product.attributes.get("transA"):
         return None
     body = Body(loop, layer.steps, [slot for slot in loop.slots if slot.before in custom.states])
     h, c, x = (body.value(tensor).true for tensor in (*custom.states[:1], custom.states[1], custom.x) if tensor)
