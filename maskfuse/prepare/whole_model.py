@@ -14,10 +14,11 @@ from maskfuse.graph.model import Model
 from maskfuse.graph.native import INITIAL_CELL, INITIAL_HIDDEN, X, natives_in
 from maskfuse.graph.operators import NATIVE_OPS, PRODUCTS
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.protos import CUDNN_OPS, all_graphs, all_nodes, set_opset, subgraphs
+from maskfuse.graph.protos import CUDNN_OPS, all_graphs, subgraphs
 from maskfuse.options import Options
 from maskfuse.prepare.findings import Findings, Replaced
 from maskfuse.prepare.loops import stands_for
+from maskfuse.prepare.opset import raised
 
 # Any of these in a local function may be all or part of a recurrent layer.
 _RECURRENT_PARTS = {"Loop", "Scan", "Sigmoid", "Tanh", *PRODUCTS, *NATIVE_OPS, *CUDNN_OPS}
@@ -101,22 +102,11 @@ def raise_opset(findings: Findings, options: Options) -> Findings:
 
 
 def with_opset(model: Model, opset: int) -> tuple[Model, str]:
-    """The model at a higher opset, and a note of that.
-
-    Only the nodes are taken from onnx's converter, which would also rewrite declared shapes and drop metadata.
-    """
+    """The model at a higher opset, and a note of that."""
     try:
-        if any(node.op_type in ("Resize", "Upsample") for node in all_nodes(model.graph)):
-            raise ValueError("its converter changes what Resize and Upsample compute")
-        converted = onnx.version_converter.convert_version(model.skeleton, opset).graph
+        result = raised(model, opset)
     except Exception as error:  # the converter raises whatever its C++ adapters do
         raise MaskfuseError(
             f"onnx could not raise the opset to {opset}, so export at that: {summary(error)}"
         ) from error
-    result = model.copy()
-    known = {tensor.name for tensor in model.graph.initializer}
-    set_opset(result.skeleton, opset)
-    del result.graph.node[:]
-    result.graph.node.extend(converted.node)
-    result.graph.initializer.extend(tensor for tensor in converted.initializer if tensor.name not in known)
     return result, f"the opset was raised from {model.opset} to {opset}, which the rewrite needs"
