@@ -104,3 +104,11 @@ def test_a_lookup_after_the_layer_never_sees_a_step_of_zeros():
     feeds = feeds_for(source)
     feeds["mask"][:, 0] = True
     np.testing.assert_array_equal(run(fuse_all(source, target="cpu"), feeds)[0], run(source, feeds)[0])
+
+
+def test_a_state_that_fixes_the_batch_is_confirmed():
+    g = Sketch()
+    x = g.swap(g.input("x", ["batch", "steps", 3]))
+    state = g("Slice", g.input("state", [4, 1, 4]), [0], [2], [0])
+    sequence, _ = g.native(x, op="GRU", direction="bidirectional", states=[state])
+    assert maskfuse.fuse(g.model(g.swap(sequence)), target="cpu").report.confirmed

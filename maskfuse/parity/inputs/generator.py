@@ -157,8 +157,9 @@ class Generator:
         return uneven_steps(self.usages, has_fixed_steps=bool(self.settled(0, 0)[1]))
 
     def settled(self, batch: int, steps: int) -> tuple[int, int]:
-        """The sizes, unless a sequence input fixes its own."""
+        """The sizes, unless a sequence input fixes its own, or a state fixes the batch."""
         fixed = [_batch_and_steps(usage, usage.sizes or []) for usage in self.usages if usage.is_sequence]
+        fixed += [(usage.sizes[1], None) for usage in self.usages if usage.is_stacked_state and usage.sizes]
         return next((b for b, _ in fixed if b), batch), next((t for _, t in fixed if t), steps)
 
     def _shape(self, usage: InputUsage, batch: int, steps: int, unevenness: Unevenness = EVEN) -> list[int]:

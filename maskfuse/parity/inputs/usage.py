@@ -243,7 +243,7 @@ def _learn_role(trace: _Trace, node: Node, position: int) -> None:
     if (is_native or node.proto.op_type in CUDNN_OPS) and position == LENGTHS and _is_column(usage):
         usage.is_lengths = True
     elif is_native and position in (INITIAL_HIDDEN, INITIAL_CELL) and trace.same_values:
-        usage.is_stacked_state |= [size is None for size in usage.sizes or ()] == [False, True, False]
+        usage.is_stacked_state |= _is_stacked_state(trace)
     elif node.op == "Dropout" and position == 2:
         usage.is_training = True
 
@@ -262,6 +262,14 @@ def _learn_from_test(usage: InputUsage, node: Node, position: int) -> None:
         usage.padding = math.nan
     elif op == "Cast" and node.outputs[0].dtype == TensorProto.BOOL and usage.padding is None:
         usage.padding = 0
+
+
+def _is_stacked_state(trace: _Trace) -> bool:
+    """For an input that a native op takes as its state: whether it has the op's own [layers, batch, units]."""
+    is_dynamic = [size is None for size in trace.usage.sizes or ()]
+    if is_dynamic == [False, False, False]:
+        return trace.axes[1:] == (1, 2)
+    return is_dynamic == [False, True, False]
 
 
 def _may_be_time(usage: InputUsage, axis: int | None) -> bool:
