@@ -1,41 +1,46 @@
-"""Keeps ONNX Runtime from fusing a Transpose into a MatMul of a layer's input, where that goes wrong.
+"""Keeps ONNX Runtime from fusing a Transpose into a MatMul, where that goes wrong.
 
     Transpose --> Cast --> MatMul     can crash the optimiser. In float16, the runtime adds such a Cast itself
     Transpose --> MatMul              fails in release 1.18 if the first axis is empty
 
-The optimiser also moves a Transpose past other nodes to get there. It leaves alone a Reshape, which costs no copy.
+The optimiser also moves a Transpose past elementwise nodes to get there. It leaves alone a Reshape to the same shape,
+which costs no copy.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from onnx import TensorProto
 
-from maskfuse.graph.builder import Builder
 from maskfuse.graph.dims import is_at_least
-from maskfuse.graph.operators import Trait, has_trait
-from maskfuse.graph.view import Node, upstream
-from maskfuse.ir.block import Block
+from maskfuse.graph.operators import ELEMENTWISE
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.view import Node, Tensor, upstream
 
 
-def unfused(builder: Builder, sequence: str, width: int) -> str:
-    """The same sequence, as a factor for a MatMul."""
-    return builder.op("Reshape", sequence, [0, 0, width])
+def keep_transposes_from_products(patch: Patch, is_written: Callable[[Node], bool]) -> None:
+    """A product that the source had may crash only now, since a rewrite has changed what comes before it."""
+    for node in patch.scope.live_nodes():
+        if node.op != "MatMul":
+            continue
+        for position, factor in enumerate(node.reads):
+            if not factor.rank or factor.is_constant:
+                continue
+            may_crash = factor.dtype == TensorProto.FLOAT16 or factor.origin.op == "Cast"
+            may_fail = is_written(node) and _may_have_no_matrices(factor)
+            if (may_crash or may_fail) and _follows_transpose(factor):
+                patch.edit(node).input[position] = patch.builder.op("Reshape", factor, [0] * factor.rank)
 
 
-def crashes_as_factor(block: Block) -> bool:
-    """Whether a Cast may come between a Transpose and a product of the block's steps."""
-    return block.dtype == TensorProto.FLOAT16 or block.input.tensor.origin.op == "Cast"
+def _may_have_no_matrices(factor: Tensor) -> bool:
+    shape = factor.shape or ()
+    return len(shape) > 2 and not is_at_least(shape[0], 1)
 
 
-def fails_as_empty_factor(block: Block) -> bool:
-    """Whether the block's input may be empty along its first axis, and may come straight from a Transpose."""
-    tensor = block.input.tensor
-    if is_at_least((tensor.shape or ())[0], 1):
-        return False
-    nodes = (each.node for each in upstream([tensor], _lets_transpose_pass) if each.node)
-    # The rewrite of another layer may end in a Transpose.
-    return any(node.op in ("Transpose", "Loop", "Scan", "LSTM", "GRU", "RNN") for node in nodes)
+def _follows_transpose(factor: Tensor) -> bool:
+    def lets_it_pass(node: Node) -> bool:
+        return node.op in ELEMENTWISE or node.op in ("Dropout", "Softmax", "Concat", "Pad", "Slice", "Squeeze")
 
-
-def _lets_transpose_pass(node: Node) -> bool:
-    return not has_trait(node.op, Trait.WEIGHS) and node.op not in ("Gather", "Shape")
+    sources = upstream([factor], lets_it_pass)
+    return any(tensor.op == "Transpose" for tensor in sources)

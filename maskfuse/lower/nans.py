@@ -18,7 +18,6 @@ from maskfuse.graph.builder import Builder
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import InitialState, Recurrence
-from maskfuse.lower.factors import crashes_as_factor, fails_as_empty_factor, unfused
 from maskfuse.lower.mask import fit
 
 _OPSET_WITH_FLOAT16_CUMSUM = 14
@@ -66,8 +65,6 @@ class NanMarks:
             return ""
         x = builder.op("Gather", *block.lookup) if block.lookup else builder.name(source.tensor)
         width = block.recurrences[0].cell.input_size
-        if crashes_as_factor(block) or fails_as_empty_factor(block):
-            x = unfused(builder, x, width)
         return fit(builder, block, self._marks(x, width, rank=3), source)
 
     def _of_state(self, member: Recurrence, index: int) -> str:

@@ -20,7 +20,6 @@ from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import Cell, CustomCell, Emit, InitialState, Recurrence
 from maskfuse.lower import custom
 from maskfuse.lower.equations import advance
-from maskfuse.lower.factors import crashes_as_factor, unfused
 from maskfuse.lower.mask import valid_steps
 from maskfuse.lower.native import States
 from maskfuse.lower.outputs import in_final_form, merge, stack_finals
@@ -125,8 +124,6 @@ class _Chain:
 
 def _steps(builder: Builder, block: Block, cell: Cell, x: str) -> _StepAt:
     weights = _Weights(builder, cell, numpy_type(block.dtype))
-    if crashes_as_factor(block):
-        x = unfused(builder, x, cell.input_size)
     projected = builder.op("Add", builder.op("MatMul", x, weights.kernel), weights.bias)
     return lambda step, states: advance(
         builder, cell, block.dtype, _Products(weights, builder.op("Gather", projected, step)), states

@@ -17,6 +17,7 @@ from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Kept
 from maskfuse.ir.refusal import Refusal, internal_fault
 from maskfuse.lower import safeguards
+from maskfuse.lower.factors import keep_transposes_from_products
 from maskfuse.lower.plain_steps import MAX_STEPS
 from maskfuse.lower.unrolling import can_unroll, steps_written, unroll
 from maskfuse.options import Options
@@ -151,6 +152,7 @@ def _finished(findings: Findings, model: Model, options: Options) -> Model:
             guard_misread_nodes(patch, is_written)
             safeguards.take_negative_zero_for_zero(patch, masks)
             safeguards.keep_softplus_finite(patch)
+        keep_transposes_from_products(patch, is_written)
         safeguards.keep_captures_apart(patch)
         safeguards.give_norms_a_bias(patch)
         safeguards.slice_what_is_read(patch)
