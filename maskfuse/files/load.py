@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.files.links import file_beside
@@ -20,6 +21,11 @@ from maskfuse.graph.protos import all_graphs, subgraphs
 Source = ModelProto | str | os.PathLike[str]
 PROTOBUF_LIMIT = 2**31 - 1
 
+# As much of a file's start as it takes to tell what kind of file it is.
+_HEAD_BYTES = 512
+# The most that is read from a pipe or a device, which has no size and may never end.
+_STREAM_BYTES = PROTOBUF_LIMIT // 8
+# How the files start that people mistake for ONNX models, and what to say of each.
 _LOOKALIKES = (
     (rb"version https://git-lfs", "a Git LFS pointer; fetch the model with `git lfs pull`"),
     (rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)", "an HTML page; download the raw file instead"),
@@ -31,7 +37,7 @@ _LOOKALIKES = (
     (rb"\x80[\x02-\x05]", "a Python pickle"),
     (rb"(?s)[\t\n\r -~]+\Z", "a text file"),
 )
-# The other types have their width in their name.
+# The bits of one element. All other types have that number in their name, as INT32 does.
 _BITS = {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8}
 
 
@@ -46,7 +52,7 @@ def load(source: Source) -> Loaded:
     """A model that is passed in is returned as it is. One from a file comes with all its data in memory."""
     if isinstance(source, ModelProto):
         require_undamaged(source)
-        if any(tensor.data_location == TensorProto.EXTERNAL for tensor in _tensors(source)):
+        if _external_tensors(source):
             raise MaskfuseError("the model's external data is not loaded; pass the path of the model instead")
         if not source.graph.output:
             raise MaskfuseError("the model has no graph, or its graph has no outputs")
@@ -55,8 +61,8 @@ def load(source: Source) -> Loaded:
         raise MaskfuseError(f"expected an onnx.ModelProto or a path, not {type(source).__name__}")
     path = Path(source)
     model = _parse(path)
-    external = [tensor for tensor in _tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
-    return Loaded(model, frozenset(_load_data(tensor, path) for tensor in external))
+    data_files = [_load_data(tensor, path) for tensor in _external_tensors(model)]
+    return Loaded(model, frozenset(data_files))
 
 
 def data_files_of(path: Path) -> set[Path]:
@@ -66,47 +72,73 @@ def data_files_of(path: Path) -> set[Path]:
 
 
 def _parse(path: Path) -> ModelProto:
+    data, size = _read(path)
+    if not data:
+        raise MaskfuseError(f"{path} is empty")
+    model = ModelProto()
+    with contextlib.suppress(DecodeError, UnicodeDecodeError):
+        model.ParseFromString(data)
+        if model.graph.output and model.opset_import and size <= PROTOBUF_LIMIT:
+            require_undamaged(model)
+            return model
+    raise MaskfuseError(_why_no_model(path, data[:_HEAD_BYTES], size))
+
+
+def _read(path: Path) -> tuple[bytes, int]:
+    """A file's bytes and its size. Of a file that is too large to be a model, only the start is read."""
     try:
         if path.is_dir():
             raise MaskfuseError(f"{path} is a folder, not an ONNX file")
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            data = file.read(512 if size > PROTOBUF_LIMIT else size or PROTOBUF_LIMIT // 8)
+            if size > PROTOBUF_LIMIT:
+                return file.read(_HEAD_BYTES), size
+            return file.read(size or _STREAM_BYTES), size
     except (OSError, ValueError) as error:
         raise MaskfuseError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-    if not data:
-        raise MaskfuseError(f"{path} is empty")
-    model = ModelProto()
-    try:
-        model.ParseFromString(data)
-        if model.graph.output and model.opset_import and size <= PROTOBUF_LIMIT:
-            require_undamaged(model)
-            return model
-    except (DecodeError, UnicodeDecodeError):
-        pass
+
+
+def _why_no_model(path: Path, head: bytes, size: int) -> str:
     for pattern, what in _LOOKALIKES:
-        if re.match(pattern, data[:512]):
-            raise MaskfuseError(f"{path} is not an ONNX model: it seems to be {what}")
+        if re.match(pattern, head):
+            return f"{path} is not an ONNX model: it seems to be {what}"
     if size > PROTOBUF_LIMIT:
-        raise MaskfuseError(f"{path} is over 2 GB, which a single ONNX file cannot be; save it with external data")
-    if data.startswith(b"\x08"):  # the IR version, with which every ONNX model opens
-        raise MaskfuseError(f"{path} seems to be a truncated or damaged ONNX model")
-    raise MaskfuseError(f"{path} is not an ONNX model")
+        return f"{path} is over 2 GB, which a single ONNX file cannot be; save it with external data"
+    if head.startswith(b"\x08"):  # the IR version, with which every ONNX model opens
+        return f"{path} seems to be a truncated or damaged ONNX model"
+    return f"{path} is not an ONNX model"
+
+
+def _external_tensors(model: ModelProto) -> list[TensorProto]:
+    return [tensor for tensor in _tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """All stored tensors: initializers and attributes, in subgraphs and local functions too."""
     function_nodes = [node for function in model.functions for node in function.node]
-    tops = [model.graph, *(graph for node in function_nodes for graph in subgraphs(node))]
-    graphs = [graph for top in tops for graph in all_graphs(top)]
+    graphs = list(all_graphs(model.graph))
+    for node in function_nodes:
+        for body in subgraphs(node):
+            graphs += all_graphs(body)
     for graph in graphs:
         yield from graph.initializer
-        yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
-    for node in (*function_nodes, *(node for graph in graphs for node in graph.node)):
-        for attribute in node.attribute:
-            yield from (attribute.t, *attribute.tensors) if attribute.HasField("t") else attribute.tensors
+        for sparse in graph.sparse_initializer:
+            yield sparse.values
+            yield sparse.indices
+    graph_nodes = [node for graph in graphs for node in graph.node]
+    for node in function_nodes + graph_nodes:
+        yield from _attribute_tensors(node)
+
+
+def _attribute_tensors(node: NodeProto) -> Iterator[TensorProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
 
 
 def _load_data(tensor: TensorProto, model_path: Path) -> Path:
+    """Moves a tensor's external data into the tensor, and returns the file that held it."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     what = f"the external data {location!r} of {model_path}"
@@ -114,7 +146,8 @@ def _load_data(tensor: TensorProto, model_path: Path) -> Path:
         path = file_beside(model_path, location, what)
         if not path.is_file():
             raise MaskfuseError(f"{what} is missing; it must stay beside the model")
-        size, offset = path.stat().st_size, int(entries.get("offset", 0))
+        size = path.stat().st_size
+        offset = int(entries.get("offset", 0))
         length = int(entries.get("length", 0)) or _byte_count(tensor)
         if not 0 <= offset <= offset + length <= size:
             raise MaskfuseError(f"{what} is truncated: {tensor.name!r} ends at byte {offset + length} of {size}")
@@ -129,7 +162,7 @@ def _load_data(tensor: TensorProto, model_path: Path) -> Path:
 
 
 def _byte_count(tensor: TensorProto) -> int:
-    """The length is optional, and other tensors may follow this one in its file."""
+    """The size of a tensor's data, for a model that leaves it out. Other tensors may follow in the same file."""
     type_name = TensorProto.DataType.Name(tensor.data_type)
     width = re.search(r"\d+", type_name)
     bits = int(width.group()) if width else _BITS.get(type_name)

@@ -58,8 +58,10 @@ def compare_with_keras(run_keras: RunKeras, exported: ModelProto, fused: ModelPr
     """Without a fused model, the export alone is compared."""
     if any(node.op_type in CUDNN_OPS for node in all_nodes(exported.graph)):
         return Parity("not_run", detail="the source model has cuDNN nodes, which TensorFlow cannot run on the CPU")
-    plain, rewritten = Model.of(exported), Model.of(fused or exported)
-    generator, options = Generator(plain, options), replace(options, runtime=REFERENCE)
+    plain = Model.of(exported)
+    rewritten = Model.of(fused or exported)
+    generator = Generator(plain, options)
+    options = replace(options, runtime=REFERENCE)
     generator.narrow_to(rewritten)
     outcome = against_keras(run_keras, rewritten, generator, options).parity
     if outcome.status != "failed":
@@ -77,15 +79,16 @@ def against_keras(
 ) -> Comparison:
     tolerance = replace(Tolerance.choose(options, model), elsewhere=True, is_coarse=is_coarse)
     with Runtime(options.provider, name=options.runtime) as runtime:
-        runners = _Keras(runtime, model, "Keras", run_keras=run_keras), Runner(runtime, model, "the ONNX model")
-        result = on_generated(generator, lambda cases: compare(*runners, cases, tolerance))
+        reference = _Keras(runtime, model, "Keras", run_keras=run_keras)
+        candidate = Runner(runtime, model, "the ONNX model")
+        result = on_generated(generator, lambda cases: compare(reference, candidate, cases, tolerance))
     if result.failure and _is_random(run_keras, result.failure, model, tolerance):
         return not_run(options.provider, "Keras gives other outputs on every call; is a layer set to training=True?")
     return result
 
 
 def _as_onnx_gives(output: Any) -> Array:
-    """TensorFlow's strings are bytes."""
+    """The output as an array. TensorFlow gives strings as bytes, and ONNX Runtime as text."""
     array = np.asarray(output)
     if array.dtype.kind not in "OS":
         return array

@@ -24,6 +24,12 @@ from maskfuse.runtime.protocol import ModelFile, Settings
 # For loading a model or running it once. It grows by a second for each megabyte of model or input.
 TIME_LIMIT_SECONDS = 60.0
 
+# The parts of the runtimes' messages that tell a user nothing.
+_ORT_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+_ORT_SOURCE_LINE = r"\S+\.(?:cc|h):\d+ (?:[^()]{0,200}\([^()]*\) ?)?"
+_OTHER_SOURCE_LINE = r"Exception from \S+:\d+:|(?: at |^OpenCV\S* )\S+:\d+:"
+_BACKTRACE = r"Stack backtrace:(?s:.*)"
+
 
 class Rejected(Exception):
     """The runtime raised an error, and can be used again."""
@@ -52,7 +58,9 @@ class Runtime:
     """Use it in a `with` block. See `Settings` for the arguments."""
 
     def __init__(self, provider: str = "cpu", threads: int = 0, exact: bool = True, name: str = REFERENCE) -> None:
-        self.name, self.title, self.provider = name, RUNTIMES[name].title, provider
+        self.name = name
+        self.title = RUNTIMES[name].title
+        self.provider = provider
         self._settings = Settings(provider, threads, exact)
         self._numbers = itertools.count()
         self._cleanup = contextlib.ExitStack()
@@ -100,31 +108,30 @@ class Runtime:
             size = path.write_bytes(model.skeleton.SerializeToString()) + model.spill(self._folder)
         except OSError as error:
             raise MaskfuseError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
-        inputs, outputs = tuple(model.inputs), tuple(model.outputs)
-        file = ModelFile(str(path), inputs, outputs, profile, reference, capture)
+        file = ModelFile(str(path), tuple(model.inputs), tuple(model.outputs), profile, reference, capture)
         self.call("load", file, size=size)
         self._loaded.append((file, size))
         try:
             yield Session(self, str(path), size)
         finally:
             self._loaded.remove((file, size))
+            # After any other error, such as Ctrl-C, the child may be in the middle of a request.
             if self.is_running and sys.exc_info()[0] in (None, Rejected):
                 self.call("unload", str(path))
 
     def call(self, method: str, *arguments: object, size: int = 0) -> Any:
+        """Calls a method of the child's `Worker`. `size` is the bytes that it works on, which add to its time."""
         outcome, reply = self._child.ask((method, arguments), TIME_LIMIT_SECONDS + size / 1e6)
         if outcome == "unavailable":
             raise MaskfuseError(reply)
         if outcome == "rejected":
-            raise Rejected(_essence(reply, self._folder))
+            raise Rejected(_shortened(reply, self._folder))
         return reply
 
 
-def _essence(message: str, folder: Path) -> str:
+def _shortened(message: str, folder: Path) -> str:
     """A runtime's message without its status code, its source locations and our scratch files."""
     message = re.sub(rf"Load model from {re.escape(str(folder))}\S+ failed: ?", "", message)
-    message = re.sub(
-        r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:[^()]{0,200}\([^()]*\) ?)?", "", message
-    )
-    message = re.sub(r"Exception from \S+:\d+:|(?: at |^OpenCV\S* )\S+:\d+:|Stack backtrace:(?s:.*)", "", message)
+    message = re.sub(f"{_ORT_STATUS}|{_ORT_SOURCE_LINE}", "", message)
+    message = re.sub(f"{_OTHER_SOURCE_LINE}|{_BACKTRACE}", "", message)
     return summary(message.replace(f"{folder}{os.sep}", ""))

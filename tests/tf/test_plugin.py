@@ -188,14 +188,13 @@ def test_the_opset_is_never_raised(example, caplog):
     assert_close(run(kept, feeds), wanted)
 
 
-def test_a_lookup_table_and_an_input_that_cannot_be_generated():
+def test_a_lookup_table_is_checked_on_strings_from_its_vocabulary():
     model, feeds = with_a_lookup_table()
     rewriter = Rewriter()
     fused, _ = tf2onnx.convert.from_keras(model, specs_of(model, feeds), custom_rewriter=[rewriter])
     assert (op_counts(fused)["GRU"], op_counts(fused)["Loop"]) == (1, 0)
     assert_close(run(fused, feeds), keras_outputs(model, feeds))
-    # The rewrite was checked alone, which is enough to apply it.
-    assert (rewriter.report.layers[0].parity.status, rewriter.report.parity.status) == ("passed", "not_run")
+    assert rewriter.report.confirmed
 
 
 def test_an_export_on_a_machine_with_a_gpu(request, caplog):
