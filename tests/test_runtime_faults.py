@@ -52,8 +52,9 @@ def test_an_empty_batch_behind_a_transpose(target):
 
 
 @pytest.mark.parametrize("target", ["generic", "cuda", "unrolled"])
-def test_float16_behind_a_transpose(target):
-    source = with_channels_first(build(masking=None, dtype=np.float16, steps=3, directions=BOTH, given_state=True))
+@pytest.mark.parametrize("batch", [None, 4])
+def test_float16_behind_a_transpose(target, batch):
+    source = with_channels_first(build(masking=None, dtype=np.float16, batch=batch, steps=3, directions=BOTH))
     assert_same(fuse_all(source, target=target), source, tolerance=1e-2)
 
 

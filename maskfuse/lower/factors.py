@@ -3,8 +3,8 @@
     Transpose --> Cast --> MatMul     can crash the optimiser. In float16, the runtime adds such a Cast itself
     Transpose --> MatMul              fails in release 1.18 if the first axis is empty
 
-The optimiser also moves a Transpose past elementwise nodes to get there. It leaves alone a Reshape to the same shape,
-which costs no copy.
+The optimiser also moves a Transpose past elementwise nodes to get there. A Reshape between the two stops it, and
+costs no copy.
 """
 
 from __future__ import annotations
@@ -30,7 +30,19 @@ def keep_transposes_from_products(patch: Patch, is_written: Callable[[Node], boo
             may_crash = factor.dtype == TensorProto.FLOAT16 or factor.origin.op == "Cast"
             may_fail = is_written(node) and _may_have_no_matrices(factor)
             if (may_crash or may_fail) and _follows_transpose(factor):
-                patch.edit(node).input[position] = patch.builder.op("Reshape", factor, [0] * factor.rank)
+                _reshape_factor(patch, node, position)
+
+
+def _reshape_factor(patch: Patch, node: Node, position: int) -> None:
+    builder = patch.builder
+    factor = node.input(position)
+    result = node.outputs[0]
+    if position == 0 and factor.size and result.size and node.input(1).rank == 2:
+        # With fixed sizes the optimiser drops a Reshape to the same shape, so the product is taken of one matrix.
+        patch.edit(node).input[0] = builder.op("Reshape", factor, [-1, factor.fixed_shape[-1]])
+        patch.define(result, builder.op("Reshape", patch.former(result), list(result.fixed_shape)))
+    else:
+        patch.edit(node).input[position] = builder.op("Reshape", factor, [0] * (factor.rank or 0))
 
 
 def _may_have_no_matrices(factor: Tensor) -> bool:
