@@ -95,7 +95,8 @@ class Builder:
 
     def node(self, op: str, inputs: Sequence[Operand], count: int, layer: str = "", **settings: Any) -> list[str]:
         """A node of its own. Each setting becomes an attribute or an input, as the opset has it."""
-        names, attributes = [self.name(operand) for operand in inputs], {}
+        names = [self.name(operand) for operand in inputs]
+        attributes = {}
         schema = schema_of(op, self.opset)
         formal = [parameter.name for parameter in schema.inputs] if schema else []
         for name, value in settings.items():
@@ -139,13 +140,15 @@ class Builder:
         """A builder for a subgraph, which may read every name made here."""
         inner = Builder(self.opset, self.names, self.scope)
         inner._integers = self._integers
-        inner._constants, inner._nodes = ChainMap({}, self._constants), ChainMap({}, self._nodes)
+        inner._constants = ChainMap({}, self._constants)
+        inner._nodes = ChainMap({}, self._nodes)
         return inner
 
     def graph(self, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> onnx.GraphProto:
         """What was built, as a subgraph."""
         # Each output must be made here, and be a tensor of its own.
-        unused, outputs = {name for node in self.nodes for name in node.output}, list(outputs)
+        unused = {name for node in self.nodes for name in node.output}
+        outputs = list(outputs)
         for position, value in enumerate(outputs):
             if value.name not in unused:
                 outputs[position] = ValueInfoProto(name=self.node("Identity", [value.name], 1)[0], type=value.type)
@@ -237,7 +240,8 @@ class Builder:
         return self.op("Transpose", data, perm=[1, 0, *range(2, rank)])
 
     def full(self, shape: Operand, value: float, dtype: int) -> str:
-        fill, sizes = np.full(1, value, numpy_type(dtype)), self._integers.get(self.name(shape))
+        fill = np.full(1, value, numpy_type(dtype))
+        sizes = self._integers.get(self.name(shape))
         if sizes is not None and sizes.prod() <= _MAX_FOLDED_ELEMENTS:
             return self.name(np.full(sizes, fill))
         return self.op("ConstantOfShape", shape, value=numpy_helper.from_array(fill))

@@ -43,18 +43,27 @@ def input_work(cell: CustomCell) -> list[Tensor]:
     for node in cell.step.parts(cell.updates, _given_tensors(cell))[0]:
         reads = [cell.step.resolved(tensor) for tensor in operands_of(node).values()]
         rows = [tensor for tensor in reads if cell.step.tracker.labelled(tensor) and tensor not in fills]
-        layouts = (cell.step.tracker.labelled(tensor) for tensor in node.outputs)
-        # A Split is cheaper in the step than a lookup for each of its parts.
-        is_alone = len(node.outputs) == 1 and bool(rows) and of_input.issuperset(rows)
-        # A size that only shows at run time is measured on its tensor, so that tensor stays in the step.
-        has_fixed_features = not cell.step.tracker.unknowns_in((node.outputs[0].shape or ())[1:])
-        if is_alone and has_fixed_features and all(layout and layout.axes[0] == (BATCH,) for layout in layouts):
+        if rows and of_input.issuperset(rows) and _can_precede_steps(cell, node):
             of_input.update(node.outputs)
         elif node.outputs[0].fill is not None and not rows:
             fills.update(node.outputs)
         else:
             last |= dict.fromkeys(tensor for tensor in rows if tensor in of_input)
-    return list(last | dict.fromkeys(t for t in map(cell.step.resolved, cell.updates) if t in of_input))
+    updates = map(cell.step.resolved, cell.updates)
+    return list(last | dict.fromkeys(tensor for tensor in updates if tensor in of_input))
+
+
+def _can_precede_steps(cell: CustomCell, node: Node) -> bool:
+    """For a node that reads only the input: whether its result for all steps can be cut into those for each."""
+    # A Split is cheaper in the step than a lookup for each of its parts.
+    if len(node.outputs) != 1:
+        return False
+    result = node.outputs[0]
+    layout = cell.step.tracker.labelled(result)
+    if not layout or layout.axes[0] != (BATCH,):
+        return False
+    # A size that only shows at run time is measured on its tensor, so that tensor stays in the step.
+    return not cell.step.tracker.unknowns_in((result.shape or ())[1:])
 
 
 def prepared(builder: Builder, cell: CustomCell, rows: str, count: str = "", uses_gemm: bool = False) -> list[str]:
@@ -122,7 +131,8 @@ class _StepSpeller(Respeller):
 
     def _flags_for(self, tensor: Tensor) -> str:
         """`is_valid`, shaped so that it broadcasts to a tensor that has the rows along any axis."""
-        builder, axes = self.builder, self.axes(tensor)
+        builder = self.builder
+        axes = self.axes(tensor)
         factors = [factor for axis in axes for factor in axis]
         flags = builder.op("Reshape", self.is_valid, [-1 if factor == BATCH else 1 for factor in factors])
         if all(len(axis) == 1 for axis in axes):

@@ -78,7 +78,8 @@ class LeanLoops:
             wanted = {output.state for output in block.outputs.values() if output.is_final and member in output.members}
             each = enumerate(zip(carried, new, member.cell.state_sizes, strict=True))
             finals = tuple(batch.final(*state) if index in wanted else "" for index, state in each)
-            results[member], below = DirectionResult(sequence, finals), new[0]
+            results[member] = DirectionResult(sequence, finals)
+            below = new[0]
         loop.close(packing.builder.squeeze(packing.steps, 0), members[0].name)
         return results
 
@@ -113,7 +114,8 @@ class LeanLoops:
 
     def _stack(self, batch: _Whole, stage: Stage, member: Recurrence, hidden: str) -> PackedSequence:
         """Stacking copies each step several times, so a narrow Dense layer is cheaper before it than after."""
-        builder, output = self.packing.builder, self.packing.block.only_sequence_of(stage)
+        builder = self.packing.builder
+        output = self.packing.block.only_sequence_of(stage)
         if not output or not (narrowing := output.narrowing) or member not in output.members:
             return batch.stack(hidden, member.cell.hidden_size)
         matrix = builder.split(builder.name(narrowing.matrix), len(output.members), 0)[output.members.index(member)]
@@ -152,7 +154,8 @@ class _Whole:
         return [self.loop.builder.op("Gather", each, rows) for each in work(outer.rows_of(self.source.dense, width))]
 
     def stack(self, output: str, units: int) -> PackedSequence:
-        stacked, packing = self.loop.stack(output), self.packing
+        stacked = self.loop.stack(output)
+        packing = self.packing
         # ONNX Runtime's symbolic shape inference fails where a Loop's count of steps meets a fixed one.
         if not packing.block.mask and isinstance(steps := packing.block.steps, int) and packing.has_steps:
             stacked = packing.builder.op("Reshape", stacked, [steps, -1, units])
@@ -214,7 +217,8 @@ class _Gates:
     def __init__(self, builder: Builder, kernel: Kernel) -> None:
         count = len(kernel.cells[0].gates)
         kernels, recurrents, biases = (builder.squeeze(name, 0) for name in kernel.weights[:3])
-        self.kernels, self.recurrents = builder.split(kernels, count, 0), builder.split(recurrents, count, 0)
+        self.kernels = builder.split(kernels, count, 0)
+        self.recurrents = builder.split(recurrents, count, 0)
         # The second half is zero, but for a GRU's reset bias at its end.
         self.biases = builder.split(biases, 2 * count, 0)
 

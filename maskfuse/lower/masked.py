@@ -93,11 +93,13 @@ class Masked(Packing):
     def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
         if output.per_step:
             return self._valid_rows(output, parts)
-        builder, places = self.builder, self._places(output)
+        builder = self.builder
+        places = self._places(output)
         # The table opens with what a step shows before any valid one: zeros, or each row's initial state.
         initial = self.initial(output.members[0])[0] if output.emit == "state" else ""
         opening = initial or np.zeros((1, output.width // len(parts)), self.zero.dtype)
-        tables, indices = list(dict.fromkeys(part.table for part in parts)), []
+        tables = list(dict.fromkeys(part.table for part in parts))
+        indices = []
         for part in parts:
             start = builder.op("Add", part.start, self.rows if initial else 1)
             if part.table != tables[0]:  # the directions ran apart, each with a column for each row

@@ -82,7 +82,8 @@ class MergedOps:
         return states_made_finite(packing.builder, member, stacked_states(packing, [member], explicit=True))
 
     def _stack(self, members: list[Recurrence], source: PackedSequence) -> Results:
-        packing, lag = self.native.packing, len(members) - 1
+        packing = self.native.packing
+        lag = len(members) - 1
         builder, dtype, steps = packing.builder, packing.block.dtype, packing.steps
         longer = builder.op("Add", steps, lag)
         has_begun = builder.op("Greater", builder.unsqueeze(builder.count(longer), 1, 2), np.arange(lag))
@@ -125,7 +126,8 @@ def _staggered(cells: list[Cell]) -> Cell:
     for own in zip(*(cell.gates for cell in cells), strict=True):
         kernel = np.zeros((inputs + len(cells) - 1, ends[-1]))
         kernel[:inputs, spans[0]] = own[0].kernel
-        recurrent, bias = _diagonal([gate.recurrent for gate in own]), np.concatenate([gate.bias for gate in own])
+        recurrent = _diagonal([gate.recurrent for gate in own])
+        bias = np.concatenate([gate.bias for gate in own])
         for level in range(1, len(cells)):
             recurrent[spans[level - 1], spans[level]] = own[level].kernel
             if own[0] is cells[0].gates[-1]:  # the candidate

@@ -50,10 +50,12 @@ class DirectionResult:
 
 def state_rows(builder: Builder, block: Block, state: InitialState) -> str:
     """With a row for each sequence."""
-    value, shape = builder.name(state.tensor), state.tensor.shape or ()
+    value = builder.name(state.tensor)
+    shape = state.tensor.shape or ()
     if state.slice_at:
         axis, index = state.slice_at
-        value, shape = builder.op("Gather", value, index, axis=axis), shape[:axis] + shape[axis + 1 :]
+        value = builder.op("Gather", value, index, axis=axis)
+        shape = shape[:axis] + shape[axis + 1 :]
     if shape[:1] == (block.batch,):
         return value
     return builder.op("Expand", value, builder.sizes(block.batch, *([1] * (len(shape) - 1) if shape else [1])))
@@ -68,7 +70,8 @@ class Packing(ABC):
 
     def __init__(self, builder: Builder, block: Block) -> None:
         self.builder, self.block = builder, block
-        self.has_rows, self.has_steps = is_at_least(block.batch, 1), is_at_least(block.steps, 1)
+        self.has_rows = is_at_least(block.batch, 1)
+        self.has_steps = is_at_least(block.steps, 1)
         self.zero = np.zeros((), numpy_type(block.dtype))
 
     @abstractmethod
