@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from onnx import ModelProto
@@ -13,7 +13,7 @@ from maskfuse.files.load import Source, load
 from maskfuse.keras import export_saved
 from maskfuse.keras.load import is_saved
 from maskfuse.keras.reference import check_saved
-from maskfuse.options import Inputs, Options, Progress, Shapes
+from maskfuse.options import Inputs, MaskedSteps, Options, Progress, Shapes
 from maskfuse.pipeline.bench import Workload, bench_models, bench_targets
 from maskfuse.pipeline.compare import check_models
 from maskfuse.pipeline.fuse import fuse_model, inspect_model
@@ -40,8 +40,10 @@ def fuse(
     batch: int | None = None,
     threads: int | None = None,
     traced_on: str | None = None,
-    add_mask: str | None = None,
+    add_mask: str | Sequence[str] | None = None,
     int8: bool = False,
+    time_axis: Mapping[str, int] | None = None,
+    masked_steps: MaskedSteps | None = None,
 ) -> Result:
     """Rewrites the recurrent layers of a model, or of the file at a path, as native operators.
 

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.runtime import REFERENCE, RUNTIMES
@@ -18,10 +18,13 @@ if TYPE_CHECKING:
 PROVIDERS = ("cpu", "cuda")
 # The builds of TensorFlow that trace cuDNN nodes. They differ in the order of the gates.
 BUILDS = ("nvidia", "rocm", "apple")
+MASKED_STEPS = ("zero", "previous")
 PADDINGS = ("end", "front", "holes", "full")
 
+_T = TypeVar("_T")
 Inputs = Mapping[str, Any] | str | os.PathLike[str]
 Shapes = Mapping[str, Sequence[int]]
+MaskedSteps = Literal["zero", "previous"]
 Progress = Callable[[str], None]
 
 
@@ -50,7 +53,9 @@ class Options:
     # None is for the runtime's default, which is every core.
     threads: int | None = None
     traced_on: str | None = None
-    add_mask: str | None = None
+    add_mask: str | Sequence[str] | None = None
+    time_axis: Mapping[str, int] | None = None
+    masked_steps: MaskedSteps | None = None
     int8: bool = False
     # Whether the options are for several models, so that a name applies to those that have it.
     is_shared: bool = False
@@ -74,6 +79,25 @@ class Options:
             raise MaskfuseError("batch is for tune, and must be at least 1")
         if self.threads is not None and self.threads < 1:
             raise MaskfuseError("threads must be at least 1")
+        self._validate_changes()
+
+    def _validate_changes(self) -> None:
+        """For the options that change what a model computes."""
+        if self.masked_steps is not None:
+            require_one_of("masked_steps", self.masked_steps, MASKED_STEPS)
+            if not self.repair:
+                raise MaskfuseError("--masked-steps is for --repair")
+        if self.time_axis is None:
+            return
+        if not isinstance(self.time_axis, Mapping) or not all(isinstance(a, int) for a in self.time_axis.values()):
+            raise MaskfuseError('time_axis takes the axis for the name of each input, such as {"x": 1}')
+        if self.time_axis and not self.stream and not self.masks:
+            raise MaskfuseError("--time-axis is for --stream and --add-mask")
+
+    @property
+    def masks(self) -> Sequence[str]:
+        """What `add_mask` asks for, as a list."""
+        return [self.add_mask] if isinstance(self.add_mask, str) else self.add_mask or []
 
     @staticmethod
     def among(arguments: Mapping[str, Any]) -> Options:
@@ -91,11 +115,12 @@ class Options:
     def for_inputs(self, names: Collection[str]) -> Options:
         if not self.is_shared:
             return self
-        fix, shapes = (
-            {name: own for name, own in (each or {}).items() if name in names} for each in (self.fix, self.shapes)
-        )
         return replace(
-            self, fix=fix, shapes=shapes, assume_binary=[name for name in self.assume_binary if name in names]
+            self,
+            fix=_only(self.fix, names),
+            shapes=_only(self.shapes, names),
+            time_axis=_only(self.time_axis, names),
+            assume_binary=[name for name in self.assume_binary if name in names],
         )
 
     def made_target(self) -> Target:
@@ -104,6 +129,10 @@ class Options:
     def announce(self, message: str) -> None:
         if self.progress:
             self.progress(message)
+
+
+def _only(by_name: Mapping[str, _T] | None, names: Collection[str]) -> dict[str, _T]:
+    return {name: value for name, value in (by_name or {}).items() if name in names}
 
 
 def require_one_of(name: str, value: str, allowed: Collection[str]) -> None:

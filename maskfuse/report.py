@@ -146,6 +146,8 @@ class Report(_Document):
     quantised: tuple[QuantisedOutput, ...] = ()
     # What would make it faster.
     advice: tuple[str, ...] = ()
+    # For `stream`, `add_mask` and `repair`: the axis that was taken for time, by the name of its input.
+    time_axes: dict[str, int] = field(default_factory=dict, hash=False)
     # Each of these is among the warnings too.
     faults: tuple[Fault, ...] = ()
 

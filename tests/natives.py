@@ -89,7 +89,7 @@ def with_lengths(op="LSTM", direction="forward", given_state=False, steps="steps
     return g.model(g.swap(y), *finals)
 
 
-def packed():
+def packed(head=lambda g, y, counts: y):
     """As PyTorch exports pack_padded_sequence: the rows are sorted by length, and put back afterwards."""
     g = Sketch()
     x, valid = g.embedded()
@@ -97,7 +97,7 @@ def packed():
     lengths, order = g("TopK", counts, g("Shape", counts), outputs=2)
     y, _ = g.native(g("Gather", x, order, axis=1), g("Cast", lengths, to=INT32), direction="bidirectional")
     places = g("Range", 0, g("Size", order), 1)
-    return g.model(g("Gather", g.swap(y), g("ScatterElements", order, order, places)))
+    return g.model(head(g, g("Gather", g.swap(y), g("ScatterElements", order, order, places)), counts))
 
 
 def sorted_by_lengths(batch="batch", back="scatter", beside=False):

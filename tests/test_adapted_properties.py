@@ -145,7 +145,7 @@ def repair_or_refuse(seed):
         lengths = g("Min", g(change, lengths, np.int32(2)), np.int32(SIZE - (change == "Min")))
     source = g.model(g.native(g.swap(x), lengths, "GRU", width=SIZE)[1][0], x)
     try:
-        result = maskfuse.fuse(source, repair=True, check=False)
+        result = maskfuse.fuse(source, repair=True, masked_steps="previous", check=False)
     except maskfuse.MaskfuseError as error:
         assert str(error).startswith("cannot repair layer")
         return False

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 from graphs import feeds_for
 from natives import FEATURES, INT64, UNITS, Sketch, with_lengths
-from onnx import TensorProto
-from support import TARGETS, assert_close, run, said, session
+from onnx import TensorProto, helper
+from support import TARGETS, assert_close, assert_same, run, said, session
 
 import maskfuse
+from maskfuse.adapt.padding.masking import Masking
+from maskfuse.lower import plain_loop
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
+
+ONES = [np.ones(2 * UNITS)] * 2
 
 
 def unmasked(extra=None, head=lambda g, y: y, op="LSTM", direction="bidirectional", ids=False, sizes=None):
@@ -56,24 +60,47 @@ def test_fixed_sizes_are_confirmed():
     assert maskfuse.fuse(unmasked(sizes=(3, 6)), add_mask="lengths").report.confirmed
 
 
-def test_what_still_reads_the_padding_is_named():
-    source = unmasked("lengths", head=lambda g, y: g("ReduceMax", y, axes=[1]))
-    report = maskfuse.fuse(source, add_mask="lengths").report
-    assert report.confirmed and "the ReduceMax node" in said(report)
+def test_a_layer_that_has_the_lengths_already_is_left_alone():
+    source = with_lengths()
+    result = maskfuse.fuse(source, add_mask="lengths")
+    assert result.model == source and result.report.masked == () and result.report.confirmed
 
 
 def test_the_check_sees_a_mask_that_is_turned_round(monkeypatch):
-    from maskfuse.repair import add_mask
+    write_loop = plain_loop.write_loop
 
-    write = add_mask.write_masked
+    def turned(builder, layer, x, valid, *rest):
+        return write_loop(builder, layer, x, valid._replace(name=builder.flip(*valid)), *rest)
 
-    def turned(patch, layers):
-        flipped = {k: (v._replace(name=patch.builder.flip(*v)), emit) for k, (v, emit) in layers.items()}
-        write(patch, flipped)
-
-    monkeypatch.setattr(add_mask, "write_masked", turned)
+    monkeypatch.setattr(plain_loop, "write_loop", turned)
     with pytest.raises(maskfuse.ParityError, match="valid steps alone"):
         maskfuse.fuse(unmasked("lengths"), add_mask="lengths")
+
+
+@pytest.mark.parametrize("sizes", [None, (3, 6)], ids=["dynamic", "fixed"])
+def test_the_check_sees_a_head_that_reads_the_padding(sizes, monkeypatch):
+    monkeypatch.setattr(Masking, "neutralise", lambda *_: None)
+    source = unmasked(head=lambda g, y: g("ReduceMax", y, axes=[1]), sizes=sizes)
+    with pytest.raises(maskfuse.ParityError, match="valid steps alone"):
+        maskfuse.fuse(source, add_mask="lengths")
+
+
+def test_nothing_is_written_if_the_check_cannot_run():
+    source = unmasked("lengths", head=lambda g, y: y)
+    source.graph.node.append(helper.make_node("Mystery", [source.graph.output[1].name], ["z"], domain="com.example"))
+    source.opset_import.append(helper.make_opsetid("com.example", 1))
+    source.graph.output.append(helper.make_tensor_value_info("z", TensorProto.FLOAT, None))
+    with pytest.raises(maskfuse.MaskfuseError, match=r"--add-mask cannot be checked.*--no-check"):
+        maskfuse.fuse(source, add_mask="lengths")
+    assert len(maskfuse.fuse(source, add_mask="lengths", check=False).report.masked) == 2
+
+
+def test_a_bidirectional_node_over_reversed_steps_keeps_its_directions():
+    g = Sketch()
+    x = g("Slice", g.input("x", [7, 6, FEATURES]), [-1], [-99], [1], [-1])
+    y, finals = g.native(g.swap(x), direction="bidirectional")
+    source = g.model(y, *finals)
+    assert_same(maskfuse.fuse(source, target="unrolled", check=False).model, source)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +108,29 @@ def test_the_check_sees_a_mask_that_is_turned_round(monkeypatch):
     [
         (unmasked, "x", "must hold lengths"),
         (unmasked, "t3", "a name that it does not use"),
-        (with_lengths, "lengths", "has a mask or lengths already"),
+        (unmasked, "lengths=y", "the model's inputs are"),
+        (lambda: unmasked(head=lambda g, y: g("Det", y)), "lengths", "Det node .* nothing is known of Det"),
+        (
+            lambda: unmasked(head=lambda g, y: g("InstanceNormalization", g("Transpose", y, perm=[0, 2, 1]), *ONES)),
+            "lengths",
+            "InstanceNormalization node .* reads the padding",
+        ),
+        (lambda: unmasked(head=lambda g, y: g("Softmax", y, axis=0)), "lengths", "Softmax node .* across the batch"),
+        (
+            lambda: unmasked(head=lambda g, y: g("MatMul", g("Flatten", y), g.weights(48, 2)), sizes=(3, 6)),
+            "lengths",
+            "MatMul node .* has a weight for each step",
+        ),
+        (
+            lambda: unmasked(head=lambda g, y: g("Div", g.sum(y, 1), 6.0), sizes=(3, 6)),
+            "lengths",
+            "Div node .* may or may not follow from the number of steps",
+        ),
+        (
+            lambda: unmasked(head=lambda g, y: g("Gather", y, 3, axis=1), sizes=(3, 6)),
+            "lengths",
+            "may count from either end",
+        ),
         (lambda: (g := Sketch()).model(g("Relu", g.input("x", [1, 2, 3]))), "lengths", "no recurrent layer"),
     ],
 )

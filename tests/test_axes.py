@@ -139,8 +139,11 @@ EXAMPLES = [
     *each("OneHot", Fed(2, 3, dtype=np.int64), np.int64(4), np.array([0, 1], np.float32), axis=1),
     *each("ReverseSequence", X, np.array([1, 2, 3, 2])),
     *each("ReverseSequence", X, np.full(4, 3)),
+    *each("Trilu", X),
+    *each("Attention", Fed(2, 3, 4, 5), Fed(2, 3, 6, 5), Fed(2, 3, 6, 5), Fed(2, 1, 4, 6)),
+    *each("Attention", Fed(2, 3, 4), Fed(2, 5, 4), Fed(2, 5, 4), q_num_heads=2, kv_num_heads=2),
 ]
-LATER = {"GroupNormalization": 21, "Gelu": 20, "RMSNormalization": 23, "Swish": 24}
+LATER = {"GroupNormalization": 21, "Gelu": 20, "RMSNormalization": 23, "Swish": 24, "Attention": 23}
 
 
 def model_of(name, inputs, attributes):
@@ -200,7 +203,7 @@ def test_every_row_of_the_table_has_an_example():
     assert known - {example[0] for example in EXAMPLES} == {"ConstantOfShape"}
 
 
-@pytest.mark.parametrize("name", ["Trilu", "RandomNormalLike", "com.example.Relu"])
+@pytest.mark.parametrize("name", ["EyeLike", "RandomNormalLike", "com.example.Relu"])
 def test_an_unknown_operator_is_not_taken_for_harmless(name):
     (node,) = Model.of(model_of(name, [X], {})[0]).scope.nodes
     with pytest.raises(NotKnown, match="nothing is known"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from natives import FEATURES, Sketch, packed, summed
+from natives import FEATURES, UNITS, Sketch, packed, summed
 from support import ROOT, assert_close, run
 
 from maskfuse import report
@@ -39,11 +39,13 @@ def test_the_readme_shows_the_real_output(tmp_path, monkeypatch, capsys):
     assert difference.sub("", capsys.readouterr().out) == difference.sub("", shown)
 
 
-def tagger():
-    """A bidirectional LSTM that reads its padding."""
+def classifier():
+    """The recipe's, as PyTorch exports it."""
     g = Sketch()
     x = g("Gather", g.weights(5, FEATURES), g.input("tokens", ["batch", "steps"], onnx.TensorProto.INT64))
-    return g.model(g.swap(g.native(g.swap(x), direction="bidirectional")[0]))
+    y = g.swap(g.native(g.swap(x))[0])
+    attended = g.sum(g("Mul", g("Softmax", g("MatMul", y, g.weights(UNITS, 1)), axis=1), y), 1)
+    return g.model(g("Gemm", g("Add", attended, g("Gather", y, -1, axis=1)), g.weights(UNITS, 2)))
 
 
 def causal_convolution_and_gru():
@@ -56,21 +58,20 @@ def causal_convolution_and_gru():
 def test_recipes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     windows = causal_convolution_and_gru()
-    for name, model in {"old": summed(), "tagger": tagger(), "packed": packed(), "windows": windows}.items():
+    for name, model in {"old": summed(), "classifier": classifier(), "packed": packed(), "windows": windows}.items():
         onnx.save(model, f"{name}.onnx")
     namespace = {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.DOTALL):
         if language == "python":
             exec(code, namespace)
-        else:
+        elif language == "sh":
             assert [main(shlex.split(line)[1:]) for line in code.splitlines()] == [0] * code.count("\n")
     (whole,) = run(windows, {"x": namespace["signal"].repeat(4, axis=0)})
     assert_close([np.concatenate(namespace["outputs"], axis=1)], [whole[:1]])
     assert len(namespace["states"]) == 2
 
     tokens = np.array([[3, 1, 4, 0, 0]], np.int64)
-    (alone,) = run(tagger(), {"tokens": tokens[:, :3]})
-    want = [np.pad(alone, [(0, 0), (0, 2), (0, 0)])]
+    want = run(classifier(), {"tokens": tokens[:, :3]})
     assert_close(run(onnx.load("masked.onnx"), {"tokens": tokens}), want)
     assert_close(run(onnx.load("with_lengths.onnx"), {"tokens": tokens, "lengths": np.array([3], np.int64)}), want)
 

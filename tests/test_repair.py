@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import feeds_for
-from natives import COUNTS, FEATURES, INT64, UNITS, Sketch, summed
+from natives import COUNTS, FEATURES, FLOAT, INT64, UNITS, Sketch, packed, summed
 from support import CONTROL, TARGETS, assert_close, ops, run, session
 
 import maskfuse
@@ -104,7 +104,10 @@ def test_mask_input_beside_a_convolution_and_a_given_state():
     x = g("Conv", g("Transpose", x, perm=[0, 2, 1]), g.weights(FEATURES, FEATURES, 3), pads=[1, 1])
     state = g("Unsqueeze", g.input("h", ["batch", UNITS]), [0])
     y, finals = g.native(g("Transpose", x, perm=[2, 0, 1]), COUNTS["floats"](g, mask), "GRU", states=[state])
-    result = maskfuse.fuse(g.model(g.swap(y), *finals), repair=True, assume_binary=["mask"])
+    source = g.model(g.swap(y), *finals)
+    with pytest.raises(maskfuse.MaskfuseError, match=r"Conv node .* --masked-steps zero"):
+        maskfuse.fuse(source, repair=True, assume_binary=["mask"])
+    result = maskfuse.fuse(source, repair=True, assume_binary=["mask"], masked_steps="previous")
     assert result.report.confirmed
     feeds = feeds_for(result.model)
     sequence, final = run(result.model, {**feeds, "mask": feeds["mask"].astype(np.float32)})
@@ -124,13 +127,94 @@ def test_the_check_sees_a_wrong_repair(monkeypatch):
         maskfuse.fuse(summed(), repair=True)
 
 
-def test_a_step_picked_by_the_count_is_warned_of():
+def as_floats(g, values, *axes):
+    return g("Unsqueeze", g("Cast", values, to=FLOAT), list(axes))
+
+
+def at_the_last_step(g, y, lengths):
+    index = g("Unsqueeze", g("Sub", g("Cast", lengths, to=INT64), 1), [1, 2])
+    return g("GatherElements", y, g("Expand", index, [1, 1, UNITS]), axis=1)
+
+
+def at_the_last_step_of_pairs(g, y, lengths):
+    rows = g("Range", 0, g("Gather", g("Shape", y), 0), 1)
+    index = g("Sub", g("Cast", lengths, to=INT64), 1)
+    return g("GatherND", y, g("Concat", g("Unsqueeze", rows, [1]), g("Unsqueeze", index, [1]), axis=1))
+
+
+def attention_below_the_lengths(g, y, lengths):
+    positions = g("Unsqueeze", g("Range", 0, g("Gather", g("Shape", y), 1), 1), [0])
+    is_valid = g("Less", positions, g("Unsqueeze", g("Cast", lengths, to=INT64), [1]))
+    scores = g("Where", is_valid, g("MatMul", y, g.weights(UNITS)), -1e9)
+    return g("MatMul", g("Unsqueeze", g("Softmax", scores, axis=1), [1]), y)
+
+
+RIGHT_AT_THE_END = {
+    "sum over the count": lambda g, y, lengths: g("Div", g.sum(y, 1), as_floats(g, lengths, 1)),
+    "y[length - 1]": at_the_last_step,
+    "y[rows, length - 1]": at_the_last_step_of_pairs,
+    "attention": attention_below_the_lengths,
+}
+
+
+def with_head(head):
     g = Sketch()
     x, valid = g.embedded()
     lengths = COUNTS["plain"](g, valid)
-    model = g.model(g("Gather", g.native(x, lengths)[0], g("Sub", lengths, np.int32(1))))
-    (warning,) = maskfuse.fuse(model, repair=True, check=False).report.warnings
-    assert "Gather" in warning and "was not repaired" in warning
+    y = g.swap(g.native(x, lengths)[0])
+    return g.model(head(g, y, lengths), y)
+
+
+@pytest.mark.parametrize("head", RIGHT_AT_THE_END)
+def test_a_head_that_goes_by_the_count_is_right_for_any_padding(head):
+    source = with_head(RIGHT_AT_THE_END[head])
+    result = maskfuse.fuse(source, repair=True)
+    assert result.report.confirmed and result.report.time_axes == {"x": 1}
+    ids = feeds_for(source)["x"]
+    got, sequence = run(result.model, {"x": ids})
+    for row in np.flatnonzero(ids.any(axis=1)):
+        assert_close([got[[row]]], run(source, {"x": ids[[row]][:, ids[row] != 0]})[:1])
+    # Row 0 is padded at the end, where Keras repeats the previous output.
+    np.testing.assert_array_equal(sequence[0, -1], sequence[0, 2])
+
+
+def test_a_packed_export_that_divides_a_sum_by_the_count():
+    source = packed(lambda g, y, counts: g("Div", g.sum(y, 1), as_floats(g, counts, 1)))
+    ids = feeds_for(source)["x"]
+    (got,) = run(maskfuse.fuse(source, repair=True).model, {"x": ids})
+    for row in np.flatnonzero(ids.any(axis=1)):
+        assert_close([got[[row]]], run(source, {"x": ids[[row]][:, ids[row] != 0]}))
+
+
+READS_MASKED_STEPS = {
+    "mean": (lambda g, y, _: g("ReduceMean", y, axes=[1], keepdims=0), lambda y: y.mean(axis=1)),
+    "maximum": (lambda g, y, _: g("ReduceMax", y, axes=[1], keepdims=0), lambda y: y.max(axis=1)),
+    "y[:, -1]": (lambda g, y, _: g("Gather", y, -1, axis=1), lambda y: y[:, -1]),
+    "sum of a sigmoid": (lambda g, y, _: g.sum(g("Sigmoid", y), 1), lambda y: (1 / (1 + np.exp(-y))).sum(axis=1)),
+}
+
+
+@pytest.mark.parametrize("emit", ["zero", "previous"])
+@pytest.mark.parametrize("name", READS_MASKED_STEPS)
+def test_what_masked_steps_emit_is_not_guessed_if_it_reaches_an_output(name, emit):
+    head, in_numpy = READS_MASKED_STEPS[name]
+    source = with_head(head)
+    with pytest.raises(maskfuse.MaskfuseError, match=r"reads the padding.*--masked-steps zero or"):
+        maskfuse.fuse(source, repair=True, check=False)
+    result = maskfuse.fuse(source, repair=True, masked_steps=emit)
+    assert result.report.confirmed
+    ids = feeds_for(source)["x"]
+    g = Sketch()
+    x, valid = g.embedded()
+    (sequence,) = as_keras(g.model(g.swap(g.native(x, COUNTS["plain"](g, valid))[0])), ids, emit)
+    assert_close(run(result.model, {"x": ids}), [in_numpy(sequence), sequence])
+
+
+@pytest.mark.parametrize("masked_steps", [None, "zero"])
+def test_another_use_of_the_count_that_has_no_rule_is_an_error(masked_steps):
+    source = with_head(lambda g, y, lengths: g("Gather", y, g("Sub", lengths, np.int32(1)), axis=1))
+    with pytest.raises(maskfuse.MaskfuseError, match=r"Gather node .* also goes by the sum of the mask"):
+        maskfuse.fuse(source, repair=True, masked_steps=masked_steps, check=False)
 
 
 def test_nothing_to_repair():

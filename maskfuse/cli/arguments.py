@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from maskfuse._version import __version__
 from maskfuse.errors import MaskfuseError
-from maskfuse.options import BUILDS, PADDINGS, PROVIDERS
+from maskfuse.options import BUILDS, MASKED_STEPS, PADDINGS, PROVIDERS
 from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.targets import TARGETS
 
@@ -35,6 +35,13 @@ def _shape(text: str) -> tuple[str, list[int]]:
     if not name:
         raise argparse.ArgumentTypeError(f"expected NAME:D,D,..., not {text!r}")
     return name, _sizes(sizes)
+
+
+def _axis(text: str) -> tuple[str, int]:
+    name, _, axis = text.rpartition(":")
+    if not name or not axis.removeprefix("-").isdecimal():
+        raise argparse.ArgumentTypeError(f"expected NAME:N, not {text!r}")
+    return name, int(axis)
 
 
 def _name(text: str) -> str:
@@ -107,8 +114,22 @@ def _add_converting(convert: argparse.ArgumentParser) -> None:
 
     group = convert.add_argument_group("to change what it computes")
     group.add_argument("--repair", action="store_true", help="mend an exporter's fault, as sequence_lens = sum(mask)")
-    group.add_argument("--add-mask", metavar="NAME", help="mask the layers by this input: lengths, booleans or ids")
+    group.add_argument("--masked-steps", choices=MASKED_STEPS, help="for --repair: what a layer emits at a masked step")
+    group.add_argument(
+        "--add-mask",
+        action="append",
+        metavar="NAME[=INPUT]",
+        help="ignore the padding that this input marks: lengths, booleans or ids; repeat it for each sequence",
+    )
     group.add_argument("--stream", action="store_true", help="make the states inputs and outputs, to run in chunks")
+    group.add_argument(
+        "--time-axis",
+        type=_axis,
+        action="append",
+        default=[],
+        metavar="NAME:N",
+        help="for --stream and --add-mask: the axis of time of an input, where the graph does not show it",
+    )
 
     group = convert.add_argument_group("to control the check")
     group.add_argument(

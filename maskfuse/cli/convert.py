@@ -38,7 +38,12 @@ def running(args: Namespace) -> dict[str, Any]:
 
 
 def options_of(args: Namespace, progress: Progress | None) -> Options:
-    own = {"fix": dict(args.fix), "progress": progress, "is_shared": len(args.models) > 1}
+    own = {
+        "fix": dict(args.fix),
+        "time_axis": dict(args.time_axis),
+        "progress": progress,
+        "is_shared": len(args.models) > 1,
+    }
     return Options.among({**vars(args), **running(args), **own})
 
 

@@ -134,6 +134,9 @@ def report(result: Report, written: str | None) -> None:
             _print(_text(f"{what} ", "yellow"), f"{name}: its results now differ from the source's, on purpose")
     if result.assumed_binary:
         _print(f"assumed to hold only 0 and 1: {', '.join(result.assumed_binary)}")
+    if result.time_axes:
+        axes = (f"axis {axis} of {name}" for name, axis in result.time_axes.items())
+        _print(f"time is {', '.join(axes)}")
     if result.states:
         _print(f"states to feed, zeros at first and then their _out outputs: {', '.join(result.states)}")
     if result.tuning:

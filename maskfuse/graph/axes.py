@@ -409,6 +409,22 @@ def _reverse(node: Node) -> list[Links]:
     return [links, [Link(batch)]]
 
 
+def _triangle(node: Node) -> list[Links]:
+    return [_kept(_rank(node.input(0)), mixed=[-2, -1])]
+
+
+def _attention(node: Node) -> list[Links]:
+    """The rows and the queries' steps are kept. The keys' steps are summed over, and heads may be shared."""
+    if len(node.inputs) > 4 or len(node.outputs) > 1:
+        raise NotKnown("it has a cache of keys, or gives its scores")
+    rank = _rank(node.input(0))
+    queries = Link(rank - 2)
+    keys: Links = [Link(0), *[None] * (rank - 1)]
+    mask: Links = [Link(0), None, queries, None]
+    masks = [mask[-_rank(tensor) :] for tensor in node.reads[3:]]
+    return [[*keys[:-2], queries, None], keys, keys, *masks]
+
+
 _RULES: dict[str, Callable[[Node], list[Links]]] = {
     "elementwise": _elementwise,
     "first_alone": _first_alone,
@@ -431,5 +447,7 @@ _RULES: dict[str, Callable[[Node], list[Links]]] = {
     "pad": _pad,
     "resize": _resize,
     "one_hot": _one_hot,
+    "triangle": _triangle,
+    "attention": _attention,
     "reverse": _reverse,
 }

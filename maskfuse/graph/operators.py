@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from typing import NamedTuple
 
 
@@ -20,6 +21,8 @@ class Trait(enum.Flag):
     RANDOM = enum.auto()
     # It multiplies its first two inputs as matrices.
     PRODUCT = enum.auto()
+    # It divides by the number of the elements that it takes in.
+    AVERAGES = enum.auto()
 
 
 class Operator(NamedTuple):
@@ -28,6 +31,8 @@ class Operator(NamedTuple):
     traits: Trait = Trait.NONE
     # For a rule that takes an `axis` attribute: the default.
     axis: int = 0
+    # For one that takes in several elements: the value of an element that adds nothing to the result.
+    neutral: float | None = None
 
 
 _ROWS = {
@@ -46,21 +51,33 @@ _ROWS = {
     "DequantizeLinear BatchNormalization": Operator("per_channel", axis=1),
     "QuantizeLinear": Operator("per_channel", Trait.DECIDES, axis=1),
     "DynamicQuantizeLinear": Operator("from_axis", Trait.DECIDES),
-    "Softmax LogSoftmax LpNormalization": Operator("along_axis", axis=-1),
-    "Hardmax": Operator("along_axis", Trait.DECIDES, axis=-1),
+    "Softmax LogSoftmax": Operator("along_axis", axis=-1, neutral=-math.inf),
+    "LpNormalization": Operator("along_axis", axis=-1, neutral=0),
+    "Hardmax": Operator("along_axis", Trait.DECIDES, axis=-1, neutral=-math.inf),
     "LRN": Operator("along_axis", axis=1),
-    "CumSum": Operator("along_axis"),
+    "CumSum": Operator("along_axis", neutral=0),
+    "Trilu": Operator("triangle"),
+    "Attention": Operator("attention"),
     "LayerNormalization RMSNormalization": Operator("from_axis", axis=-1),
     "GroupNormalization": Operator("from_axis", axis=1),
     "InstanceNormalization": Operator("from_axis", axis=2),
-    "GlobalAveragePool GlobalMaxPool GlobalLpPool": Operator("global_pool"),
-    "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2": Operator("reduction"),
-    "ReduceLogSum ReduceLogSumExp ReduceSumSquare": Operator("reduction"),
-    "ArgMax ArgMin": Operator("reduction", Trait.DECIDES),
+    "GlobalAveragePool": Operator("global_pool", Trait.AVERAGES, neutral=0),
+    "GlobalMaxPool": Operator("global_pool", neutral=-math.inf),
+    "GlobalLpPool": Operator("global_pool", neutral=0),
+    "ReduceSum ReduceL1 ReduceL2 ReduceLogSum ReduceSumSquare": Operator("reduction", neutral=0),
+    "ReduceMean": Operator("reduction", Trait.AVERAGES, neutral=0),
+    "ReduceProd": Operator("reduction", neutral=1),
+    "ReduceMax ReduceLogSumExp": Operator("reduction", neutral=-math.inf),
+    "ReduceMin": Operator("reduction", neutral=math.inf),
+    "ArgMax": Operator("reduction", Trait.DECIDES, neutral=-math.inf),
+    "ArgMin": Operator("reduction", Trait.DECIDES, neutral=math.inf),
     "TopK": Operator("picks_along_axis", Trait.DECIDES, axis=-1),
     "Split": Operator("picks_along_axis", Trait.MOVES),
-    "MaxPool AveragePool LpPool": Operator("window"),
-    "Conv ConvTranspose ConvInteger": Operator("window", Trait.WEIGHS),
+    "MaxPool": Operator("window", neutral=-math.inf),
+    "AveragePool": Operator("window", Trait.AVERAGES, neutral=0),
+    "LpPool": Operator("window", neutral=0),
+    "Conv ConvTranspose": Operator("window", Trait.WEIGHS, neutral=0),
+    "ConvInteger": Operator("window", Trait.WEIGHS),
     "MatMul MatMulInteger": Operator("matmul", Trait.WEIGHS | Trait.PRODUCT),
     "Gemm": Operator("gemm", Trait.WEIGHS | Trait.PRODUCT),
     "Einsum": Operator("einsum", Trait.WEIGHS | Trait.PRODUCT),

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from maskfuse.graph.axes import Link, Links, keeps_axis, links_of, operands_of
 from maskfuse.graph.dims import Dim, Linear, Symbol, dim_of, members_of, size_symbols, terms_of
 from maskfuse.graph.fold import slice_ranges
-from maskfuse.graph.labels import STEPS, Axis, Factor, Label, holds, labels_in, regrouped
+from maskfuse.graph.labels import BATCH, STEPS, Axis, Factor, Label, holds, labels_in, regrouped
 from maskfuse.graph.operators import operator_of
 from maskfuse.graph.shapes import is_endless
 from maskfuse.graph.view import Node, NotKnown, Tensor
@@ -32,6 +33,13 @@ class Layout:
         return next(
             (at for at, axis in enumerate(self.axes) if axis in ((label,), (replace(label, mirrored=True),))), None
         )
+
+
+class Carried(NamedTuple):
+    """An axis of a node's result, and what it holds."""
+
+    axis: int
+    holds: Axis
 
 
 class Obstacle(Exception):
@@ -137,7 +145,7 @@ class Tracker:
             return tensor.is_constant
         return all(isinstance(each, Label) or size_symbols(each) for each in self.unknowns_in(tensor.symbolic))
 
-    def _require_free(self, dims: Iterable[Dim]) -> None:
+    def require_free(self, dims: Iterable[Dim]) -> None:
         """For sizes that a node computes with. They must not change with a label's."""
         for unknown in self.unknowns_in(dims):
             if isinstance(unknown, Label):
@@ -169,7 +177,7 @@ class Tracker:
         for axis, (start, end, step) in slice_ranges(node).items() if node.op == "Slice" else ():
             own = self.layout(node.input(0)).axes[axis]
             if not own:
-                self._require_free([start, end, step])
+                self.require_free([start, end, step])
             elif step == 1 and isinstance(start, int) and start >= 0 and (spare := self._surplus(own, end)) is not None:
                 # As in `y[:steps]`, which cuts off what a convolution has padded at the end.
                 found[0][axis] = Link(axis, front=-start, end=-max(spare, 0))
@@ -195,17 +203,17 @@ class Tracker:
         if result.fill is not None and not labels and result.shape is not None:
             return Layout(self._repeated(result, [()] * len(result.shape)))
         for tensor in operands if labels or rule in ("reshape", "repeat") else node.reads:
-            self._require_free(tensor.symbolic or ())
+            self.require_free(tensor.symbolic or ())
         try:
             if rule == "repeat":
-                return Layout(self._repeated(result, self._linked(node, output).axes), mixed_by)
+                return Layout(self._repeated(result, self.linked(node, output).axes), mixed_by)
             if not labels:
                 for tensor in node.reads:
-                    self._require_free(tensor.symbolic or ())
+                    self.require_free(tensor.symbolic or ())
                 return Layout(((),) * (result.rank or 0), mixed_by)
             if self.regroups(node):
                 return Layout(_where_it_is_kept(self._regrouped(node, labels[0]), result), mixed_by)
-            layout = self._linked(node, output)
+            layout = self.linked(node, output)
             return replace(layout, mixed_by=mixed_by or layout.mixed_by)
         except NotKnown as error:
             raise Untraceable(f"cannot be followed: {error}", labels[0] if labels else None) from None
@@ -223,30 +231,51 @@ class Tracker:
         is_turned = 1 in old[:2] and new == (*old[1::-1], *old[2:]) != old
         return is_turned and len(labels_in(self.layout(node.input(0)).axes[:2])) == 2
 
-    def _linked(self, node: Node, output: int) -> Layout:
-        rank, links, mixes = node.outputs[output].rank, self.links(node, output), False
+    def linked(self, node: Node, output: int) -> Layout:
+        """The layout of a result, by where the map of axes sends the labels of the node's inputs."""
+        rank = node.outputs[output].rank
         if rank is None:
             raise NotKnown("the rank of its result is not known")
+        links = self.links(node, output)
         axes: list[Axis] = [()] * rank
+        mixes = False
         for position, own in links.items():
-            for axis, link in zip(self.layout(node.input(position)).axes, own, strict=False):
+            for index, (axis, link) in enumerate(zip(self.layout(node.input(position)).axes, own, strict=False)):
                 if not axis:
                     continue
-                label = labels_in([axis])[0]
-                if link is None or (len(axis) > 1 and not link.is_kept):
-                    raise Mixed(label)
-                axis = axis if link.is_kept else (self.passed(label, link),)
-                if axes[link.axis] not in ((), axis):
-                    raise Mixed(label)
-                axes[link.axis], mixes = axis, mixes or link.mixes or bool(link.reach)
-        names = [label.name for label in labels_in(axes)]
-        if repeated := [label for label in labels_in(axes) if names.count(label.name) > 1]:
-            raise Mixed(repeated[0])
+                carried = (
+                    Carried(link.axis, axis) if link and link.is_kept else self.across(node, position, index, link)
+                )
+                if carried is None:
+                    continue
+                if axes[carried.axis] not in ((), carried.holds):
+                    raise Mixed(labels_in([axis])[0])
+                axes[carried.axis] = carried.holds
+                mixes = mixes or bool(link and (link.mixes or link.reach))
+        self._require_each_label_once(axes)
         for position, axis_index, axis in self.without_labels(node, links, axes):
             if not is_even(node.input(position), axis_index):
                 self.meets_values(node.input(position), labels_in([axis])[0])
                 mixes = True
         return Layout(tuple(axes), node if mixes else None)
+
+    def across(self, node: Node, position: int, index: int, link: Link | None) -> Carried | None:
+        """What becomes of a labelled axis of an input that the node does not simply keep. None if it is gone."""
+        axis = self.layout(node.input(position)).axes[index]
+        label = labels_in([axis])[0]
+        if link is None or len(axis) > 1:
+            raise Mixed(label)
+        return Carried(link.axis, (self.passed(label, link),))
+
+    def may_repeat(self, label: Label) -> bool:
+        """Whether a tensor may have the label on two of its axes."""
+        return False
+
+    def _require_each_label_once(self, axes: list[Axis]) -> None:
+        names = [label.name for label in labels_in(axes)]
+        for label in labels_in(axes):
+            if names.count(label.name) > 1 and not self.may_repeat(label):
+                raise Mixed(label)
 
     def without_labels(self, node: Node, links: dict[int, Links], axes: Iterable[Axis]) -> list[tuple[int, int, Axis]]:
         """The inputs' axes that have no label and meet one: the input's position, its axis, and the result's."""
@@ -270,7 +299,7 @@ class Tracker:
                 if not asked.listed or result.op == "Tile" or len(asked.listed) < -position:
                     raise Untraceable("cannot be followed: its sizes are not known")
                 found = (*found[:position], self.factors(asked.listed[position]), *found[position:][1:])
-        self._require_free(factor for axis in found for factor in axis if not isinstance(factor, Label))
+        self.require_free(factor for axis in found for factor in axis if not isinstance(factor, Label))
         return found
 
     def _regrouped(self, node: Node, label: Label) -> tuple[Axis, ...]:
@@ -295,10 +324,11 @@ class Tracker:
         except NotKnown:
             if target.count(None) > 1:
                 raise
-            if holds(before, STEPS) and self.fixed(STEPS) is None and not holds(filter(None, target), STEPS):
-                # PyTorch's default exporter leaves the traced length in the graph, after a recurrent layer.
-                built_in = "or has one number of steps built in; if so, export the model with fixed steps"
-                raise Obstacle(f"looks across time, {built_in}", STEPS) from None
+            for steps in (each for each in labels_in(before) if each.name != BATCH.name):
+                if self.fixed(steps) is None and not holds(filter(None, target), steps):
+                    # PyTorch's exporters can leave the traced length in the graph.
+                    built_in = "or has one number of steps built in; if so, export the model with fixed steps"
+                    raise Obstacle(f"looks across time, {built_in}", steps) from None
             raise Mixed(label) from None
 
 

@@ -133,12 +133,20 @@ class Sequence:
     reverse: bool
 
     @property
+    def steps_axis(self) -> int:
+        return 1 if self.batch_major else 0
+
+    @property
+    def batch_axis(self) -> int:
+        return 0 if self.batch_major else 1
+
+    @property
     def length(self) -> Dim:
-        return (self.tensor.shape or ())[self.batch_major]
+        return (self.tensor.shape or ())[self.steps_axis]
 
     @property
     def batch(self) -> Dim:
-        return (self.tensor.shape or ())[not self.batch_major]
+        return (self.tensor.shape or ())[self.batch_axis]
 
     def start(self, steps: Dim) -> Dim:
         """The lowest index that is read."""

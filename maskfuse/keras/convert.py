@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from maskfuse.keras.frameworks import silence
 from maskfuse.keras.gate_order import with_build_of
 from maskfuse.keras.load import require_saved, trace_saved
 from maskfuse.keras.trace import Arrays, Traced, trace_model
-from maskfuse.options import Inputs, Options, Progress, Shapes
+from maskfuse.options import Inputs, MaskedSteps, Options, Progress, Shapes
 from maskfuse.pipeline.fuse import fuse_model
 from maskfuse.report import Parity, Result
 
@@ -49,8 +49,10 @@ def from_keras(
     batch: int | None = None,
     threads: int | None = None,
     traced_on: str | None = None,
-    add_mask: str | None = None,
+    add_mask: str | Sequence[str] | None = None,
     int8: bool = False,
+    time_axis: Mapping[str, int] | None = None,
+    masked_steps: MaskedSteps | None = None,
 ) -> Result:
     """Export a Keras model, fuse its recurrent layers, and compare the result with Keras on padded inputs.
 
@@ -111,7 +113,7 @@ def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, a
     if options.check:
         options.announce("comparing with Keras")
         # These change the model on purpose, and it was compared with the export.
-        differs = options.stream or options.add_mask is not None or options.int8
+        differs = options.stream or bool(options.masks) or options.int8
         parity = compare_with_keras(run_keras, exported, None if differs else result.model, options)
     notes = (*result.report.warnings, *map(one_line, traced.warnings))
     faults = (*result.report.faults, *traced.faults)

@@ -15,7 +15,8 @@ from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node, NotKnown, Scope, Tensor, before, upstream
 from maskfuse.ir import recurrence as ir
 from maskfuse.ir.recurrence import LengthMask, Recurrence, StepMask
-from maskfuse.match.timeline import Timeline, input_axes
+from maskfuse.match.sequences import Place, Sequences
+from maskfuse.match.timeline import Timeline, is_like
 
 
 class Unproved(Exception):
@@ -91,7 +92,9 @@ class Lengths:
     """The proofs for one graph."""
 
     def __init__(self, scope: Scope, layers: Sequence[Recurrence]) -> None:
-        self.scope, self.layers = scope, layers
+        self.scope = scope
+        self.layers = layers
+        self._timelines: dict[Place, Timeline] = {}
 
     @cached_property
     def reversals(self) -> dict[Node, Count]:
@@ -106,11 +109,16 @@ class Lengths:
         return found
 
     @cached_property
-    def _timelines(self) -> dict[tuple[Tensor, int], Timeline]:
-        return {
-            (tensor, axis): Timeline(self.scope, self.layers, {tensor: axis}, self.reversals)
-            for tensor, axis in input_axes(self.scope)
-        }
+    def sequences(self) -> Sequences:
+        return Sequences(self.scope, self.layers)
+
+    def _timeline(self, place: Place) -> Timeline:
+        """Follows an input's axis, together with those that are proved to equal it."""
+        equal = self.sequences.inputs_along(place)
+        if equal[0] not in self._timelines:
+            time_axes = dict(equal)
+            self._timelines[equal[0]] = Timeline(self.scope, self.layers, time_axes, self.reversals)
+        return self._timelines[equal[0]]
 
     def mask_of(self, layer: Recurrence) -> StepMask | None:
         """The mask whose count the layer has as its lengths, in the order that it runs. See `count_behind`."""
@@ -135,15 +143,23 @@ class Lengths:
         else:
             pairs = [(key, key) for key in shared]
         if len(ways := {own[a] != marked[b] for a, b in pairs}) != 1:
-            obstacles = (self._timelines[key].layouts.get(sequence) for key in marked)
+            obstacles = (self._timeline(key).layouts.get(sequence) for key in marked)
             why = next((f", since {each}" for each in obstacles if isinstance(each, Obstacle)), "")
             raise Unproved(f"the layer's steps are not known to be the mask's steps{why}")
         return ways.pop()
 
-    def sources(self, tensor: Tensor, axis: int) -> dict[tuple[Tensor, int], bool]:
+    def sources(self, tensor: Tensor, axis: int) -> dict[Place, bool]:
         """The axes of the model's inputs that this one holds, each with whether it is mirrored."""
-        found = ((key, line.labelled(tensor) and line.steps_of(tensor, axis)) for key, line in self._timelines.items())
-        return {key: label.mirrored for key, label in found if label}
+        size = (tensor.shape or ())[axis]
+        candidates = self.sequences.inputs_along(Place(tensor, axis)) or [
+            place for place in self.sequences.input_axes if is_like((place.tensor.shape or ())[place.axis], size)
+        ]
+        found = {}
+        for place in candidates:
+            line = self._timeline(place)
+            if line.labelled(tensor) and (label := line.steps_of(tensor, axis)):
+                found[place] = label.mirrored
+        return found
 
     def _reads_values(self, node: Node) -> bool:
         """Whether a tensor that reaches the node may decide which step stands where after it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from maskfuse.graph.axes import Link
@@ -13,23 +13,10 @@ from maskfuse.graph.protos import FLOATS, required_inputs
 from maskfuse.graph.tracking import Layout, Mixed, Obstacle, Tracker
 from maskfuse.graph.view import Node, Scope, Tensor, upstream
 from maskfuse.ir.recurrence import Output, Recurrence, Sequence
+from maskfuse.match.sequences import Place, Sequences, in_turn, steps_place
 
-_MAX_READINGS = 8
-
-
-def in_turn(scope: Scope, layers: Iterable[Recurrence]) -> Iterator[Node | Recurrence]:
-    """Each layer as soon as all that it reads exists, and the nodes around them."""
-    places: dict[Recurrence, int] = {}
-    made: dict[Tensor, int] = {}
-    for layer in layers:
-        ready = (made.get(t, t.node.position + 1 if t.node and t.scope is scope else 0) for t in layer.operands)
-        places[layer] = max(ready)
-        made |= dict.fromkeys((output.tensor for output in layer.outputs), places[layer])
-    waiting = sorted(places, key=places.__getitem__)[::-1]
-    for node in scope.nodes:
-        while waiting and places[waiting[-1]] <= node.position:
-            yield waiting.pop()
-        yield node
+# For each input that holds a sequence, its axis of time. The first input leads: sizes are read from it.
+TimeAxes = Mapping[Tensor, int]
 
 
 def axes_of(output: Output, steps: Axis, rows: Axis) -> tuple[Axis, ...]:
@@ -138,45 +125,37 @@ def input_labels(
     return labels
 
 
-def time_readings(scope: Scope, layers: list[Recurrence], needed: Tensor | None = None) -> Iterator[dict[Tensor, int]]:
-    """Which axis of which input is time, the likeliest choice first. Only one that is right gets through the graph.
-
-    An input with an axis that may be as long as the first sequence's has steps too, wherever those end up.
-    """
+def time_readings(sequences: Sequences, layers: list[Recurrence]) -> list[TimeAxes]:
+    """Each set of the inputs' axes that may be time, the likeliest first. The axes of one set are proved equal."""
     lengths = {layer.steps for layer in layers}
+    given_states = [state.tensor for layer in layers for state in layer.given_states]
+    states = set(upstream(given_states, lambda node: node.op in MOVES))
+    along_layers = [sequences.inputs_along(steps_place(layer.input)) for layer in layers]
+    stepped = {place for places in along_layers for place in places}
 
-    def unlikelihood(choice: tuple[Tensor, int]) -> tuple[bool, ...]:
-        tensor, axis = choice
-        size, is_state = (tensor.shape or ())[axis], any(tensor in sources for sources in states)
+    def unlikelihood(place: Place) -> tuple[bool, ...]:
+        tensor, axis = place
+        size = (tensor.shape or ())[axis]
         is_features = tensor.dtype in FLOATS and axis == (tensor.rank or 0) - 1
-        return is_state, size not in lengths, axis == 0, isinstance(size, int), is_features, axis != 1
+        return place not in stepped, size not in lengths, axis == 0, isinstance(size, int), is_features, axis != 1
 
-    states = [set(upstream([s.tensor], lambda node: node.op in MOVES)) for layer in layers for s in layer.given_states]
-    choices = sorted(input_axes(scope), key=unlikelihood)
-    for lead, time in choices[:_MAX_READINGS]:
-        reading, steps = {lead: time}, (lead.shape or ())[time]
-        for tensor, axis in choices:
-            size, is_last = (tensor.shape or ())[axis], axis == (tensor.rank or 0) - 1
-            is_fixed_width = isinstance(size, int) and is_last and tensor.dtype in FLOATS and tensor is not needed
-            is_state = any(tensor in sources for sources in states)
-            if (
-                tensor not in reading
-                and is_like(size, steps)
-                and (axis == 0) == (time == 0)
-                and not is_fixed_width
-                and not is_state
-            ):
-                reading[tensor] = axis
-        if needed is None or needed in reading:
-            yield reading
+    places = [place for place in sequences.input_axes if (place.tensor.rank or 0) > 1 and place.tensor not in states]
+    if along_layers and all(along_layers):
+        # Every layer is accounted for, so only another axis of the same inputs is left to consider.
+        leads = {places[0].tensor for places in along_layers}
+        places = [place for place in places if place in stepped or place.tensor in leads]
+    readings: list[TimeAxes] = []
+    taken: set[Place] = set()
+    for lead in sorted(places, key=unlikelihood):
+        if lead in taken:
+            continue
+        reading = {lead.tensor: lead.axis}
+        for place in sequences.inputs_along(lead):
+            reading.setdefault(place.tensor, place.axis)
+            taken.add(place)
+        readings.append(reading)
+    return readings
 
 
 def is_like(size: Dim, other: Dim) -> bool:
     return size == other or not (isinstance(size, int) or isinstance(other, int))
-
-
-def input_axes(scope: Scope) -> Iterator[tuple[Tensor, int]]:
-    """Each axis of an input that could be one of time."""
-    for value in required_inputs(scope.graph):
-        tensor = scope.tensors[value.name]
-        yield from ((tensor, axis) for axis in range(tensor.rank or 0) if (tensor.rank or 0) > 1)

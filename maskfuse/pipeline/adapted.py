@@ -9,27 +9,30 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from maskfuse.adapt.padding.add_mask import add_mask
+from maskfuse.adapt.padding.check import check_rows_alone
+from maskfuse.adapt.padding.repair import repair_lengths
+from maskfuse.adapt.padding.sorting import without_sorting
+from maskfuse.adapt.padding.summed_lengths import summed_lengths
+from maskfuse.adapt.padding.walk import Masked
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.model import Model
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.options import Options
-from maskfuse.parity.compare import not_run, on_generated, worst
+from maskfuse.parity.compare import on_generated, worst
 from maskfuse.parity.inputs.generator import Generator
 from maskfuse.parity.inputs.given import fits, given_inputs
 from maskfuse.parity.runners import Chunking
 from maskfuse.parity.streams import compare_in_chunks
 from maskfuse.pipeline.confirm import NO_SOURCE
-from maskfuse.pipeline.rewrite import rewrite
 from maskfuse.prepare.binary import read_as_bool
 from maskfuse.prepare.driver import prepare
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.whole_model import with_opset
 from maskfuse.repair import time_distributed
-from maskfuse.repair.add_mask import add_mask
-from maskfuse.repair.lengths import repair_lengths, summed_lengths
-from maskfuse.repair.masking import Masking
-from maskfuse.report import Layer, Parity, Report
-from maskfuse.stream.chunked import Stream, stream
+from maskfuse.report import NOTHING_REWRITTEN, Layer, Parity, Report
+from maskfuse.stream.chunked import Stream
+from maskfuse.stream.readings import stream
 from maskfuse.stream.rolling import rolled_up
 from maskfuse.targets import target_named
 from maskfuse.targets.base import MASKED_OPSET
@@ -55,13 +58,14 @@ class Adapted:
     masked: list[str] = field(default_factory=list)
     states: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    time_axes: dict[str, int] = field(default_factory=dict)
 
     def told_in(self, report: Report) -> Report:
         def as_in_source(layer: Layer) -> Layer:
             return replace(layer, form=self.forms.get(layer.name, layer.form))
 
         # Where the new source had nothing to rewrite, its own check and its trial run are all that there is to confirm.
-        is_final = self.checks and report.trial_run and report.parity.status == "not_run"
+        is_final = self.checks and report.trial_run and report.parity == NOTHING_REWRITTEN
         return replace(
             report,
             layers=tuple(map(as_in_source, report.layers)),
@@ -72,6 +76,7 @@ class Adapted:
             repaired=tuple(self.repaired),
             masked=tuple(self.masked),
             states=tuple(self.states),
+            time_axes=self.time_axes,
         )
 
     def _found(self, model: Model) -> Findings:
@@ -97,53 +102,67 @@ class Adapted:
         self.repaired += mended.names
 
     def repair(self) -> None:
-        if summed_lengths(prepare(self.model, self.options, target_named("generic"))):
-            findings = read_as_bool(self._found(self.model), self.options)
-            masking, warnings = repair_lengths(findings)
-            self.repaired += self._mask(masking, findings)
-            self.warnings += warnings
+        unsorted = without_sorting(self.model)
+        if summed_lengths(prepare(unsorted, self.options, target_named("generic"))):
+            findings = read_as_bool(self._found(unsorted), self.options)
+            findings = findings.of(without_sorting(findings.model))
+            self.repaired += self._take(repair_lengths(findings, self.options.masked_steps), findings, "--repair")
         if not self.repaired:
             self.warnings.append("there was nothing to repair: no native op has the sum of a mask as its sequence_lens")
 
-    def add_mask(self, name: str) -> None:
+    def add_mask(self) -> None:
         findings = self._found(self.model)
-        masking = add_mask(findings, name)
-        self.masked += self._mask(masking, findings)
-        self.warnings += [f"{node.mention} still reads the padding" for node in masking.padding_readers()]
+        masked = add_mask(findings, self.options.masks, self.options.time_axis or {})
+        self.masked += self._take(masked, findings, "--add-mask")
 
-    def _mask(self, masking: Masking, findings: Findings) -> list[str]:
-        layers = [layer for group in masking.groups for layer in group.layers]
-        self._become(masking.model(), findings, layers)
+    def _take(self, masked: Masked, findings: Findings, option: str) -> list[str]:
+        """Goes on with a masked model. Returns the names of the layers that it has changed."""
+        layers = masked.walk.layers.rewritten
         if self.options.check:
             self.options.announce("checking each row's valid steps alone")
-            self.checks.append(masking.check(self.options))
+            self._record_check(check_rows_alone(self.model, masked, self.options), option)
+        if masked.model is not findings.model:
+            self._become(masked.model, findings, layers)
+        for sequence in masked.walk.masking.sequences:
+            self.time_axes |= {tensor.name: axis for tensor, axis in sequence.time_axes.items()}
         return list(dict.fromkeys(layer.name for layer in layers))
+
+    def _record_check(self, parity: Parity, option: str) -> None:
+        """A change on purpose has nothing but its own check to confirm it, so it is not written without one."""
+        if parity.status == "not_run":
+            raise MaskfuseError(
+                f"the result of {option} cannot be checked: {parity.detail}. "
+                "Pass --inputs that the model takes, or --no-check to write it unchecked"
+            )
+        self.checks.append(parity)
 
     def streamed(self) -> tuple[Stream, Findings]:
         if loops := time_distributed.over_the_batch(self.model):
             fault = time_distributed.describe(loops[0], self.model)
             raise MaskfuseError(f"cannot stream the model: {loops[0].name!r}: {fault}")
         findings = self._found(rolled_up(self.model))
-        return stream(findings), findings
+        return stream(findings, self.options.time_axis or {}), findings
 
     def stream(self) -> None:
         source, options, (made, findings) = self.model, self.options, self.streamed()
         self._become(made.model, findings, made.layers)
         self.states, self.options = list(made.chunking.states), _for_chunks(options, source, made.model, made.chunking)
         self.warnings += made.warnings
+        self.time_axes |= made.chunking.time_axes
         if not options.check:
             return
         options.announce("checking chunks against one whole run")
-        # Without a source that runs, the chunks must still agree with the fused model, which confirms nothing.
-        runs = all(layer.source_runs for layer in made.layers)
-        whole = source if runs else rewrite(findings, options).model
+        if not all(layer.source_runs for layer in made.layers):
+            raise MaskfuseError(
+                f"the result of --stream cannot be checked: {NO_SOURCE}. Pass --no-check to write it unchecked"
+            )
         parity = on_generated(
-            Generator(whole, options), lambda cases: compare_in_chunks(whole, made.model, made.chunking, cases, options)
+            Generator(source, options),
+            lambda cases: compare_in_chunks(source, made.model, made.chunking, cases, options),
         ).parity
         if parity.status == "failed":
-            self.checks.append(replace(parity, detail=f"in chunks, {parity.detail}"))
-        else:
-            self.checks.append(parity if runs else not_run(options.provider, NO_SOURCE).parity)
+            parity = replace(parity, detail=f"in chunks, {parity.detail}")
+        self._record_check(parity, "--stream")
 
 
 def adapted(model: Model, options: Options) -> Adapted:
@@ -151,8 +170,8 @@ def adapted(model: Model, options: Options) -> Adapted:
     result.mend_time_distributed()
     if options.repair:
         result.repair()
-    if options.add_mask is not None:
-        result.add_mask(options.add_mask)
+    if options.masks:
+        result.add_mask()
     if options.stream:
         result.stream()
     return result

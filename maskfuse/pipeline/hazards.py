@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
+from maskfuse.adapt.padding.summed_lengths import summed_lengths
 from maskfuse.graph.labels import STEPS
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import Trait, has_trait
@@ -15,6 +16,7 @@ from maskfuse.graph.tracking import Mixed
 from maskfuse.graph.view import Node, Tensor, upstream
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.lengths import Count
+from maskfuse.match.sequences import Sequences
 from maskfuse.match.timeline import Timeline, time_readings
 from maskfuse.options import Options
 from maskfuse.pipeline.traced import traced_steps
@@ -22,7 +24,6 @@ from maskfuse.prepare.binary import read_as_bool
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.loops import origin_of
 from maskfuse.repair import time_distributed
-from maskfuse.repair.lengths import summed_lengths
 from maskfuse.report import Fault
 
 # Keras gives a mask to the layers that these come from. It gives none to a maximum or a convolution.
@@ -84,9 +85,12 @@ def _unread_lengths(findings: Findings) -> Iterator[_Hazard]:
 def _lost_masks(findings: Findings) -> Iterator[_Hazard]:
     scope, layers = findings.model.scope, findings.layers_in(findings.model.scope)
     masked = {o.tensor: layer for layer in layers if layer.mask for o in layer.outputs if o.part == "sequence"}
-    if scope.live.isdisjoint(masked) or not (reading := next(time_readings(scope, layers), None)):
+    if scope.live.isdisjoint(masked):
         return
-    line = Timeline(scope, layers, reading)
+    readings = time_readings(Sequences(scope, layers), layers)
+    if not readings:
+        return
+    line = Timeline(scope, layers, readings[0])
 
     def below(tensor: Tensor) -> Recurrence | None:
         """The masked layer that the tensor comes from, unless a mask has a part in it again."""

@@ -17,7 +17,13 @@ from maskfuse.ir.recurrence import LengthMask, Output, Recurrence, Sequence
 def without_reversals(recurrence: Recurrence) -> Recurrence:
     if not recurrence.input.tensor.name or not recurrence.input.is_whole(recurrence.steps):
         return recurrence
-    recurrence = replace(recurrence, input=_upstream(recurrence.input))
+    source = _upstream(recurrence.input)
+    # The outputs of a bidirectional node have the forward direction first, so the two must not change places.
+    if recurrence.bidirectional_node and source.reverse != recurrence.input.reverse:
+        return recurrence
+    recurrence = replace(recurrence, input=source)
+    if recurrence.bidirectional_node:
+        return recurrence
     return _backward_within_lengths(recurrence) or recurrence
 
 

@@ -12,25 +12,25 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.adapt.time import Reading
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.labels import BATCH, STEPS, Label, holds, labels_in
 from maskfuse.graph.layout import cut_of
 from maskfuse.graph.model import STATE_SUFFIX, Model
 from maskfuse.graph.operators import RESHAPES, operator_of
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.protos import QUANTISED_LSTM, copy_without, names_read
+from maskfuse.graph.protos import copy_without, names_read
 from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.tracking import Layout, Obstacle, Untraceable
 from maskfuse.graph.view import Node, NotKnown, Tensor
-from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence, layer_name
-from maskfuse.match.timeline import in_turn, input_labels, time_readings
+from maskfuse.ir.recurrence import Recurrence
+from maskfuse.match.sequences import in_turn
+from maskfuse.match.timeline import TimeAxes, input_labels
 from maskfuse.parity.runners import Chunking
-from maskfuse.prepare.findings import Findings
 from maskfuse.stream.layers import LayerWriter
 from maskfuse.stream.sorting import skips_sorting
 from maskfuse.stream.states import StateStore
-from maskfuse.stream.tracking import ChunkTracker, LooksAhead, require_plain_steps
+from maskfuse.stream.tracking import ChunkTracker, require_plain_steps
 from maskfuse.stream.windows import data_position, write_window
 
 _KEEPS_POSITIONS = RESHAPES | {"Cast", "Identity", "Transpose", "Expand", "Tile"}
@@ -44,51 +44,35 @@ class Stream:
     chunking: Chunking
     layers: list[Recurrence]
     warnings: list[str]
+    reading: Reading
 
 
-def stream(findings: Findings) -> Stream:
-    model, scope = findings.model, findings.model.scope
-    if any(node.is_ours for node in scope.all_nodes()):
-        raise MaskfuseError("cannot stream a model that maskfuse has fused; convert the original one with --stream")
-    layers = findings.layers_in(scope)
-    refusals = {
-        kept.node: f"layer {kept.name!r} cannot be rewritten: {kept.refusal.reason}"
-        for kept in (*findings.kept, *findings.refused_natives)
-        if not kept.recurrence and kept.refusal.code != "not-recurrent"
-    }
-    for node in (node for node in scope.nodes if node.op == QUANTISED_LSTM):
-        refusals[node] = f"layer {layer_name(node, NATIVE_FORM)!r} is quantised; stream the model before that is done"
-    obstacles, causes = list[Obstacle](), list[Obstacle]()
-    for time_axes in time_readings(scope, layers):
-        attempts = []
-        for frees_batch in (True, False)[_is_one_frame(time_axes) :]:
-            attempt = _Attempt(model, layers, time_axes, frees_batch)
-            try:
-                return attempt.run(refusals)
-            except Obstacle as obstacle:
-                attempts.append(obstacle)
-            if attempt.tracker.sorted_by:  # only by following the batch can the sorting be left out
-                break
-        # The attempt that leaves the batch alone says more, unless it failed only for want of its size.
-        obstacles.append(attempts[0 if isinstance(attempts[-1], Untraceable) else -1])
-        # What stops an axis that the layers run along is the cause. Other readings would only mislead.
-        if any((tensor.shape or ())[axis] == layer.steps for tensor, axis in time_axes.items() for layer in layers):
-            causes.append(obstacles[-1])
-    telling = causes or sorted(obstacles, key=lambda obstacle: not isinstance(obstacle, LooksAhead))
-    again = ". If --stream made this model, convert the original one again" * bool(model.states)
-    if not again and layers and all(layer.steps == 1 for layer in layers):
-        again = ". An export of one step may hide which axis is time, so try one of more steps"
-    raise MaskfuseError(f"cannot stream the model: {[*telling, 'no input has an axis of time'][0]}{again}")
+def stream_along(model: Model, layers: list[Recurrence], time_axes: TimeAxes, refusals: Mapping[Node, str]) -> Stream:
+    """Frees the batch too, if the graph allows that. Raises the obstacle that says most."""
+    if is_one_frame(time_axes):
+        return _Attempt(model, layers, time_axes, frees_batch=False).run(refusals)
+    with_batch = _Attempt(model, layers, time_axes, frees_batch=True)
+    try:
+        return with_batch.run(refusals)
+    except Obstacle as obstacle:
+        if with_batch.tracker.sorted_by:  # only by following the batch can the sorting be left out
+            raise
+        first = obstacle
+    try:
+        return _Attempt(model, layers, time_axes, frees_batch=False).run(refusals)
+    except Untraceable:
+        # It has failed only for want of the batch's size.
+        raise first from None
 
 
-def _is_one_frame(time_axes: Mapping[Tensor, int]) -> bool:
+def is_one_frame(time_axes: Mapping[Tensor, int]) -> bool:
     """Whether it is one step beside another axis of size 1. Exporters drop the Transposes that tell them apart."""
     lead, time = next(iter(time_axes.items()))
     return (shape := lead.shape or ())[time] == 1 and shape.count(1) > 1
 
 
 class _Attempt:
-    def __init__(self, model: Model, layers: list[Recurrence], time_axes: dict[Tensor, int], frees_batch: bool) -> None:
+    def __init__(self, model: Model, layers: list[Recurrence], time_axes: TimeAxes, frees_batch: bool) -> None:
         self.model, self.scope, self.layers, self.time_axes = model, model.scope, layers, time_axes
         self.tracker, self.patch = ChunkTracker(), Patch(model.scope)
         inputs = [self.scope.tensors[name] for name in model.inputs]
@@ -236,7 +220,7 @@ class _Attempt:
     def _finish(self) -> Stream:
         tracker, writer, source = self.tracker, self.writer, self.model.graph
         inputs, outputs = ([self._declared(value) for value in values] for values in (source.input, source.output))
-        if not writer.along_time and (self.layers or not self.store.declared):
+        if not writer.along_time and not self.store.declared:
             raise Obstacle("no recurrent layer runs along the steps of an input")
         writer.finish()
         own_states = [tensor.name for tensor, finals in writer.own_states.items() if all(finals)]
@@ -250,16 +234,18 @@ class _Attempt:
         del graph.value_info[:]
         self._require_no_other_use(graph)
         self._require_no_obstacle_left(graph)
-        if not _is_one_frame(self.time_axes):
+        if not is_one_frame(self.time_axes):
             writer.require_states_without_steps()
         warnings = [*writer.warnings]
-        if _is_one_frame(self.time_axes):
+        if is_one_frame(self.time_axes):
             warnings.append("a chunk stays one step long, since the source has more than one axis of size 1")
         elif BATCH.name not in tracker.sizes and isinstance(self.store.batch, int):
             warnings.append("the batch stays fixed, since the graph depends on its size")
         time_axes = {tensor.name: axis for tensor, axis in self.time_axes.items()}
         chunking = Chunking([state.name for state in states], time_axes, [tensor.name for tensor in writer.lengths])
-        return Stream(self.model.with_graph(graph), chunking, self.layers, warnings)
+        has_sequence_output = any(map(tracker.has_steps, self.scope.outputs))
+        reading = Reading(self.time_axes, writer.crossing, writer.apart, has_sequence_output)
+        return Stream(self.model.with_graph(graph), chunking, self.layers, warnings, reading)
 
     def _declared(self, source: ValueInfoProto) -> ValueInfoProto:
         """An input or an output, with its steps and its batch dynamic."""
@@ -274,7 +260,7 @@ class _Attempt:
             for position, axis in enumerate(layout.axes):
                 if len(axis) > 1 and (holds([axis], STEPS) or self.tracker.fixed(BATCH) == 1):
                     raise Obstacle("has its steps flattened together with another axis")
-                if axis and len(dims) == len(layout.axes) and not _is_one_frame(self.time_axes):
+                if axis and len(dims) == len(layout.axes) and not is_one_frame(self.time_axes):
                     dims[position].Clear()
                     if len(axis) == 1 and isinstance(axis[0], Label):
                         dims[position].dim_param = axis[0].name

@@ -41,6 +41,9 @@ class LayerWriter:
         # The model's own state inputs, each with the final states of its slices.
         self.own_states: dict[Tensor, list[str]] = {t: [""] * count for t, count in state_inputs(patch.scope, layers)}
         self.along_time: list[Recurrence] = []
+        # The other layers: those that read something computed from the steps, and those that do not.
+        self.crossing: list[Recurrence] = []
+        self.apart: list[Recurrence] = []
         self.warnings: list[str] = []
         self._values: list[tuple[Output, str]] = []
         # The sequences between stacked cells, which have no name in the source.
@@ -58,7 +61,8 @@ class LayerWriter:
             self.along_time.append(layer)
             run = self._carried(layer, x, valid, rows or tracker.factors(source.batch))
         else:
-            # It runs along another axis, within one frame.
+            is_reached = tracker.has_steps(source.tensor) or source.tensor in tracker.finals
+            (self.crossing if is_reached else self.apart).append(layer)
             zeros = (plain_loop.zero_rows(self.builder, x, size, layer.dtype) for size in layer.cell.state_sizes)
             initial = tuple(self._added(zero, state, rows) for zero, state in zip(zeros, layer.initial, strict=True))
             run = plain_loop.write_loop(self.builder, layer, x, valid, initial)

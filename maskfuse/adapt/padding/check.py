@@ -1,0 +1,227 @@
+"""Confirms a masked model against the old one on each row's valid steps alone.
+
+The valid steps are read from the inputs, or from the old model. Nothing that the rules have written is taken on trust.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, helper
+
+from maskfuse.adapt.padding.free_steps import with_free_steps
+from maskfuse.adapt.padding.marks import LengthsMark, PaddedSequence, StepsMark
+from maskfuse.adapt.padding.masking import Aim
+from maskfuse.adapt.padding.repair import RepairWalk
+from maskfuse.adapt.padding.walk import Masked
+from maskfuse.graph.labels import BATCH, STEPS, Axis, Label, holds
+from maskfuse.graph.model import Model
+from maskfuse.graph.operators import MOVES, Trait, has_trait
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import Array
+from maskfuse.graph.view import Node, Tensor, before
+from maskfuse.options import Options
+from maskfuse.parity.compare import compare, failed, not_run, on_generated, worst
+from maskfuse.parity.inputs.generator import Case, Generator
+from maskfuse.parity.rows_alone import Padded, RowsAlone
+from maskfuse.parity.runners import Runner
+from maskfuse.parity.tolerance import Tolerance
+from maskfuse.report import Comparison, Parity
+from maskfuse.runtime.child import Crashed
+from maskfuse.runtime.session import Rejected, Runtime
+
+# Each row takes a run of its own.
+_MAX_BATCH = 64
+_OLD = "the old model"
+_NEW = "the new model"
+_ALONE = "beside a row's valid steps alone"
+# What the axes of a native node's inputs, and then of its outputs, hold.
+_STATE: list[Axis] = [(), (BATCH,), ()]
+_NATIVE_INPUTS: list[list[Axis]] = [[(STEPS,), (BATCH,), ()], [], [], [], [(BATCH,)], _STATE, _STATE, []]
+_NATIVE_OUTPUTS: list[list[Axis]] = [[(STEPS,), (), (BATCH,), ()], _STATE, _STATE]
+
+
+def check_rows_alone(source: Model, masked: Masked, options: Options) -> Parity:
+    """`source` is the model as the user gave it, which the new one must equal on rows without padding."""
+    with Runtime(options.provider) as runtime:
+        checker = _Checker(runtime, source, masked, Tolerance.choose(options, source))
+        return on_generated(Generator(masked.model, options), checker.on_cases).parity
+
+
+@dataclass(frozen=True)
+class _Checker:
+    runtime: Runtime
+    source: Model
+    masked: Masked
+    tolerance: Tolerance
+
+    @property
+    def _old(self) -> Model:
+        return self.masked.walk.masking.model
+
+    @property
+    def _sequences(self) -> Sequence[PaddedSequence]:
+        return self.masked.walk.masking.sequences
+
+    def on_cases(self, cases: list[Case]) -> Comparison:
+        cases = [case for case in cases if (case.batch or 1) <= _MAX_BATCH and not case.has_nan]
+        is_by_layer = self.masked.walk.masking.aim is Aim.REPAIR_LAYERS
+        compared = [] if is_by_layer else self._compared()
+        marks = [sequence.mark.tensor for sequence in self._sequences if isinstance(sequence.mark, StepsMark)]
+        try:
+            seen = self._tensors_of(self._old, [*compared, *marks], cases)
+        except (Rejected, Crashed) as error:
+            return not_run(self.runtime.provider, f"ONNX Runtime cannot run {_OLD}: {error}")
+        grids = {case: self._grids(tensors) for case, tensors in seen.items()}
+        padded = {case: Padded(seen[case], own) for case, own in grids.items() if own}
+        checks = self._layers_alone(list(padded)) if is_by_layer else [self._rows_alone(compared, padded)]
+        unpadded = [case for case, (_, own) in padded.items() if all(grid.all() for grid in own.values())]
+        if unpadded:
+            old = Runner(self.runtime, self.source, _OLD)
+            new = Runner(self.runtime, self.masked.model, _NEW)
+            checks.append(_in_words(compare(old, new, unpadded, self.tolerance), "on unpadded rows"))
+        return Comparison(self.runtime.provider, worst(checks))
+
+    def _compared(self) -> list[Tensor]:
+        """The outputs, and the scores before an output that is a label, since a label can hide a difference."""
+        tracker = self.masked.walk.tracker
+        outputs = self._old.scope.outputs
+        scores = [before(tensor, _only_decides) for tensor in outputs if _is_decided(tensor)]
+        inside = [tensor for tensor in scores if tensor.name in self.masked.model.scope.tensors and tensor.node]
+        moves_steps = tracker.valid_steps_come_first
+        plain = [
+            tensor for tensor in inside if tracker.labelled(tensor) and not (moves_steps and tracker.steps_axes(tensor))
+        ]
+        return list(dict.fromkeys([*outputs, *plain]))
+
+    def _tensors_of(
+        self, model: Model, tensors: Iterable[Tensor], cases: Iterable[Case]
+    ) -> dict[Case, dict[str, Array]]:
+        """For each case that the model takes: its inputs, and these tensors."""
+        names = list(dict.fromkeys(tensor.name for tensor in tensors if tensor.node or tensor.name in model.outputs))
+        if not names:
+            return {case: dict(case.feeds) for case in cases}
+        seen = {}
+        with Runner(self.runtime, model.showing(names), "").started(is_reference=True) as run:
+            for case in cases:
+                try:
+                    seen[case] = case.feeds | dict(zip(names, run(case, ()), strict=True))
+                except Rejected:
+                    continue
+                except Crashed:
+                    # A native node aborts where pooling leaves it no steps. The cases of one step come last.
+                    if case.steps != 1:
+                        raise
+                    self.runtime.restart()
+                    break
+        return seen
+
+    def _grids(self, tensors: Mapping[str, Array]) -> dict[Label, Array]:
+        """Empty if a mask does not fit its sequence. The source may not notice that, but such inputs mean nothing."""
+        grids = {sequence.label: _grid_of(sequence, tensors) for sequence in self._sequences}
+        for sequence in self._sequences:
+            rows, steps = grids[sequence.label].shape
+            has_steps = all(tensors[tensor.name].shape[axis] == steps for tensor, axis in sequence.time_axes.items())
+            has_rows = all(tensors[tensor.name].shape[axis] == rows for tensor, axis in sequence.batch_axes.items())
+            if not has_steps or not has_rows:
+                return {}
+        return grids if len({len(grid) for grid in grids.values()}) == 1 else {}
+
+    def _rows_alone(self, compared: list[Tensor], padded: Mapping[Case, Padded]) -> Parity:
+        walk = self.masked.walk
+        names = [tensor.name for tensor in compared]
+        old = with_free_steps(walk) if any(sequence.has_fixed_steps for sequence in self._sequences) else self._old
+        inputs = [self._old.scope.tensors[name] for name in self._old.inputs]
+        axes = {tensor.name: walk.tracker.layout(tensor).axes for tensor in inputs}
+        axes |= {tensor.name: self._axes_of(tensor, padded) for tensor in compared}
+        fewest = {sequence.label: walk.masking.fewest_steps(sequence) for sequence in self._sequences}
+        reference = RowsAlone(self.runtime, old.showing(names), _OLD, axes=axes, padded=padded, fewest_steps=fewest)
+        return self._against(reference)
+
+    def _axes_of(self, tensor: Tensor, padded: Mapping[Case, Padded]) -> tuple[Axis, ...]:
+        """After an unknown operator the rows were not followed, and are taken to be the first axis if that fits."""
+        tracker = self.masked.walk.tracker
+        shapes = [
+            (np.shape(tensors[tensor.name]), len(next(iter(grids.values())))) for tensors, grids in padded.values()
+        ]
+        axes = list(tracker.layout(tensor).axes) or [()] * max((len(shape) for shape, _ in shapes), default=0)
+        has_rows_first = all(shape[:1] == (batch,) for shape, batch in shapes)
+        if tensor.varies and axes[:1] == [()] and not holds(axes, BATCH) and has_rows_first:
+            axes[0] = (BATCH,)
+        return tuple(axes)
+
+    def _layers_alone(self, cases: list[Case]) -> list[Parity]:
+        """Where other nodes go on reading the padding, each repaired node is cut out, and fed what the new one is."""
+        walk = self.masked.walk
+        assert isinstance(walk, RepairWalk)
+        checks = []
+        for node, mark in {layer.node: mark for layer, mark in walk.marks.items()}.items():
+            fed = {tensor: axes for tensor, axes in zip(node.inputs, _NATIVE_INPUTS, strict=False) if tensor and axes}
+            pairs = zip(node.outputs, _NATIVE_OUTPUTS, strict=False)
+            given = {tensor: axes for tensor, axes in pairs if tensor.name and tensor in self._old.scope.live}
+            shown = [ValueInfoProto(name=tensor.name) for tensor in dict.fromkeys([*fed, *given, mark.tensor])]
+            new = self._old.with_graph(walk.masking.patch.graph(self._old.graph.input, shown))
+            try:
+                seen = self._tensors_of(new, [*fed, *given, mark.tensor], cases)
+            except (Rejected, Crashed) as error:
+                return [failed(self.runtime.provider, f"cannot run {_NEW}: {error}").parity]
+            padded = {case: Padded(tensors, {STEPS: _marked(mark, tensors)}) for case, tensors in seen.items()}
+            axes = {tensor.name: own for tensor, own in (fed | given).items()}
+            old = _cut_out(self._old, node, list(fed), list(given))
+            reference = RowsAlone(self.runtime, old, _OLD, axes=axes, padded=padded, fewest_steps={STEPS: 1})
+            checks.append(self._against(reference, new))
+        return checks
+
+    def _against(self, reference: RowsAlone, new: Model | None = None) -> Parity:
+        candidate = Runner(self.runtime, (new or self.masked.model).showing(reference.model.outputs), _NEW)
+        cases = list(reference.padded)
+        return _in_words(compare(reference, candidate, cases, self.tolerance, looks_inside=False), _ALONE)
+
+
+def _grid_of(sequence: PaddedSequence, tensors: Mapping[str, Array]) -> Array:
+    mark = sequence.mark
+    if not isinstance(mark, LengthsMark):
+        return _marked(mark, tensors)
+    lengths = tensors[mark.name].reshape(-1, 1)
+    steps = tensors[sequence.lead.name].shape[sequence.lead.axis]
+    return np.asarray(np.arange(max(steps, lengths.max(initial=0))) < lengths)
+
+
+def _marked(mark: StepsMark, tensors: Mapping[str, Array]) -> Array:
+    values = tensors[mark.tensor.name]
+    grid = np.moveaxis(values.reshape(values.shape[:2]), mark.time_axis, 1) != mark.padding
+    return np.asarray(grid[:, ::-1] if mark.is_mirrored else grid)
+
+
+def _only_decides(node: Node) -> bool:
+    return has_trait(node.op, Trait.DECIDES) or node.op in MOVES
+
+
+def _is_decided(tensor: Tensor) -> bool:
+    return has_trait(before(tensor, lambda node: node.op in MOVES).op, Trait.DECIDES)
+
+
+def _cut_out(model: Model, node: Node, fed: list[Tensor], given: list[Tensor]) -> Model:
+    """A model of one node, which takes any batch and any number of steps."""
+    patch = Patch(model.scope)
+    for maker in {tensor.node for tensor in fed if tensor.node}:
+        patch.edit(maker).output[:] = [
+            patch.former(tensor) if tensor in fed else tensor.name for tensor in maker.outputs
+        ]
+    inputs = [
+        helper.make_tensor_value_info(tensor.name, tensor.dtype or TensorProto.FLOAT, [None] * (tensor.rank or 0))
+        for tensor in dict.fromkeys(fed)
+    ]
+    graph = patch.graph(inputs, [ValueInfoProto(name=tensor.name) for tensor in given])
+    del graph.value_info[:]
+    stored = [tensor for tensor in graph.initializer if all(tensor.name != value.name for value in inputs)]
+    graph.ClearField("initializer")
+    graph.initializer.extend(stored)
+    return model.with_graph(graph)
+
+
+def _in_words(comparison: Comparison, circumstance: str) -> Parity:
+    parity = comparison.parity
+    return parity if parity.status == "passed" else replace(parity, detail=f"{circumstance}: {parity.detail}")

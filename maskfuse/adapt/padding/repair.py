@@ -1,0 +1,145 @@
+"""`--repair`: gives a native node whose `sequence_lens` is the sum of a mask the mask itself, as Keras has it.
+
+The other nodes go through the rules of `--add-mask`, but may change no result of a row that is padded at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from maskfuse.adapt.padding.layers import Repair
+from maskfuse.adapt.padding.marks import PaddedSequence, StepsMark, batch_axes_of
+from maskfuse.adapt.padding.masking import Aim, Masking
+from maskfuse.adapt.padding.summed_lengths import layers_as_written, summed_lengths
+from maskfuse.adapt.padding.tracker import ReadsPadding, steps_in
+from maskfuse.adapt.padding.walk import Masked, Walk
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.layout import layout_change_of
+from maskfuse.graph.protos import FLOATS
+from maskfuse.graph.tracking import Layout, Obstacle
+from maskfuse.graph.view import Node, Tensor, before
+from maskfuse.ir.recurrence import NATIVE_FORM, Emit, Recurrence, layer_name
+from maskfuse.lower.mask import Stepped
+from maskfuse.match.lengths import Count, Lengths, Unproved
+from maskfuse.prepare.findings import Findings
+
+
+class RepairWalk(Walk):
+    def __init__(self, findings: Findings, counts: Mapping[Node, Count], masked_steps: Emit | None) -> None:
+        scope = findings.model.scope
+        self.lengths = Lengths(scope, layers_as_written(findings, scope))
+        # For each layer to repair: its mask, and whether that has the steps in the opposite order to the layer's input.
+        self.marks: dict[Recurrence, StepsMark] = {}
+        for layer in self.lengths.layers:
+            if count := counts.get(layer.node):
+                self.marks[layer] = _mark_of(count, self.lengths.is_mirrored(layer.input.tensor, 0, count))
+        # A ReverseSequence by the count makes a backward layer of a forward one. It now turns all the steps round.
+        self._reversals = [node for node, count in self.lengths.reversals.items() if count in counts.values()]
+        aim = Aim.REPAIR if masked_steps is None else Aim.REPAIR_LAYERS
+        masking = Masking(findings.model, self._sequences(counts), aim, is_compacted=False)
+        repairs = {layer: self._repair_of(layer, masking, masked_steps) for layer in self.marks}
+        super().__init__(masking, findings, list(self.lengths.layers), repairs)
+
+    def _sequences(self, counts: Mapping[Node, Count]) -> list[PaddedSequence]:
+        """Layers along the same inputs share a sequence, which has the mask of the first."""
+        groups: list[tuple[dict[Tensor, int], StepsMark]] = []
+        for layer in self.marks:
+            count = counts[layer.node]
+            marked = self.lengths.sources(count.flags, count.time_axis)
+            places = [*self.lengths.sources(layer.input.tensor, 0), *marked]
+            time_axes = dict(places)
+            shared = next((axes for axes, _ in groups if axes.keys() & time_axes.keys()), None)
+            if shared is None:
+                groups.append((time_axes, _mark_of(count, any(marked.values()))))
+            else:
+                shared.update(time_axes | shared)
+        layers = self.lengths.layers
+        return [
+            PaddedSequence(time_axes, batch_axes_of(time_axes, [], layers, self.lengths.sequences), mark)
+            for time_axes, mark in groups
+        ]
+
+    def _repair_of(self, layer: Recurrence, masking: Masking, masked_steps: Emit | None) -> Repair:
+        mark = self.marks[layer]
+        flags = mark.flags(masking.builder)
+        if mark.is_mirrored:
+            flags = Stepped(masking.builder.flip(*flags), flags.axis)
+        sequence_marks = [sequence.mark for sequence in masking.sequences if isinstance(sequence.mark, StepsMark)]
+        is_shared = any(_is_one_mask(mark, other) for other in sequence_marks)
+        # Keras' Bidirectional sets zero_output_for_mask on both of its layers.
+        emit = "zero" if self._has_both_directions(layer) else masked_steps or "previous"
+        return Repair(flags, emit, has_the_sequences_mask=is_shared)
+
+    def _has_both_directions(self, layer: Recurrence) -> bool:
+        source = _before_layout(layer.input.tensor)
+        twins = [other for other in self.marks if _before_layout(other.input.tensor) is source]
+        return len({twin.input.reverse != self.marks[twin].is_mirrored for twin in twins}) == 2
+
+    def follow_special(self, node: Node) -> bool:
+        if node not in self._reversals:
+            return False
+        data = node.input(0)
+        result = node.outputs[0]
+        time_axis = node.attributes.get("time_axis", 0)
+        self.masking.patch.define(result, self.masking.builder.flip(data.name, time_axis))
+        axes = list(self.tracker.layout(data).axes)
+        label = steps_in(axes[time_axis])
+        if label is None or axes[time_axis] != (label,):
+            raise ReadsPadding()
+        axes[time_axis] = (replace(label, mirrored=not label.mirrored),)
+        self.tracker.record(result, Layout(tuple(axes)))
+        if held := self.masking.held.at(data, time_axis):
+            self.masking.held.record(result, time_axis, held)
+        return True
+
+    def require_no_other_use(self, counts: Mapping[Node, Count]) -> None:
+        """A node that finds a step by the count, and has not been rewritten, is right only for padding at the end."""
+        numbers = {count.total for count in counts.values()}
+        for node in self.masking.model.scope.live_nodes():
+            if numbers.isdisjoint(node.reads) or node in counts or node in self._reversals or node.op == "Shape":
+                continue
+            is_lookup = node.op.startswith("Gather") and node.input(0) not in numbers
+            if not is_lookup and node.op not in _FIND_STEPS:
+                numbers.update(tensor for tensor in node.outputs if tensor.dtype not in FLOATS or node.op == "Cast")
+            elif isinstance(obstacle := self.tracker.layouts.get(node.outputs[0]), Obstacle):
+                raise MaskfuseError(f"cannot repair {node.mention}, which also goes by the sum of the mask: {obstacle}")
+
+
+_FIND_STEPS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "OneHot", "ReverseSequence", "Slice")
+
+
+def repair_lengths(findings: Findings, masked_steps: Emit | None) -> Masked:
+    """Raises if any node whose lengths come from a sum would be left."""
+    counts: dict[Node, Count] = {}
+    for node, found in summed_lengths(findings).items():
+        if isinstance(found, Unproved):
+            name = layer_name(node, NATIVE_FORM)
+            raise MaskfuseError(f"cannot repair layer {name!r}, whose sequence_lens come from a sum: {found}")
+        counts[node] = found
+    walk = RepairWalk(findings, counts, masked_steps)
+    walk.run()
+    walk.require_no_other_use(counts)
+    try:
+        walk.require_outputs()
+    except Obstacle as obstacle:
+        if masked_steps is None:
+            raise MaskfuseError(
+                f"cannot repair the model: {obstacle}, so an output depends on what the masked steps hold; "
+                "say what the layers emit there with --masked-steps zero or --masked-steps previous, "
+                "and the other nodes stay as they are"
+            ) from None
+    model = findings.model
+    return Masked(model.with_graph(walk.masking.patch.graph(model.graph.input, model.graph.output)), walk)
+
+
+def _mark_of(count: Count, is_mirrored: bool) -> StepsMark:
+    return StepsMark(count.flags, count.time_axis, padding=count.inverted, is_mirrored=is_mirrored)
+
+
+def _is_one_mask(mark: StepsMark, other: StepsMark) -> bool:
+    return mark.padding == other.padding and _before_layout(mark.tensor) is _before_layout(other.tensor)
+
+
+def _before_layout(tensor: Tensor) -> Tensor:
+    return before(tensor, lambda node: node.op == "ReverseSequence" or layout_change_of(node.outputs[0]) is not None)

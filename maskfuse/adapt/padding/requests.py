@@ -1,0 +1,230 @@
+"""Works out which sequence each `--add-mask NAME` or `--add-mask NAME=INPUT` is for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx import TensorProto
+
+from maskfuse.adapt.padding.marks import LengthsMark, PaddedSequence, StepsMark, batch_axes_of
+from maskfuse.adapt.padding.masking import Aim, Masking
+from maskfuse.adapt.padding.walk import Walk
+from maskfuse.adapt.time import Reading, ask_for_the_axis, axes_with, named_places, only_reading
+from maskfuse.errors import MaskfuseError
+from maskfuse.graph.model import Model
+from maskfuse.graph.protos import FLOATS, INDEX_TYPES, all_names
+from maskfuse.graph.tracking import Obstacle
+from maskfuse.graph.view import Tensor
+from maskfuse.match.sequences import Place, Sequences, steps_place
+from maskfuse.match.timeline import TimeAxes, time_readings
+from maskfuse.prepare.findings import Findings
+
+_NO_LAYER = "no recurrent layer runs along the steps of an input"
+
+
+@dataclass(frozen=True)
+class _Request:
+    name: str
+    # The input of that name, unless it is to be a new input of lengths.
+    tensor: Tensor | None
+    # The input whose steps it marks, if the user has named that.
+    owner: Tensor | None
+
+    @property
+    def grid(self) -> Tensor | None:
+        """The input, if it has a value for each step."""
+        return self.tensor if self.tensor and not _holds_lengths(self.tensor) else None
+
+
+class Requests:
+    def __init__(self, findings: Findings, time_axis: Mapping[str, int]) -> None:
+        self._findings = findings
+        self._model = findings.model
+        self._layers = findings.layers_in(self._model.scope)
+        self._sequences = Sequences(self._model.scope, self._layers)
+        self._named = named_places(self._model, time_axis)
+        self._trials: dict[Place, Walk] = {}
+
+    def sequences_for(self, texts: Sequence[str]) -> list[PaddedSequence]:
+        requests = [_parsed(self._model, text) for text in dict.fromkeys(texts)]
+        sequences = [self._sequence_for(request) for request in requests]
+        seen: dict[Tensor, str] = {}
+        for request, sequence in zip(requests, sequences, strict=True):
+            for tensor in sequence.time_axes:
+                other = seen.setdefault(tensor, request.name)
+                if other != request.name:
+                    raise MaskfuseError(
+                        f"cannot add a mask: {other!r} and {request.name!r} both mark the steps of {tensor.name!r}"
+                    )
+        if not self._named and not any(self._trial(each.time_axes).layers.along_steps for each in sequences):
+            raise self._why_no_layer(sequences[0].time_axes, requests[0])
+        return sequences
+
+    def _sequence_for(self, request: _Request) -> PaddedSequence:
+        time_axes = dict(self._time_axes_for(request))
+        mark: LengthsMark | StepsMark = LengthsMark(request.name, request.tensor)
+        rows = [Place(request.tensor, 0)] if request.tensor else []
+        if grid := request.grid:
+            if grid not in time_axes:
+                for tensor, axis in axes_with([self._orient(grid, time_axes)], self._sequences).items():
+                    time_axes.setdefault(tensor, axis)
+            mark = StepsMark(grid, time_axes[grid], padding=0)
+            rows = []
+        return PaddedSequence(time_axes, batch_axes_of(time_axes, rows, self._layers, self._sequences), mark)
+
+    def _time_axes_for(self, request: _Request) -> TimeAxes:
+        named = [axes_with([place], self._sequences) for place in self._named]
+        found = time_readings(self._sequences, self._layers)
+        anchor = request.owner or self._tied(request.grid, [*named, *found])
+        if anchor:
+            named = [axes for axes in named if anchor in axes]
+            found = [axes for axes in found if anchor in axes]
+        elif request.grid:
+            named = [axes for axes in named if request.grid not in axes]
+        if len({frozenset(axes.items()) for axes in named}) > 1:
+            raise _ask_for_the_owner(request, named)
+        if named:
+            return named[0]
+        readings = [self._reading(axes) for axes in found if self._trial(axes).layers.along_steps]
+        if readings:
+            return self._only(readings, request, anchor)
+        if anchor:
+            return self._only_steps_of(anchor, found)
+        raise self._why_no_layer(found[0] if found else None, request)
+
+    def _tied(self, grid: Tensor | None, readings: list[TimeAxes]) -> Tensor | None:
+        """The mask itself, if the graph reads it or shows whose steps it has. It then marks no other sequence."""
+        if grid is None:
+            return None
+        is_read = grid in self._model.scope.live and any(user.op != "Shape" for user in grid.users)
+        goes_with_others = any(grid in axes and len(axes) > 1 and self._has_layers(axes) for axes in readings)
+        return grid if is_read or goes_with_others else None
+
+    def _has_layers(self, time_axes: TimeAxes) -> bool:
+        return bool(self._trial(time_axes).layers.along_steps)
+
+    def _only(self, readings: list[Reading], request: _Request, anchor: Tensor | None) -> TimeAxes:
+        if anchor is None:
+            leads = {next(iter(reading.time_axes)) for reading in readings}
+            strays = [
+                layer for layer in readings[0].apart if not self._sequences.is_repetition(steps_place(layer.input))
+            ]
+            if len(leads) > 1 or (strays and len(readings) == 1 and self._has_other_sequences(readings[0])):
+                raise _ask_for_the_owner(request, [reading.time_axes for reading in readings])
+        if anchor is request.grid and anchor is not None and len(readings) == 1:
+            return readings[0].time_axes
+        if reading := only_reading(readings, self._sequences):
+            return reading.time_axes
+        raise ask_for_the_axis("add a mask", (reading.time_axes for reading in readings))
+
+    def _has_other_sequences(self, reading: Reading) -> bool:
+        return any(
+            tensor not in reading.time_axes and (tensor.rank or 0) > 1 for tensor, _ in self._sequences.input_axes
+        )
+
+    def _only_steps_of(self, tensor: Tensor, found: list[TimeAxes]) -> TimeAxes:
+        """For an input that no layer is known to run along: its one axis, or dynamic axis, beside the batch."""
+        batch_axes = batch_axes_of({}, [], self._layers, self._sequences)
+        sizes = tensor.shape or ()
+        others = [axis for axis in range(len(sizes)) if axis != batch_axes.get(tensor, 0)]
+        dynamic = [axis for axis in others if not isinstance(sizes[axis], int)]
+        axes = dynamic or others
+        if len(axes) == 1 and (tensor in batch_axes or not self._layers):
+            return axes_with([Place(tensor, axes[0])], self._sequences)
+        if found and self._obstacle_in(found[0]):
+            return found[0]
+        raise ask_for_the_axis("add a mask", ({tensor: axis} for axis in axes))
+
+    def _orient(self, grid: Tensor, time_axes: TimeAxes) -> Place:
+        """The axis of time in a mask that the graph does not tie to its sequence. It is (batch, steps) by default."""
+        for place in self._named:
+            if place.tensor is grid:
+                return place
+        lead, time_axis = next(iter(time_axes.items()))
+        batch_axes = batch_axes_of(time_axes, [], self._layers, self._sequences)
+        if grid in batch_axes:
+            return Place(grid, 1 - batch_axes[grid])
+        steps = (lead.shape or ())[time_axis]
+        if isinstance(steps, int) and (grid.shape or ()).count(steps) == 1:
+            return Place(grid, (grid.shape or ()).index(steps))
+        if time_axis == 0:
+            raise ask_for_the_axis("add a mask", [{grid: 1}, {grid: 0}])
+        return Place(grid, 1)
+
+    def _trial(self, time_axes: TimeAxes) -> Walk:
+        """What following these axes through the graph shows, with lengths that stand for any mask."""
+        lead = Place(*next(iter(time_axes.items())))
+        if lead not in self._trials:
+            batch_axes = batch_axes_of(time_axes, [], self._layers, self._sequences)
+            sequence = PaddedSequence(time_axes, batch_axes, LengthsMark("lengths", None))
+            masking = Masking(self._model, [sequence], Aim.ADD_MASK, is_compacted=False)
+            self._trials[lead] = Walk(masking, self._findings, self._layers, {})
+            self._trials[lead].run()
+        return self._trials[lead]
+
+    def _reading(self, time_axes: TimeAxes) -> Reading:
+        layers = self._trial(time_axes).layers
+        return Reading(time_axes, layers.crossing, layers.apart, has_sequence_output=True)
+
+    def _obstacle_in(self, time_axes: TimeAxes) -> Obstacle | None:
+        try:
+            self._trial(time_axes).require_outputs()
+        except Obstacle as obstacle:
+            return obstacle
+        return None
+
+    def _why_no_layer(self, time_axes: TimeAxes | None, request: _Request) -> MaskfuseError:
+        has_layers = bool(self._layers or self._findings.kept or self._findings.refused_natives)
+        obstacle = self._obstacle_in(time_axes) if time_axes and has_layers else None
+        if obstacle:
+            return MaskfuseError(f"cannot add a mask: {obstacle}")
+        if request.grid and self._layers:
+            return MaskfuseError(
+                f"cannot add a mask: no recurrent layer runs along the steps of {request.name!r}; "
+                f"if it marks the steps of another input, pass --add-mask {request.name}=INPUT"
+            )
+        return MaskfuseError(f"cannot add a mask: {_NO_LAYER}; to mask it all the same, name the axis with --time-axis")
+
+
+def _parsed(model: Model, text: str) -> _Request:
+    name, sign, owner = text.partition("=")
+    if text in model.inputs or not sign:
+        return _Request(text, _mask_input(model, text), None)
+    if owner not in model.inputs:
+        raise MaskfuseError(f"cannot add a mask to {owner!r}: the model's inputs are {list(model.inputs)}")
+    return _Request(name, _mask_input(model, name), model.scope.tensors[owner])
+
+
+def _mask_input(model: Model, name: str) -> Tensor | None:
+    if name not in model.inputs:
+        if not name or name in all_names(model.graph) - {node.name for node in model.graph.node}:
+            raise MaskfuseError(
+                f"cannot add a mask from {name!r}: name an input of the model, or a name that it does not use"
+            )
+        return None
+    tensor = model.scope.tensors[name]
+    is_grid = tensor.rank == 2 and tensor.dtype in INDEX_TYPES | FLOATS | {TensorProto.BOOL}
+    if not is_grid and not _holds_lengths(tensor):
+        raise MaskfuseError(
+            f"cannot add a mask from {name!r}: it must hold lengths (batch), or booleans or token ids (batch, steps)"
+        )
+    return tensor
+
+
+def _holds_lengths(tensor: Tensor) -> bool:
+    """Integers of (batch) or (batch, 1). Ids of (steps, 1), for a batch of one, show by being looked up."""
+    is_column = tensor.rank == 1 or (tensor.shape or ())[1:] == (1,)
+    is_looked_up = tensor.rank == 2 and any(
+        user.op == "Gather" and user.input(0).is_constant and user.input(1) is tensor for user in tensor.users
+    )
+    return tensor.dtype in INDEX_TYPES and is_column and not is_looked_up
+
+
+def _ask_for_the_owner(request: _Request, readings: Sequence[TimeAxes]) -> MaskfuseError:
+    owners = dict.fromkeys(next(iter(time_axes)).name for time_axes in readings)
+    flags = " or ".join(f"--add-mask {request.name}={owner}" for owner in owners)
+    return MaskfuseError(
+        f"cannot add a mask: the model has several sequences, and nothing shows which of them {request.name!r} "
+        f"belongs to; say so, as in {flags}"
+    )

@@ -1,0 +1,109 @@
+"""Follows the rows and the steps of every masked sequence through the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from maskfuse.graph.axes import Link
+from maskfuse.graph.dims import Dim
+from maskfuse.graph.labels import BATCH, Axis, Label, labels_in
+from maskfuse.graph.operators import Trait, has_trait
+from maskfuse.graph.tracking import Carried, Layout, Mixed, Obstacle, Tracker
+from maskfuse.graph.view import Node, Tensor, upstream
+
+
+class Crossing(NamedTuple):
+    """An axis of steps in one input of a node, which the node does not simply keep."""
+
+    position: int
+    axis: int
+    label: Label
+    link: Link | None
+
+
+# What a rule makes of each crossing in the node's result. One that is not listed is gone.
+Outcomes = Mapping[Crossing, Carried]
+
+
+class ReadsPadding(Obstacle):
+    def __init__(self, how: str = "") -> None:
+        super().__init__(f"reads the padding{how}")
+
+
+class DependsOnPositions(Obstacle):
+    """It is right only while the valid steps are the first ones of their row."""
+
+    def __init__(self) -> None:
+        super().__init__("depends on where in its row a step stands")
+
+
+def steps_in(axis: Axis) -> Label | None:
+    return next((label for label in labels_in([axis]) if label != BATCH), None)
+
+
+def follows_from_data(tensor: Tensor) -> bool:
+    """False for a tensor that is made of constants and shapes alone."""
+    sources = upstream([tensor], lambda node: node.op != "Shape")
+    return any(source.varies and (not source.node or has_trait(source.op, Trait.RANDOM)) for source in sources)
+
+
+class PaddingTracker(Tracker):
+    def __init__(self, valid_steps_come_first: bool) -> None:
+        super().__init__()
+        self.valid_steps_come_first = valid_steps_come_first
+        # The crossings that a rule has made safe, by their node, input and axis.
+        self._outcomes: dict[tuple[Node, int, int], Carried | None] = {}
+
+    def require_valid_steps_first(self) -> None:
+        if not self.valid_steps_come_first:
+            raise DependsOnPositions()
+
+    def steps_axes(self, tensor: Tensor) -> dict[int, Label]:
+        """Raises what stands in the way of the tensor."""
+        found = ((index, steps_in(axis)) for index, axis in enumerate(self.layout(tensor).axes))
+        return {index: label for index, label in found if label}
+
+    def counted_steps(self, size: Dim) -> Label | None:
+        """The steps, if the size is their number."""
+        factors = self.factors(size)
+        return steps_in(factors) if len(factors) == 1 else None
+
+    def counts_steps(self, tensor: Tensor) -> bool:
+        """Whether the tensor holds a number that follows from how many steps there are, padding included."""
+        fill = () if tensor.fill is None or isinstance(tensor.fill, float) else (tensor.fill,)
+        return steps_in(tuple(self.unknowns_in([*(tensor.symbolic or ()), *fill]))) is not None
+
+    def crossings(self, node: Node) -> Iterator[Crossing]:
+        for position, links in self.links(node).items():
+            for axis, label in self.steps_axes(node.input(position)).items():
+                link = links[axis]
+                if link and link.is_kept:
+                    continue
+                if len(labels_in([self.layout(node.input(position)).axes[axis]])) > 1:
+                    raise Mixed(label)
+                yield Crossing(position, axis, label, link)
+
+    def allow(self, node: Node, crossings: list[Crossing], outcomes: Outcomes) -> None:
+        for crossing in crossings:
+            self._outcomes[node, crossing.position, crossing.axis] = outcomes.get(crossing)
+
+    def record_by_sizes(self, tensor: Tensor) -> None:
+        """For the result of a node that is not understood, and reads no steps. Its sizes may still show the rows."""
+        axes = [self.factors(size) for size in tensor.shape or ()]
+        self.record(tensor, Layout(tuple(axes)))
+
+    def across(self, node: Node, position: int, index: int, link: Link | None) -> Carried | None:
+        if (node, position, index) in self._outcomes:
+            return self._outcomes[node, position, index]
+        return super().across(node, position, index, link)
+
+    def may_repeat(self, label: Label) -> bool:
+        """Self-attention has a score for each pair of steps."""
+        return label != BATCH
+
+    def meets_values(self, tensor: Tensor, label: Label) -> None:
+        """A constant with a value for each step is a table of positions, in a model whose steps are fixed."""
+        if label == BATCH or follows_from_data(tensor):
+            super().meets_values(tensor, label)
+        self.require_valid_steps_first()
