@@ -14,6 +14,7 @@ import numpy as np
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.layout import before_reshapes, joined_parts, step_slice_of
+from maskfuse.graph.operators import PLAIN_PRODUCTS
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, BlockOutput
@@ -44,7 +45,7 @@ def suits_unusual(block: Block) -> bool:
 def is_spelled_out(block: Block) -> bool:
     """Whether the source is plain steps already, with the input product taken out of them."""
     nodes = [tensor.node for member in block.recurrences for tensor in member.interior if tensor.node]
-    products = (node for node in nodes if node.op in ("MatMul", "Gemm"))
+    products = (node for node in nodes if node.op in PLAIN_PRODUCTS)
     reads_input = any(step_slice_of(before_reshapes(x)) for node in products for x in joined_parts(node.input(0)))
     return all(member.form == "unrolled" for member in block.recurrences) and not reads_input
 
