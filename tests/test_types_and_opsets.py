@@ -10,7 +10,7 @@ import pytest
 from graphs import GATES, Spec, build, feeds_for
 from natives import FEATURES, UNITS, Sketch
 from onnx import TensorProto, helper, numpy_helper
-from support import BOTH, CONTROL, NATIVE, TARGETS, ops, session, skip_if_no_reference
+from support import BOTH, CONTROL, NATIVE, TARGETS, assert_same, fuse_all, ops, session, skip_if_no_reference
 
 import maskfuse
 
@@ -220,3 +220,9 @@ def test_random_layer_of_any_type_and_opset(seed):
     assert not kept or "--fix" in kept[0].reason or "--target cpu" in kept[0].reason
     if not kept and target != "cpu":
         assert not ops(result.model, CONTROL)
+
+
+def test_the_opset_is_raised_for_a_preparation_that_needs_it():
+    """The context is joined to the input before the loop, which takes a Where."""
+    source = lowered_to(build(masking="blend", twist="context", given_state=True, layers=2, opset=11), 8)
+    assert_same(fuse_all(source), source)

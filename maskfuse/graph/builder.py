@@ -55,6 +55,10 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
+class MissingOperator(ValueError):
+    """The builder's opset does not have an operator that was asked for."""
+
+
 class Builder:
     def __init__(self, opset: int, names: Names, scope: Scope | None = None) -> None:
         """`scope` is the graph that the nodes go into, whose tensors they may read."""
@@ -98,6 +102,8 @@ class Builder:
         names = [self.name(operand) for operand in inputs]
         attributes = {}
         schema = schema_of(op, self.opset)
+        if schema is None and onnx.defs.has(op):
+            raise MissingOperator(f"opset {self.opset} has no {op}")
         formal = [parameter.name for parameter in schema.inputs] if schema else []
         for name, value in settings.items():
             if name not in formal:

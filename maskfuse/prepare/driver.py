@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from maskfuse.errors import MaskfuseError
+from maskfuse.graph.builder import MissingOperator
 from maskfuse.graph.model import Model
 from maskfuse.graph.view import Node
 from maskfuse.ir.recurrence import CustomCell
@@ -14,7 +15,7 @@ from maskfuse.ir.refusal import internal_fault
 from maskfuse.options import Options
 from maskfuse.prepare import binary, listed_weights, normal_form, slicing_loops, whole_model
 from maskfuse.prepare.findings import Findings, find
-from maskfuse.targets.base import Target
+from maskfuse.targets.base import MASKED_OPSET, Target
 
 # Each gives the findings for the model that it makes, or its argument if it has nothing to do.
 Preparation = Callable[[Findings, Options], Findings]
@@ -54,7 +55,7 @@ def _best(plain: Findings, options: Options) -> Findings:
         return plain
     for preparation in PREPARATIONS:
         try:
-            latest = preparation(latest, options)
+            latest = _prepared(preparation, latest, options)
         except MaskfuseError:
             raise
         except Exception as error:
@@ -64,6 +65,22 @@ def _best(plain: Findings, options: Options) -> Findings:
     # The latest model has the same layers with more out of their way, so it shows what really stops them.
     better = latest.kept if len(latest.kept) >= len(best.kept) else best.kept
     return replace(best, kept=better, setbacks=latest.setbacks)
+
+
+def _prepared(preparation: Preparation, findings: Findings, options: Options) -> Findings:
+    """A preparation that needs an operator which an old opset lacks is tried again at a higher one."""
+    try:
+        return preparation(findings, options)
+    except MissingOperator as error:
+        if findings.model.opset >= MASKED_OPSET:
+            raise
+        if not options.may_raise_opset:
+            return findings.despite(f"{error}, so export at opset {MASKED_OPSET} or later")
+    try:
+        raised = findings.of(*whole_model.with_opset(findings.model, MASKED_OPSET))
+    except MaskfuseError as error:
+        return findings.despite(str(error))
+    return preparation(raised, options)
 
 
 def _has_defects(model: Model) -> bool:
