@@ -30,6 +30,10 @@ class Names:
         found = (re.fullmatch(re.escape(NEW_PREFIX) + "([0-9]{1,18})", name) for name in self._taken)
         return itertools.count(max((int(match[1]) + 1 for match in found if match), default=0))
 
+    def follow(self, node_name: str) -> None:
+        """Names the next nodes after the layer of this node."""
+        self.layer = node_name.rpartition("/")[0] or "maskfuse"
+
     def tensor(self) -> str:
         return f"{NEW_PREFIX}{next(self._tensors)}"
 

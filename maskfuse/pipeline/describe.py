@@ -14,14 +14,14 @@ from maskfuse.graph.view import Node, Scope, Tensor, before, upstream
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import NATIVE_FORM, Emit, Kept, LengthMask, Mask, Recurrence, layer_name
 from maskfuse.ir.refusal import Refusal
-from maskfuse.lower.safeguards import sharing_their_input
 from maskfuse.lower.stages import needs_lengths
 from maskfuse.pipeline.confirm import Checks
 from maskfuse.prepare.findings import ALREADY_FUSED, Findings
 from maskfuse.prepare.loops import origin_of
 from maskfuse.report import Fault, Layer
 from maskfuse.targets.base import NATIVE, Target
-from maskfuse.targets.misreadings import HAS_A_GUARD, SHARED_INPUT, is_guarded, parts_of_cell, parts_of_node
+from maskfuse.workarounds.misread_ops import HAS_A_GUARD, SHARED_INPUT, is_guarded, parts_of_cell, parts_of_node
+from maskfuse.workarounds.openvino_shared_input import sharing_their_input
 
 UNTOUCHED = ("native", "unchanged")
 _CARRIES = MOVES | {"Cast", "ReverseSequence", "TopK"}

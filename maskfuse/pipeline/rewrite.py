@@ -16,17 +16,22 @@ from maskfuse.int8.storage import stored_as_in_source
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Kept
 from maskfuse.ir.refusal import Refusal, internal_fault
-from maskfuse.lower import safeguards
-from maskfuse.lower.factors import keep_transposes_from_products
 from maskfuse.lower.plain_steps import MAX_STEPS
 from maskfuse.lower.unrolling import can_unroll, steps_written, unroll
 from maskfuse.options import Options
 from maskfuse.prepare.findings import Findings, Replaced, find
 from maskfuse.prepare.fixed_sizes import fold_shapes
-from maskfuse.prepare.float_ids import with_exact_ids
 from maskfuse.prepare.loops import origin_of
 from maskfuse.targets.base import PLAIN_STEPS
-from maskfuse.targets.misreadings import guard_misread_nodes
+from maskfuse.workarounds.misread_ops import guard_misread_nodes
+from maskfuse.workarounds.mnn_negative_zero import take_negative_zero_for_zero
+from maskfuse.workarounds.openvino_bfloat16 import with_exact_ids
+from maskfuse.workarounds.openvino_shared_input import give_inputs_of_their_own
+from maskfuse.workarounds.ort_captured_no_ops import keep_captures_apart
+from maskfuse.workarounds.ort_norm_without_bias import give_norms_a_bias
+from maskfuse.workarounds.ort_transposed_factors import keep_transposes_from_products
+from maskfuse.workarounds.ort_unread_outputs import settle_unread_outputs, slice_what_is_read
+from maskfuse.workarounds.softplus_overflow import keep_softplus_finite
 
 _TOO_MANY_STEPS = Refusal("limit", f"with the steps inside it, the loop would be more than {MAX_STEPS} plain steps")
 
@@ -88,7 +93,8 @@ def _lowered(findings: Findings, faults: dict[Node, Refusal]) -> tuple[Findings,
 
 
 def _lower(patch: Patch, block: Block, findings: Findings) -> None:
-    builder, written = patch.builder, len(patch.builder.nodes)
+    builder = patch.builder
+    written = len(builder.nodes)
     patch.names.layer = block.recurrences[0].name
     for tensor, value in findings.target.lower(builder, block).items():
         patch.define(tensor, value)
@@ -103,8 +109,11 @@ def _correct_declarations(graph: GraphProto, scope: Scope, findings: Findings) -
     owners = {tuple(node.proto.output): node for node in scope.live_nodes() if node.bodies}
     for proto in graph.node:
         node = owners.get(tuple(proto.output))
-        for attribute in proto.attribute if node and proto != node.proto else ():
-            if node and (body := node.bodies.get(attribute.name)) in findings.plans and body:
+        if node is None or proto == node.proto:
+            continue
+        for attribute in proto.attribute:
+            body = node.bodies.get(attribute.name)
+            if body and body in findings.plans:
                 _correct_declarations(attribute.g, body, findings)
                 measured += node.reads
     correct_ranks(graph, scope)
@@ -148,15 +157,15 @@ def _finished(findings: Findings, model: Model, options: Options) -> Model:
     for scope in model.scope.all_scopes():
         patch = root.inside(scope)
         if target.runs_elsewhere:
-            safeguards.give_inputs_of_their_own(patch)
+            give_inputs_of_their_own(patch)
             guard_misread_nodes(patch, is_written)
-            safeguards.take_negative_zero_for_zero(patch, masks)
-            safeguards.keep_softplus_finite(patch)
+            take_negative_zero_for_zero(patch, masks)
+            keep_softplus_finite(patch)
         keep_transposes_from_products(patch, is_written)
-        safeguards.keep_captures_apart(patch)
-        safeguards.give_norms_a_bias(patch)
-        safeguards.slice_what_is_read(patch)
-        safeguards.settle_unread_outputs(patch, names_all_outputs)
+        keep_captures_apart(patch)
+        give_norms_a_bias(patch)
+        slice_what_is_read(patch)
+        settle_unread_outputs(patch, names_all_outputs)
     if not options.fix and not model.has_fixed_sizes:
         return root.applied_to(model)
     fold_shapes(root)

@@ -16,7 +16,7 @@ from maskfuse.lower.outputs import lower_with
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets.base import Target, no_native_op
-from maskfuse.targets.misreadings import guard_warnings
+from maskfuse.workarounds.misread_ops import guard_warnings
 
 
 class Generic(Target):

@@ -18,12 +18,12 @@ from maskfuse.lower import plain_steps
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import Kernels
 from maskfuse.lower.outputs import lower_with
-from maskfuse.lower.safeguards import sharing_their_input
 from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets.base import MASKED_OPSET, NATIVE, PLAIN_STEPS, Target, no_native_op
-from maskfuse.targets.misreadings import guard_warnings
 from maskfuse.targets.unrolled import Unrolled
+from maskfuse.workarounds.misread_ops import guard_warnings
+from maskfuse.workarounds.openvino_shared_input import sharing_their_input
 
 
 class Portable(Target):
@@ -78,7 +78,8 @@ class Portable(Target):
 
 def _runs_everywhere(recurrence: Recurrence) -> bool:
     """Whether a native node is as this target would write it."""
-    node, native = recurrence.node, Native(recurrence.node)
+    node = recurrence.node
+    native = Native(node)
     is_named = len(node.outputs) == 1 + len(native.initial) and all(node.proto.output)
     # OpenCV refuses a bidirectional node that lists its activations, even the default ones.
     lists_defaults = "activations" in node.attributes and recurrence.cell.is_usual
