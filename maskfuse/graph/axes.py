@@ -76,8 +76,11 @@ def keeps_axis(node: Node, position: int, axis: int, in_any_order: bool = False)
 def size_difference(size: Dim, other: Dim) -> Dim:
     """A window's result has a size of its own, but tf2onnx crops a transposed convolution by comparing the two."""
     plain = size - other
-    for symbol in () if isinstance(plain, int) else size_symbols(size):
-        node, axis = symbol.tensor and symbol.tensor.node, symbol.axis or 0
+    if isinstance(plain, int):
+        return plain
+    for symbol in size_symbols(size):
+        node = symbol.tensor and symbol.tensor.node
+        axis = symbol.axis or 0
         if node and node.op == "ConvTranspose" and (link := links_of(node)[0][axis]):
             behind = (node.input(0).shape or ())[axis] + link.front + link.end - link.reach - other
             return behind if isinstance(behind, int) else plain
@@ -174,7 +177,8 @@ def window_pads(node: Node) -> tuple[list[int], list[int]]:
 
 def _total_padding(node: Node, index: int, reach: int) -> int:
     """What `auto_pad` adds along a spatial axis."""
-    stride, size = _strides(node)[index], (node.input(0).shape or ())[2 + index]
+    stride = _strides(node)[index]
+    size = (node.input(0).shape or ())[2 + index]
     if stride == 1:
         return reach
     if not isinstance(size, int):
@@ -188,7 +192,8 @@ def _total_padding(node: Node, index: int, reach: int) -> int:
 
 def _total_cut(node: Node, index: int, reach: int) -> int:
     """What a transposed convolution cuts off along a spatial axis, to get its `output_shape`."""
-    strides, size = _strides(node), (node.input(0).shape or ())[2 + index]
+    strides = _strides(node)
+    size = (node.input(0).shape or ())[2 + index]
     wanted = node.attributes.get("output_shape", ())
     if len(wanted) == len(strides) and "output_padding" not in node.attributes:
         total = strides[index] * (size - 1) + reach + 1 - wanted[index]
@@ -218,19 +223,23 @@ def _window(node: Node) -> list[Links]:
         return [[*links, *[None] * (_rank(node.input(0)) - 2)]]
     extras = node.attributes.get("output_padding", [0] * len(reaches))
     for index, (reach, stride) in enumerate(zip(reaches, _strides(node), strict=True)):
-        front, end = pads[index], pads[len(reaches) + index]
+        front = pads[index]
+        end = pads[len(reaches) + index]
         if node.op == "ConvTranspose":  # it pads by its whole reach, and its pads cut
-            front, end = reach - front, reach - end
+            front = reach - front
+            end = reach - end
         is_plain = stride == 1 and not extras[index]
         links.append(Link(2 + index, reach=reach, front=front, end=end) if is_plain else None)
     return [links]
 
 
 def _matmul(node: Node) -> list[Links]:
-    left, right = _rank(node.input(0)), _rank(node.input(1))
+    left = _rank(node.input(0))
+    right = _rank(node.input(1))
     stacks = max(left, right, 2) - 2
     rows: Links = [Link(stacks), None] if left > 1 else [None]
-    columns: Links = [None, Link(stacks + (left > 1))] if right > 1 else [None]
+    columns_axis = stacks + 1 if left > 1 else stacks
+    columns: Links = [None, Link(columns_axis)] if right > 1 else [None]
     factors = [
         [*_kept(max(rank - 2, 0), shift=stacks - rank + 2), *own] for rank, own in ((left, rows), (right, columns))
     ]
@@ -244,7 +253,8 @@ def _matmul(node: Node) -> list[Links]:
 
 
 def _gemm(node: Node) -> list[Links]:
-    rows, columns = _kept(2, gone=[1]), _kept(2, gone=[0])
+    rows = _kept(2, gone=[1])
+    columns = _kept(2, gone=[0])
     flipped = [
         links[::-1] if node.attributes.get(f"trans{side}") else links for side, links in (("A", rows), ("B", columns))
     ]
@@ -299,7 +309,9 @@ def _reshape(node: Node) -> list[Links]:
     if named:
         links = _kept(rank, gone=named)
         return [[link and Link(axis - links[:axis].count(None)) for axis, link in enumerate(links)]]
-    before, after, links = node.input(0).shape or (), node.outputs[0].shape or (), _kept(rank, gone=range(rank))
+    before = node.input(0).shape or ()
+    after = node.outputs[0].shape or ()
+    links = _kept(rank, gone=range(rank))
     for order in (range(min(rank, len(after))), range(-1, -1 - min(rank, len(after)), -1)):
         for axis in order:
             if before[axis] != after[axis] or links[axis] or Link(axis % len(after)) in links:
@@ -311,7 +323,8 @@ def _reshape(node: Node) -> list[Links]:
 def _repeat(node: Node) -> list[Links]:
     if node.op == "ConstantOfShape":
         return []
-    before, after = node.input(0).shape or (), node.outputs[0].shape or ()
+    before = node.input(0).shape or ()
+    after = node.outputs[0].shape or ()
     added = _rank(node.outputs[0]) - _rank(node.input(0))
     stays = (old == new or (node.op == "Expand" and old != 1) for old, new in zip(before, after[added:], strict=True))
     return [_kept(len(before), gone=(axis for axis, kept in enumerate(stays) if not kept), shift=added)]
@@ -323,9 +336,12 @@ def _transpose(node: Node) -> list[Links]:
 
 
 def _gather(node: Node) -> list[Links]:
-    data, index = node.input(0), node.input(1)
-    axis, count = _axis(node) % _rank(data), _rank(index)
-    picked, size = None, (data.shape or ())[axis]
+    data = node.input(0)
+    index = node.input(1)
+    axis = _axis(node) % _rank(data)
+    count = _rank(index)
+    picked = None
+    size = (data.shape or ())[axis]
     if count == 1 and index.size == size != 1 and index.value is not None:
         mirrored = np.array_equal(index.value, np.arange(index.value.size)[::-1])
         picked = Link(axis, mirrored) if mirrored or np.array_equal(index.value, np.arange(index.value.size)) else None
@@ -334,9 +350,11 @@ def _gather(node: Node) -> list[Links]:
 
 
 def _slice(node: Node) -> list[Links]:
-    shape, links = node.input(0).shape or (), _kept(_rank(node.input(0)))
+    shape = node.input(0).shape or ()
+    links = _kept(_rank(node.input(0)))
     for axis, (start, end, step) in slice_ranges(node).items():
-        size, cut = shape[axis], _cut_at_end(shape[axis], end)
+        size = shape[axis]
+        cut = _cut_at_end(shape[axis], end)
         start = start + size if isinstance(start, int) and isinstance(size, int) and -size <= start < 0 else start
         if takes_all(size, start, end, step):
             links[axis] = Link(axis, mirrored=step == -1)
@@ -355,18 +373,21 @@ def _cut_at_end(size: Dim, end: Dim) -> int | None:
 
 def pad_amounts(node: Node) -> list[int]:
     """What a Pad adds in front of each axis, and then at the end of each."""
-    rank, pads = _rank(node.input(0)), node.integers("pads", 1) or []
+    rank = _rank(node.input(0))
+    pads = node.integers("pads", 1) or []
     padded = node.integers("axes", 3) or range(rank)
     if len(pads) != 2 * len(padded) or not all(isinstance(number, int) for number in (*pads, *padded)):
         raise NotKnown("its amounts are not known")
     amounts = [0] * 2 * rank
     for index, axis in enumerate(padded):
-        amounts[axis % rank], amounts[rank + axis % rank] = pads[index], pads[len(padded) + index]
+        amounts[axis % rank] = pads[index]
+        amounts[rank + axis % rank] = pads[len(padded) + index]
     return amounts
 
 
 def _pad(node: Node) -> list[Links]:
-    amounts, is_constant = pad_amounts(node), node.attributes.get("mode", b"constant") == b"constant"
+    amounts = pad_amounts(node)
+    is_constant = node.attributes.get("mode", b"constant") == b"constant"
     rank = len(amounts) // 2
     links = (Link(axis, front=amounts[axis], end=amounts[rank + axis]) for axis in range(rank))
     return [[link if is_constant or link.is_kept else None for link in links]]
@@ -375,7 +396,8 @@ def _pad(node: Node) -> list[Links]:
 def _concat(node: Node) -> list[Links]:
     """Joining a block of one value in front of a tensor is another spelling of padding it."""
     links = [_kept(_rank(tensor), gone=[_axis(node)]) for tensor in node.reads]
-    block, axis = node.input(0), _axis(node) % len(links[0])
+    block = node.input(0)
+    axis = _axis(node) % len(links[0])
     size = (block.shape or ())[axis]
     if len(links) == 2 and isinstance(size, int) and size and isinstance(block.uniform, (int, float)):
         links[1][axis] = Link(axis, front=size)
@@ -398,11 +420,14 @@ def _resize(node: Node) -> list[Links]:
 
 def _one_hot(node: Node) -> list[Links]:
     rank = _rank(node.input(0))
-    return [[Link(axis + (axis >= _axis(node) % (rank + 1))) for axis in range(rank)]]
+    added = _axis(node) % (rank + 1)
+    return [[Link(axis) for axis in range(rank + 1) if axis != added]]
 
 
 def _reverse(node: Node) -> list[Links]:
-    data, time, batch = node.input(0), node.attributes.get("time_axis", 0), node.attributes.get("batch_axis", 1)
+    data = node.input(0)
+    time = node.attributes.get("time_axis", 0)
+    batch = node.attributes.get("batch_axis", 1)
     links = _kept(_rank(data), gone=[time])
     if node.input(1).uniform == (data.shape or ())[time]:
         links[time] = Link(time, mirrored=True)

@@ -23,10 +23,7 @@ from maskfuse.ir.recurrence import Cell, CustomCell, Emit, InitialState, Output,
 from maskfuse.lower import custom
 from maskfuse.lower.equations import advance
 from maskfuse.lower.loop_body import LoopBody
-from maskfuse.lower.mask import Stepped as Stepped
-from maskfuse.lower.mask import flags_below as flags_below
-from maskfuse.lower.mask import flags_of as flags_of
-from maskfuse.lower.mask import valid_steps
+from maskfuse.lower.mask import Stepped, valid_steps
 from maskfuse.lower.native import States
 from maskfuse.lower.unmasked import time_major_input
 

@@ -19,8 +19,9 @@ from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Loop, Node
 from maskfuse.ir.recurrence import Cell, CustomCell, Recurrence
 from maskfuse.lower import plain_loop
+from maskfuse.lower.mask import Stepped
 from maskfuse.lower.native import widened
-from maskfuse.lower.plain_loop import Run, Stepped
+from maskfuse.lower.plain_loop import Run
 from maskfuse.match import cells
 from maskfuse.match.forms.loop import recurrences_of
 from maskfuse.match.loop_cells import Body
