@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from stream_draws import WIDTH, Draw, loop, native
-from stream_runs import assert_right
+from stream_runs import assert_right, axes_named
 
 import maskfuse
 
@@ -155,12 +155,17 @@ def step_count(g, x):
     return lambda body: body("Cast", count, to=g.float)
 
 
+def last_step_of_the_input(g, shape):
+    return g("Gather", "x", -1, axis=1)
+
+
 def noise(g, y):
     return g("RandomNormal", shape=[WIDTH])
 
 
 REFUSED = {
     "at every step, which depends on a whole sequence": lambda: with_cell(in_a_cell(last_step)),
+    "starts from a state that depends on a whole sequence": lambda: with_cell(initial=last_step_of_the_input),
     "layer .* counts the steps": lambda: with_cell(step_count),
     "starts from a random state": lambda: with_cell(initial=lambda g, shape: g("Expand", noise(g, None), shape)),
     "Expand node .* counts the steps": lambda: around(after=plus(counts), is_fixed=(False, False)),
@@ -184,6 +189,34 @@ def test_a_cell_reads_a_context_that_is_computed_before_the_loop():
         return g.reduce("ReduceMean", g.sequence("other", [0, 1, 2], 9), 1, keepdims=0)
 
     streamed(with_cell(in_a_cell(pooled), is_fixed=(True, False), rows=3))
+
+
+def test_a_context_with_a_row_for_each_sequence_frees_the_batch():
+    g = with_cell(in_a_cell(lambda g, x: g.input("context", [3, WIDTH])), is_fixed=(True, False), rows=3)
+    assert "context" in axes_named(streamed(g).model.graph.input, "batch")
+
+
+def test_the_batch_of_a_time_major_second_sequence_is_found_by_its_name():
+    def pooled(g, x):
+        return g.reduce("ReduceMean", g.sequence("other", [1, 0, 2], "s"), 1, keepdims=0)
+
+    assert axes_named(streamed(with_cell(in_a_cell(pooled))).model.graph.input, "batch")["other"] == 1
+
+
+def test_units_are_not_taken_for_a_batch_of_their_size():
+    def one_row(g, shape):
+        return g("Expand", g.input("h", [1, WIDTH]), shape)
+
+    result = streamed(with_cell(initial=one_row, op="Tanh", is_fixed=(True, False), rows=WIDTH))
+    assert "h" not in axes_named(result.model.graph.input, "batch")
+
+
+def test_a_dynamic_batch_after_the_features_is_named():
+    g = Draw(0)
+    y, _ = native(g, g.turned(g.sequence("x", [2, 1, 0]), [1, 0, 2]), "GRU")
+    g.outputs.append((y, 3))
+    with pytest.raises(maskfuse.MaskfuseError, match="'x' has a dynamic batch on axis 2"):
+        maskfuse.fuse(g.model(), stream=True)
 
 
 @pytest.mark.parametrize("lowest", [-np.inf, -1e30])

@@ -120,9 +120,19 @@ def input_labels(
             and len(shape) == 3
             and any(user.op in ("Slice", "Split", *NATIVE_OPS) for user in tensor.users)
         )
-        if fitting and BATCH not in own.values():
+        named = [axis for axis in _axes_named_like(tensor, lead, 1 if time == 0 else 0) if axis not in own]
+        if len(named) == 1 and BATCH not in own.values():
+            own[named[0]] = BATCH
+        elif fitting and BATCH not in own.values():
             own[fitting[is_stacked]] = BATCH
     return labels
+
+
+def _axes_named_like(tensor: Tensor, other: Tensor, other_axis: int) -> list[int]:
+    """The axes of an input that are declared with the same name as this axis of another input."""
+    declared = {value.name: value.type.tensor_type.shape.dim for value in tensor.scope.graph.input}
+    name = declared[other.name][other_axis].dim_param
+    return [axis for axis, dim in enumerate(declared[tensor.name]) if name and dim.dim_param == name]
 
 
 def time_readings(sequences: Sequences, layers: list[Recurrence]) -> list[TimeAxes]:
@@ -132,6 +142,8 @@ def time_readings(sequences: Sequences, layers: list[Recurrence]) -> list[TimeAx
     states = set(upstream(given_states, lambda node: node.op in MOVES))
     along_layers = [sequences.inputs_along(steps_place(layer.input)) for layer in layers]
     stepped = {place for places in along_layers for place in places}
+    # A layer may start from one step of its own input, which is a sequence all the same.
+    states -= {place.tensor for place in stepped}
 
     def unlikelihood(place: Place) -> tuple[bool, ...]:
         tensor, axis = place

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.dims import Dim, Linear
-from maskfuse.graph.labels import Label
+from maskfuse.graph.labels import Axis, Label
 from maskfuse.graph.tracking import Obstacle, Tracker
-from maskfuse.graph.view import Node
+from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import CustomCell
 from maskfuse.stream.tracking import ChunkTracker
 
 
-def require_same_in_every_chunk(tracker: ChunkTracker, cell: CustomCell, runs_along_time: bool) -> None:
+def require_same_in_every_chunk(tracker: ChunkTracker, cell: CustomCell, rows: Axis, runs_along_time: bool) -> None:
+    """`rows` is what the rows of the cell's layer hold."""
     for tensor in cell.reads:
-        if tracker.layout(tensor).labels:
+        if not _fits_rows(tracker, cell, tensor, rows):
             raise Obstacle(f"reads {tensor.name!r} at every step, which cannot be followed")
         if runs_along_time and tensor in tracker.finals:
             raise Obstacle(f"reads {tensor.name!r} at every step, which depends on a whole sequence")
@@ -29,6 +30,15 @@ def require_same_in_every_chunk(tracker: ChunkTracker, cell: CustomCell, runs_al
         unknowns = step_tracker.unknowns_in(_numbers_used(step_tracker, node))
         # The only label inside a step is that of its rows, for which the step is written again.
         tracker.require_no_step_count(unknown for unknown in unknowns if not isinstance(unknown, Label))
+
+
+def _fits_rows(tracker: ChunkTracker, cell: CustomCell, tensor: Tensor, rows: Axis) -> bool:
+    """Whether a context has the layer's rows, however many those become, and a weight has no label at all."""
+    axes = tracker.layout(tensor).axes
+    if tensor not in cell.contexts:
+        return not any(axes)
+    is_broadcast = not axes[0] and (tensor.shape or ())[0] == 1 != (cell.x.shape or ())[0]
+    return (axes[0] == rows or is_broadcast) and not any(axes[1:])
 
 
 def _numbers_used(step_tracker: Tracker, node: Node) -> Iterator[Dim]:

@@ -30,7 +30,7 @@ from maskfuse.parity.runners import Chunking
 from maskfuse.stream.layers import LayerWriter
 from maskfuse.stream.sorting import skips_sorting
 from maskfuse.stream.states import StateStore
-from maskfuse.stream.tracking import ChunkTracker, require_plain_steps
+from maskfuse.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
 from maskfuse.stream.windows import data_position, write_window
 
 _KEEPS_POSITIONS = RESHAPES | {"Cast", "Identity", "Transpose", "Expand", "Tile"}
@@ -73,8 +73,12 @@ def is_one_frame(time_axes: Mapping[Tensor, int]) -> bool:
 
 class _Attempt:
     def __init__(self, model: Model, layers: list[Recurrence], time_axes: TimeAxes, frees_batch: bool) -> None:
-        self.model, self.scope, self.layers, self.time_axes = model, model.scope, layers, time_axes
-        self.tracker, self.patch = ChunkTracker(), Patch(model.scope)
+        self.model = model
+        self.scope = model.scope
+        self.layers = layers
+        self.time_axes = time_axes
+        self.tracker = ChunkTracker()
+        self.patch = Patch(model.scope)
         inputs = [self.scope.tensors[name] for name in model.inputs]
         for tensor, labels in input_labels(inputs, time_axes, frees_batch).items():
             self.tracker.start(tensor, labels)
@@ -173,11 +177,13 @@ class _Attempt:
 
     def _write_last_step(self, node: Node) -> bool:
         """The last step of the whole run is that of its last chunk. So is the only step of a window of one."""
-        tracker, result = self.tracker, node.outputs[0]
+        tracker = self.tracker
+        result = node.outputs[0]
         layout = tracker.labelled(node.input(0)) if node.op in ("Gather", "Slice", "Squeeze") else None
         if not layout or (STEPS,) not in layout.axes or node.input(0) in tracker.positions:
             return False
-        data, axis = node.input(0), layout.axes.index((STEPS,))
+        data = node.input(0)
+        axis = layout.axes.index((STEPS,))
         if node.op == "Squeeze":
             is_last = [each % len(layout.axes) for each in node.integers("axes", 1) or ()] == [axis]
         else:
@@ -194,7 +200,8 @@ class _Attempt:
 
     def _write_positions(self, node: Node) -> bool:
         """Returns whether the node is done with. Positions may only be moved about, and compared with lengths."""
-        tracker, result = self.tracker, node.outputs[0]
+        tracker = self.tracker
+        result = node.outputs[0]
         if node.op == "Range" and (node.input(0).integer, node.input(2).integer) == (0, 1):
             limit = node.input(1).integer
             if limit is not None and tracker.factors(limit) == (STEPS,):
@@ -218,10 +225,12 @@ class _Attempt:
         return False
 
     def _finish(self) -> Stream:
-        tracker, writer, source = self.tracker, self.writer, self.model.graph
+        tracker = self.tracker
+        writer = self.writer
+        source = self.model.graph
         inputs, outputs = ([self._declared(value) for value in values] for values in (source.input, source.output))
         if not writer.along_time and not self.store.declared:
-            raise Obstacle("no recurrent layer runs along the steps of an input")
+            raise NotAlongTime("no recurrent layer runs along the steps of an input")
         writer.finish()
         own_states = [tensor.name for tensor, finals in writer.own_states.items() if all(finals)]
         states = [*(value for value in inputs if value.name in own_states), *self.store.declared]
@@ -249,8 +258,10 @@ class _Attempt:
 
     def _declared(self, source: ValueInfoProto) -> ValueInfoProto:
         """An input or an output, with its steps and its batch dynamic."""
-        tensor, value = self.scope.tensors[source.name], copy_without(source)
-        layout, dims = self.tracker.layout(tensor), value.type.tensor_type.shape.dim
+        tensor = self.scope.tensors[source.name]
+        value = copy_without(source)
+        layout = self.tracker.layout(tensor)
+        dims = value.type.tensor_type.shape.dim
         try:
             require_plain_steps(layout.labels)
             if tensor in self.tracker.positions or labels_in([tuple(self.tracker.unknowns_in(tensor.symbolic or ()))]):

@@ -25,7 +25,7 @@ from maskfuse.match.timeline import axes_of, runs_whole
 from maskfuse.stream.captures import require_same_in_every_chunk
 from maskfuse.stream.initial_states import is_too_large_to_subtract, slot_of, state_inputs
 from maskfuse.stream.states import StateStore
-from maskfuse.stream.tracking import ChunkTracker, require_plain_steps
+from maskfuse.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
 
 # What a state starts a chunk with, and the function that takes its final value.
 _Start = tuple[str, Callable[[str], None]]
@@ -35,7 +35,11 @@ class LayerWriter:
     def __init__(
         self, tracker: ChunkTracker, speller: Respeller, patch: Patch, store: StateStore, layers: list[Recurrence]
     ) -> None:
-        self.tracker, self.speller, self.patch, self.store, self.builder = tracker, speller, patch, store, patch.builder
+        self.tracker = tracker
+        self.speller = speller
+        self.patch = patch
+        self.store = store
+        self.builder = patch.builder
         # The inputs that count a chunk's valid steps, each with the copy of it that may be read.
         self.lengths: dict[Tensor, str] = {}
         # The model's own state inputs, each with the final states of its slices.
@@ -50,12 +54,13 @@ class LayerWriter:
         self._handed_over: dict[Tensor, str] = {}
 
     def write(self, layer: Recurrence) -> None:
-        tracker, source = self.tracker, layer.input
+        tracker = self.tracker
+        source = layer.input
         steps, rows = self._steps_and_rows(layer)
         order = tracker.row_order(layer.operands)
         if isinstance(layer.cell, CustomCell):
-            require_same_in_every_chunk(tracker, layer.cell, runs_along_time=bool(steps))
-        x = Stepped(self._handed_over.get(source.tensor, source.tensor.name), int(source.batch_major))
+            require_same_in_every_chunk(tracker, layer.cell, rows, runs_along_time=bool(steps))
+        x = Stepped(self._handed_over.get(source.tensor, source.tensor.name), source.steps_axis)
         valid = self._valid(layer, x, steps, rows)
         if steps:
             self.along_time.append(layer)
@@ -80,14 +85,16 @@ class LayerWriter:
 
     def _steps_and_rows(self, layer: Recurrence) -> tuple[Axis, Axis]:
         """What the first two axes of a layer's input hold. Raises if the layer cannot run on a chunk of it."""
-        tracker, source = self.tracker, layer.input
+        tracker = self.tracker
+        source = layer.input
         layout = tracker.layout(source.tensor)
-        steps, rows = layout.axes[source.batch_major], layout.axes[not source.batch_major]
+        steps = layout.axes[source.steps_axis]
+        rows = layout.axes[source.batch_axis]
         # In a source of one step, a layer of one step may run along time, whichever axis the steps were followed to.
         may_be_time = not steps and layer.steps == tracker.fixed(STEPS) == 1
         if any(layout.axes[2:]) or steps not in ((), (STEPS,)) or may_be_time:
             require_plain_steps(labels_in([steps]))
-            raise Obstacle("does not run along the steps of the model's input")
+            raise NotAlongTime("does not run along the steps of the model's input")
         if not tracker.positions.isdisjoint(layer.operands):
             raise Obstacle("reads the position of each step")
         if steps and source.reverse:
@@ -121,7 +128,8 @@ class LayerWriter:
                 raise Obstacle(f"output {returned.name!r} has a value for each step, so it cannot be the next state")
 
     def _carried(self, layer: Recurrence, x: Stepped, valid: Stepped | None, rows: Axis) -> Run:
-        builder, owner = self.builder, layer.name.rpartition("/")[2] or layer.cell.kind
+        builder = self.builder
+        owner = layer.name.rpartition("/")[2] or layer.cell.kind
         starts = [self._start(layer, owner, index, rows) for index in range(len(layer.initial))]
         run = plain_loop.write_loop(builder, layer, x, valid, tuple(value for value, _ in starts))
         for (_, hand_on), final in zip(starts, run.final, strict=True):
@@ -140,20 +148,22 @@ class LayerWriter:
             if index == 0:
                 # MNN's Where is wrong if it has to broadcast both its condition and a matrix.
                 spread = builder.op("Expand", shown, builder.op("Shape", sequences["state"]))
-                sequences["previous"], last["previous"] = (
-                    builder.op("Where", has_begun, sequences["state"], spread),
-                    finals[0],
-                )
+                sequences["previous"] = builder.op("Where", has_begun, sequences["state"], spread)
+                last["previous"] = finals[0]
         return Run(sequences, last, tuple(finals))
 
     def _start(self, layer: Recurrence, owner: str, index: int, rows: Axis) -> _Start:
         """Zeros in a new state input stand for the state's initial value."""
-        state, width = layer.initial[index], layer.cell.state_sizes[index]
+        state = layer.initial[index]
+        width = layer.cell.state_sizes[index]
         if state and (state.tensor in self.tracker.finals or self.tracker.has_steps(state.tensor)):
             raise Obstacle("starts from a state that depends on a whole sequence")
         if state and state.tensor in self.tracker.draws:
             raise Obstacle("starts from a random state, which each chunk would draw anew")
         if state and (slot := slot_of(state)) and slot.tensor in self.own_states:
+            own = self._rows_of(state)
+            if labels_in([rows, own]) and own != rows:
+                raise Obstacle(f"starts from {slot.tensor.name!r}, whose rows are not those of its input")
             finals = self.own_states[slot.tensor]
             slices = self.builder.op("Reshape", slot.tensor, [len(finals), -1, width])
             return self.builder.op("Gather", slices, slot.position), functools.partial(
@@ -182,14 +192,23 @@ class LayerWriter:
 
     def _matrix(self, state: InitialState, rows: Axis) -> str:
         """An initial state with the layer's rows, or with one row for all."""
-        tensor, axis = state.tensor, int(state.slice_at is not None and state.slice_at[0] == 0)
-        own, name = self.tracker.layout(tensor).axes[axis], tensor.name
+        tensor = state.tensor
+        own = self._rows_of(state)
+        name = tensor.name
         self.tracker.require_no_step_count(tensor.symbolic or ())
-        if labels_in([rows]) and not own and is_even(tensor, axis):
-            name = self.builder.slice(name, [0], [1], [axis])
+        if labels_in([rows]) and not own and is_even(tensor, _rows_axis(state)):
+            name = self.builder.slice(name, [0], [1], [_rows_axis(state)])
         elif labels_in([rows, own]) and own != rows:
             raise Obstacle(f"reads {tensor.name!r}, whose values differ along the batch")
         return plain_loop.matrix_of(self.builder, state, name)
+
+    def _rows_of(self, state: InitialState) -> Axis:
+        """What the rows of an initial state hold. Its other axes must keep their sizes."""
+        axes = list(self.tracker.layout(state.tensor).axes)
+        rows = axes.pop(_rows_axis(state))
+        if labels := labels_in(axes):
+            raise Obstacle(f"starts from {state.tensor.name!r}, which has the {labels[0].name} beside its rows")
+        return rows
 
     def _valid(self, layer: Recurrence, x: Stepped, steps: Axis, rows: Axis) -> Stepped | None:
         mask = layer.mask
@@ -213,8 +232,10 @@ class LayerWriter:
     def _require_mask_of_input(self, layer: Recurrence, mask: StepMask, steps: Axis, rows: Axis) -> None:
         sequence = mask.sequence
         axes = self.tracker.layout(mask.tensor).axes
-        has_its_steps = axes[sequence.batch_major] == steps
-        has_its_rows = axes[not sequence.batch_major] == rows or sequence.batch == 1
+        if steps and not axes[sequence.steps_axis]:
+            raise Obstacle("has a mask that is not known to have its steps; if it has, name both with --time-axis")
+        has_its_steps = axes[sequence.steps_axis] == steps
+        has_its_rows = axes[sequence.batch_axis] == rows or sequence.batch == 1
         is_whole = runs_whole(self.tracker, layer, sequence) and sequence.reverse == layer.input.reverse
         if not (has_its_steps and has_its_rows and is_whole):
             raise Obstacle("has a mask whose steps or rows are not those of its input")
@@ -247,6 +268,10 @@ class LayerWriter:
         if node.op == "TopK":
             return result in self.tracker.sorted_by
         return node.op in (*RESHAPES, "Cast") and result.dtype != TensorProto.BOOL
+
+
+def _rows_axis(state: InitialState) -> int:
+    return 1 if state.slice_at and state.slice_at[0] == 0 else 0
 
 
 def _is_used(output: Output) -> bool:

@@ -11,11 +11,11 @@ from maskfuse.graph.protos import QUANTISED_LSTM
 from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node
 from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence, layer_name
-from maskfuse.match.sequences import Place, Sequences, steps_place
+from maskfuse.match.sequences import Place, Sequences, rows_place, steps_place
 from maskfuse.match.timeline import TimeAxes, time_readings
 from maskfuse.prepare.findings import Findings
 from maskfuse.stream.chunked import Stream, is_one_frame, stream_along
-from maskfuse.stream.tracking import LooksAhead
+from maskfuse.stream.tracking import LooksAhead, NotAlongTime
 
 
 class _Blocked(NamedTuple):
@@ -35,14 +35,16 @@ def stream(findings: Findings, time_axis: Mapping[str, int]) -> Stream:
     refusals = _refusals(findings)
     streams: list[Stream] = []
     blocked: list[_Blocked] = []
-    for time_axes in [axes_with(named, sequences)] if named else time_readings(sequences, layers):
+    candidates = [axes_with(named, sequences)] if named else time_readings(sequences, layers)
+    for time_axes in candidates:
         # Readings of one frame all keep the source's sizes, so they give one and the same model.
         if is_one_frame(time_axes) and any(is_one_frame(made.reading.time_axes) for made in streams):
             continue
         try:
             streams.append(stream_along(model, layers, time_axes, refusals))
         except Obstacle as obstacle:
-            blocked.append(_Blocked(time_axes, obstacle, _has_layers(time_axes, layers, sequences)))
+            cause = _misplaced_batch(time_axes, layers, sequences) or obstacle
+            blocked.append(_Blocked(time_axes, cause, _has_layers(time_axes, layers, sequences)))
     if not streams:
         raise _why_not(blocked, findings, layers)
     readings = [made.reading for made in streams]
@@ -76,11 +78,32 @@ def _has_layers(time_axes: TimeAxes, layers: list[Recurrence], sequences: Sequen
     return False
 
 
+def _misplaced_batch(time_axes: TimeAxes, layers: list[Recurrence], sequences: Sequences) -> Obstacle | None:
+    """States get their rows from the input's first axis beside time, so a dynamic batch must lie there."""
+    tensor, time = next(iter(time_axes.items()))
+    expected = 1 if time == 0 else 0
+    for layer in layers:
+        if Place(tensor, time) not in sequences.inputs_along(steps_place(layer.input)):
+            continue
+        axes = [place.axis for place in sequences.inputs_along(rows_place(layer.input)) if place.tensor is tensor]
+        if axes and expected not in axes and not isinstance((tensor.shape or ())[axes[0]], int):
+            return Obstacle(
+                f"input {tensor.name!r} has a dynamic batch on axis {axes[0]}; "
+                f"export the model with the batch on axis {expected}, or with a fixed batch"
+            )
+    return None
+
+
+def _vagueness(blocked: _Blocked) -> tuple[bool, ...]:
+    obstacle = blocked.obstacle
+    return not blocked.has_layers, isinstance(obstacle, NotAlongTime), not isinstance(obstacle, LooksAhead)
+
+
 def _why_not(blocked: list[_Blocked], findings: Findings, layers: list[Recurrence]) -> MaskfuseError:
     """What stops an axis that the layers run along is the cause. The other readings would only mislead."""
     if not blocked:
         return MaskfuseError("cannot stream the model: no input has an axis of time")
-    telling = min(blocked, key=lambda each: (not each.has_layers, not isinstance(each.obstacle, LooksAhead)))
+    telling = min(blocked, key=_vagueness)
     advice = ""
     if findings.model.states:
         advice = ". If --stream made this model, convert the original one again"

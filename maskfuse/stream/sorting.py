@@ -18,7 +18,9 @@ def skips_sorting(tracker: ChunkTracker, patch: Patch, node: Node) -> bool:
     layout = tracker.labelled(node.input(0)) if node.op in ("TopK", "Gather") else None
     if not layout or layout.axes[node.attributes.get("axis", 0) :][:1] != ((BATCH,),):
         return False
-    data, result, order = node.input(0), node.outputs[0], tracker.sorted_by.get(node.input(0))
+    data = node.input(0)
+    result = node.outputs[0]
+    order = tracker.sorted_by.get(node.input(0))
     if node.op == "TopK":
         if order or not sorts_a_vector(node):
             return False

@@ -20,6 +20,10 @@ class LooksAhead(Obstacle):
         )
 
 
+class NotAlongTime(Obstacle):
+    """The layers do not run along the axis that was taken for time, which says little if another axis is left."""
+
+
 class ChunkTracker(Tracker):
     def __init__(self) -> None:
         super().__init__()
