@@ -446,7 +446,9 @@ def native_layer(g, x):
     op = g.pick("LSTM", "GRU", "RNN")
     count = g.pick(0, 2 if op == "LSTM" else 1)
     states = [g("Unsqueeze", initial_state(g, x), [0]) for _ in range(count)]
-    lens = g("Cast", lengths(g), to=TensorProto.INT32) if g.pick(True, False, False) else ""
+    # The RNN of ONNX Runtime 1.18 leaves the last output of an empty row unwritten.
+    has_lengths = g.pick(True, False, False) and op != "RNN"
+    lens = g("Cast", lengths(g), to=TensorProto.INT32) if has_lengths else ""
     y, final = native(g, g.turned(x, [1, 0, 2]), op, lens, states)
     return g.turned(y, [1, 0, 2]), final
 

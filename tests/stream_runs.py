@@ -7,18 +7,18 @@ import onnx
 import onnxruntime
 
 
-def session(model):
+def session(model, is_optimised):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    # ONNX Runtime's optimiser crashes on some float16 sources, where a Transpose leads into a MatMul.
-    if model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:
+    if not is_optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
-def run(model, feeds):
-    return session(model).run(None, feeds)
+def run(source, feeds):
+    """Without ONNX Runtime's optimiser, which crashes on some valid graphs."""
+    return session(source, is_optimised=False).run(None, feeds)
 
 
 def axes_named(values, name):
@@ -34,7 +34,8 @@ def axes_named(values, name):
 def in_chunks(result, feeds, rows, sizes=(1, 2, 1, 3)):
     """Runs a streamed model as its interface tells a user to. Gives the outputs by name, joined along their steps."""
     graph = result.model.graph
-    loaded = session(result.model)
+    # The optimiser crashes on a Transpose before a MatMul in float16, which a source may bring along.
+    loaded = session(result.model, is_optimised=feeds["x"].dtype != np.float16)
     names = [value.name for value in graph.output]
     time_axes = axes_named([*graph.input, *graph.output], "steps")
     lengths = {feeds[name].shape[axis] for name, axis in time_axes.items() if name in feeds}
