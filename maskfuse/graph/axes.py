@@ -253,12 +253,16 @@ def _matmul(node: Node) -> list[Links]:
 
 
 def _gemm(node: Node) -> list[Links]:
-    rows = _kept(2, gone=[1])
-    columns = _kept(2, gone=[0])
-    flipped = [
-        links[::-1] if node.attributes.get(f"trans{side}") else links for side, links in (("A", rows), ("B", columns))
-    ]
-    return [*flipped, *(_kept(_rank(offset), shift=2 - _rank(offset)) for offset in node.reads[2:])]
+    """From opset 29 on, the first input may have any rank. The result has the same, with its columns last."""
+    rank = _rank(node.input(0))
+    rows = _kept(rank, gone=[-1])
+    if node.attributes.get("transA"):
+        rows[-2:] = reversed(rows[-2:])
+    columns: Links = [None, Link(rank - 1)]
+    if node.attributes.get("transB"):
+        columns.reverse()
+    offsets = [_kept(_rank(offset), shift=rank - _rank(offset)) for offset in node.reads[2:]]
+    return [rows, columns, *offsets]
 
 
 def einsum_terms(node: Node) -> tuple[list[str], str]:

@@ -15,6 +15,9 @@ from maskfuse.graph.operators import operator_of
 from maskfuse.graph.shapes import is_endless
 from maskfuse.graph.view import Node, NotKnown, Tensor
 
+# Products of sizes that nest deeper are taken for unknown sizes. Each level can double the number of factors.
+_MAX_PRODUCT_DEPTH = 6
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -106,24 +109,24 @@ class Tracker:
 
     # Sizes.
 
-    def factors(self, dim: Dim) -> Axis:
+    def factors(self, dim: Dim, depth: int = _MAX_PRODUCT_DEPTH) -> Axis:
         """What a size is the product of."""
         terms = terms_of(dim)
         if not isinstance(dim, Linear) or dim.constant or len(terms) != 1:
             return (dim,)
         ((unknown, count),) = terms
-        known = (self._symbols.get(symbol) or self._product(symbol) for symbol in members_of(unknown))
+        known = (self._symbols.get(symbol) or self._product(symbol, depth) for symbol in members_of(unknown))
         return (*([count] if count != 1 else []), *next(filter(None, known), (dim_of(unknown),)))
 
-    def _product(self, symbol: Symbol) -> Axis:
+    def _product(self, symbol: Symbol, depth: int) -> Axis:
         """The view keeps no product of unknown sizes, so it is read from the node that multiplies them."""
         node = symbol.tensor.node if symbol.tensor and symbol.axis is None else None
-        if not node or node.op not in ("Mul", "ReduceProd", "Size"):
+        if not depth or not node or node.op not in ("Mul", "ReduceProd", "Size"):
             return ()
         operands = node.reads if node.op == "Mul" else node.reads[:1]
         known = [tensor.shape if node.op == "Size" else tensor.listed for tensor in operands]
         sizes = [dim for dims in known for dim in dims or () if dim != 1]
-        return () if None in known else tuple(factor for dim in sizes for factor in self.factors(dim))
+        return () if None in known else tuple(factor for dim in sizes for factor in self.factors(dim, depth - 1))
 
     def fixed(self, factor: Factor) -> int | None:
         size = self.sizes[factor.name] + factor.lead + factor.trail if isinstance(factor, Label) else factor
