@@ -37,7 +37,7 @@ class Operator(NamedTuple):
 
 _ROWS = {
     "Add Sub Mul Div Pow Mod Min Max Sum Mean Where Clip PRelu BitShift": Operator("elementwise"),
-    "Neg Abs Sqrt Reciprocal Exp Expm1 Log Log1p BitwiseAnd BitwiseOr BitwiseXor BitwiseNot": Operator("elementwise"),
+    "Neg Abs Sqrt Reciprocal Exp Log BitwiseAnd BitwiseOr BitwiseXor BitwiseNot": Operator("elementwise"),
     "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh": Operator("elementwise"),
     "Tanh Relu LeakyRelu ThresholdedRelu Softsign HardSigmoid HardSwish": Operator("elementwise"),
     "Celu Gelu Mish Swish Shrink": Operator("elementwise"),
