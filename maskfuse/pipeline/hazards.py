@@ -107,7 +107,9 @@ def _lost_masks(findings: Findings) -> Iterator[_Hazard]:
                 "too. Keras 3.16 does this to stacked layers; convert the .keras file, or pass the mask to each layer",
             )
     for node in (node for node in scope.live_nodes() if node.op in _WOULD_TAKE_A_MASK and _mixes_steps(line, node)):
-        if lower := below(node.input(0)):
+        # A mean over zeros at the masked steps is right once it is scaled by the share of valid ones.
+        is_rescaled = any(user.op == "Mul" and not below(user.outputs[0]) for user in node.outputs[0].users)
+        if not is_rescaled and (lower := below(node.input(0))):
             yield None, f"the mask is lost: {node.mention} reads the padded steps of the masked layer {lower.name} too"
 
 

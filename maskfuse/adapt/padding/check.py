@@ -77,12 +77,20 @@ class _Checker:
         grids = {case: self._grids(tensors) for case, tensors in seen.items()}
         padded = {case: Padded(seen[case], own) for case, own in grids.items() if own}
         checks = self._layers_alone(list(padded)) if is_by_layer else [self._rows_alone(compared, padded)]
-        unpadded = [case for case, (_, own) in padded.items() if all(grid.all() for grid in own.values())]
+        unpadded = [case for case, (_, own) in padded.items() if self._is_unpadded(own)]
         if unpadded:
             old = Runner(self.runtime, self.source, _OLD)
             new = Runner(self.runtime, self.masked.model, _NEW)
             checks.append(_in_words(compare(old, new, unpadded, self.tolerance), "on unpadded rows"))
         return Comparison(self.runtime.provider, worst(checks))
+
+    def _is_unpadded(self, grids: Mapping[Label, Array]) -> bool:
+        """Rows so short that a window leaves no step of them do not count."""
+        masking = self.masked.walk.masking
+        return all(
+            grids[sequence.label].all() and grids[sequence.label].shape[1] >= masking.fewest_steps(sequence)
+            for sequence in self._sequences
+        )
 
     def _compared(self) -> list[Tensor]:
         """The outputs, and the scores before an output that is a label, since a label can hide a difference."""

@@ -67,7 +67,7 @@ class _Freer:
             self.patch.define(result, self._builder.op(f"Global{node.op}", node.input(0), **norm))
         elif node.op == "ReverseSequence" and node.input(1).is_constant:
             self.patch.define(result, self._builder.flip(node.input(0).name, node.attributes.get("time_axis", 0)))
-        elif operator_of(node.op).rule not in ("unknown", "reshape", "repeat"):
+        elif operator_of(node.op).rule not in ("unknown", "reshape", "repeat", "gather"):
             self._cut_tables(node)
 
     def _size_of(self, axis: Axis) -> str:
