@@ -60,6 +60,18 @@ def test_fixed_sizes_are_confirmed():
     assert maskfuse.fuse(unmasked(sizes=(3, 6)), add_mask="lengths").report.confirmed
 
 
+def test_a_mean_that_is_masked_gets_no_warning():
+    source = unmasked(head=lambda g, y: g("ReduceMean", y, axes=[1]))
+    assert maskfuse.fuse(source, add_mask="lengths", check=False).report.warnings == ()
+
+
+def test_pooling_that_leaves_nothing_of_one_step_is_confirmed():
+    g = Sketch()
+    x = g("Transpose", g.input("x", ["batch", "steps", FEATURES]), perm=[0, 2, 1])
+    pooled = g("Transpose", g("MaxPool", x, kernel_shape=[2], strides=[2]), perm=[2, 0, 1])
+    assert maskfuse.fuse(g.model(*g.native(pooled)[1]), add_mask="lengths").report.confirmed
+
+
 def test_a_layer_that_has_the_lengths_already_is_left_alone():
     source = with_lengths()
     result = maskfuse.fuse(source, add_mask="lengths")
