@@ -8,9 +8,9 @@ from natives import FEATURES, FLOAT, INT64, UNITS, Sketch, packed, sorted_by_len
 from support import CONTROL, ROOT, TARGETS, assert_close, ops, run, session, skip_if_no_reference, stored
 
 import maskfuse
+from maskfuse.adapt.stream.states import StateStore
 from maskfuse.cli import main
 from maskfuse.graph.respelling import Respeller
-from maskfuse.stream.states import StateStore
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
 

@@ -9,12 +9,16 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from maskfuse.adapt import time_distributed
 from maskfuse.adapt.padding.add_mask import add_mask
 from maskfuse.adapt.padding.check import check_rows_alone
 from maskfuse.adapt.padding.repair import repair_lengths
 from maskfuse.adapt.padding.sorting import without_sorting
 from maskfuse.adapt.padding.summed_lengths import summed_lengths
 from maskfuse.adapt.padding.walk import Masked
+from maskfuse.adapt.stream.chunked import Stream
+from maskfuse.adapt.stream.readings import stream
+from maskfuse.adapt.stream.rolling import rolled_up
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.model import Model
 from maskfuse.ir.recurrence import Recurrence
@@ -29,11 +33,7 @@ from maskfuse.prepare.binary import read_as_bool
 from maskfuse.prepare.driver import prepare
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.whole_model import with_opset
-from maskfuse.repair import time_distributed
 from maskfuse.report import NOTHING_REWRITTEN, Layer, Parity, Report
-from maskfuse.stream.chunked import Stream
-from maskfuse.stream.readings import stream
-from maskfuse.stream.rolling import rolled_up
 from maskfuse.targets import target_named
 from maskfuse.targets.base import MASKED_OPSET
 from maskfuse.targets.cpu import Cpu

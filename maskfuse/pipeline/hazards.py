@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
+from maskfuse.adapt import time_distributed
 from maskfuse.adapt.padding.summed_lengths import summed_lengths
 from maskfuse.graph.labels import STEPS
 from maskfuse.graph.model import Model
@@ -23,7 +24,6 @@ from maskfuse.pipeline.traced import traced_steps
 from maskfuse.prepare.binary import read_as_bool
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.loops import origin_of
-from maskfuse.repair import time_distributed
 from maskfuse.report import Fault
 
 # Keras gives a mask to the layers that these come from. It gives none to a maximum or a convolution.

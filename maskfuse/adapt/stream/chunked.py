@@ -12,6 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
+from maskfuse.adapt.stream.layers import LayerWriter
+from maskfuse.adapt.stream.sorting import skips_sorting
+from maskfuse.adapt.stream.states import StateStore
+from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
+from maskfuse.adapt.stream.windows import data_position, write_window
 from maskfuse.adapt.time import Reading
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.labels import BATCH, STEPS, Label, holds, labels_in
@@ -27,11 +32,6 @@ from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.sequences import in_turn
 from maskfuse.match.timeline import TimeAxes, input_labels
 from maskfuse.parity.runners import Chunking
-from maskfuse.stream.layers import LayerWriter
-from maskfuse.stream.sorting import skips_sorting
-from maskfuse.stream.states import StateStore
-from maskfuse.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
-from maskfuse.stream.windows import data_position, write_window
 
 _KEEPS_POSITIONS = RESHAPES | {"Cast", "Identity", "Transpose", "Expand", "Tile"}
 # For each test of `position < lengths` or its opposite, the side that the position is on.

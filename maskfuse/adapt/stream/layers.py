@@ -8,6 +8,10 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
+from maskfuse.adapt.stream.captures import require_same_in_every_chunk
+from maskfuse.adapt.stream.initial_states import is_too_large_to_subtract, slot_of, state_inputs
+from maskfuse.adapt.stream.states import StateStore
+from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
 from maskfuse.graph.labels import STEPS, Axis, labels_in
 from maskfuse.graph.model import STATE_SUFFIX
 from maskfuse.graph.operators import RESHAPES
@@ -22,10 +26,6 @@ from maskfuse.lower.mask import Stepped, flags_below, flags_of
 from maskfuse.lower.plain_loop import Run
 from maskfuse.match.lengths import Unproved, count_behind
 from maskfuse.match.timeline import axes_of, runs_whole
-from maskfuse.stream.captures import require_same_in_every_chunk
-from maskfuse.stream.initial_states import is_too_large_to_subtract, slot_of, state_inputs
-from maskfuse.stream.states import StateStore
-from maskfuse.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
 
 # What a state starts a chunk with, and the function that takes its final value.
 _Start = tuple[str, Callable[[str], None]]

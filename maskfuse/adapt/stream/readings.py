@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from maskfuse.adapt.stream.chunked import Stream, is_one_frame, stream_along
+from maskfuse.adapt.stream.tracking import LooksAhead, NotAlongTime
 from maskfuse.adapt.time import ask_for_the_axis, axes_with, named_places, only_reading
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.protos import QUANTISED_LSTM
@@ -14,8 +16,6 @@ from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence, layer_name
 from maskfuse.match.sequences import Place, Sequences, rows_place, steps_place
 from maskfuse.match.timeline import TimeAxes, time_readings
 from maskfuse.prepare.findings import Findings
-from maskfuse.stream.chunked import Stream, is_one_frame, stream_along
-from maskfuse.stream.tracking import LooksAhead, NotAlongTime
 
 
 class _Blocked(NamedTuple):

@@ -5,12 +5,12 @@ Each chunk would sort its rows in another order. Nothing between the two may mix
 
 from __future__ import annotations
 
+from maskfuse.adapt.stream.tracking import ChunkTracker
 from maskfuse.graph.labels import BATCH
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.sorting import before_casts, is_inverse, sorts_a_vector
 from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node
-from maskfuse.stream.tracking import ChunkTracker
 
 
 def skips_sorting(tracker: ChunkTracker, patch: Patch, node: Node) -> bool:

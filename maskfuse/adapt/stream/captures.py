@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from maskfuse.adapt.stream.tracking import ChunkTracker
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.dims import Dim, Linear
 from maskfuse.graph.labels import Axis, Label
 from maskfuse.graph.tracking import Obstacle, Tracker
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import CustomCell
-from maskfuse.stream.tracking import ChunkTracker
 
 
 def require_same_in_every_chunk(tracker: ChunkTracker, cell: CustomCell, rows: Axis, runs_along_time: bool) -> None:

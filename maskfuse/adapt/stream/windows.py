@@ -11,6 +11,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
+from maskfuse.adapt.stream.states import StateStore
 from maskfuse.graph.axes import Link, pad_amounts, window_pads, with_explicit_pads
 from maskfuse.graph.builder import END, Builder
 from maskfuse.graph.labels import Label
@@ -18,7 +19,6 @@ from maskfuse.graph.protos import FLOATS, INDEX_TYPES, numpy_type
 from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.tracking import Untraceable
 from maskfuse.graph.view import Node
-from maskfuse.stream.states import StateStore
 
 
 def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, link: Link) -> str:
