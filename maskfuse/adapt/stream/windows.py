@@ -39,7 +39,9 @@ def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, l
     if fill is None:
         average = _without_padding(builder, node, x, axis, link)
         share_seen = _without_padding(builder, node, seen, axis, link)
-        return builder.op("Div", average, share_seen)
+        # With ceil_mode, ONNX Runtime 1.18 can add a window that holds nothing, and gives 0 for it.
+        divisor = _filled_where_unseen(builder, share_seen, share_seen, 1, data.dtype)
+        return builder.op("Div", average, divisor)
     padded = _filled_where_unseen(builder, x, seen, fill, data.dtype)
     return _without_padding(builder, node, padded, axis, link)
 
