@@ -63,6 +63,17 @@ class Tensor:
         return None if self.shape is None else len(self.shape)
 
     @property
+    def dims(self) -> Shape:
+        """The size of each axis. Empty if the shape is not known, as for a scalar."""
+        return self.shape or ()
+
+    def dim(self, axis: int) -> Dim:
+        """The size of one axis. Raises NotKnown if the shape is not known, or has no such axis."""
+        if self.shape is None or not -len(self.shape) <= axis < len(self.shape):
+            raise NotKnown(f"the size of axis {axis} of {self.name!r} is not known")
+        return self.shape[axis]
+
+    @property
     def size(self) -> int | None:
         if self.shape is None or not all(isinstance(dim, int) for dim in self.shape):
             return None
