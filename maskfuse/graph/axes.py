@@ -1,9 +1,9 @@
 """The one map of where a node's axes go.
 
-    kept or moved    Link(axis)                         position i stays position i, of that axis of the output
-    mirrored         Link(axis, mirrored=True)
-    shifted          Link(axis, reach, front, end)      padded or cut at both ends, then seen through a window
-    mixed            Link(axis, mixes=True), or None    results depend on other positions; with None, the axis is gone
+    kept or moved    AxisLink(axis)                         position i stays position i, of that axis of the output
+    mirrored         AxisLink(axis, mirrored=True)
+    shifted          AxisLink(axis, reach, front, end)      padded or cut at both ends, then seen through a window
+    mixed            AxisLink(axis, mixes=True), or None    results depend on other positions; with None, the axis is gone
     unknown          NotKnown is raised
 
 A Reshape may also merge axes, and part them again. That takes knowing what they hold, so `tracking.py` follows it.
@@ -23,7 +23,7 @@ from maskfuse.graph.shapes import ENDLESS, is_plain_resize, takes_all
 from maskfuse.graph.view import Node, NotKnown, Tensor
 
 
-class Link(NamedTuple):
+class AxisLink(NamedTuple):
     axis: int
     mirrored: bool = False
     mixes: bool = False
@@ -34,15 +34,15 @@ class Link(NamedTuple):
 
     @property
     def is_kept(self) -> bool:
-        return self == Link(self.axis)
+        return self == AxisLink(self.axis)
 
 
 # For each axis of one input.
-Links = list[Link | None]
+AxisLinks = list[AxisLink | None]
 BROADCASTING_NORMS = ("LayerNormalization", "RMSNormalization")
 
 
-def links_of(node: Node, output: int = 0) -> dict[int, Links]:
+def links_of(node: Node, output: int = 0) -> dict[int, AxisLinks]:
     """For each input whose values matter, by its position. The others only give a shape or a type."""
     rule = operator_of(node.op).rule
     if rule == "unknown":
@@ -93,62 +93,62 @@ def _rank(tensor: Tensor) -> int:
     return tensor.rank
 
 
-def _kept(rank: int, gone: Iterable[int] = (), mixed: Iterable[int] = (), shift: int = 0) -> Links:
+def _kept(rank: int, gone: Iterable[int] = (), mixed: Iterable[int] = (), shift: int = 0) -> AxisLinks:
     gone, mixed = ({axis % rank for axis in axes} if rank else set() for axes in (gone, mixed))
-    return [None if axis in gone else Link(axis + shift, mixes=axis in mixed) for axis in range(rank)]
+    return [None if axis in gone else AxisLink(axis + shift, mixes=axis in mixed) for axis in range(rank)]
 
 
 def _axis(node: Node) -> int:
     return int(node.attributes.get("axis", operator_of(node.op).axis))
 
 
-def _elementwise(node: Node) -> list[Links]:
+def _elementwise(node: Node) -> list[AxisLinks]:
     rank = max(map(_rank, node.reads))
     return [_kept(_rank(tensor), shift=rank - _rank(tensor)) if tensor else [] for tensor in node.inputs]
 
 
-def _first_alone(node: Node) -> list[Links]:
+def _first_alone(node: Node) -> list[AxisLinks]:
     if node.op == "Dropout" and (training := node.optional(2)) and training.uniform != 0:
         raise NotKnown("it may draw random numbers")
     return [_kept(_rank(node.input(0)))]
 
 
-def _per_channel(node: Node) -> list[Links]:
+def _per_channel(node: Node) -> list[AxisLinks]:
     rank = _rank(node.input(0))
     if node.attributes.get("training_mode") or len(node.outputs) > 1:
         return [_kept(rank, mixed=(axis for axis in range(rank) if axis != 1))]
     if node.attributes.get("block_size"):
         raise NotKnown("it has a scale for each block")
-    channel: Links = [Link(_axis(node) % max(rank, 1))]
+    channel: AxisLinks = [AxisLink(_axis(node) % max(rank, 1))]
     return [_kept(rank), *(channel * _rank(tensor) if tensor else [] for tensor in node.inputs[1:])]
 
 
-def _along_axis(node: Node) -> list[Links]:
+def _along_axis(node: Node) -> list[AxisLinks]:
     rank = _rank(node.input(0))
     if node.op.endswith("max") and node.scope.opset < 13:  # these took all axes from the given one on
         return [_kept(rank, mixed=range(rank)[node.attributes.get("axis", 1) :])]
     return [_kept(rank, mixed=(node.op == "CumSum" and node.integers("axis", 1)) or [_axis(node)])]
 
 
-def _from_axis(node: Node) -> list[Links]:
+def _from_axis(node: Node) -> list[AxisLinks]:
     rank = _rank(node.input(0))
     data = _kept(rank, mixed=range(rank)[_axis(node) :])
     if node.op == "InstanceNormalization":
-        return [data, [Link(1)], [Link(1)]]
+        return [data, [AxisLink(1)], [AxisLink(1)]]
     if node.op not in BROADCASTING_NORMS:
         return [data]
     # Before the normalised axes, the scale and the bias broadcast like the operands of an elementwise node.
-    outer: Links = [link if link and link.is_kept else None for link in data]
+    outer: AxisLinks = [link if link and link.is_kept else None for link in data]
     return [data, *(outer[rank - _rank(tensor) :] for tensor in node.reads[1:])]
 
 
-def _reduction(node: Node) -> list[Links]:
+def _reduction(node: Node) -> list[AxisLinks]:
     rank = _rank(node.input(0))
     listed = [_axis(node)] if node.op.startswith("Arg") else node.integers("axes", 1)
     links = _kept(rank, gone=listed or ([] if node.attributes.get("noop_with_empty_axes") else range(rank)))
     if node.attributes.get("keepdims", 1):
         return [links]
-    return [[link and Link(axis - links[:axis].count(None)) for axis, link in enumerate(links)]]
+    return [[link and AxisLink(axis - links[:axis].count(None)) for axis, link in enumerate(links)]]
 
 
 def window_pads(node: Node) -> tuple[list[int], list[int]]:
@@ -215,8 +215,8 @@ def _strides(node: Node) -> Sequence[int]:
     return list(node.attributes.get("strides", [1] * (_rank(node.input(0)) - 2)))
 
 
-def _window(node: Node) -> list[Links]:
-    links: Links = [Link(0), Link(1) if "Pool" in node.op else None]
+def _window(node: Node) -> list[AxisLinks]:
+    links: AxisLinks = [AxisLink(0), AxisLink(1) if "Pool" in node.op else None]
     try:
         reaches, pads = window_pads(node)
     except NotKnown:
@@ -229,36 +229,36 @@ def _window(node: Node) -> list[Links]:
             front = reach - front
             end = reach - end
         is_plain = stride == 1 and not extras[index]
-        links.append(Link(2 + index, reach=reach, front=front, end=end) if is_plain else None)
+        links.append(AxisLink(2 + index, reach=reach, front=front, end=end) if is_plain else None)
     return [links]
 
 
-def _matmul(node: Node) -> list[Links]:
+def _matmul(node: Node) -> list[AxisLinks]:
     left = _rank(node.input(0))
     right = _rank(node.input(1))
     stacks = max(left, right, 2) - 2
-    rows: Links = [Link(stacks), None] if left > 1 else [None]
+    rows: AxisLinks = [AxisLink(stacks), None] if left > 1 else [None]
     columns_axis = stacks + 1 if left > 1 else stacks
-    columns: Links = [None, Link(columns_axis)] if right > 1 else [None]
+    columns: AxisLinks = [None, AxisLink(columns_axis)] if right > 1 else [None]
     factors = [
         [*_kept(max(rank - 2, 0), shift=stacks - rank + 2), *own] for rank, own in ((left, rows), (right, columns))
     ]
     # MatMulInteger may have a zero point for each row of its first factor, and for each column of its second.
     vectors = [rows[:1], columns[-1:]]
-    zero_points: list[Links] = []
+    zero_points: list[AxisLinks] = []
     for tensor, factor, vector in zip(node.inputs[2:], factors, vectors, strict=False):
         rank = _rank(tensor) if tensor else 0
         zero_points.append(vector if rank == 1 else factor[len(factor) - rank :])
     return [*factors, *zero_points]
 
 
-def _gemm(node: Node) -> list[Links]:
+def _gemm(node: Node) -> list[AxisLinks]:
     """From opset 29 on, the first input may have any rank. The result has the same, with its columns last."""
     rank = _rank(node.input(0))
     rows = _kept(rank, gone=[-1])
     if node.attributes.get("transA"):
         rows[-2:] = reversed(rows[-2:])
-    columns: Links = [None, Link(rank - 1)]
+    columns: AxisLinks = [None, AxisLink(rank - 1)]
     if node.attributes.get("transB"):
         columns.reverse()
     offsets = [_kept(_rank(offset), shift=rank - _rank(offset)) for offset in node.reads[2:]]
@@ -280,20 +280,20 @@ def einsum_terms(node: Node) -> tuple[list[str], str]:
     return terms, letters(result, node.outputs[0]) if arrow else implied
 
 
-def _einsum(node: Node) -> list[Links]:
+def _einsum(node: Node) -> list[AxisLinks]:
     terms, result = einsum_terms(node)
     on_a_diagonal = {letter for term in terms for letter in term if term.count(letter) > 1}
-    kept = {letter: Link(axis) for axis, letter in enumerate(result) if letter not in on_a_diagonal}
+    kept = {letter: AxisLink(axis) for axis, letter in enumerate(result) if letter not in on_a_diagonal}
     return [[kept.get(letter) for letter in term] for term in terms]
 
 
-def _recurrent(node: Node, output: int) -> list[Links]:
+def _recurrent(node: Node, output: int) -> list[AxisLinks]:
     if node.attributes.get("layout"):
         raise NotKnown("it is batch-major")
-    rows = Link(1 if output else 2)
-    state: Links = [None, rows, None]
+    rows = AxisLink(1 if output else 2)
+    state: AxisLinks = [None, rows, None]
     return [
-        [None if output else Link(0, mixes=True), rows, None],
+        [None if output else AxisLink(0, mixes=True), rows, None],
         [None] * 3,
         [None] * 3,
         [None] * 2,
@@ -303,28 +303,28 @@ def _recurrent(node: Node, output: int) -> list[Links]:
     ]
 
 
-def _reshape(node: Node) -> list[Links]:
+def _reshape(node: Node) -> list[AxisLinks]:
     """Axes are kept for as long as their sizes agree, from the front and from the back."""
     rank = _rank(node.input(0))
     named = node.integers("axes", 1) if node.op.endswith("queeze") else None
     if named and node.op == "Unsqueeze":
         added = {axis % (rank + len(named)) for axis in named}
-        return [[Link(axis) for axis in range(rank + len(named)) if axis not in added]]
+        return [[AxisLink(axis) for axis in range(rank + len(named)) if axis not in added]]
     if named:
         links = _kept(rank, gone=named)
-        return [[link and Link(axis - links[:axis].count(None)) for axis, link in enumerate(links)]]
+        return [[link and AxisLink(axis - links[:axis].count(None)) for axis, link in enumerate(links)]]
     before = node.input(0).shape or ()
     after = node.outputs[0].shape or ()
     links = _kept(rank, gone=range(rank))
     for order in (range(min(rank, len(after))), range(-1, -1 - min(rank, len(after)), -1)):
         for axis in order:
-            if before[axis] != after[axis] or links[axis] or Link(axis % len(after)) in links:
+            if before[axis] != after[axis] or links[axis] or AxisLink(axis % len(after)) in links:
                 break
-            links[axis] = Link(axis % len(after))
+            links[axis] = AxisLink(axis % len(after))
     return [links]
 
 
-def _repeat(node: Node) -> list[Links]:
+def _repeat(node: Node) -> list[AxisLinks]:
     if node.op == "ConstantOfShape":
         return []
     before = node.input(0).shape or ()
@@ -334,12 +334,12 @@ def _repeat(node: Node) -> list[Links]:
     return [_kept(len(before), gone=(axis for axis, kept in enumerate(stays) if not kept), shift=added)]
 
 
-def _transpose(node: Node) -> list[Links]:
+def _transpose(node: Node) -> list[AxisLinks]:
     order = list(node.attributes.get("perm", range(_rank(node.input(0)))[::-1]))
-    return [[Link(order.index(axis)) for axis in range(len(order))]]
+    return [[AxisLink(order.index(axis)) for axis in range(len(order))]]
 
 
-def _gather(node: Node) -> list[Links]:
+def _gather(node: Node) -> list[AxisLinks]:
     data = node.input(0)
     index = node.input(1)
     axis = _axis(node) % _rank(data)
@@ -348,12 +348,14 @@ def _gather(node: Node) -> list[Links]:
     size = (data.shape or ())[axis]
     if count == 1 and index.size == size != 1 and index.value is not None:
         mirrored = np.array_equal(index.value, np.arange(index.value.size)[::-1])
-        picked = Link(axis, mirrored) if mirrored or np.array_equal(index.value, np.arange(index.value.size)) else None
+        picked = (
+            AxisLink(axis, mirrored) if mirrored or np.array_equal(index.value, np.arange(index.value.size)) else None
+        )
     later = _kept(_rank(data), shift=count - 1)[axis + 1 :]
     return [[*_kept(axis), picked, *later], [None] if picked else _kept(count, shift=axis)]
 
 
-def _slice(node: Node) -> list[Links]:
+def _slice(node: Node) -> list[AxisLinks]:
     shape = node.input(0).shape or ()
     links = _kept(_rank(node.input(0)))
     for axis, (start, end, step) in slice_ranges(node).items():
@@ -361,9 +363,9 @@ def _slice(node: Node) -> list[Links]:
         cut = _cut_at_end(shape[axis], end)
         start = start + size if isinstance(start, int) and isinstance(size, int) and -size <= start < 0 else start
         if takes_all(size, start, end, step):
-            links[axis] = Link(axis, mirrored=step == -1)
+            links[axis] = AxisLink(axis, mirrored=step == -1)
         elif step == 1 and isinstance(start, int) and start >= 0 and cut is not None:
-            links[axis] = Link(axis, front=-start, end=-cut)
+            links[axis] = AxisLink(axis, front=-start, end=-cut)
         else:
             links[axis] = None
     return [links]
@@ -389,26 +391,26 @@ def pad_amounts(node: Node) -> list[int]:
     return amounts
 
 
-def _pad(node: Node) -> list[Links]:
+def _pad(node: Node) -> list[AxisLinks]:
     amounts = pad_amounts(node)
     is_constant = node.attributes.get("mode", b"constant") == b"constant"
     rank = len(amounts) // 2
-    links = (Link(axis, front=amounts[axis], end=amounts[rank + axis]) for axis in range(rank))
+    links = (AxisLink(axis, front=amounts[axis], end=amounts[rank + axis]) for axis in range(rank))
     return [[link if is_constant or link.is_kept else None for link in links]]
 
 
-def _concat(node: Node) -> list[Links]:
+def _concat(node: Node) -> list[AxisLinks]:
     """Joining a block of one value in front of a tensor is another spelling of padding it."""
     links = [_kept(_rank(tensor), gone=[_axis(node)]) for tensor in node.reads]
     block = node.input(0)
     axis = _axis(node) % len(links[0])
     size = (block.shape or ())[axis]
     if len(links) == 2 and isinstance(size, int) and size and isinstance(block.uniform, (int, float)):
-        links[1][axis] = Link(axis, front=size)
+        links[1][axis] = AxisLink(axis, front=size)
     return links
 
 
-def _resize(node: Node) -> list[Links]:
+def _resize(node: Node) -> list[AxisLinks]:
     scales = node.optional(1 if node.scope.opset < 11 else 2)
     mode = [node.attributes.get(name, b"") for name in ("coordinate_transformation_mode", "nearest_mode", "mode")]
     shifts = mode[0].startswith(b"tf_") and mode != [b"tf_half_pixel_for_nn", b"floor", b"nearest"]
@@ -422,39 +424,39 @@ def _resize(node: Node) -> list[Links]:
     return [_kept(len(pairs), gone=(axis for axis, (old, new) in enumerate(pairs) if old != new))]
 
 
-def _one_hot(node: Node) -> list[Links]:
+def _one_hot(node: Node) -> list[AxisLinks]:
     rank = _rank(node.input(0))
     added = _axis(node) % (rank + 1)
-    return [[Link(axis) for axis in range(rank + 1) if axis != added]]
+    return [[AxisLink(axis) for axis in range(rank + 1) if axis != added]]
 
 
-def _reverse(node: Node) -> list[Links]:
+def _reverse(node: Node) -> list[AxisLinks]:
     data = node.input(0)
     time = node.attributes.get("time_axis", 0)
     batch = node.attributes.get("batch_axis", 1)
     links = _kept(_rank(data), gone=[time])
     if node.input(1).uniform == (data.shape or ())[time]:
-        links[time] = Link(time, mirrored=True)
-    return [links, [Link(batch)]]
+        links[time] = AxisLink(time, mirrored=True)
+    return [links, [AxisLink(batch)]]
 
 
-def _triangle(node: Node) -> list[Links]:
+def _triangle(node: Node) -> list[AxisLinks]:
     return [_kept(_rank(node.input(0)), mixed=[-2, -1])]
 
 
-def _attention(node: Node) -> list[Links]:
+def _attention(node: Node) -> list[AxisLinks]:
     """The rows and the queries' steps are kept. The keys' steps are summed over, and heads may be shared."""
     if len(node.inputs) > 4 or len(node.outputs) > 1:
         raise NotKnown("it has a cache of keys, or gives its scores")
     rank = _rank(node.input(0))
-    queries = Link(rank - 2)
-    keys: Links = [Link(0), *[None] * (rank - 1)]
-    mask: Links = [Link(0), None, queries, None]
+    queries = AxisLink(rank - 2)
+    keys: AxisLinks = [AxisLink(0), *[None] * (rank - 1)]
+    mask: AxisLinks = [AxisLink(0), None, queries, None]
     masks = [mask[-_rank(tensor) :] for tensor in node.reads[3:]]
     return [[*keys[:-2], queries, None], keys, keys, *masks]
 
 
-_RULES: dict[str, Callable[[Node], list[Links]]] = {
+_RULES: dict[str, Callable[[Node], list[AxisLinks]]] = {
     "elementwise": _elementwise,
     "first_alone": _first_alone,
     "per_channel": _per_channel,

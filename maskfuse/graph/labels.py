@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from maskfuse.graph.axes import Link
+from maskfuse.graph.axes import AxisLink
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.view import NotKnown
 
@@ -23,7 +23,7 @@ class Label:
     lead: int = 0
     trail: int = 0
 
-    def after(self, link: Link) -> Label:
+    def after(self, link: AxisLink) -> Label:
         lead, trail = self.lead + link.front - link.reach, self.trail + link.end
         return (
             Label(self.name, not self.mirrored, trail, lead) if link.mirrored else replace(self, lead=lead, trail=trail)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from maskfuse.graph.axes import Link, links_of
+from maskfuse.graph.axes import AxisLink, links_of
 from maskfuse.graph.dims import Dim, Linear, is_at_least, terms_of, without_ones
 from maskfuse.graph.fold import axis_among, slice_ranges, split_start
 from maskfuse.graph.operators import MOVES, RESHAPES
@@ -27,11 +27,11 @@ class LayoutChange(NamedTuple):
 
 
 # By where the first two axes go: whether they swap, and which of them is flipped.
-_LAYOUT_CHANGES: dict[tuple[Link | None, Link | None], tuple[bool, int | None]] = {
-    (Link(0), Link(1)): (False, None),
-    (Link(1), Link(0)): (True, None),
-    (Link(0, mirrored=True), Link(1)): (False, 0),
-    (Link(0), Link(1, mirrored=True)): (False, 1),
+_LAYOUT_CHANGES: dict[tuple[AxisLink | None, AxisLink | None], tuple[bool, int | None]] = {
+    (AxisLink(0), AxisLink(1)): (False, None),
+    (AxisLink(1), AxisLink(0)): (True, None),
+    (AxisLink(0, mirrored=True), AxisLink(1)): (False, 0),
+    (AxisLink(0), AxisLink(1, mirrored=True)): (False, 1),
 }
 
 
@@ -98,7 +98,7 @@ def layout_change_of(tensor: Tensor) -> LayoutChange | None:
         except NotKnown:
             return None
         change = _LAYOUT_CHANGES.get((first, second))
-        return LayoutChange(source, *change) if change and others in ([], [Link(2)]) else None
+        return LayoutChange(source, *change) if change and others in ([], [AxisLink(2)]) else None
     if node.op in RESHAPES and without_ones(shape[2:]) == without_ones(source.shape[2:]):
         if shape[:2] == source.shape[:2]:
             return LayoutChange(source)

@@ -121,3 +121,5 @@ PRODUCTS = frozenset(name for name in OPERATORS if has_trait(name, Trait.PRODUCT
 # The spellings that the matcher evaluates. `prepare/products.py` writes an Einsum as one of these.
 PLAIN_PRODUCTS = frozenset({"MatMul", "Gemm"})
 CONVOLUTIONS = frozenset(name for name in _with_rule("window") if has_trait(name, Trait.WEIGHS))
+# TensorFlow's cuDNN layers, which tf2onnx leaves in a model as they are. No ONNX runtime has them.
+CUDNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")

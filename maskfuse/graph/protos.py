@@ -21,7 +21,6 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 FLOATS: frozenset[int] = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16})
 INDEX_TYPES: frozenset[int] = frozenset({TensorProto.INT32, TensorProto.INT64})
 QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
-CUDNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
 
 
 def numpy_type(dtype: int) -> np.dtype[Any]:

@@ -18,8 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 from maskfuse.graph.dims import Dim, Linear, Shape, broadcast_shapes, is_size, size_symbols, without_ones
 from maskfuse.graph.fold import axis_among, python_slice, slice_ranges
 from maskfuse.graph.native import Native
-from maskfuse.graph.operators import ELEMENTWISE, NATIVE_OPS, Trait, has_trait
-from maskfuse.graph.protos import CUDNN_OPS
+from maskfuse.graph.operators import CUDNN_OPS, ELEMENTWISE, NATIVE_OPS, Trait, has_trait
 from maskfuse.graph.view import Node, NotKnown, Tensor
 
 # A size of None is not known, and will get a symbol of its own.

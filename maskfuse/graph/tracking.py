@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from maskfuse.graph.axes import Link, Links, keeps_axis, links_of, operands_of
+from maskfuse.graph.axes import AxisLink, AxisLinks, keeps_axis, links_of, operands_of
 from maskfuse.graph.dims import Dim, Linear, Symbol, dim_of, members_of, size_symbols, terms_of
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import BATCH, STEPS, Axis, Factor, Label, holds, labels_in, regrouped
@@ -20,7 +20,7 @@ _MAX_PRODUCT_DEPTH = 6
 
 
 @dataclass(frozen=True)
-class Layout:
+class AxisLabels:
     """What each axis of a tensor holds. An axis without a label is empty."""
 
     axes: tuple[Axis, ...] = ()
@@ -77,7 +77,7 @@ class Tracker:
     """As it is, it follows only axes that are kept. Subclasses let more pass."""
 
     def __init__(self) -> None:
-        self.layouts: dict[Tensor, Layout | Obstacle] = {}
+        self.layouts: dict[Tensor, AxisLabels | Obstacle] = {}
         # The size of each label in the source, by its name.
         self.sizes: dict[str, Dim] = {}
         self._symbols: dict[Symbol, Axis] = {}
@@ -85,9 +85,9 @@ class Tracker:
     def start(self, tensor: Tensor, labels: Mapping[int, Label]) -> None:
         for axis, label in labels.items():
             self.sizes.setdefault(label.name, (tensor.shape or ())[axis])
-        self.record(tensor, Layout(tuple((labels[at],) if at in labels else () for at in range(tensor.rank or 0))))
+        self.record(tensor, AxisLabels(tuple((labels[at],) if at in labels else () for at in range(tensor.rank or 0))))
 
-    def record(self, tensor: Tensor, layout: Layout) -> None:
+    def record(self, tensor: Tensor, layout: AxisLabels) -> None:
         """The axes may list any factors. Those without a label are only remembered as sizes."""
         for axis, dim in zip(layout.axes, tensor.shape or (), strict=False):
             for symbol in size_symbols(dim) if axis and dim not in axis else ():
@@ -95,17 +95,17 @@ class Tracker:
                     self._symbols.setdefault(symbol, axis)
         self.layouts[tensor] = replace(layout, axes=tuple(axis if labels_in([axis]) else () for axis in layout.axes))
 
-    def layout(self, tensor: Tensor) -> Layout:
+    def layout(self, tensor: Tensor) -> AxisLabels:
         """Raises what stands in the way of the tensor."""
-        found = self.layouts.get(tensor) or self.layouts.get(tensor.origin) or Layout(((),) * (tensor.rank or 0))
+        found = self.layouts.get(tensor) or self.layouts.get(tensor.origin) or AxisLabels(((),) * (tensor.rank or 0))
         if isinstance(found, Obstacle):
             raise found.with_traceback(None)
         return found
 
-    def labelled(self, tensor: Tensor) -> Layout | None:
+    def labelled(self, tensor: Tensor) -> AxisLabels | None:
         """None if the tensor has no label, or cannot be reached."""
         found = self.layouts.get(tensor) or self.layouts.get(tensor.origin)
-        return found if isinstance(found, Layout) and found.labels else None
+        return found if isinstance(found, AxisLabels) and found.labels else None
 
     # Sizes.
 
@@ -167,7 +167,7 @@ class Tracker:
             except Obstacle as obstacle:
                 self.layouts[tensor] = obstacle.at(node)
 
-    def passed(self, label: Label, link: Link) -> Label:
+    def passed(self, label: Label, link: AxisLink) -> Label:
         """What a label becomes over a link that does not simply keep it."""
         raise Mixed(label)
 
@@ -175,7 +175,7 @@ class Tracker:
         """Called for an operand without the label that has other values for each of the label's positions."""
         raise Obstacle(f"reads {tensor.name!r}, whose values differ along the {label.name}", label)
 
-    def links(self, node: Node, output: int = 0) -> dict[int, Links]:
+    def links(self, node: Node, output: int = 0) -> dict[int, AxisLinks]:
         found = links_of(node, output)
         for axis, (start, end, step) in slice_ranges(node).items() if node.op == "Slice" else ():
             own = self.layout(node.input(0)).axes[axis]
@@ -183,9 +183,9 @@ class Tracker:
                 self.require_free([start, end, step])
             elif step == 1 and isinstance(start, int) and start >= 0 and (spare := self._surplus(own, end)) is not None:
                 # As in `y[:steps]`, which cuts off what a convolution has padded at the end.
-                found[0][axis] = Link(axis, front=-start, end=-max(spare, 0))
+                found[0][axis] = AxisLink(axis, front=-start, end=-max(spare, 0))
             elif step == 1 and is_endless(end) and (spare := self._surplus(own, -start)) is not None:
-                found[0][axis] = Link(axis, front=-max(spare, 0))
+                found[0][axis] = AxisLink(axis, front=-max(spare, 0))
         return found
 
     def _surplus(self, axis: Axis, count: Dim) -> int | None:
@@ -197,25 +197,25 @@ class Tracker:
             return own.lead + own.trail - other.lead - other.trail - added if added >= 0 else None
         return None
 
-    def _layout_after(self, node: Node, output: int) -> Layout:
+    def _layout_after(self, node: Node, output: int) -> AxisLabels:
         rule, result = operator_of(node.op).rule, node.outputs[output]
         operands = node.reads if rule == "unknown" else list(operands_of(node).values())
         layouts = [self.layout(tensor) for tensor in operands]
         labels = [label for layout in layouts for label in layout.labels]
         mixed_by = next((layout.mixed_by for layout in layouts if layout.mixed_by), None)
         if result.fill is not None and not labels and result.shape is not None:
-            return Layout(self._repeated(result, [()] * len(result.shape)))
+            return AxisLabels(self._repeated(result, [()] * len(result.shape)))
         for tensor in operands if labels or rule in ("reshape", "repeat") else node.reads:
             self.require_free(tensor.symbolic or ())
         try:
             if rule == "repeat":
-                return Layout(self._repeated(result, self.linked(node, output).axes), mixed_by)
+                return AxisLabels(self._repeated(result, self.linked(node, output).axes), mixed_by)
             if not labels:
                 for tensor in node.reads:
                     self.require_free(tensor.symbolic or ())
-                return Layout(((),) * (result.rank or 0), mixed_by)
+                return AxisLabels(((),) * (result.rank or 0), mixed_by)
             if self.regroups(node):
-                return Layout(_where_it_is_kept(self._regrouped(node, labels[0]), result), mixed_by)
+                return AxisLabels(_where_it_is_kept(self._regrouped(node, labels[0]), result), mixed_by)
             layout = self.linked(node, output)
             return replace(layout, mixed_by=mixed_by or layout.mixed_by)
         except NotKnown as error:
@@ -234,7 +234,7 @@ class Tracker:
         is_turned = 1 in old[:2] and new == (*old[1::-1], *old[2:]) != old
         return is_turned and len(labels_in(self.layout(node.input(0)).axes[:2])) == 2
 
-    def linked(self, node: Node, output: int) -> Layout:
+    def linked(self, node: Node, output: int) -> AxisLabels:
         """The layout of a result, by where the map of axes sends the labels of the node's inputs."""
         rank = node.outputs[output].rank
         if rank is None:
@@ -260,9 +260,9 @@ class Tracker:
             if not is_even(node.input(position), axis_index):
                 self.meets_values(node.input(position), labels_in([axis])[0])
                 mixes = True
-        return Layout(tuple(axes), node if mixes else None)
+        return AxisLabels(tuple(axes), node if mixes else None)
 
-    def across(self, node: Node, position: int, index: int, link: Link | None) -> Carried | None:
+    def across(self, node: Node, position: int, index: int, link: AxisLink | None) -> Carried | None:
         """What becomes of a labelled axis of an input that the node does not simply keep. None if it is gone."""
         axis = self.layout(node.input(position)).axes[index]
         label = labels_in([axis])[0]
@@ -280,7 +280,9 @@ class Tracker:
             if names.count(label.name) > 1 and not self.may_repeat(label):
                 raise Mixed(label)
 
-    def without_labels(self, node: Node, links: dict[int, Links], axes: Iterable[Axis]) -> list[tuple[int, int, Axis]]:
+    def without_labels(
+        self, node: Node, links: dict[int, AxisLinks], axes: Iterable[Axis]
+    ) -> list[tuple[int, int, Axis]]:
         """The inputs' axes that have no label and meet one: the input's position, its axis, and the result's."""
         results = list(axes)
         return [

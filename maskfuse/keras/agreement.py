@@ -12,7 +12,8 @@ from onnx import ModelProto
 
 from maskfuse._text import summary
 from maskfuse.graph.model import Model
-from maskfuse.graph.protos import CUDNN_OPS, Array, all_nodes
+from maskfuse.graph.operators import CUDNN_OPS
+from maskfuse.graph.protos import Array, all_nodes
 from maskfuse.keras.trace import Arrays
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare, not_run, on_generated

@@ -8,7 +8,8 @@ from typing import Any
 import onnx
 
 from maskfuse.errors import MaskfuseError
-from maskfuse.graph.protos import CUDNN_OPS, all_nodes
+from maskfuse.graph.operators import CUDNN_OPS
+from maskfuse.graph.protos import all_nodes
 from maskfuse.keras import blame
 from maskfuse.keras.frameworks import tensorflow, tf2onnx
 from maskfuse.keras.trace import Traced

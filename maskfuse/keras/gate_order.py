@@ -13,7 +13,7 @@ import dataclasses
 from typing import Any
 
 from maskfuse.errors import MaskfuseError
-from maskfuse.graph.protos import CUDNN_OPS
+from maskfuse.graph.operators import CUDNN_OPS
 from maskfuse.keras.tf_graph import TfNode, tf_nodes
 from maskfuse.options import BUILDS, Options
 

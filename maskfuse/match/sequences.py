@@ -10,7 +10,7 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from maskfuse.graph.axes import Link, Links, links_of
+from maskfuse.graph.axes import AxisLink, AxisLinks, links_of
 from maskfuse.graph.dims import size_symbols
 from maskfuse.graph.operators import operator_of
 from maskfuse.graph.protos import required_inputs
@@ -199,14 +199,14 @@ def _meets(place: Place, other: Place) -> bool:
     return other.tensor.shape is not None and other.tensor.shape[other.axis] == 1
 
 
-def _linked_axes(node: Node, output: int) -> Iterator[tuple[Place, Link]]:
+def _linked_axes(node: Node, output: int) -> Iterator[tuple[Place, AxisLink]]:
     """The axes of a node's inputs that go on in one of its outputs."""
     try:
-        links: dict[int, Links] = links_of(node, output)
+        links: dict[int, AxisLinks] = links_of(node, output)
     except NotKnown:
         return
     if node.op == "ReverseSequence":  # it moves steps within each row, and keeps their number
-        links[0] = [Link(axis) for axis in range(len(links[0]))]
+        links[0] = [AxisLink(axis) for axis in range(len(links[0]))]
     result = node.outputs[output]
     for position, own in links.items():
         tensor = node.input(position)

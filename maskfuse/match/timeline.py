@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from maskfuse.graph.axes import Link
+from maskfuse.graph.axes import AxisLink
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.labels import BATCH, STEPS, Axis, Label
 from maskfuse.graph.operators import MOVES, NATIVE_OPS
 from maskfuse.graph.protos import FLOATS, required_inputs
-from maskfuse.graph.tracking import Layout, Mixed, Obstacle, Tracker
+from maskfuse.graph.tracking import AxisLabels, Mixed, Obstacle, Tracker
 from maskfuse.graph.view import Node, Scope, Tensor, upstream
 from maskfuse.ir.recurrence import Output, Recurrence, Sequence
 from maskfuse.match.sequences import Place, Sequences, in_turn, steps_place
@@ -52,7 +52,7 @@ class Timeline(Tracker):
             elif not any(tensor in self.layouts for tensor in item.outputs):
                 self.follow(item)
 
-    def passed(self, label: Label, link: Link) -> Label:
+    def passed(self, label: Label, link: AxisLink) -> Label:
         moved = label.after(link)
         # A window that gives as many steps as it takes counts as standing at each of them.
         return replace(moved, lead=0, trail=0) if moved.lead < 0 and moved.lead + moved.trail == 0 else moved
@@ -65,7 +65,7 @@ class Timeline(Tracker):
         time = node.attributes.get("time_axis", 0)
         if not found or found.axis_of(STEPS) != time:
             return super().follow(node)
-        turned = (self.passed(found.labels[0], Link(time, mirrored=True)),)
+        turned = (self.passed(found.labels[0], AxisLink(time, mirrored=True)),)
         return self.record(node.outputs[0], replace(found, axes=(*found.axes[:time], turned, *found.axes[time + 1 :])))
 
     def steps_of(self, tensor: Tensor, axis: int) -> Label | None:
@@ -87,10 +87,10 @@ class Timeline(Tracker):
         mixed_by = self.mixing_at(layer, layout)
         for output in layer.outputs:
             is_turned = output.reverse != source.reverse
-            own = tuple(f.after(Link(0, mirrored=True)) if is_turned and isinstance(f, Label) else f for f in steps)
-            self.record(output.tensor, Layout(axes_of(output, own, rows), mixed_by))
+            own = tuple(f.after(AxisLink(0, mirrored=True)) if is_turned and isinstance(f, Label) else f for f in steps)
+            self.record(output.tensor, AxisLabels(axes_of(output, own, rows), mixed_by))
 
-    def mixing_at(self, layer: Recurrence, layout: Layout) -> Node | None:
+    def mixing_at(self, layer: Recurrence, layout: AxisLabels) -> Node | None:
         """What has mixed the padding into a layer's results. A layer without a mask does so itself."""
         return layout.mixed_by or (layer.node if layout.axes[layer.input.batch_major] and not layer.mask else None)
 

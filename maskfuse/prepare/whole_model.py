@@ -12,9 +12,9 @@ from maskfuse.errors import MaskfuseError
 from maskfuse.graph.analyse import MAX_NESTING
 from maskfuse.graph.model import Model
 from maskfuse.graph.native import INITIAL_CELL, INITIAL_HIDDEN, X, natives_in
-from maskfuse.graph.operators import NATIVE_OPS, PRODUCTS
+from maskfuse.graph.operators import CUDNN_OPS, NATIVE_OPS, PRODUCTS
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.protos import CUDNN_OPS, all_graphs, subgraphs
+from maskfuse.graph.protos import all_graphs, subgraphs
 from maskfuse.options import Options
 from maskfuse.prepare.findings import Findings, Replaced
 from maskfuse.prepare.loops import stands_for

@@ -8,7 +8,7 @@ from maskfuse.adapt.padding.valid import aligned
 from maskfuse.graph.labels import BATCH, Axis, Label
 from maskfuse.graph.operators import RESHAPES
 from maskfuse.graph.sorting import counts_from_zero
-from maskfuse.graph.tracking import Layout
+from maskfuse.graph.tracking import AxisLabels
 from maskfuse.graph.view import Node, Tensor, before
 
 # For each comparison: the side that has the positions, and what it gives at a masked step.
@@ -28,7 +28,7 @@ def follow_comparison(masking: Masking, node: Node) -> bool:
     if time_axis is None or axes is None:
         return False
     result = node.outputs[0]
-    masking.tracker.record(result, Layout(axes))
+    masking.tracker.record(result, AxisLabels(axes))
     masking.held.record(result, len(axes) + time_axis, Held(at_masked_steps))
     valid = masking.valid(label)
     if not valid.come_first:

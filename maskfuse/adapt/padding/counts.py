@@ -11,7 +11,7 @@ from maskfuse.graph.dims import Dim, Linear, dim_of, terms_of
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import Axis, Label
 from maskfuse.graph.operators import ELEMENTWISE, RESHAPES
-from maskfuse.graph.tracking import Layout, Obstacle
+from maskfuse.graph.tracking import AxisLabels, Obstacle
 from maskfuse.graph.view import Node, Tensor
 
 
@@ -109,7 +109,7 @@ class Counts:
         label = self._steps_between(start, end, node.outputs[0], 0) if step == 1 else None
         if label is None:
             raise CountsSteps()
-        self._tracker.record(node.outputs[0], Layout(((label,),)))
+        self._tracker.record(node.outputs[0], AxisLabels(((label,),)))
 
     def _cuts_a_table(self, node: Node) -> bool:
         return any(map(self.is_count, node.reads[1:])) and not self._tracker.layout(node.input(0)).labels
@@ -126,4 +126,4 @@ class Counts:
             if label is None:
                 raise CountsSteps()
             axes[axis] = (label,)
-        self._tracker.record(result, Layout(tuple(axes)))
+        self._tracker.record(result, AxisLabels(tuple(axes)))

@@ -17,7 +17,7 @@ from maskfuse.graph.model import Model
 from maskfuse.graph.operators import operator_of
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import copy_without
-from maskfuse.graph.tracking import Layout
+from maskfuse.graph.tracking import AxisLabels
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import NATIVE_FORM, Output, Recurrence, StepMask
 from maskfuse.lower import plain_loop
@@ -29,7 +29,7 @@ def with_free_steps(walk: Walk) -> Model:
     model = walk.masking.model
     freer = _Freer(walk)
     for node in model.scope.live_nodes():
-        if isinstance(walk.tracker.layouts.get(node.outputs[0]), Layout) and not freer.is_of_a_layer(node):
+        if isinstance(walk.tracker.layouts.get(node.outputs[0]), AxisLabels) and not freer.is_of_a_layer(node):
             freer.free(node)
     freer.free_layers()
     inputs = [copy_without(value) for value in model.graph.input]

@@ -12,7 +12,7 @@ from maskfuse.adapt.padding.tracker import ReadsPadding, steps_in
 from maskfuse.adapt.padding.valid import aligned
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.labels import BATCH, Axis, Label
-from maskfuse.graph.tracking import Layout, Obstacle
+from maskfuse.graph.tracking import AxisLabels, Obstacle
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.recurrence import Emit, LengthMask, Output, Recurrence
 from maskfuse.lower import plain_loop
@@ -184,7 +184,7 @@ class Layers:
             own = steps
             if label and _is_turned(layer, output) and not self._tracker.valid_steps_come_first:
                 own = (replace(label, mirrored=not label.mirrored),)
-            layout = Layout(axes_of(output, own, rows))
+            layout = AxisLabels(axes_of(output, own, rows))
             if self._tracker.layouts.get(output.tensor, layout) != layout:
                 raise ReadsPadding(", since its two directions give their steps in different orders")
             self._tracker.record(output.tensor, layout)

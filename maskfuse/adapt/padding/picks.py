@@ -17,7 +17,7 @@ from maskfuse.graph.dims import Linear
 from maskfuse.graph.labels import BATCH, Axis, Label
 from maskfuse.graph.layout import cut_of
 from maskfuse.graph.operators import RESHAPES
-from maskfuse.graph.tracking import Layout, Mixed, Obstacle
+from maskfuse.graph.tracking import AxisLabels, Mixed, Obstacle
 from maskfuse.graph.view import Node, Tensor, before
 
 
@@ -90,7 +90,7 @@ class Picks:
             value = self._builder.unsqueeze(value, *range(time_axis, time_axis + added))
         axes[time_axis : time_axis + 1] = [()] * (added + 1)
         self._masking.patch.define(result, value)
-        self._tracker.record(result, Layout(tuple(axes)))
+        self._tracker.record(result, AxisLabels(tuple(axes)))
         return True
 
     def _lone_index(self, node: Node, steps_axes: dict[int, Label]) -> tuple[int, str] | None:
@@ -140,7 +140,7 @@ class Picks:
             like = self._masking.placed(index.name, index_axes)
             own = self._builder.cast(index, INT64)
             self._masking.patch.edit(node).input[1] = self._positions(self._masking.valid(label), own, like)
-        self._tracker.record(node.outputs[0], Layout(index_axes))
+        self._tracker.record(node.outputs[0], AxisLabels(index_axes))
         return True
 
     def _pick_in_each_row(self, node: Node, pick: _RowPick) -> None:
@@ -155,7 +155,7 @@ class Picks:
         column = builder.op("Reshape", builder.cast(pick.indices, INT64), [-1, 1])
         value, _ = self._step_of_each_row(pick.data, pick.time_axis, label, column)
         self._masking.patch.define(node.outputs[0], builder.squeeze(value, pick.time_axis))
-        self._tracker.record(node.outputs[0], Layout(((BATCH,), *axes[2:])))
+        self._tracker.record(node.outputs[0], AxisLabels(((BATCH,), *axes[2:])))
 
     def _by_pairs(self, node: Node) -> _RowPick | None:
         """A GatherND whose indices pair the number of each row with a step."""

@@ -17,7 +17,7 @@ from maskfuse.adapt.padding.walk import Masked, Walk
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.layout import layout_change_of
 from maskfuse.graph.protos import FLOATS
-from maskfuse.graph.tracking import Layout, Obstacle
+from maskfuse.graph.tracking import AxisLabels, Obstacle
 from maskfuse.graph.view import Node, Tensor, before
 from maskfuse.ir.recurrence import NATIVE_FORM, Emit, Recurrence, layer_name
 from maskfuse.lower.mask import Stepped
@@ -88,7 +88,7 @@ class RepairWalk(Walk):
         if label is None or axes[time_axis] != (label,):
             raise ReadsPadding()
         axes[time_axis] = (replace(label, mirrored=not label.mirrored),)
-        self.tracker.record(result, Layout(tuple(axes)))
+        self.tracker.record(result, AxisLabels(tuple(axes)))
         if held := self.masking.held.at(data, time_axis):
             self.masking.held.record(result, time_axis, held)
         return True

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from maskfuse.graph.axes import Link
+from maskfuse.graph.axes import AxisLink
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.labels import BATCH, Axis, Label, labels_in
 from maskfuse.graph.operators import Trait, has_trait
-from maskfuse.graph.tracking import Carried, Layout, Mixed, Obstacle, Tracker
+from maskfuse.graph.tracking import AxisLabels, Carried, Mixed, Obstacle, Tracker
 from maskfuse.graph.view import Node, Tensor, upstream
 
 
@@ -19,7 +19,7 @@ class Crossing(NamedTuple):
     position: int
     axis: int
     label: Label
-    link: Link | None
+    link: AxisLink | None
 
 
 # What a rule makes of each crossing in the node's result. One that is not listed is gone.
@@ -91,9 +91,9 @@ class PaddingTracker(Tracker):
     def record_by_sizes(self, tensor: Tensor) -> None:
         """For the result of a node that is not understood, and reads no steps. Its sizes may still show the rows."""
         axes = [self.factors(size) for size in tensor.shape or ()]
-        self.record(tensor, Layout(tuple(axes)))
+        self.record(tensor, AxisLabels(tuple(axes)))
 
-    def across(self, node: Node, position: int, index: int, link: Link | None) -> Carried | None:
+    def across(self, node: Node, position: int, index: int, link: AxisLink | None) -> Carried | None:
         if (node, position, index) in self._outcomes:
             return self._outcomes[node, position, index]
         return super().across(node, position, index, link)

@@ -18,7 +18,7 @@ from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.operators import CONVOLUTIONS, operator_of
 from maskfuse.graph.protos import numpy_type
 from maskfuse.graph.shapes import is_endless
-from maskfuse.graph.tracking import Carried, Layout, Mixed, Obstacle
+from maskfuse.graph.tracking import AxisLabels, Carried, Mixed, Obstacle
 from maskfuse.graph.view import Node
 
 
@@ -120,7 +120,7 @@ def turn_round(masking: Masking, node: Node, crossing: Crossing) -> None:
     if not tracker.valid_steps_come_first:
         label = replace(label, mirrored=not label.mirrored)
     tracker.allow(node, [crossing], {crossing: Carried(crossing.axis, (label,))})
-    layout = Layout(tracker.linked(node, 0).axes)
+    layout = AxisLabels(tracker.linked(node, 0).axes)
     tracker.record(result, layout)
     if tracker.valid_steps_come_first:
         turned = masking.placed(masking.patch.former(result), layout.axes)

@@ -26,7 +26,7 @@ from maskfuse.graph.operators import RESHAPES, operator_of
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import copy_without, names_read
 from maskfuse.graph.respelling import Respeller
-from maskfuse.graph.tracking import Layout, Obstacle, Untraceable
+from maskfuse.graph.tracking import AxisLabels, Obstacle, Untraceable
 from maskfuse.graph.view import Node, NotKnown, Tensor
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.sequences import in_turn
@@ -194,7 +194,7 @@ class _Attempt:
             return False
         kept = (result.rank or 0) - len(layout.axes) + 1
         self.patch.define(result, self.builder.op("Gather", data, np.full([1] * kept, -1), axis=axis))
-        tracker.record(result, Layout((*layout.axes[:axis], *[()] * kept, *layout.axes[axis + 1 :])))
+        tracker.record(result, AxisLabels((*layout.axes[:axis], *[()] * kept, *layout.axes[axis + 1 :])))
         tracker.finals.add(result)
         return True
 
@@ -208,7 +208,7 @@ class _Attempt:
                 self.patch.define(
                     result, self.builder.cast(self.builder.count(self.speller.size((STEPS,))), result.dtype)
                 )
-                tracker.record(result, Layout(((STEPS,),)))
+                tracker.record(result, AxisLabels(((STEPS,),)))
                 tracker.positions.add(result)
                 return True
         if tracker.positions.isdisjoint(operands_of(node).values()):

@@ -18,7 +18,7 @@ from maskfuse.graph.operators import RESHAPES
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import numpy_type
 from maskfuse.graph.respelling import Respeller
-from maskfuse.graph.tracking import Layout, Mixed, Obstacle, is_even
+from maskfuse.graph.tracking import AxisLabels, Mixed, Obstacle, is_even
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import CustomCell, InitialState, LengthMask, Output, Recurrence, StepMask
 from maskfuse.lower import plain_loop
@@ -76,7 +76,7 @@ class LayerWriter:
                 tracker.layouts[output.tensor] = Mixed(STEPS).at(layer.node, f"an output of layer {layer.name!r}")
             elif _is_used(output):
                 self._write_output(output, run)
-                tracker.record(output.tensor, Layout(axes_of(output, steps, rows)))
+                tracker.record(output.tensor, AxisLabels(axes_of(output, steps, rows)))
                 tracker.mark_results(layer.operands, [output.tensor])
                 if steps and output.part != "sequence":
                     tracker.finals.add(output.tensor)

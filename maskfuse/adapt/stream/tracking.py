@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from maskfuse.graph.axes import Link, Links, operands_of, window_pads
+from maskfuse.graph.axes import AxisLink, AxisLinks, operands_of, window_pads
 from maskfuse.graph.dims import Dim, Linear, symbols_in
 from maskfuse.graph.labels import BATCH, STEPS, Label, holds
 from maskfuse.graph.operators import Trait, has_trait, operator_of
@@ -36,7 +36,7 @@ class ChunkTracker(Tracker):
         # The order in which the source has the rows of a tensor, if it sorts them. The new graph never does.
         self.sorted_by: dict[Tensor, Tensor] = {}
 
-    def links(self, node: Node, output: int = 0) -> dict[int, Links]:
+    def links(self, node: Node, output: int = 0) -> dict[int, AxisLinks]:
         """To cut as many steps off the end as were padded in front is to delay them, as a window would."""
         if operator_of(node.op).rule == "window" and holds(self.layout(node.input(0)).axes[2:], STEPS):
             window_pads(node)  # raises the reason if the pads are not known
@@ -48,7 +48,7 @@ class ChunkTracker(Tracker):
                 found[0][axis] = link._replace(reach=-link.end - label.trail, end=-label.trail)
         return found
 
-    def passed(self, label: Label, link: Link) -> Label:
+    def passed(self, label: Label, link: AxisLink) -> Label:
         moved = label.after(link)
         if label.name != STEPS.name or link.mirrored or link.mixes:
             raise Mixed(label)

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TensorProto
 
 from maskfuse.adapt.stream.states import StateStore
-from maskfuse.graph.axes import Link, pad_amounts, window_pads, with_explicit_pads
+from maskfuse.graph.axes import AxisLink, pad_amounts, window_pads, with_explicit_pads
 from maskfuse.graph.builder import END, Builder
 from maskfuse.graph.labels import Label
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, numpy_type
@@ -21,7 +21,7 @@ from maskfuse.graph.tracking import Untraceable
 from maskfuse.graph.view import Node
 
 
-def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, link: Link) -> str:
+def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, link: AxisLink) -> str:
     """For a node that pads the steps of its data, which lie along `axis`, or reaches along them."""
     builder = speller.builder
     data = node.input(data_position(node))
@@ -57,7 +57,7 @@ def _filled_where_unseen(builder: Builder, frames: str, seen: str, fill: float, 
     return builder.cast(filled, dtype)
 
 
-def _without_padding(builder: Builder, node: Node, x: str, axis: int, link: Link) -> str:
+def _without_padding(builder: Builder, node: Node, x: str, axis: int, link: AxisLink) -> str:
     """The node, for data that has its past frames in front already."""
     if node.op == "Concat":
         return x

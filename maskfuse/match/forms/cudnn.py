@@ -13,8 +13,8 @@ from dataclasses import replace
 import numpy as np
 
 from maskfuse.graph.dims import broadcast
-from maskfuse.graph.operators import MOVES
-from maskfuse.graph.protos import CUDNN_OPS, Array
+from maskfuse.graph.operators import CUDNN_OPS, MOVES
+from maskfuse.graph.protos import Array
 from maskfuse.graph.view import Node, Scope, upstream
 from maskfuse.ir.recurrence import (
     Activation,

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterator
 
 from maskfuse.graph.native import Native
-from maskfuse.graph.operators import NATIVE_OPS, PRODUCTS, Trait, has_trait
-from maskfuse.graph.protos import CUDNN_OPS, FLOATS, STANDARD_DOMAINS, all_nodes
+from maskfuse.graph.operators import CUDNN_OPS, NATIVE_OPS, PRODUCTS, Trait, has_trait
+from maskfuse.graph.protos import FLOATS, STANDARD_DOMAINS, all_nodes
 from maskfuse.graph.view import Loop, Node, NotKnown, Scope, Slot, Tensor
 from maskfuse.ir.recurrence import Emit, Output, Recurrence
 from maskfuse.ir.refusal import Refusal

@@ -13,8 +13,8 @@ import numpy as np
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.model import Model
-from maskfuse.graph.operators import NATIVE_OPS
-from maskfuse.graph.protos import CUDNN_OPS, FLOATS, Array, declared_shape, numpy_type
+from maskfuse.graph.operators import CUDNN_OPS, NATIVE_OPS
+from maskfuse.graph.protos import FLOATS, Array, declared_shape, numpy_type
 from maskfuse.options import Options, Shapes
 from maskfuse.parity.inputs import padding
 from maskfuse.parity.inputs.budget import MAX_INPUT_ELEMENTS, MAX_TENSOR_ELEMENTS, Footprint, shrunk

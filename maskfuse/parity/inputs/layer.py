@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from maskfuse.graph.dims import Dim, Symbol, evaluate, size_symbols, symbols_in
-from maskfuse.graph.operators import NATIVE_OPS
-from maskfuse.graph.protos import CUDNN_OPS, Array, all_nodes, numpy_type
+from maskfuse.graph.operators import CUDNN_OPS, NATIVE_OPS
+from maskfuse.graph.protos import Array, all_nodes, numpy_type
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.recurrence import InitialState, LengthMask, Mask, StepMask
 from maskfuse.parity.excerpt import Excerpt

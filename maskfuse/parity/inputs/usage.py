@@ -18,8 +18,8 @@ from maskfuse.graph.contents import ORDERINGS
 from maskfuse.graph.dims import symbols_in
 from maskfuse.graph.model import Model
 from maskfuse.graph.native import INITIAL_CELL, INITIAL_HIDDEN, LENGTHS
-from maskfuse.graph.operators import ELEMENTWISE, MOVES, NATIVE_OPS, Trait, has_trait, operator_of
-from maskfuse.graph.protos import CUDNN_OPS, FLOATS, declared_shape, required_inputs
+from maskfuse.graph.operators import CUDNN_OPS, ELEMENTWISE, MOVES, NATIVE_OPS, Trait, has_trait, operator_of
+from maskfuse.graph.protos import FLOATS, declared_shape, required_inputs
 from maskfuse.graph.view import Node, NotKnown, Scope, Tensor
 from maskfuse.parity.inputs.centring import Centring, centring_of
 from maskfuse.parity.inputs.given import describe_sizes
