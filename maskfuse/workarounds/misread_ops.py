@@ -4,7 +4,7 @@
                                      '--> 1 --^
 
 An op that maskfuse writes gets a guard, which makes those runtimes refuse it: the 1 is made by an operator that they
-lack. An op of the source stays as it is, and is warned of. tests/test_elsewhere.py runs each of these.
+lack. An op of the source stays as it is, and is warned of. tests/targets/test_other_runtimes.py runs each of these.
 """
 
 from __future__ import annotations
