@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from maskfuse.graph.dims import Dim, symbols_in
 from maskfuse.graph.protos import Array
@@ -20,6 +20,9 @@ NATIVE_FORM = "native"
 Emit = Literal["zero", "previous", "state"]
 Part = Literal["sequence", "step", "state"]
 
+# The parts of a node's name that TensorFlow wraps around the name of a layer. The last choice matches an empty part.
+_EXPORTERS_WRAPPING = re.compile(r"(Stateful)?PartitionedCall|while(_loop)?(_\d+)?|")
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -30,13 +33,14 @@ class Activation:
     beta: float | None = None
 
 
-SIGMOID, TANH = Activation("Sigmoid"), Activation("Tanh")
+SIGMOID = Activation("Sigmoid")
+TANH = Activation("Tanh")
 DEFAULT_ACTIVATIONS = {"LSTM": (SIGMOID, TANH, TANH), "GRU": (SIGMOID, TANH), "RNN": (TANH,)}
 
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """`x @ kernel + h @ recurrent + bias + c * peephole`"""
+    """The weights of one gate, which computes `x @ kernel + h @ recurrent + bias + c * peephole`."""
 
     kernel: Array
     recurrent: Array
@@ -46,11 +50,12 @@ class Gate:
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """Gates and activations are in the operator's order. A GRU has `reset_bias` if it resets after the product."""
+    """An LSTM, a GRU or a simple RNN, with its gates and activations in the order of the ONNX operator."""
 
     kind: str
     gates: tuple[Gate, ...]
     activations: tuple[Activation, ...]
+    # Only a GRU that applies its reset gate after the recurrent product has this second bias.
     reset_bias: Array | None = None
 
     @property
@@ -59,12 +64,14 @@ class Cell:
 
     @property
     def hidden_size(self) -> int:
-        return self.state_sizes[0]
+        return int(self.gates[0].kernel.shape[1])
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
-        """The first state is the cell's output."""
-        return (int(self.gates[0].kernel.shape[1]),) * (2 if self.kind == "LSTM" else 1)
+        """The width of each state. The first state is the cell's output."""
+        if self.kind == "LSTM":
+            return (self.hidden_size, self.hidden_size)
+        return (self.hidden_size,)
 
     @property
     def has_peepholes(self) -> bool:
@@ -72,25 +79,30 @@ class Cell:
 
     @property
     def why_not_native(self) -> Refusal | None:
+        """The reason why no native op can compute the cell, or None if one can."""
         if any(activation.name == "Softplus" for activation in self.activations):
             return Refusal("activation", "softplus overflows in ONNX Runtime's native ops")
         return None
 
     @property
     def is_usual(self) -> bool:
-        """Whether it is one of cuDNN's cells, which are the ones that every runtime computes."""
+        """Whether the cell is one of cuDNN's, which are the ones that every runtime computes."""
         resets_first = self.kind == "GRU" and self.reset_bias is None
-        return self.activations == DEFAULT_ACTIVATIONS.get(self.kind) and not resets_first and not self.has_peepholes
+        return self.activations == DEFAULT_ACTIVATIONS[self.kind] and not resets_first and not self.has_peepholes
 
     @property
     def reads(self) -> tuple[Tensor, ...]:
-        """The tensors of the source that a step reads, beside its input and its states."""
+        """The tensors of the source that a step reads beside its input and states: none, as the gates hold arrays."""
         return ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class CustomCell(Cell):
-    """A valid step as the source has it. Nothing is known of its equations, only that it keeps rows apart."""
+class CustomCell:
+    """The nodes of a valid step, as the source has them. All that is known is that they keep the rows apart."""
+
+    kind: ClassVar[str] = "custom"
+    is_usual: ClassVar[bool] = False
+    gates: ClassVar[tuple[Gate, ...]] = ()
 
     step: RowWise
     x: Tensor
@@ -100,6 +112,7 @@ class CustomCell(Cell):
     # Tensors that have a row for each sequence and are the same at every step.
     contexts: tuple[Tensor, ...]
     weights: tuple[Tensor, ...]
+    # Why the step is no LSTM, GRU or simple RNN.
     refusal: Refusal
 
     @property
@@ -107,7 +120,12 @@ class CustomCell(Cell):
         return self.x.fixed_shape[-1]
 
     @property
+    def hidden_size(self) -> int:
+        return self.state_sizes[0]
+
+    @property
     def state_sizes(self) -> tuple[int, ...]:
+        """The width of each state, or 0 where it is not fixed. The first state is the cell's output."""
         return tuple(self.step.tracker.width(update) or 0 for update in self.updates)
 
     @property
@@ -116,11 +134,17 @@ class CustomCell(Cell):
 
     @property
     def reads(self) -> tuple[Tensor, ...]:
+        """The tensors of the source that a step reads beside its input and states."""
         return (*self.contexts, *self.weights)
 
 
-def _last(first: Dim, steps: Dim, reverse: bool) -> Dim:
-    return first + (steps - 1) * (-1 if reverse else 1)
+AnyCell = Cell | CustomCell
+
+
+def _last_index(first: Dim, steps: Dim, reverse: bool) -> Dim:
+    """The index that the last of `steps` steps reads, if the first step reads the index `first`."""
+    stride = -1 if reverse else 1
+    return first + (steps - 1) * stride
 
 
 @dataclass(frozen=True)
@@ -142,22 +166,25 @@ class Sequence:
 
     @property
     def length(self) -> Dim:
-        return (self.tensor.shape or ())[self.steps_axis]
+        return self.tensor.dim(self.steps_axis)
 
     @property
     def batch(self) -> Dim:
-        return (self.tensor.shape or ())[self.batch_axis]
+        return self.tensor.dim(self.batch_axis)
 
     def start(self, steps: Dim) -> Dim:
-        """The lowest index that is read."""
-        return _last(self.first, steps, self.reverse) if self.reverse else self.first
+        """The lowest index that a layer reads in `steps` steps."""
+        if self.reverse:
+            return _last_index(self.first, steps, reverse=True)
+        return self.first
 
     def is_whole(self, steps: Dim) -> bool:
+        """Whether a layer that runs `steps` steps reads every step of the tensor."""
         return self.length == steps and self.start(steps) == 0
 
     def mirrored(self, steps: Dim) -> Sequence:
         """The same steps in the opposite order."""
-        return replace(self, first=_last(self.first, steps, self.reverse), reverse=not self.reverse)
+        return replace(self, first=_last_index(self.first, steps, self.reverse), reverse=not self.reverse)
 
 
 @dataclass(frozen=True)
@@ -173,6 +200,7 @@ class StepMask:
         return self.sequence.tensor
 
     def mirrored(self, steps: Dim) -> StepMask:
+        """The same mask, read from its other end."""
         return replace(self, sequence=self.sequence.mirrored(steps))
 
 
@@ -186,7 +214,8 @@ class LengthMask:
     inverted: bool = False
 
     def mirrored(self, steps: Dim) -> LengthMask:
-        return replace(self, first=_last(self.first, steps, self.reverse), reverse=not self.reverse)
+        """The same mask, read from its other end."""
+        return replace(self, first=_last_index(self.first, steps, self.reverse), reverse=not self.reverse)
 
 
 Mask = StepMask | LengthMask
@@ -217,24 +246,24 @@ class Output:
     reverse: bool = False
     step: int = -1
     stack_axis: int | None = None
-    # Which of the cell's states it shows.
+    # Which of the cell's states the tensor shows.
     state: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Recurrence:
-    """A masked step holds every state. An initial state of None is zero."""
+    """One direction of one recurrent layer. A masked step holds every state."""
 
     form: Form
     # Where the layer stands in the graph, for its name and its place in the report.
     node: Node
-    cell: Cell
+    cell: AnyCell
     dtype: int
     input: Sequence
     steps: Dim
     batch: Dim
     mask: Mask | None
-    # One for each of the cell's states.
+    # One for each of the cell's states. None stands for zeros.
     initial: tuple[InitialState | None, ...]
     outputs: tuple[Output, ...]
     # Tensors of the source form that the rewrite cannot produce, or that must die for it to be worth making.
@@ -243,9 +272,17 @@ class Recurrence:
     source_runs: bool = True
 
     @property
+    def gated_cell(self) -> Cell:
+        """The cell, for a caller that has ruled out a custom one, as each lowering to native ops has."""
+        assert isinstance(self.cell, Cell), "a custom cell has no gates"
+        return self.cell
+
+    @property
     def bidirectional_node(self) -> Node | None:
         """The node, if it runs both directions and gives them in one tensor. They are only rewritten together."""
-        return self.node if self.node.attributes.get("direction") == b"bidirectional" else None
+        if self.node.attributes.get("direction") == b"bidirectional":
+            return self.node
+        return None
 
     @property
     def name(self) -> str:
@@ -253,40 +290,54 @@ class Recurrence:
 
     @property
     def given_states(self) -> list[InitialState]:
+        """The initial states that are not known to be zero."""
         return [state for state in self.initial if state]
 
     @property
     def operands(self) -> list[Tensor]:
-        """The tensors whose values it reads."""
-        mask, states = [self.mask.tensor] if self.mask else [], (state.tensor for state in self.given_states)
-        return [self.input.tensor, *mask, *states, *self.cell.reads]
+        """The tensors whose values the layer reads."""
+        tensors = [self.input.tensor]
+        if self.mask:
+            tensors.append(self.mask.tensor)
+        tensors.extend(state.tensor for state in self.given_states)
+        tensors.extend(self.cell.reads)
+        return tensors
 
 
 def layer_name(node: Node, form: Form) -> str:
     """A node's name without what exporters wrap around a layer's. It is for people to read, and decides nothing."""
-    name = str(node.proto.name or next(iter(node.proto.output), node.op))
-    wrapping = re.compile(r"(Stateful)?PartitionedCall|while(_loop)?(_\d+)?|")
-    parts = [part for part in name.split("/") if not wrapping.fullmatch(part)]
-    is_one_of_many = form == "unrolled" and len(parts) > 1
-    return "/".join(parts[:-1] if is_one_of_many else parts) or name
+    first_output = next(iter(node.proto.output), node.op)
+    name = str(node.proto.name or first_output)
+    parts = [part for part in name.split("/") if not _EXPORTERS_WRAPPING.fullmatch(part)]
+    if form == "unrolled" and len(parts) > 1:
+        # The last part names only one of the layer's many nodes.
+        parts.pop()
+    return "/".join(parts) or name
 
 
 def final_states(tensors: Iterable[Tensor], emit: Emit, stack_axis: int) -> list[Output]:
     """The outputs of a node that gives each final state with its directions stacked."""
-    return [Output(t, "state" if at else "step", emit, stack_axis=stack_axis, state=at) for at, t in enumerate(tensors)]
+    outputs = []
+    for index, tensor in enumerate(tensors):
+        # The first state is the output of the last step.
+        part: Part = "step" if index == 0 else "state"
+        outputs.append(Output(tensor, part, emit, stack_axis=stack_axis, state=index))
+    return outputs
 
 
 @dataclass(frozen=True)
 class Kept:
-    """`recurrence` is there if the layer was understood, and still could not be rewritten."""
+    """A layer that stays as it was, with the reason."""
 
     form: Form
     node: Node
     refusal: Refusal
+    # Given if the layer was understood, and still could not be rewritten.
     recurrence: Recurrence | None = None
 
     @staticmethod
     def despite(recurrence: Recurrence, refusal: Refusal) -> Kept:
+        """A layer that is kept although it was matched."""
         return Kept(recurrence.form, recurrence.node, refusal, recurrence)
 
     @property
@@ -295,9 +346,16 @@ class Kept:
 
     @property
     def has_dynamic_steps(self) -> bool:
-        """Whether their number is the size of a dynamic axis."""
-        node = self.node
-        own = node.loop.trips if node.loop else (node.input(0).shape or (0,))[0] if self.form == NATIVE_FORM else 0
-        return any(
-            symbol.axis is not None for symbol in symbols_in([self.recurrence.steps if self.recurrence else own or 0])
-        )
+        """Whether the number of the layer's steps depends on the size of a dynamic axis."""
+        steps = self._steps()
+        return steps is not None and any(symbol.axis is not None for symbol in symbols_in([steps]))
+
+    def _steps(self) -> Dim | None:
+        """How many steps the layer runs, if that is known."""
+        if self.recurrence:
+            return self.recurrence.steps
+        if self.node.loop:
+            return self.node.loop.trips
+        if self.form == NATIVE_FORM and self.node.input(0).shape:
+            return self.node.input(0).dim(0)
+        return None

@@ -67,7 +67,7 @@ class MergedOps:
         if any(member.given_states for member in members):
             halves = [self._initial_half(member) for member in members]
             initial = tuple(builder.concat(pair, 2) for pair in zip(*halves, strict=True))
-        both = replace(members[0], cell=_side_by_side(*(member.cell for member in members)))
+        both = replace(members[0], cell=_side_by_side(*(member.gated_cell for member in members)))
         outputs, cell = self.native.run_forwards(both, x, initial, any(map(packing.block.returns_cell, members)))
         cells = builder.split(cell, 2, axis=2) if cell else ["", ""]
         forward, backward = (
@@ -91,7 +91,7 @@ class MergedOps:
         x = builder.concat(
             [builder.with_zeros(made_finite(builder, packing.block, source.dense), 3, after=lag), channels], 2
         )
-        stacked = replace(members[0], cell=_staggered([member.cell for member in members]))
+        stacked = replace(members[0], cell=_staggered([member.gated_cell for member in members]))
         outputs, _ = self.native.run_forwards(stacked, x, (), returns_cell=False)
         results, first_unit = {}, 0
         for level, member in enumerate(members):

@@ -17,7 +17,7 @@ from onnx import TensorProto
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.ir.block import Block, BlockOutput
-from maskfuse.ir.recurrence import InitialState, Recurrence
+from maskfuse.ir.recurrence import AnyCell, CustomCell, InitialState, Recurrence
 from maskfuse.lower.mask import fit
 
 _OPSET_WITH_FLOAT16_CUMSUM = 14
@@ -35,8 +35,7 @@ class NanMarks:
             below = [self._running[member] for member in stage.source.members] if stage.source else [self._of_input()]
             for member in stage.recurrences:
                 marks = self._sum([*below, *(self._of_state(member, index) for index in range(len(member.initial)))])
-                # A threshold is the one activation that makes a number of a NaN.
-                swallows = all(activation.name == "ThresholdedRelu" for activation in member.cell.activations)
+                swallows = _may_swallow_nans(member.cell)
                 lower = stage.source.members[0] if stage.source and [marks] == below else None
                 if lower and lower.input.reverse == member.input.reverse and not swallows:
                     # It is NaN from the same step on as the layer below.
@@ -158,9 +157,16 @@ def is_finite(state: InitialState | None) -> bool:
     return values is not None and bool(np.isfinite(values).all())
 
 
+def _may_swallow_nans(cell: AnyCell) -> bool:
+    """Whether a cell may make a number of a NaN. A threshold is the one activation that does."""
+    if isinstance(cell, CustomCell):
+        return True
+    return all(activation.name == "ThresholdedRelu" for activation in cell.activations)
+
+
 def finite_limit(block: Block) -> Array:
     """The largest feature with which `x W` cannot overflow."""
-    kernels = (gate.kernel for member in block.stages[0].recurrences for gate in member.cell.gates)
+    kernels = (gate.kernel for member in block.stages[0].recurrences for gate in member.gated_cell.gates)
     return _largest_factor(kernels, block.dtype)
 
 
@@ -183,7 +189,7 @@ def states_made_finite(builder: Builder, member: Recurrence, states: Sequence[st
     """The same for initial states. No matrix multiplies an LSTM's cell state, so that may stay infinite."""
     hidden, *cells = states
     if not is_finite(member.initial[0]):
-        limit = _largest_factor((gate.recurrent for gate in member.cell.gates), member.dtype)
+        limit = _largest_factor((gate.recurrent for gate in member.gated_cell.gates), member.dtype)
         hidden = _within(builder, hidden, limit)
     if cells and not is_finite(member.initial[1]):
         cells = [_without_nan(builder, cells[0], member.dtype)]

@@ -73,12 +73,12 @@ class Kernels:
         self._stored: dict[Recurrence, Kernel] = {}
 
     def of(self, builder: Builder, members: Sequence[Recurrence]) -> Kernel:
-        cells = [member.cell for member in members]
+        cells = [member.gated_cell for member in members]
         if not self.shared:
             return Kernel.store(builder, members[0].name, cells, self.dtype)
         for member in members:
             if member not in self._stored:
-                self._stored[member] = Kernel.store(self.builder, member.name, [member.cell], self.dtype)
+                self._stored[member] = Kernel.store(self.builder, member.name, [member.gated_cell], self.dtype)
         by_weight = zip(*(self._stored[member].weights for member in members), strict=True)
         kernel, *others = (names[0] and builder.concat(names, 0) for names in by_weight)
         # `quantize_dynamic` crashes on an LSTM in a branch whose W is stored outside it.

@@ -74,7 +74,7 @@ class NativeOps:
         if not (self.cautious and cell.kind == "GRU" and cell.input_size == 1):
             return self.kernels.of(builder, members), x
         # tract fails on a GRU with a single input, so it gets a second one that counts for nothing.
-        cells = [widened(member.cell, [np.zeros((1, cell.hidden_size))] * 3) for member in members]
+        cells = [widened(member.gated_cell, [np.zeros((1, cell.hidden_size))] * 3) for member in members]
         return Kernel.store(builder, members[0].name, cells, self.kernels.dtype), builder.concat([x, x], 2)
 
     def _as_one_node(self, members: list[Recurrence], source: PackedSequence) -> Results:

@@ -17,7 +17,7 @@ from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.protos import Array, numpy_type
-from maskfuse.ir.recurrence import Activation, Cell, Recurrence
+from maskfuse.ir.recurrence import Activation, AnyCell, Cell, Recurrence
 from maskfuse.lower.native import Kernel, Kernels, widened
 
 # Which way each gate is pushed, in the operator's order.
@@ -35,8 +35,8 @@ def saturates(gate: Activation) -> bool:
     return gate.name == "Sigmoid" or (gate.name == "HardSigmoid" and (gate.alpha or 0) > 0)
 
 
-def has_saturating_gates(cell: Cell) -> bool:
-    return cell.kind in ("LSTM", "GRU") and saturates(cell.activations[0])
+def has_saturating_gates(cell: AnyCell) -> bool:
+    return isinstance(cell, Cell) and cell.kind in ("LSTM", "GRU") and saturates(cell.activations[0])
 
 
 def has_bounded_state(cell: Cell) -> bool:
@@ -45,18 +45,20 @@ def has_bounded_state(cell: Cell) -> bool:
     return has_saturating_gates(cell) and squashed and not cell.has_peepholes
 
 
-def can_reset(cell: Cell) -> bool:
+def can_reset(cell: AnyCell) -> bool:
     """A GRU's reset state is its candidate's activation of zero."""
     squashes = ("Tanh",) if leaks(cell) else ("Tanh", "Softsign")
+    if not isinstance(cell, Cell):
+        return False
     return has_bounded_state(cell) and (cell.kind == "LSTM" or cell.activations[1].name in squashes)
 
 
-def leaks(cell: Cell) -> bool:
+def leaks(cell: AnyCell) -> bool:
     """The GRU kernel's sigmoid stops at -2.4e-7, so a reset lets that much of the state through.
 
     After two swamping steps the state is the same to the last bit, whatever it was before.
     """
-    return cell.kind == "GRU" and cell.activations[0].name == "Sigmoid"
+    return isinstance(cell, Cell) and cell.kind == "GRU" and cell.activations[0].name == "Sigmoid"
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Steered:
 def steer(
     builder: Builder, kernels: Kernels, members: Sequence[Recurrence], pushes: Mapping[str, tuple[int, ...]]
 ) -> Steered:
-    cells, dtype = [member.cell for member in members], numpy_type(kernels.dtype)
+    cells, dtype = [member.gated_cell for member in members], numpy_type(kernels.dtype)
     is_bounded = has_bounded_state(cells[0])
     # ONNX Runtime quantises only an LSTM, and only if its W is an initializer.
     is_lstm = is_bounded and cells[0].kind == "LSTM"

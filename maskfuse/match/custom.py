@@ -128,9 +128,6 @@ class _CustomStep:
         reads_of_step = [*updates, *(tensor for inner in nodes for tensor in inner.reads)]
         used = {step.resolved(tensor) for tensor in reads_of_step}
         cell = CustomCell(
-            "custom",
-            (),
-            (),
             step=step,
             x=x,
             states=(first.before if first else None, *(slot.before for slot in others)),

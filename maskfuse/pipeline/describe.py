@@ -52,7 +52,7 @@ def _layers(findings: Findings, checks: Checks | None) -> list[tuple[Node, Layer
     for block in findings.blocks:
         lowerings, parity = tuple(target.lowerings(block)), checks.blocks[block].parity if checks else None
         for each in block.recurrences:
-            parts = parts_of_cell(each.cell, needs_lengths(block, each)) if NATIVE in lowerings else None
+            parts = parts_of_cell(each.gated_cell, needs_lengths(block, each)) if NATIVE in lowerings else None
             warnings = () if parts is None else _warnings(findings, parts, has_guard=True)
             layer = replace(_understood(each, block), status="fused" if checks else "fusable", parity=parity)
             found.append((each.node, replace(layer, lowerings=lowerings, warnings=warnings)))

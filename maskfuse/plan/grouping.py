@@ -9,7 +9,7 @@ from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim, is_size, symbols_in
 from maskfuse.graph.view import NotKnown, Scope, Tensor
 from maskfuse.ir.block import Block, BlockOutput, Stage
-from maskfuse.ir.recurrence import Mask, Recurrence, Sequence, StepMask
+from maskfuse.ir.recurrence import Cell, Mask, Recurrence, Sequence, StepMask
 from maskfuse.match import reads
 from maskfuse.plan.outputs import find_outputs
 
@@ -112,7 +112,9 @@ def _mask(recurrence: Recurrence) -> Mask | None:
 def _signature(recurrence: Recurrence) -> object:
     """What the two directions of one native node have in common."""
     cell = recurrence.cell
-    kind = (cell.kind, cell.state_sizes, cell.reset_bias is None, cell.has_peepholes, cell.activations)
+    kind: tuple[object, ...] = (cell.kind, cell.state_sizes)
+    if isinstance(cell, Cell):
+        kind += (cell.reset_bias is None, cell.has_peepholes, cell.activations)
     return _input(recurrence), recurrence.steps, recurrence.batch, kind, recurrence.bidirectional_node
 
 

@@ -60,9 +60,9 @@ def as_traced_on(finding: Finding, build: str | None) -> Finding:
         return finding
     if build is None:
         return Kept.despite(finding, UNKNOWN_ORDER)
-    gates = finding.cell.gates
+    gates = finding.gated_cell.gates
     order = _OTHER_ORDERS[finding.cell.kind].get(build, range(len(gates)))
-    return replace(finding, cell=replace(finding.cell, gates=tuple(gates[index] for index in order)))
+    return replace(finding, cell=replace(finding.gated_cell, gates=tuple(gates[index] for index in order)))
 
 
 def with_its_mask(finding: Finding, lengths: Lengths) -> Finding:
