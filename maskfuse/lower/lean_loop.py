@@ -21,11 +21,11 @@ import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.builder import END, Builder
+from maskfuse.graph.loop_writer import NewLoop
 from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import CustomCell, Recurrence
 from maskfuse.lower import custom
 from maskfuse.lower.equations import advance
-from maskfuse.lower.loop_body import LoopBody
 from maskfuse.lower.native import Kernel, Kernels, States
 from maskfuse.lower.packing import DirectionResult, PackedSequence, Reversible
 from maskfuse.lower.stages import Results, either_way
@@ -64,7 +64,7 @@ class LeanLoops:
 
     def _forwards(self, stages: Sequence[Stage], members: Sequence[Recurrence], source: PackedSequence) -> Results:
         packing, block, results = self.packing, self.packing.block, {}
-        loop = LoopBody(packing.builder, block.dtype)
+        loop = NewLoop(packing.builder, block.dtype)
         batch = (_Shrinking if self.shrinks and packing.lengths else _Whole)(packing, loop, source)
         below = ""
         for stage, member in zip(stages, members, strict=True):
@@ -127,7 +127,7 @@ class LeanLoops:
 class _Whole:
     """Every row runs every step. One that has ended runs on filler, and nothing is taken from that."""
 
-    def __init__(self, packing: Reversible, loop: LoopBody, source: PackedSequence) -> None:
+    def __init__(self, packing: Reversible, loop: NewLoop, source: PackedSequence) -> None:
         self.packing, self.loop, self.source = packing, loop, source
         # How many rows are running, the rows of the source's table that they read, and those features.
         self.count = packing.rows
@@ -168,7 +168,7 @@ class _Whole:
 class _Shrinking(_Whole):
     """Rows are sorted by length, so those that are still running are the first."""
 
-    def __init__(self, packing: Reversible, loop: LoopBody, source: PackedSequence) -> None:
+    def __init__(self, packing: Reversible, loop: NewLoop, source: PackedSequence) -> None:
         self.packing, self.loop, self.source = packing, loop, source
         outer, body = packing.builder, loop.builder
         longest_first, self._by_length = outer.ops("TopK", 2, packing.lengths, packing.rows)

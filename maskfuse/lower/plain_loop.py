@@ -15,6 +15,7 @@ import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
+from maskfuse.graph.loop_writer import NewLoop
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Tensor
@@ -22,7 +23,6 @@ from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import Cell, CustomCell, Emit, InitialState, Output, Recurrence
 from maskfuse.lower import custom
 from maskfuse.lower.equations import advance
-from maskfuse.lower.loop_body import LoopBody
 from maskfuse.lower.mask import Stepped, valid_steps
 from maskfuse.lower.native import States
 from maskfuse.lower.unmasked import time_major_input
@@ -79,7 +79,7 @@ def write_loop(outer: Builder, layer: Recurrence, x: Stepped, valid: Stepped | N
     """The layer gives the cell and the direction. Both sequences are read whole, and backwards if it runs so."""
     cell = layer.cell
     steps = outer.op("Gather", outer.op("Shape", x.name), x.axis)
-    loop = LoopBody(outer, layer.dtype)
+    loop = NewLoop(outer, layer.dtype)
     builder = loop.builder
     index = loop.step
     if layer.input.reverse:

@@ -11,9 +11,10 @@ import itertools
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.layout import innermost_parts, joined_parts
+from maskfuse.graph.loop_writer import Carried, declared
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import Loop, Node, Tensor
-from maskfuse.prepare.loops import Carried, LoopDraft, declared
+from maskfuse.prepare.loops import LoopDraft
 
 # The ways to choose between the new states and the old ones at a masked step.
 _SELECTS = ("Where", "Add", "Mul")

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from onnx import NodeProto, helper
 
-from onnx import NodeProto, ValueInfoProto, helper
-
+from maskfuse.graph.loop_writer import Carried, LoopWriter, Sliced, declared
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import Loop, Node
 
@@ -13,107 +12,92 @@ _ORIGIN = "prepared from "
 
 
 def origin_of(loop: Node) -> str:
-    """What a loop of the source is known by, from one view of a model to the next, and in the loops made of it."""
+    """A key for the source's loop that this node is, or was made of. It stays the same as passes change the model."""
     note = str(loop.proto.doc_string)
-    return note.removeprefix(_ORIGIN) if note.startswith(_ORIGIN) else " ".join(loop.proto.output)
+    if note.startswith(_ORIGIN):
+        return note.removeprefix(_ORIGIN)
+    return " ".join(loop.proto.output)
 
 
 def stands_for(new: NodeProto, source: Node) -> None:
+    """Notes in a new node which loop it was made of, so that `origin_of` gives the same key for both."""
     new.doc_string = _ORIGIN + origin_of(source)
 
 
-@dataclass(frozen=True)
-class Carried:
-    initial: str
-    before: ValueInfoProto
-    after: ValueInfoProto
-    final: str
+class LoopDraft(LoopWriter):
+    """A copy of a loop that a pass may change: its `body`, and its lists `slots`, `scanned` and `stacked`.
 
-
-@dataclass(frozen=True)
-class Sliced:
-    """A Scan's input, or a stacked output."""
-
-    whole: str
-    slice: ValueInfoProto
-    axis: int = 0
-    reverse: bool = False
-
-
-def declared(name: str, dtype: int, rank: int | None) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, dtype, None if rank is None else [None] * rank)
-
-
-class LoopDraft:
-    """Its outputs have new names, and `commit` has the `results` stand for the source's."""
+    The copy's outputs have new names. `results` says which new tensor is to replace each output of the source's loop.
+    """
 
     def __init__(self, patch: Patch, node: Node, loop: Loop) -> None:
-        self.patch, self.source, self.loop = patch, node, loop
+        super().__init__()
+        self.patch = patch
+        self.source = node
+        self.loop = loop
         self.body = Patch(loop.body, patch.names)
-        graph, count, new_name = loop.body.graph, len(loop.slots), patch.names.tensor
-        # A Loop's iteration and condition come before its slots.
-        self._extra_inputs, self._extra_outputs = (0, 0) if node.op == "Scan" else (2, 1)
-        inputs, outputs = graph.input[self._extra_inputs :], graph.output[self._extra_outputs :]
-        self.slots = [
-            Carried(slot.initial.name, before, after, new_name())
-            for slot, before, after in zip(loop.slots, inputs, outputs, strict=False)
-        ]
-        self.scanned = [
-            Sliced(entry.whole.name, value, entry.axis, entry.reverse)
-            for entry, value in zip(loop.scanned, inputs[count:], strict=True)
-        ]
-        self.stacked = [
-            Sliced(new_name(), value, entry.axis, entry.reverse)
-            for entry, value in zip(loop.stacked, outputs[count:][: len(node.outputs[count:])], strict=False)
-        ]
-        names = [*(slot.final for slot in self.slots), *(entry.whole for entry in self.stacked)]
-        # What each output of the source's loop is to be.
-        self.results = dict(zip(node.outputs, names, strict=False))
+        self._is_scan = node.op == "Scan"
+        # A Loop's body first takes the iteration and the condition, and first gives the condition.
+        self._control_inputs = 0 if self._is_scan else 2
+        self._control_outputs = 0 if self._is_scan else 1
+        self._copy_interface()
+        self.results = dict(zip(node.outputs, self.node_outputs(), strict=False))
+
+    def _copy_interface(self) -> None:
+        """Fills `slots`, `scanned` and `stacked` from the source's loop, with a new name for each output."""
+        loop = self.loop
+        inputs = loop.body.graph.input[self._control_inputs :]
+        outputs = loop.body.graph.output[self._control_outputs :]
+        slot_count = len(loop.slots)
+        for slot, before, after in zip(loop.slots, inputs, outputs, strict=False):
+            self.slots.append(Carried(slot.initial.name, before, after, self.patch.names.tensor()))
+        for scanned, value in zip(loop.scanned, inputs[slot_count:], strict=True):
+            self.scanned.append(Sliced(scanned.whole.name, value, scanned.axis, scanned.reverse))
+        # The node may name fewer outputs than its body has.
+        stacked_outputs = outputs[slot_count : len(self.source.outputs)]
+        for stacked, value in zip(loop.stacked, stacked_outputs, strict=False):
+            self.stacked.append(Sliced(self.patch.names.tensor(), value, stacked.axis, stacked.reverse))
 
     def commit(self) -> None:
         """Puts the draft in the loop's place, if its body was changed."""
-        if not self.body.is_empty:
-            self.patch.builder.nodes.append(self.node())
-            for tensor, value in self.results.items():
-                self.patch.define(tensor, value)
+        if self.body.is_empty:
+            return
+        self.patch.builder.nodes.append(self.node())
+        for tensor, value in self.results.items():
+            self.patch.define(tensor, value)
 
     def step_of(self, whole: str, dtype: int, rank: int | None, axis: int = 0, reverse: bool = False) -> str:
-        """This iteration's step of a sequence that is as long as the loop. The type and the rank are the step's."""
+        """Gives the body this iteration's step of an outer sequence that is as long as the loop.
+
+        `dtype` and `rank` are those of the step. With `reverse`, the first iteration gets the last step.
+        """
         builder = self.body.builder
-        if self.source.op == "Scan":
+        if self._is_scan:
             value = declared(builder.names.tensor(), dtype, rank)
             self.scanned.append(Sliced(whole, value, axis, reverse))
             return str(value.name)
-        index = builder.op("Reshape", self.loop.body.graph.input[0].name, [])
+        iteration = self.loop.body.graph.input[0].name
+        index = builder.op("Reshape", iteration, [])
         if reverse:
             assert self.loop.trips is not None
-            index = builder.op("Sub", self.patch.builder.scalar(self.loop.trips - 1), index)
+            last_index = self.patch.builder.scalar(self.loop.trips - 1)
+            index = builder.op("Sub", last_index, index)
         return builder.op("Gather", whole, index, axis=axis)
 
     def node(self, suffix: str = "") -> NodeProto:
-        source, graph = self.source.proto, self.loop.body.graph
+        """Writes the draft as a Loop or a Scan. The node's name is the source's, followed by `suffix`."""
+        source = self.source.proto
+        graph = self.loop.body.graph
         # A scanned slice that a pass has defined anew is no longer an input.
-        scanned = [entry for entry in self.scanned if not self.body.defines(entry.slice.name)]
-        inputs = [*(slot.before for slot in self.slots), *(entry.slice for entry in scanned)]
-        outputs = [*(slot.after for slot in self.slots), *(entry.slice for entry in self.stacked)]
+        self.scanned = [entry for entry in self.scanned if not self.body.defines(entry.slice.name)]
         body = self.body.graph(
-            [*graph.input[: self._extra_inputs], *inputs], [*graph.output[: self._extra_outputs], *outputs]
+            [*graph.input[: self._control_inputs], *self.body_inputs()],
+            [*graph.output[: self._control_outputs], *self.body_outputs()],
         )
-        node = helper.make_node(
-            source.op_type,
-            [*source.input[: self._extra_inputs], *(slot.initial for slot in self.slots), *(e.whole for e in scanned)],
-            [*(slot.final for slot in self.slots), *(entry.whole for entry in self.stacked)],
-            source.name and source.name + suffix,
-            body=body,
-        )
+        inputs = [*source.input[: self._control_inputs], *self.node_inputs()]
+        name = source.name + suffix if source.name else ""
+        node = helper.make_node(source.op_type, inputs, self.node_outputs(), name, body=body)
         stands_for(node, self.source)
-        if source.op_type == "Scan":
-            node.attribute.append(helper.make_attribute("num_scan_inputs", len(scanned)))
-            for side, entries in (("input", scanned), ("output", self.stacked)):
-                placement = {"axes": [e.axis for e in entries], "directions": [int(e.reverse) for e in entries]}
-                node.attribute.extend(
-                    helper.make_attribute(f"scan_{side}_{what}", values)
-                    for what, values in placement.items()
-                    if any(values)
-                )
+        if self._is_scan:
+            node.attribute.extend(self.scan_attributes())
         return node

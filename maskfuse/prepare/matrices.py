@@ -14,13 +14,14 @@ from dataclasses import dataclass, replace
 from maskfuse.graph.builder import Builder, Operand
 from maskfuse.graph.dims import Shape, split_on
 from maskfuse.graph.layout import StepSlice, cut_of, matrix_behind
+from maskfuse.graph.loop_writer import Sliced, declared
 from maskfuse.graph.native import INITIAL_HIDDEN, Native, is_native_step
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Loop, Node, NotKnown, Slot, Tensor
 from maskfuse.match.leftovers.native_steps import chained_steps
 from maskfuse.match.loop_cells import is_step_of
-from maskfuse.prepare.loops import LoopDraft, Sliced, declared
+from maskfuse.prepare.loops import LoopDraft
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from __future__ import annotations
 import numpy as np
 
 from maskfuse.graph.builder import Builder
+from maskfuse.graph.loop_writer import Sliced, declared
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import names_read, numpy_type
 from maskfuse.graph.view import Loop, Node, Tensor
 from maskfuse.lower.mask import flags_in_order
 from maskfuse.match.inputs import mask_from
 from maskfuse.match.residuals import Level, ResidualStack, residual_stack
-from maskfuse.prepare.loops import LoopDraft, Sliced, declared
+from maskfuse.prepare.loops import LoopDraft
 
 
 def split_residual_stack(patch: Patch, node: Node, loop: Loop) -> None:
