@@ -8,10 +8,8 @@ os.environ["MASKFUSE_DEBUG"] = "1"
 
 import pytest
 
-from maskfuse.runtime import REFERENCE
-from maskfuse.runtime.child import Child
-
 pytest.register_assert_rewrite("support")
+pytest_plugins = ["fixtures"]
 
 QUICK_CASES = 2
 
@@ -27,25 +25,3 @@ def pytest_collection_modifyitems(items):
         random.Random(name).shuffle(own)
         for item in own[QUICK_CASES:]:
             item.add_marker("thorough")
-
-
-@pytest.fixture(scope="session")
-def spares():
-    waiting = []
-    yield waiting
-    for child in waiting:
-        child.stop()
-
-
-@pytest.fixture
-def warm_runtime(spares, monkeypatch):
-    """Starts ONNX Runtime's next child process while the last one works. That start is half of a small check's time."""
-
-    def take(runtime):
-        if runtime != REFERENCE:
-            return Child(runtime)
-        while len(spares) < 2:
-            spares.append(Child(runtime))
-        return spares.pop(0)
-
-    monkeypatch.setattr(Child, "take", take)

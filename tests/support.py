@@ -1,6 +1,8 @@
 """Running and comparing models, without maskfuse's own check."""
 
 import copy
+import importlib.util
+import os
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from maskfuse.options import Options
 from maskfuse.parity.inputs.generator import Generator
 from maskfuse.pipeline.rewrite import rewrite
 from maskfuse.prepare.driver import prepare
+from maskfuse.targets.cpu import Cpu
 
 ROOT = Path(__file__).resolve().parent.parent
 EXPORTS = sorted(path for path in (ROOT / "models").glob("*/*.onnx") if not path.name.endswith(".fused.onnx"))
@@ -136,3 +139,42 @@ def products(model):
     """The number of MatMuls, without those that look for a NaN and are then squared."""
     probes = {node.input[0] for node in nodes(model.graph) if node.op_type == "Mul" and len(set(node.input)) == 1}
     return sum(node.op_type == "MatMul" and node.output[0] not in probes for node in nodes(model.graph))
+
+
+def written_as(source, way):
+    rewrite = rewritten(source, Cpu(only=way))
+    assert rewrite.findings.blocks and not rewrite.findings.kept
+    onnx.checker.check_model(model := rewrite.model.whole(), full_check=True)
+    return model
+
+
+PACKAGES = {"openvino": "openvino", "opencv": "cv2", "tract": "tract", "mnn": "MNN"}
+
+
+def installed(runtime):
+    # Not importorskip: importing OpenVINO plainly reports usage.
+    missing = importlib.util.find_spec(PACKAGES[runtime]) is None
+    return pytest.param(runtime, marks=pytest.mark.skipif(missing, reason=f"{runtime} is not installed"))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_works(path):
+    feeds, keras = stored(EXAMPLE)
+    assert "Loop" not in ops(onnx.load(path))
+    assert_close(run(Path(path), feeds), list(keras.values()))
+
+
+def with_external_data(path="a.onnx", location="weights.bin"):
+    model = onnx.load(EXAMPLE)
+    table = first(model, "Gather").input[0]
+    for tensor in model.graph.initializer:
+        if tensor.name == table:  # padded, so that it is large enough to stay external
+            rows = np.resize(onnx.numpy_helper.to_array(tensor), (999, tensor.dims[1]))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(rows, table))
+    onnx.save(model, path, save_as_external_data=True, location=location, size_threshold=100)
+
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs a shell script or a named pipe")

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from graphs import feeds_for
-from natives import FEATURES, INT64, UNITS, Sketch, with_lengths
+from natives import FEATURES, UNITS, Sketch, with_lengths
 from onnx import TensorProto, helper
+from samples import unmasked
 from support import TARGETS, assert_close, assert_same, run, said, session
 
 import maskfuse
@@ -14,16 +15,6 @@ from maskfuse.lower import plain_loop
 pytestmark = pytest.mark.usefixtures("warm_runtime")
 
 ONES = [np.ones(2 * UNITS)] * 2
-
-
-def unmasked(extra=None, head=lambda g, y: y, op="LSTM", direction="bidirectional", ids=False, sizes=None):
-    g = Sketch()
-    x = g.embedded()[0] if ids else g.swap(g.input("x", [*(sizes or ["batch", "steps"]), FEATURES]))
-    if extra:
-        g.input(extra, *((["batch"], INT64) if extra == "lengths" else (["batch", "steps"], TensorProto.BOOL)))
-    y, _ = g.native(x, op=op, direction=direction)
-    y, finals = g.native(y, op=op, direction=direction, width=UNITS * (1 + (direction == "bidirectional")))
-    return g.model(head(g, g.swap(y)), *finals)
 
 
 def assert_masked(source, name, **options):

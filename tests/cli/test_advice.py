@@ -6,11 +6,10 @@ import shlex
 import numpy as np
 import onnx
 import pytest
-from adapt.test_add_mask import unmasked
 from graphs import build, feeds_for
 from natives import COUNTS, FEATURES, Sketch, summed
+from samples import WIDE, unmasked
 from support import ROOT
-from targets.test_cpu import WIDE
 
 from maskfuse.cli import main
 

@@ -9,7 +9,7 @@ import pytest
 from graphs import ROW_MIXING, ROW_WISE, build
 from natives import FLOAT, INT64, UNITS, Sketch
 from onnx import TensorProto, helper
-from pipeline.test_drawn_layers import random_spec
+from samples import random_spec
 from support import (
     CONTROL,
     NATIVE,

@@ -5,24 +5,12 @@ import onnx
 import pytest
 from graphs import Graph, Spec, build, feeds_for
 from onnx import TensorProto, helper, numpy_helper
+from samples import matrices, model_of, value
 from support import CONTROL, NATIVE, assert_close, assert_same, body, first, fuse_all, ops, products, run
 
 import maskfuse
 
 FLOAT = TensorProto.FLOAT
-
-
-def value(name, shape, dtype=FLOAT):
-    return helper.make_tensor_value_info(name, dtype, shape)
-
-
-def model_of(g, inputs, outputs, **extra):
-    graph = helper.make_graph(g.nodes, "test", inputs, outputs, g.stored)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)], ir_version=8, **extra)
-
-
-def matrices(model):
-    return [tensor for tensor in model.graph.initializer if len(tensor.dims) == 2 and tensor.dims[0] > 1]
 
 
 def as_constant(name, array):

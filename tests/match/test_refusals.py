@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from graphs import Graph, Spec, build
 from onnx import TensorProto, helper, numpy_helper
+from samples import matrices, model_of, value
 from support import ROOT, body, first, ops, refusal
 
 import maskfuse
 from maskfuse.ir.refusal import Code
 from maskfuse.options import Options
 from maskfuse.pipeline.fuse import fuse_model
-from match.test_forms import matrices, model_of, value
 
 
 def last(graph, op):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from graphs import Graph, Spec, build
-from match.test_forms import value
 from onnx import TensorProto, helper, numpy_helper
+from samples import value
 from support import EXAMPLE, NATIVE, nodes, rewritten
 
 from maskfuse.files.load import load

@@ -4,11 +4,11 @@ import pytest
 from graphs import build
 from natives import FLOAT
 from onnx import TensorProto, helper
+from samples import sampling, sum_of_mask, with_strings
 from support import cases_for, fuse_all
 
 import maskfuse
 from maskfuse.options import Options
-from parity.test_verdicts import sum_of_mask, with_strings
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
 
@@ -45,17 +45,6 @@ def test_a_string_that_is_only_passed_on():
     source.graph.node.append(helper.make_node("Identity", ["id"], ["same_id"]))
     source.graph.output.append(helper.make_tensor_value_info("same_id", TensorProto.STRING, [1]))
     assert maskfuse.fuse(source).report.confirmed
-
-
-def sampling(model, keeps_outputs=True):
-    """The model with a first output that is its former first one plus noise."""
-    others = list(model.graph.output)
-    model.graph.node.append(helper.make_node("RandomNormal", [], ["noise"], shape=[1]))
-    model.graph.node.append(helper.make_node("Add", [others[0].name, "noise"], ["action"]))
-    del model.graph.output[:]
-    model.graph.output.append(helper.make_value_info("action", others[0].type))
-    model.graph.output.extend(others if keeps_outputs else [])
-    return model
 
 
 @pytest.mark.every_case

@@ -16,7 +16,7 @@ from maskfuse.parity.runners import Chunking, Runner
 from maskfuse.parity.streams import compare_in_chunks
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.runtime.session import Runtime
-from parity.test_edges import check, size  # noqa: F401
+from parity.support import size
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
 
@@ -77,7 +77,7 @@ def test_a_time_major_mask_goes_with_its_sequence():
         assert case.feeds["mask"].shape == case.feeds["x"].shape[:2] == (case.steps, case.batch)
 
 
-def test_a_sequence_changes_together_with_its_mask(check):  # noqa: F811
+def test_a_sequence_changes_together_with_its_mask(check):
     def model(cuts_to_the_first):
         g = Sketch()
         for name in ("a", "b", "b_weights", "a_weights"):
@@ -91,7 +91,7 @@ def test_a_sequence_changes_together_with_its_mask(check):  # noqa: F811
     assert check(model(False), model(True)).parity.status == "failed"
 
 
-def test_lengths_reach_the_end_of_their_own_sequence(check):  # noqa: F811
+def test_lengths_reach_the_end_of_their_own_sequence(check):
     def model(clips_to_the_first):
         g = Sketch()
         a, b = (g.input(name, [f"{name}_steps", "batch", FEATURES]) for name in "ab")

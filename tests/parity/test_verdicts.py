@@ -6,28 +6,15 @@ import numpy as np
 import onnx
 import pytest
 from graphs import Graph, Spec, build, feeds_for
-from match.test_forms import model_of, value
 from onnx import TensorProto, helper, numpy_helper
+from samples import in_front_of, sum_of_mask, value, with_custom_operator, with_strings
 from support import EXAMPLE, EXPORTS, ROOT, assert_close, cases_for, export_id, first, fuse_all, ops, run
 
 import maskfuse
 from maskfuse.graph.model import Model
-from maskfuse.lower import native
 from maskfuse.options import Options
 from maskfuse.parity.runners import fallback_warnings
 from maskfuse.runtime import session as runtime
-
-
-@pytest.fixture
-def swapped_gates(monkeypatch):
-    """A fault in the lowering: the first two gates change places."""
-    arrays = native._arrays
-
-    def wrong(cell):
-        a, b, *rest = cell.gates
-        return arrays(type(cell)(cell.kind, (b, a, *rest), cell.activations, cell.reset_bias))
-
-    monkeypatch.setattr(native, "_arrays", wrong)
 
 
 @pytest.mark.parametrize(
@@ -88,19 +75,6 @@ def test_a_tolerance_that_the_user_sets_is_exact():
         maskfuse.fuse(build(), atol=0, rtol=0)
 
 
-def sum_of_mask(fused):
-    """The known workaround: the same native node on the steps as they come, with `sequence_lens = sum(mask)`."""
-    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in fused.graph.initializer}
-    lookup, g = (
-        next(node for node in fused.graph.node if node.output[0] == first(fused, "LSTM").input[0]),
-        Graph(Spec()),
-    )
-    lengths = g("ReduceSum", g("Cast", g("Cast", "x", to=TensorProto.BOOL), to=TensorProto.INT32), [1], keepdims=0)
-    x = g("Gather", weights[lookup.input[0]], g("Transpose", "x"))
-    y = g("LSTM", x, *(weights[name] for name in first(fused, "LSTM").input[1:4]), lengths, hidden_size=4)
-    return model_of(g, fused.graph.input, [value(g("Transpose", g("Squeeze", y, [1]), perm=[1, 0, 2]), [None] * 3)])
-
-
 def test_check_catches_the_sum_of_the_mask():
     source = build(vocabulary=5, emit="zero")
     wrong = sum_of_mask(fuse_all(source))
@@ -140,39 +114,6 @@ def test_generated_inputs_reach_the_mask(path):
         assert padded["front"][:, 0].all() and not padded["front"][:, -1].all()
         assert any(row.all() for row in padded["empty row"])
         assert not any(step.all() for row in padded["full"] for step in row)
-
-
-def in_front_of(source, *made, inputs=None):
-    """Puts nodes between the model's input and the layer, which now reads `inner`."""
-    for node in source.graph.node:
-        node.input[:] = ["inner" if name == "x" else name for name in node.input]
-    for node in reversed(made):
-        source.graph.node.insert(0, node)
-    if inputs:
-        source.graph.input[0].CopyFrom(inputs)
-    return source
-
-
-def with_strings():
-    lookup = helper.make_node(
-        "LabelEncoder",
-        ["x"],
-        ["ids"],
-        domain="ai.onnx.ml",
-        keys_strings=list("abcd"),
-        values_int64s=[1, 2, 3, 4],
-        default_int64=0,
-    )
-    cast = helper.make_node("Cast", ["ids"], ["inner"], to=TensorProto.INT32)
-    source = in_front_of(build(vocabulary=5), lookup, cast, inputs=value("x", ["batch", "steps"], TensorProto.STRING))
-    source.opset_import.add(domain="ai.onnx.ml", version=2)
-    return source
-
-
-def with_custom_operator(**layer):
-    source = in_front_of(build(**layer), helper.make_node("Mystery", ["x"], ["inner"], domain="example"))
-    source.opset_import.add(domain="example", version=1)
-    return source
 
 
 def from_the_future():

@@ -4,47 +4,14 @@ import dataclasses
 import random
 
 import pytest
-from graphs import GATES, Spec, build, feeds_for, with_stale_sizes
-from support import BOTH, CONTROL, NATIVE, TARGETS, assert_close, assert_same, fuse_all, ops, run
-from targets.test_cpu import written_as
+from graphs import build, feeds_for, with_stale_sizes
+from samples import random_spec
+from support import BOTH, CONTROL, NATIVE, TARGETS, assert_close, assert_same, fuse_all, ops, run, written_as
 
 import maskfuse
 from maskfuse.targets.cpu import LANES, LEAN_LOOP, Way
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
-
-SQUASHES = ["tanh", "tanh", "relu", "linear", "softsign", "elu", "hard_sigmoid2", "scaled_tanh", "sigmoid"]
-
-
-def random_spec(seed):
-    rng = random.Random(seed)
-    form, cell = rng.choice(["loop", "loop", "scan", "unrolled"]), rng.choice(list(GATES))
-    product = rng.choice(["split", "per_gate", "gemm", "hoisted", *(["joined"] if cell in ("lstm", "rnn") else [])])
-    return Spec(
-        cell=cell,
-        form=form,
-        masking=rng.choice(["where", "blend", "inverted", "lengths", None]),
-        emit=rng.choice(["previous", "zero", "state"]),
-        directions=rng.choice([("forward",), ("backward",), ("forward", "backward"), ("backward", "forward")]),
-        merge=rng.choice(["Concat", "Add", "Mul", "mean"]),
-        layers=rng.choice([1, 1, 2]),
-        outputs=tuple(rng.sample(["sequence", "last", "hidden", "cell"], rng.randint(1, 4))),
-        given_state=rng.random() < 0.4,
-        features=rng.choice([1, 3, 4]),
-        units=rng.choice([1, 3, 4]),
-        batch=rng.choice([None, None, 1, 4]),
-        steps=rng.choice([2, 4]) if form == "unrolled" else rng.choice([None, None, 1, 4]),
-        vocabulary=rng.choice([0, 0, 5]),
-        product=product,
-        gate=rng.choice(["sigmoid", "sigmoid", "hard_sigmoid2", "hard_sigmoid3", "hard_sigmoid_op"]),
-        activation=rng.choice(SQUASHES),
-        bias=rng.random() < 0.8,
-        peepholes=rng.random() < 0.2,
-        coupled=rng.random() < 0.2,
-        forget_bias=rng.choice([0.0, 0.0, 1.0]),
-        opset=rng.choice([11, 12, 13, 15, 18]),
-        seed=seed,
-    )
 
 
 @pytest.mark.parametrize("seed", range(300))

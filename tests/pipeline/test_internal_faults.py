@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import build, feeds_for
-from support import EXAMPLE, assert_same, first, refusal
+from support import BOTH, EXAMPLE, assert_same, first, refusal
 
 import maskfuse
 from maskfuse.cli import main
@@ -87,3 +87,12 @@ def test_a_dying_child_is_quoted(monkeypatch, tmp_path):
     customise(monkeypatch, tmp_path, "import os; os.write(2, b'libfoo is missing'); os._exit(7)")
     with pytest.raises(maskfuse.MaskfuseError, match=r"crashed \(status 7: libfoo is missing\)"):
         maskfuse.fuse(EXAMPLE)
+
+
+def test_a_planted_fault_is_no_refusal(monkeypatch):
+    def broken(*arguments):
+        raise IndexError("planted")
+
+    monkeypatch.setattr("maskfuse.graph.dims.Linear.__add__", broken)
+    with pytest.raises(IndexError, match="planted"):
+        maskfuse.fuse(build(directions=BOTH), check=False)

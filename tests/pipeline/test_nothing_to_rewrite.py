@@ -4,10 +4,9 @@ import json
 
 import onnx
 import pytest
-from adapt.test_add_mask import unmasked
-from cli.test_commands import cli, error, here  # noqa: F401
 from graphs import build
 from natives import FEATURES, FLOAT, UNITS, Sketch
+from samples import unmasked
 from support import said
 
 import maskfuse
@@ -20,7 +19,7 @@ def test_a_model_that_runs():
     assert (report.trial_run.status, report.warnings, report.layers) == ("passed", (), ())
 
 
-def test_a_model_that_onnx_runtime_cannot_load(cli, error):  # noqa: F811
+def test_a_model_that_onnx_runtime_cannot_load(cli, error):
     g = Sketch()
     onnx.save(g.model(g("MatMul", g.input("x", [1, 2, 3]), g.weights(4, 4))), "b.onnx")
     assert "ONNX Runtime cannot load the model" in error("convert", "b.onnx", "--strict", status=3)

@@ -3,11 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from cli.test_commands import cli, error, here  # noqa: F401
 from graphs import build
 from natives import FEATURES, FLOAT, Sketch
 from onnx import helper
-from parity.test_strings_and_sampling import sampling
+from samples import sampling
 from support import session
 
 import maskfuse
@@ -42,7 +41,7 @@ def test_fixed_sizes_never_give_a_file_that_does_not_load():
         session(result.model)
 
 
-def test_a_result_must_load_even_if_it_cannot_be_compared(error, monkeypatch):  # noqa: F811
+def test_a_result_must_load_even_if_it_cannot_be_compared(error, monkeypatch):
     rewrite = fuse.rewrite
 
     def damaged(findings, options):

@@ -4,10 +4,9 @@ import json
 
 import onnx
 import pytest
-from cli.test_commands import cli, error, here  # noqa: F401
 from graphs import build
 from natives import UNITS, Sketch
-from parity.test_verdicts import sum_of_mask
+from samples import sum_of_mask
 from support import fuse_all
 
 import maskfuse
@@ -39,7 +38,7 @@ SOURCES = {"traced-steps": traced, "summed-lengths": summed, "unread-input": unr
 
 @pytest.mark.every_case
 @pytest.mark.parametrize("code", SOURCES)
-def test_a_fault_is_among_the_warnings_and_is_printed_once(code, cli):  # noqa: F811
+def test_a_fault_is_among_the_warnings_and_is_printed_once(code, cli):
     source = SOURCES[code]()
     onnx.save(source, "b.onnx")
     for report in (maskfuse.fuse(source, check=False).report, maskfuse.inspect(source)):
@@ -54,17 +53,17 @@ def test_a_fault_is_among_the_warnings_and_is_printed_once(code, cli):  # noqa: 
 
 @pytest.mark.every_case
 @pytest.mark.parametrize("code", SOURCES)
-def test_strict_fails_on_a_fault(code, error):  # noqa: F811
+def test_strict_fails_on_a_fault(code, error):
     onnx.save(SOURCES[code](), "b.onnx")
     assert "the source has a fault" in error("convert", "b.onnx", "--strict", "--no-check", status=3)
 
 
-def test_strict_passes_once_the_fault_is_mended(cli):  # noqa: F811
+def test_strict_passes_once_the_fault_is_mended(cli):
     onnx.save(traced(), "b.onnx")
     cli("convert", "b.onnx", "--strict", "--no-check", "--fix", "x:-1,5,3")
 
 
-def test_a_check_in_another_runtime_that_did_not_run_is_told(cli, error):  # noqa: F811
+def test_a_check_in_another_runtime_that_did_not_run_is_told(cli, error):
     pytest.importorskip("cv2")
     g = Sketch()
     onnx.save(g.model(g("Sqrt", g("Sub", g("Neg", g("Exp", g.input("x", [2, 3]))), 1.0))), "b.onnx")

@@ -5,12 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from support import EXAMPLE, ROOT
+from support import EXAMPLE, ROOT, posix_only
 
 import maskfuse
 from maskfuse.runtime.session import Runtime
-
-posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs a shell script or a named pipe")
 
 
 def customise_children(monkeypatch, folder, code):

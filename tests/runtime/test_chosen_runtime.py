@@ -1,27 +1,17 @@
 """`runtime=`: the result runs where the user will run it, against the source in ONNX Runtime."""
 
-import importlib.util
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 from graphs import build
-from parity.test_strings_and_sampling import sampling
-from parity.test_verdicts import with_custom_operator
-from support import ROOT
+from samples import sampling, with_custom_operator
+from support import PACKAGES, ROOT, installed
 
 import maskfuse
 from maskfuse.cli import main
 from maskfuse.parity.deviation import conformed
-
-PACKAGES = {"openvino": "openvino", "opencv": "cv2", "tract": "tract", "mnn": "MNN"}
-
-
-def installed(runtime):
-    # Not importorskip: importing OpenVINO plainly reports usage.
-    missing = importlib.util.find_spec(PACKAGES[runtime]) is None
-    return pytest.param(runtime, marks=pytest.mark.skipif(missing, reason=f"{runtime} is not installed"))
 
 
 def plain(**layer):

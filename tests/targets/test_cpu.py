@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import GATES, Graph, Spec, build, feeds_for
+from samples import WIDE
 from support import (
     BOTH,
     CONTROL,
@@ -16,27 +17,18 @@ from support import (
     fuse_all,
     nodes,
     ops,
-    rewritten,
     run,
     session,
+    written_as,
 )
 
 import maskfuse
 from maskfuse.pipeline import timing, tune
 from maskfuse.pipeline.timing import Pace
-from maskfuse.targets.cpu import LANES, LEAN_LOOP, Cpu, Way
+from maskfuse.targets.cpu import LANES, LEAN_LOOP, Way
 from maskfuse.targets.cpu import NATIVE as NATIVE_OPS
 
-# Large enough for the target to have a choice.
-WIDE = {"features": 40, "units": 64, "scale": 0.1}
 WAYS = pytest.mark.parametrize("way", [Way(LANES), Way(LEAN_LOOP)], ids=["lanes", "lean"])
-
-
-def written_as(source, way):
-    rewrite = rewritten(source, Cpu(only=way))
-    assert rewrite.findings.blocks and not rewrite.findings.kept
-    onnx.checker.check_model(model := rewrite.model.whole(), full_check=True)
-    return model
 
 
 def with_head(source, head):

@@ -11,15 +11,14 @@ import numpy as np
 import onnx
 import pytest
 from graphs import build, feeds_for, side_by_side
-from natives import UNITS, Sketch
-from runtime.test_chosen_runtime import PACKAGES, installed
-from support import ROOT, assert_close, fuse_all, run, stored
+from natives import Sketch
+from samples import UNUSUAL, USUAL, native_stack
+from support import PACKAGES, ROOT, assert_close, fuse_all, installed, run, stored
 
 import maskfuse
 from maskfuse.graph.model import Model
 from maskfuse.runtime.child import Crashed
 from maskfuse.runtime.session import Rejected, Runtime
-from targets.test_promises import UNUSUAL, USUAL
 
 EXPORTS = [
     *(
@@ -140,17 +139,6 @@ def test_layers_side_by_side_on_one_input(run_there, cells, target):
     source = side_by_side(*(build(cell=cell, vocabulary=5, seed=seed, **FIXED) for seed, cell in enumerate(cells)))
     want = run(source, feeds := feeds_for(source))
     assert_close(run_there(fuse_all(source, target=target), feeds, want), want)
-
-
-def native_stack(direction):
-    """As tf2onnx writes unmasked layers, with the lower one's sequence returned too."""
-    g, ways = Sketch(), 1 + (direction == "bidirectional")
-    x, zeros = g.swap(g.input("x", [7, 6, 3])), [np.zeros((ways, 7, UNITS), np.float32)] * 2
-    x = g("ReverseSequence", x, np.full(7, 6)) if direction == "backward" else x
-    attributes = {"direction": "bidirectional", "activations": ["Sigmoid", "Tanh", "Tanh"] * 2} if ways == 2 else {}
-    lower, _ = g.native(x, "", states=zeros, **attributes)
-    upper, _ = g.native(lower, "", width=ways * UNITS, states=[zeros[0][:1]] * 2)
-    return g.model(g.swap(lower), g.swap(upper))
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward", "bidirectional"])

@@ -6,28 +6,11 @@ import numpy as np
 import onnx
 import pytest
 from graphs import build, feeds_for
+from samples import UNUSUAL, USUAL
 from support import BOTH, CONTROL, EXAMPLE, NATIVE, ROOT, assert_close, assert_same, fuse_all, nodes, ops, run
 
 import maskfuse
 from maskfuse.cli import main
-
-USUAL = [
-    {"cell": "lstm", "vocabulary": 5, "outputs": ("last",)},
-    {"cell": "lstm", "directions": BOTH, "emit": "zero", "layers": 2},
-    {"cell": "lstm", "directions": BOTH, "outputs": ("sequence", "hidden", "cell")},
-    {"cell": "gru", "directions": ("backward",), "given_state": True, "outputs": ("sequence", "hidden")},
-    {"cell": "gru", "masking": "lengths", "features": 1},
-    {"cell": "rnn", "emit": "zero", "outputs": ("sequence", "last")},
-    {"cell": "gru", "masking": None, "directions": BOTH},
-    {"cell": "lstm", "masking": None, "directions": ("backward",), "outputs": ("sequence", "cell")},
-]
-UNUSUAL = [
-    {"cell": "gru_before"},
-    {"cell": "lstm", "gate": "hard_sigmoid2", "masking": None},
-    {"cell": "gru", "activation": "relu", "directions": BOTH},
-    {"cell": "lstm", "peepholes": True, "outputs": ("sequence", "cell")},
-    {"cell": "lstm", "gate": "tanh", "outputs": ("cell",)},
-]
 
 
 def natives(model):

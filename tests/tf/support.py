@@ -107,3 +107,10 @@ def interface(values):
 
 def opset_of(model):
     return next(entry.version for entry in model.opset_import if entry.domain == "")
+
+
+def save_folder(model, path):
+    if IS_KERAS_3:
+        model.export(str(path))
+    else:
+        model.save(path)

@@ -4,8 +4,8 @@ import onnx.compose
 import pytest
 from graphs import build
 from natives import packed, with_lengths
+from samples import native_stack
 from support import assert_same, fuse_all, ops, said
-from targets.test_other_runtimes import native_stack
 
 import maskfuse
 

@@ -3,16 +3,15 @@
 import numpy as np
 import pytest
 from graphs import Graph, Spec
-from match.test_forms import model_of, value
 from onnx import TensorProto
+from samples import model_of, value
 from support import skip_if_no_reference
 
 import maskfuse
 from maskfuse.keras.reference import check_saved
 from maskfuse.options import Options
 
-from ..support import keras, keras_outputs, run
-from .test_saved import save_folder
+from ..support import keras, keras_outputs, run, save_folder
 
 
 def keras_model(mask_zero=True):

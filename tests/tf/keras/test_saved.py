@@ -20,15 +20,9 @@ from ..support import (
     opset_of,
     reference,
     run,
+    save_folder,
     tf,
 )
-
-
-def save_folder(model, path):
-    if IS_KERAS_3:
-        model.export(str(path))
-    else:
-        model.save(path)
 
 
 def test_a_fresh_process_prints_only_the_report(tmp_path):

@@ -3,8 +3,7 @@ import pytest
 
 import maskfuse
 
-from ..support import assert_close, assert_native, definitions, keras, keras_outputs, reference, run, tf
-from .test_saved import save_folder
+from ..support import assert_close, assert_native, definitions, keras, keras_outputs, reference, run, save_folder, tf
 
 CHUNKS = [{"x": definitions.floats(2, 10, 8, seed=seed)} for seed in range(3)]
 

@@ -1,0 +1,78 @@
+"""Fixtures that the tests of several folders share."""
+
+import shutil
+
+import pytest
+from support import EXAMPLE, contents
+
+from maskfuse.cli import main
+from maskfuse.lower import native
+from maskfuse.runtime import REFERENCE
+from maskfuse.runtime.child import Child
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A working folder that holds `a.onnx`."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(EXAMPLE, "a.onnx")
+    return tmp_path
+
+
+@pytest.fixture
+def cli(capsys, here):
+    def call(*arguments, status=0):
+        assert main([str(argument) for argument in arguments]) == status
+        return capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def error(cli, here):
+    """The message of a command that must fail with one line, and change no file."""
+
+    def call(*arguments, status=2):
+        before = contents(here)
+        printed = cli(*arguments, status=status)
+        assert contents(here) == before
+        (line,) = [line for line in printed.err.splitlines() if not line.startswith("checking")]
+        assert line.startswith("maskfuse: error: ")
+        assert status != 2 or not printed.out
+        return line
+
+    return call
+
+
+@pytest.fixture
+def swapped_gates(monkeypatch):
+    """A fault in the lowering: the first two gates change places."""
+    arrays = native._arrays
+
+    def wrong(cell):
+        a, b, *rest = cell.gates
+        return arrays(type(cell)(cell.kind, (b, a, *rest), cell.activations, cell.reset_bias))
+
+    monkeypatch.setattr(native, "_arrays", wrong)
+
+
+@pytest.fixture(scope="session")
+def spares():
+    waiting = []
+    yield waiting
+    for child in waiting:
+        child.stop()
+
+
+@pytest.fixture
+def warm_runtime(spares, monkeypatch):
+    """Starts ONNX Runtime's next child process while the last one works. That start is half of a small check's time."""
+
+    def take(runtime):
+        if runtime != REFERENCE:
+            return Child(runtime)
+        while len(spares) < 2:
+            spares.append(Child(runtime))
+        return spares.pop(0)
+
+    monkeypatch.setattr(Child, "take", take)
