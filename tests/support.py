@@ -29,6 +29,9 @@ BOTH = ("forward", "backward")
 
 ORT_RELEASE = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
+posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs a shell script or a named pipe")
+needs_links = pytest.mark.skipif(os.name == "nt", reason="on Windows, only a privileged user may make symbolic links")
+
 
 def skip_if_no_reference(op):
     if op == "RNN" and ORT_RELEASE < (1, 21):
@@ -175,6 +178,3 @@ def with_external_data(path="a.onnx", location="weights.bin"):
             rows = np.resize(onnx.numpy_helper.to_array(tensor), (999, tensor.dims[1]))
             tensor.CopyFrom(onnx.numpy_helper.from_array(rows, table))
     onnx.save(model, path, save_as_external_data=True, location=location, size_threshold=100)
-
-
-posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs a shell script or a named pipe")

@@ -1,6 +1,7 @@
 """The manual's examples run, it names every option and field, and its links lead somewhere."""
 
 import dataclasses
+import os
 import re
 import shlex
 import shutil
@@ -21,7 +22,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     namespace = {}
     exec(example, namespace)
     assert namespace["result"].report.confirmed
@@ -29,14 +30,15 @@ def test_examples(page, monkeypatch):
 
 def test_the_readme_shows_the_real_output(tmp_path, monkeypatch, capsys):
     pattern = r"maskfuse convert (\S+)\n```\n\n```text\n(.*?)```"
-    ((model, shown),) = re.findall(pattern, (ROOT / "README.md").read_text(), re.DOTALL)
+    ((model, shown),) = re.findall(pattern, (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     Path(model).parent.mkdir(parents=True)
     shutil.copy(ROOT / model, model)
     assert main(["convert", model]) == 0
     # The differences depend on the processor.
     difference = re.compile(r"\d\.\de[+-]\d+")
-    assert difference.sub("", capsys.readouterr().out) == difference.sub("", shown)
+    printed = capsys.readouterr().out.replace(os.sep, "/")
+    assert difference.sub("", printed) == difference.sub("", shown)
 
 
 def classifier():
@@ -61,7 +63,9 @@ def test_recipes(tmp_path, monkeypatch):
     for name, model in {"old": summed(), "classifier": classifier(), "packed": packed(), "windows": windows}.items():
         onnx.save(model, f"{name}.onnx")
     namespace = {}
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.DOTALL):
+    for language, code in re.findall(
+        r"```(\w+)\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text("utf-8"), re.DOTALL
+    ):
         if language == "python":
             exec(code, namespace)
         elif language == "sh":
@@ -82,20 +86,20 @@ def test_every_option_is_described(command, capsys):
         main([command, "--help"])
     flag = re.compile(r"--[a-z][a-z0-9-]*")
     usage = capsys.readouterr().out.partition("\n\n")[0]
-    assert set(flag.findall(usage)) <= set(flag.findall((ROOT / "docs" / "cli.md").read_text()))
+    assert set(flag.findall(usage)) <= set(flag.findall((ROOT / "docs" / "cli.md").read_text("utf-8")))
 
 
 def test_every_field_of_a_report_is_described():
     classes = [value for value in vars(report).values() if dataclasses.is_dataclass(value)]
     fields = {field.name for value in classes if value is not report.Result for field in dataclasses.fields(value)}
-    assert fields and fields <= set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text()))
+    assert fields and fields <= set(re.findall(r"`(\w+)`", (ROOT / "docs" / "api.md").read_text("utf-8")))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -19,7 +19,7 @@ def test_imports_go_one_way():
 
 def test_every_folder_is_in_the_wheel():
     folders = (path.parent.relative_to(ROOT) for path in (ROOT / "maskfuse").rglob("__init__.py"))
-    listed = (ROOT / "pyproject.toml").read_text()
+    listed = (ROOT / "pyproject.toml").read_text("utf-8")
     assert [folder for folder in folders if f'"{".".join(folder.parts)}",' not in listed] == []
 
 

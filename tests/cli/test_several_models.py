@@ -15,7 +15,7 @@ def test_several_models_go_on_past_a_bad_one(cli):
     Path("bad.onnx").write_text("hello")
     shutil.copy("a.onnx", "b.onnx")
     printed = cli("convert", "a.onnx", "bad.onnx", "b.onnx", "-o", "build/models/", status=2)
-    assert printed.out.splitlines()[-4:] == [
+    assert printed.out.replace(os.sep, "/").splitlines()[-4:] == [
         "ok      a.onnx -> build/models/a.fused.onnx (1 fused, 0 kept)",
         "failed  bad.onnx: bad.onnx is not an ONNX model: it seems to be a text file",
         "ok      b.onnx -> build/models/b.fused.onnx (1 fused, 0 kept)",
@@ -42,7 +42,7 @@ def test_one_output_never_replaces_another(cli):
     Path("other").mkdir()
     onnx.save(build(), "other/a.onnx")
     printed = cli("convert", "a.onnx", "other/a.onnx", "-o", "out", "--no-check", status=2)
-    assert "other/a.onnx: its output out/a.fused.onnx is also that of a.onnx" in printed.err
+    assert "other/a.onnx: its output out/a.fused.onnx is also that of a.onnx" in printed.err.replace(os.sep, "/")
     assert_works("out/a.fused.onnx")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 import pytest
-from support import assert_works, contents, with_external_data
+from support import assert_works, contents, needs_links, with_external_data
 
 from maskfuse.files import save
 from maskfuse.files.load import load
@@ -33,6 +33,7 @@ def test_the_output_never_replaces_the_data_of_the_input(cli, error, here):
 
 
 @pytest.mark.parametrize("route", ["parent", "absolute", "link"])
+@needs_links
 def test_external_data_outside_the_folder_is_not_read(error, here, route):
     with_external_data()
     Path("inner").mkdir()
@@ -83,6 +84,7 @@ def as_links(model_target, data_target):
 
 
 @pytest.mark.parametrize("shared_store", [False, True])
+@needs_links
 def test_links_into_a_download_cache(cli, shared_store):
     data = Path("cache/repository/blobs", "b" * 64)
     model = as_links(data.with_name("a" * 40), data)
@@ -102,10 +104,12 @@ def test_links_into_a_download_cache(cli, shared_store):
         ("cache/repository/snapshots/1/a.onnx", "cache/repository/blobs/" + "b" * 64),
     ],
 )
+@needs_links
 def test_links_that_lead_anywhere_else(error, model, data):
     assert "outside the model's folder, and is not read: if that" in error("convert", as_links(model, data))
 
 
+@needs_links
 def test_a_cache_is_no_way_out_of_the_folder(error):
     path = as_links("cache/repository/blobs/a", "cache/repository/blobs/b")
     blob = Path("cache/repository/blobs/b")

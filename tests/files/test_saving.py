@@ -10,11 +10,12 @@ from pathlib import Path
 import onnx
 import pytest
 from graphs import build, feeds_for
-from support import EXAMPLE, ROOT, assert_close, run, with_external_data
+from support import EXAMPLE, ROOT, assert_close, needs_links, run, with_external_data
 
 from maskfuse.files.save import save_model
 
 
+@needs_links
 def test_external_data_loads_by_a_link_and_by_its_target(tmp_path):
     source, link, target = build(units=16), tmp_path / "link.onnx", tmp_path / "store" / "model.onnx"
     target.parent.mkdir()
@@ -38,12 +39,14 @@ def test_a_hangup_leaves_no_draft(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no permission bits")
 def test_a_replaced_output_keeps_its_permissions(cli):
     Path("a.fused.onnx").touch(0o600)
     cli("convert", "a.onnx", "--no-check")
     assert Path("a.fused.onnx").stat().st_mode & 0o777 == 0o600
 
 
+@needs_links
 def test_a_link_to_the_input_is_the_input(error):
     Path("link.onnx").symlink_to("a.onnx")
     assert "is an input" in error("convert", "a.onnx", "-o", "link.onnx")

@@ -168,7 +168,7 @@ def test_an_opset_that_may_not_be_raised():
 
 
 def test_the_manual_has_every_code():
-    documented = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs" / "refusals.md").read_text(), re.MULTILINE)
+    documented = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs" / "refusals.md").read_text("utf-8"), re.MULTILINE)
     assert sorted(documented) == sorted(typing.get_args(Code))
 
 

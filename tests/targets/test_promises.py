@@ -44,7 +44,9 @@ def test_plain_steps_in_float16_are_confirmed(cell):
 
 def listed_operators(*targets):
     """Those that the manual says the targets write."""
-    rows = re.findall(rf"^\| `(?:{'|'.join(targets)})` writes \|(.*)", (ROOT / "docs" / "targets.md").read_text(), re.M)
+    rows = re.findall(
+        rf"^\| `(?:{'|'.join(targets)})` writes \|(.*)", (ROOT / "docs" / "targets.md").read_text("utf-8"), re.M
+    )
     return set(re.findall(r"`(\w+)`", " ".join(rows)))
 
 
