@@ -48,6 +48,8 @@ class Reading:
             return False
         if self.apart and not self.has_sequence_output:
             return False
+        if any(sequences.is_in_an_output(steps_place(layer.input)) for layer in self.apart):
+            return False
         # A recurrent layer over a single step makes sense only as one frame of a signal.
         is_like_time = self.is_dynamic or self.size == 1
         return all(

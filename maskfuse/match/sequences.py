@@ -71,6 +71,7 @@ class Sequences:
         # A union-find over the places where axes first appear.
         self._parents: dict[Place, Place] = {}
         self.input_axes: list[Place] = []
+        self._outputs = scope.outputs
         self._start(scope)
         for item in in_turn(scope, layers):
             if isinstance(item, Recurrence):
@@ -84,6 +85,12 @@ class Sequences:
     def inputs_along(self, place: Place) -> list[Place]:
         """The axes of the model's inputs that this one comes from or must equal. It is empty if none is proved."""
         return self._inputs_by_root.get(self._root(self._origin(place).place), [])
+
+    def is_in_an_output(self, place: Place) -> bool:
+        """Whether an output of the model has this axis."""
+        root = self._root(self._origin(place).place)
+        places = (Place(tensor, axis) for tensor in self._outputs for axis in range(tensor.rank or 0))
+        return any(self._root(self._origin(each).place) == root for each in places)
 
     def is_repetition(self, place: Place) -> bool:
         """Whether the model makes the axis itself, by repeating something, so that it is no axis of an input."""

@@ -178,3 +178,11 @@ def test_a_decoder_is_streamed_while_its_encoder_stays_whole():
 def test_bad_options(options, reason):
     with pytest.raises(maskfuse.MaskfuseError, match=reason):
         maskfuse.fuse(two_sequences(), **options)
+
+
+def test_of_two_sequences_with_outputs_one_is_not_streamed_because_the_other_cannot_be():
+    g = Sketch()
+    ahead, _ = g.native(g.swap(g.input("a", ["batch", None, FEATURES])), op="GRU")
+    both_ways, _ = g.native(g.swap(g.input("b", ["batch", None, FEATURES])), op="GRU", direction="bidirectional")
+    with pytest.raises(maskfuse.MaskfuseError, match="--time-axis a:1 or --time-axis b:1"):
+        maskfuse.fuse(g.model(ahead, both_ways), stream=True, check=False)

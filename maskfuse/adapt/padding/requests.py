@@ -47,51 +47,52 @@ class Requests:
         self._trials: dict[Place, Walk] = {}
 
     def sequences_for(self, texts: Sequence[str]) -> list[PaddedSequence]:
+        """The sequence that each value of the option asks to mask."""
         requests = [_parsed(self._model, text) for text in dict.fromkeys(texts)]
         sequences = [self._sequence_for(request) for request in requests]
-        seen: dict[Tensor, str] = {}
-        for request, sequence in zip(requests, sequences, strict=True):
-            for tensor in sequence.time_axes:
-                other = seen.setdefault(tensor, request.name)
-                if other != request.name:
-                    raise MaskfuseError(
-                        f"cannot add a mask: {other!r} and {request.name!r} both mark the steps of {tensor.name!r}"
-                    )
-        if not self._named and not any(self._trial(each.time_axes).layers.along_steps for each in sequences):
+        _require_one_mask_each(requests, sequences)
+        if not self._named and not any(self._has_layers(sequence.time_axes) for sequence in sequences):
             raise self._why_no_layer(sequences[0].time_axes, requests[0])
         return sequences
 
     def _sequence_for(self, request: _Request) -> PaddedSequence:
         time_axes = dict(self._time_axes_for(request))
-        mark: LengthsMark | StepsMark = LengthsMark(request.name, request.tensor)
-        rows = [Place(request.tensor, 0)] if request.tensor else []
-        if grid := request.grid:
-            if grid not in time_axes:
-                for tensor, axis in axes_with([self._orient(grid, time_axes)], self._sequences).items():
-                    time_axes.setdefault(tensor, axis)
-            mark = StepsMark(grid, time_axes[grid], padding=0)
-            rows = []
-        return PaddedSequence(time_axes, batch_axes_of(time_axes, rows, self._layers, self._sequences), mark)
+        grid = request.grid
+        if grid is None:
+            rows_of_lengths = [Place(request.tensor, 0)] if request.tensor else []
+            batch_axes = batch_axes_of(time_axes, rows_of_lengths, self._layers, self._sequences)
+            return PaddedSequence(time_axes, batch_axes, LengthsMark(request.name, request.tensor))
+        if grid not in time_axes:
+            for tensor, axis in axes_with([self._orient(grid, time_axes)], self._sequences).items():
+                time_axes.setdefault(tensor, axis)
+        batch_axes = batch_axes_of(time_axes, [], self._layers, self._sequences)
+        return PaddedSequence(time_axes, batch_axes, StepsMark(grid, time_axes[grid], padding=0))
 
     def _time_axes_for(self, request: _Request) -> TimeAxes:
+        """The axes that a request masks: those that the user has named, or else those that the layers run along."""
         named = [axes_with([place], self._sequences) for place in self._named]
         found = time_readings(self._sequences, self._layers)
+        # An input that is known to be part of the sequence.
         anchor = request.owner or self._tied(request.grid, [*named, *found])
         if anchor:
             named = [axes for axes in named if anchor in axes]
             found = [axes for axes in found if anchor in axes]
         elif request.grid:
             named = [axes for axes in named if request.grid not in axes]
-        if len({frozenset(axes.items()) for axes in named}) > 1:
+        if any(axes != named[0] for axes in named):
             raise _ask_for_the_owner(request, named)
         if named:
             return named[0]
-        readings = [self._reading(axes) for axes in found if self._trial(axes).layers.along_steps]
-        if readings:
-            return self._only(readings, request, anchor)
-        if anchor:
+        with_layers = [axes for axes in found if self._has_layers(axes)]
+        if not with_layers and anchor:
             return self._only_steps_of(anchor, found)
-        raise self._why_no_layer(found[0] if found else None, request)
+        if not with_layers:
+            raise self._why_no_layer(found[0] if found else None, request)
+        if anchor is None and self._has_several_sequences(with_layers):
+            raise _ask_for_the_owner(request, with_layers)
+        if anchor and anchor is request.grid and len(with_layers) == 1:
+            return with_layers[0]
+        return self._only_one_of(with_layers)
 
     def _tied(self, grid: Tensor | None, readings: list[TimeAxes]) -> Tensor | None:
         """The mask itself, if the graph reads it or shows whose steps it has. It then marks no other sequence."""
@@ -104,24 +105,25 @@ class Requests:
     def _has_layers(self, time_axes: TimeAxes) -> bool:
         return bool(self._trial(time_axes).layers.along_steps)
 
-    def _only(self, readings: list[Reading], request: _Request, anchor: Tensor | None) -> TimeAxes:
-        if anchor is None:
-            leads = {next(iter(reading.time_axes)) for reading in readings}
-            strays = [
-                layer for layer in readings[0].apart if not self._sequences.is_repetition(steps_place(layer.input))
-            ]
-            if len(leads) > 1 or (strays and len(readings) == 1 and self._has_other_sequences(readings[0])):
-                raise _ask_for_the_owner(request, [reading.time_axes for reading in readings])
-        if anchor is request.grid and anchor is not None and len(readings) == 1:
-            return readings[0].time_axes
-        if reading := only_reading(readings, self._sequences):
-            return reading.time_axes
-        raise ask_for_the_axis("add a mask", (reading.time_axes for reading in readings))
+    def _has_several_sequences(self, with_layers: list[TimeAxes]) -> bool:
+        """Whether layers run along more than one input, or may do so along one that could not be followed."""
+        first = with_layers[0]
+        if any(first.keys().isdisjoint(axes) for axes in with_layers):
+            return True
+        other_layers = self._trial(first).layers.apart
+        if all(self._sequences.is_repetition(steps_place(layer.input)) for layer in other_layers):
+            return False
+        return any(tensor not in first and (tensor.rank or 0) > 1 for tensor, _ in self._sequences.input_axes)
 
-    def _has_other_sequences(self, reading: Reading) -> bool:
-        return any(
-            tensor not in reading.time_axes and (tensor.rank or 0) > 1 for tensor, _ in self._sequences.input_axes
-        )
+    def _only_one_of(self, candidates: list[TimeAxes]) -> TimeAxes:
+        """Decides among axes of one input, such as frames and frequency. Layers along other inputs do not count."""
+        readings = [
+            Reading(axes, self._trial(axes).layers.crossing, apart=[], has_sequence_output=True) for axes in candidates
+        ]
+        reading = only_reading(readings, self._sequences)
+        if reading is None:
+            raise ask_for_the_axis("add a mask", candidates)
+        return reading.time_axes
 
     def _only_steps_of(self, tensor: Tensor, found: list[TimeAxes]) -> TimeAxes:
         """For an input that no layer is known to run along: its one axis, or dynamic axis, beside the batch."""
@@ -163,10 +165,6 @@ class Requests:
             self._trials[lead].run()
         return self._trials[lead]
 
-    def _reading(self, time_axes: TimeAxes) -> Reading:
-        layers = self._trial(time_axes).layers
-        return Reading(time_axes, layers.crossing, layers.apart, has_sequence_output=True)
-
     def _obstacle_in(self, time_axes: TimeAxes) -> Obstacle | None:
         try:
             self._trial(time_axes).require_outputs()
@@ -185,6 +183,17 @@ class Requests:
                 f"if it marks the steps of another input, pass --add-mask {request.name}=INPUT"
             )
         return MaskfuseError(f"cannot add a mask: {_NO_LAYER}; to mask it all the same, name the axis with --time-axis")
+
+
+def _require_one_mask_each(requests: list[_Request], sequences: list[PaddedSequence]) -> None:
+    mask_of: dict[Tensor, str] = {}
+    for request, sequence in zip(requests, sequences, strict=True):
+        for tensor in sequence.time_axes:
+            other = mask_of.setdefault(tensor, request.name)
+            if other != request.name:
+                raise MaskfuseError(
+                    f"cannot add a mask: {other!r} and {request.name!r} both mark the steps of {tensor.name!r}"
+                )
 
 
 def _parsed(model: Model, text: str) -> _Request:
