@@ -20,6 +20,7 @@ from maskfuse.graph.dims import size_symbols
 from maskfuse.graph.model import Model
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import Node, Tensor, upstream
+from maskfuse.graph.walk import walk
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare
 from maskfuse.parity.inputs import padding
@@ -115,15 +116,13 @@ def _counts(loop: SlicingLoop) -> list[Tensor]:
 
 
 def _downstream(tensors: Iterable[Tensor], passes: Callable[[Node], bool] = lambda _: True) -> set[Tensor]:
-    """The tensors, and all live ones that nodes which pass compute from them."""
-    found = set(tensors)
-    pending = list(found)
-    while pending:
-        for node in filter(passes, pending.pop().users):
-            new = node.scope.live.intersection(node.outputs) - found
-            found |= new
-            pending += new
-    return found
+    """The tensors, and all live tensors that are computed from them by nodes for which `passes` holds."""
+
+    def results(tensor: Tensor) -> Iterable[Tensor]:
+        for node in filter(passes, tensor.users):
+            yield from node.scope.live.intersection(node.outputs)
+
+    return set(walk(tensors, results))
 
 
 def _can_be_mended(loop: SlicingLoop, faulty: list[SlicingLoop]) -> bool:

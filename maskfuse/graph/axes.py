@@ -1,9 +1,9 @@
 """The one map of where a node's axes go.
 
-    kept or moved    AxisLink(axis)                         position i stays position i, of that axis of the output
+    kept or moved    AxisLink(axis)                       position i stays position i, of that axis of the output
     mirrored         AxisLink(axis, mirrored=True)
-    shifted          AxisLink(axis, reach, front, end)      padded or cut at both ends, then seen through a window
-    mixed            AxisLink(axis, mixes=True), or None    results depend on other positions; with None, the axis is gone
+    shifted          AxisLink(axis, reach, front, end)    padded or cut at both ends, then seen through a window
+    mixed            AxisLink(axis, mixes=True), or None  results depend on other positions; None if the axis is gone
     unknown          NotKnown is raised
 
 A Reshape may also merge axes, and part them again. That takes knowing what they hold, so `tracking.py` follows it.

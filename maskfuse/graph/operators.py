@@ -1,4 +1,7 @@
-"""The one table of what each operator is. One that is not in it is unknown, and is never taken for harmless."""
+"""The one table of what each operator is, and the named groups of operators.
+
+An operator that is not in the table is unknown, and is never taken for harmless. No other file lists operator names.
+"""
 
 from __future__ import annotations
 
@@ -8,30 +11,36 @@ from typing import NamedTuple
 
 
 class Trait(enum.Flag):
+    """A fact about an operator. An operator may have several."""
+
     NONE = 0
-    # Its results are elements of its first input.
+    # The operator's results are elements of its first input.
     MOVES = enum.auto()
+    # The operator's result is a bool.
     BOOLEAN = enum.auto()
-    # A last-digit difference in its input can change its result altogether.
+    # A last-digit difference in the operator's input can change its result altogether.
     DECIDES = enum.auto()
-    # Runtimes compute it to a fixed number of decimals, however small the result.
+    # Runtimes compute the operator to a fixed number of decimals, however small the result.
     SQUASHES = enum.auto()
-    # It multiplies its first input by weights.
+    # The operator multiplies its first input by weights.
     WEIGHS = enum.auto()
+    # The operator draws random numbers.
     RANDOM = enum.auto()
-    # It multiplies its first two inputs as matrices.
+    # The operator multiplies its first two inputs as matrices.
     PRODUCT = enum.auto()
-    # It divides by the number of the elements that it takes in.
+    # The operator divides by the number of the elements that it takes in.
     AVERAGES = enum.auto()
 
 
 class Operator(NamedTuple):
-    # The rule in `axes.py` that says where its axes go.
+    """One row of the table."""
+
+    # The name of the rule in `axes.py` that says where the operator's axes go.
     rule: str
     traits: Trait = Trait.NONE
-    # For a rule that takes an `axis` attribute: the default.
+    # The default of the operator's `axis` attribute, if it has one.
     axis: int = 0
-    # For one that takes in several elements: the value of an element that adds nothing to the result.
+    # For an operator that combines several elements: the value of an element that adds nothing to the result.
     neutral: float | None = None
 
 
@@ -103,6 +112,7 @@ OPERATORS = {name: row for names, row in _ROWS.items() for name in names.split()
 
 
 def operator_of(op: str) -> Operator:
+    """The operator's row of the table. An operator without a row gets the rule "unknown"."""
     return OPERATORS.get(op, Operator("unknown"))
 
 
@@ -111,10 +121,15 @@ def has_trait(op: str, trait: Trait) -> bool:
 
 
 def _with_rule(rule: str) -> frozenset[str]:
+    """The names of all the operators whose axes follow this rule."""
     return frozenset(name for name, row in OPERATORS.items() if row.rule == rule)
 
 
-ELEMENTWISE, RESHAPES, NATIVE_OPS = map(_with_rule, ("elementwise", "reshape", "recurrent"))
+ELEMENTWISE = _with_rule("elementwise")
+RESHAPES = _with_rule("reshape")
+# The recurrent operators of ONNX.
+NATIVE_OPS = _with_rule("recurrent")
+# Operators whose results are elements of their first input.
 MOVES = frozenset(name for name in OPERATORS if has_trait(name, Trait.MOVES))
 # Every spelling of a matrix product. `products.py` says which of its operands are the weights.
 PRODUCTS = frozenset(name for name in OPERATORS if has_trait(name, Trait.PRODUCT))
@@ -123,3 +138,55 @@ PLAIN_PRODUCTS = frozenset({"MatMul", "Gemm"})
 CONVOLUTIONS = frozenset(name for name in _with_rule("window") if has_trait(name, Trait.WEIGHS))
 # TensorFlow's cuDNN layers, which tf2onnx leaves in a model as they are. No ONNX runtime has them.
 CUDNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
+
+# Control flow that runs a body again and again.
+LOOPS = frozenset({"Loop", "Scan"})
+# Operators that read only the shape of their input, and none of its values.
+SHAPE_READERS = frozenset({"Shape", "Size"})
+# Operators that only change the type of their first input.
+CASTS = frozenset({"Cast", "CastLike"})
+# Operators that repeat their first input along some axes.
+REPEATS = frozenset({"Expand", "Tile"})
+# Operators that cut runs of positions out of their first input.
+SLICES = frozenset({"Slice", "Split"})
+# Operators whose second input holds indices into the first.
+GATHERS = frozenset({"Gather", "GatherElements", "GatherND"})
+# ScatterElements, and its name before opset 11.
+ELEMENT_SCATTERS = frozenset({"Scatter", "ScatterElements"})
+# Operators that divide by their second input.
+DIVISIONS = frozenset({"Div", "Mod"})
+# Operators that give their input back if they have only one.
+IDENTITIES_OF_ONE_INPUT = frozenset({"Concat", "Sum"})
+# Operators that change nothing if their result has the shape of their first input.
+IDENTITIES_IF_SAME_SHAPE = frozenset({"Reshape", "Flatten", "Expand", "Tile"})
+# The reshapes that can merge axes or part them, and not only add or drop axes of size 1.
+MERGING_RESHAPES = frozenset({"Reshape", "Flatten"})
+# The reshapes that name the axes of size 1 which they add or drop.
+UNIT_AXIS_RESHAPES = frozenset({"Squeeze", "Unsqueeze"})
+# Operators that can swap two axes or reverse one, and keep the rank.
+REORDERINGS = frozenset({"Transpose", "ReverseSequence", "Slice", "Gather"})
+# Operators whose further inputs decide which elements of the first input move.
+STEERED_MOVES = frozenset({"Gather", "Tile", "Slice"})
+# Operators whose results are elements of any of their data inputs.
+MOVES_AND_JOINS = MOVES | {"Concat", "Where"}
+# Operators that round to a whole number in a fixed direction.
+DIRECTED_ROUNDINGS = frozenset({"Ceil", "Floor"})
+# Operators whose result is all zeros if any one operand is.
+MULTIPLICATIONS = frozenset({"Mul", "MatMul"})
+# Operators whose result is all zeros if every operand is.
+ZERO_IF_ALL_ZERO = frozenset({"Add", "Concat"})
+# Operators whose further outputs are indices or statistics, which count over all axes.
+WITH_GLOBAL_OUTPUTS = frozenset({"MaxPool", "BatchNormalization"})
+# Normalisations whose scale and bias broadcast like the operands of an elementwise node.
+BROADCASTING_NORMS = frozenset({"LayerNormalization", "RMSNormalization"})
+# Operators that, before opset 13, worked on all axes from the given one on.
+SOFTMAXES = frozenset({"Softmax", "LogSoftmax", "Hardmax"})
+# Reductions that give the position of an element, along one axis.
+ARG_REDUCTIONS = frozenset({"ArgMax", "ArgMin"})
+# Operators that slide a window over each channel on its own.
+POOLINGS = _with_rule("window") - CONVOLUTIONS
+# The index arithmetic that the builder works out itself, when all the operands are constant integers.
+INDEX_ARITHMETIC = frozenset(
+    {"Add", "Sub", "Mul", "Neg", "Max", "Min", "Clip", "Equal", "Greater", "Where", "Range", "Cast"}
+    | {"Reshape", "Gather", "Concat", "Transpose", "Squeeze", "Unsqueeze"}
+)

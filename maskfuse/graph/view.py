@@ -13,6 +13,7 @@ import onnx
 
 from maskfuse.graph.dims import Dim, Linear, Shape, Symbol, dim_of
 from maskfuse.graph.protos import STANDARD_DOMAINS, Array
+from maskfuse.graph.walk import walk
 
 # The largest constant that is ever read or computed while matching. A 4096-unit LSTM's matrix has 2**26 elements.
 MAX_FOLDED_ELEMENTS = 2**27
@@ -28,9 +29,13 @@ class NotKnown(Exception):
 
 @dataclass(eq=False, repr=False)
 class Tensor:
+    """A value in a graph, with the node that makes it, the nodes that read it, and what is proved about it."""
+
     name: str
     scope: Scope
+    # The node that makes the tensor. An input of a graph and an initializer have none.
     node: Node | None = None
+    # An ONNX data type, or 0 if the type is not known.
     dtype: int = 0
     shape: Shape | None = None
     users: list[Node] = field(default_factory=list)
@@ -43,19 +48,21 @@ class Tensor:
     symbolic: Shape | None = None
     # The value of every element, where the shape need not be known.
     fill: Dim | float | None = None
-    # For a one-element bool: it is true exactly when all of these are negative.
+    # For a one-element bool: numbers that are all negative exactly when the bool is true.
     negatives: tuple[Dim, ...] | None = None
     # For a list made by splitting a tensor into single steps: that tensor and the axis.
     parts: tuple[Tensor, int] | None = None
-    # Whether any required input of the model reaches it.
+    # Whether any required input of the model reaches the tensor.
     varies: bool = True
 
     @property
     def origin(self) -> Tensor:
+        """The tensor under its first name, before nodes such as Identity that change nothing."""
         return self.alias or self
 
     @property
     def op(self) -> str:
+        """The operator of the node that makes the tensor. Empty for an input or an initializer."""
         return self.node.op if self.node else ""
 
     @property
@@ -75,14 +82,15 @@ class Tensor:
 
     @property
     def size(self) -> int | None:
+        """The number of elements, if the size of every axis is a known number."""
         if self.shape is None or not all(isinstance(dim, int) for dim in self.shape):
             return None
         return math.prod(dim for dim in self.shape if isinstance(dim, int))
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
-        """The sizes that are numbers."""
-        return tuple(size for size in self.shape or () if isinstance(size, int))
+        """The shape without the axes whose sizes are only known at run time."""
+        return tuple(size for size in self.dims if isinstance(size, int))
 
     @property
     def is_constant(self) -> bool:
@@ -90,6 +98,7 @@ class Tensor:
 
     @cached_property
     def value(self) -> Array | None:
+        """The value of a constant, computed on first use. None for any other tensor, and for a huge constant."""
         if self.evaluate is None or self.size is None or self.size > MAX_FOLDED_ELEMENTS:
             return None
         return self.evaluate()
@@ -101,26 +110,31 @@ class Tensor:
 
     @property
     def contents(self) -> Array | None:
-        """Its elements, constant or symbolic."""
-        return np.array(self.symbolic, object).reshape(self.fixed_shape) if self.symbolic else self.value
+        """The tensor's elements, be they constant or symbolic. None if they are not known."""
+        if self.symbolic:
+            return np.array(self.symbolic, object).reshape(self.fixed_shape)
+        return self.value
 
     @property
     def elements(self) -> Array | None:
-        """Its contents, if it is small enough to be read at once."""
+        """Like `contents`, but None for a tensor of more than `SMALL` elements. So it is always cheap to ask."""
         return self.contents if self.size is not None and self.size <= SMALL else None
 
     @property
     def listed(self) -> list[Any] | None:
-        """Those elements as a flat list."""
+        """Like `elements`, but as a flat list."""
         return None if self.elements is None else list(self.elements.reshape(-1).tolist())
 
     @property
     def uniform(self) -> Dim | float | None:
-        """The one value that all elements share."""
+        """The one value that all elements share. None if they differ, or are not known."""
         if self.fill is not None:
             return self.fill
         known = self.contents
-        if known is None or not known.size or (known.dtype.kind not in "biuf" and not self.symbolic):
+        if known is None or known.size == 0:
+            return None
+        holds_numbers = known.dtype.kind in "biuf"
+        if not holds_numbers and not self.symbolic:
             return None
         first = known.flat[0]
         if not (known == first).all():
@@ -141,9 +155,13 @@ class Tensor:
 
 @dataclass(eq=False, repr=False)
 class Node:
+    """A node of a graph, with its tensors and the views of its subgraphs."""
+
     proto: onnx.NodeProto
     scope: Scope
+    # The node's index in `scope.nodes`, where every producer stands before its users.
     position: int
+    # None stands for an optional input that is left out.
     inputs: list[Tensor | None]
     # The inputs, and whatever the subgraphs capture.
     reads: list[Tensor]
@@ -155,45 +173,55 @@ class Node:
 
     @cached_property
     def op(self) -> str:
-        """The operator's name. One that is invalid, or from another domain, says so and matches no standard rule."""
+        """The operator's name. An invalid node, or one of another domain, gets a prefix and so matches no rule."""
         proto = self.proto
         if self.defect:
             return f"invalid {proto.op_type}"
-        return str(proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}.{proto.op_type}")
+        if proto.domain not in STANDARD_DOMAINS:
+            return f"{proto.domain}.{proto.op_type}"
+        return str(proto.op_type)
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
-        return {a.name: onnx.helper.get_attribute_value(a) for a in self.proto.attribute}
+        return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
 
     @property
     def mention(self) -> str:
-        """The node in words, for a message."""
-        return f"the {self.proto.op_type} node {self.proto.name or next(iter(self.proto.output), '')!r}"
+        """The node in words, for a message. A node without a name is called after its first output."""
+        name = self.proto.name or next(iter(self.proto.output), "")
+        return f"the {self.proto.op_type} node {name!r}"
 
     @property
     def is_ours(self) -> bool:
-        """Whether maskfuse wrote it. A node whose mark was stripped is rewritten again, which only costs speed."""
+        """Whether maskfuse wrote the node. If the mark was stripped, the node is rewritten, at a cost in speed only."""
         return bool(self.proto.doc_string == MARK)
 
     @property
     def branch_taken(self) -> Scope | None:
-        """For an If whose condition is a constant."""
-        condition = self.optional(0) if self.op == "If" and len(self.bodies) == 2 else None
-        if not condition or not condition.is_constant or condition.size != 1 or condition.value is None:
+        """The branch that always runs, if the node is an If whose condition is a constant."""
+        if self.op != "If" or len(self.bodies) != 2:
+            return None
+        condition = self.optional(0)
+        if condition is None or not condition.is_constant or condition.size != 1 or condition.value is None:
             return None
         return self.bodies["then_branch" if condition.uniform else "else_branch"]
 
     def optional(self, index: int) -> Tensor | None:
+        """The input at this position, or None if it is left out."""
         return self.inputs[index] if index < len(self.inputs) else None
 
     def input(self, index: int) -> Tensor:
+        """The input at this position. Raises NotKnown if it is left out."""
         tensor = self.optional(index)
         if tensor is None:
             raise NotKnown(f"{self.op} lacks input {index}")
         return tensor
 
     def integers(self, name: str, index: int) -> list[Any] | None:
-        """A list that is an attribute in some opsets and an input in others. None if absent; raises if unknown."""
+        """A list that is the attribute `name` in some opsets, and the input at `index` in others.
+
+        Returns None if the node has neither. Raises NotKnown if the elements of the input are not known.
+        """
         if name in self.attributes:
             return list(self.attributes[name])
         tensor = self.optional(index)
@@ -217,22 +245,31 @@ class Scope:
 
     @property
     def depth(self) -> int:
-        return self.parent.depth + 1 if self.parent else 0
+        """How many graphs lie around this one. The main graph has depth 0."""
+        if self.parent is None:
+            return 0
+        return self.parent.depth + 1
 
     def find(self, name: str) -> Tensor | None:
-        return self.tensors.get(name) or (self.parent.find(name) if self.parent else None)
+        """The tensor of this name, in this graph or in the nearest graph around it that has one."""
+        tensor = self.tensors.get(name)
+        if tensor is None and self.parent:
+            return self.parent.find(name)
+        return tensor
 
     def all_nodes(self) -> Iterator[Node]:
+        """The nodes of this graph, and of its subgraphs at any depth."""
         for node in self.nodes:
             yield node
             for body in node.bodies.values():
                 yield from body.all_nodes()
 
     def live_nodes(self) -> Iterator[Node]:
+        """The nodes of this graph that its outputs depend on, in order."""
         return (node for node in self.nodes if not self.live.isdisjoint(node.outputs))
 
     def all_scopes(self) -> Iterator[Scope]:
-        """Its live subgraphs at any depth, each before the graph around it, and then itself."""
+        """The subgraphs of live nodes at any depth, each before the graph around it. This graph comes last."""
         for node in self.live_nodes():
             for body in node.bodies.values():
                 yield from body.all_scopes()
@@ -240,18 +277,23 @@ class Scope:
 
     @cached_property
     def live(self) -> set[Tensor]:
-        """The tensors that the outputs depend on."""
-        live = set(self.outputs)
-        for node in reversed(self.nodes):
-            if not live.isdisjoint(node.outputs):
-                live.update(node.reads)
-        return live
+        """The tensors that the graph's outputs depend on."""
+        return self.needed_for(self.outputs)
+
+    def needed_for(self, tensors: Iterable[Tensor]) -> set[Tensor]:
+        """The tensors, and all that this graph's nodes read to compute them. An alias is a tensor of its own here."""
+
+        def operands(tensor: Tensor) -> list[Tensor]:
+            return tensor.node.reads if tensor.node and tensor.scope is self else []
+
+        return set(walk(tensors, operands))
 
 
 @dataclass(frozen=True)
 class Slot:
     """A loop-carried value: outside before the loop, inside before and after a step, and outside after the loop."""
 
+    # An invariant never changes, and a counter rises by 1 in each iteration. Anything else is a state.
     kind: Literal["invariant", "counter", "state"]
     initial: Tensor
     before: Tensor
@@ -271,7 +313,7 @@ class Scanned:
 
 @dataclass(frozen=True)
 class Loop:
-    """A Loop or Scan with its plumbing named. `trips` is None unless the number of iterations is proved."""
+    """A Loop or Scan, with the role of each input and output. `trips` is the number of iterations, if proved."""
 
     body: Scope
     iteration: Symbol
@@ -282,21 +324,27 @@ class Loop:
 
     @property
     def index(self) -> Dim:
+        """The number of the current iteration, counted from 0."""
         return dim_of(self.iteration)
 
 
 def upstream(tensors: Iterable[Tensor], passes: Callable[[Node], bool] = lambda _: True) -> Iterator[Tensor]:
-    """The tensors, and all that they are computed from by nodes that pass. Each comes once, under its first name."""
-    seen, pending = set(), list(tensors)
-    while pending:
-        if (tensor := pending.pop().origin) not in seen:
-            seen.add(tensor)
-            yield tensor
-            pending += tensor.node.reads if tensor.node and passes(tensor.node) else ()
+    """Yields the tensors and all that they are computed from, going back through nodes for which `passes` holds.
+
+    Each tensor comes once, as its `origin`.
+    """
+
+    def operands(tensor: Tensor) -> list[Tensor]:
+        if tensor.node and passes(tensor.node):
+            return [read.origin for read in tensor.node.reads]
+        return []
+
+    return walk((tensor.origin for tensor in tensors), operands)
 
 
 def before(tensor: Tensor, passes: Callable[[Node], bool]) -> Tensor:
-    """The tensor that it is made from by nodes that pass, going by their first inputs."""
-    while (node := tensor.origin.node) and node.optional(0) and passes(node):
-        tensor = node.input(0)
-    return tensor.origin
+    """Follows first inputs upstream while `passes(node)` holds, and returns the tensor at which that ends."""
+    tensor = tensor.origin
+    while tensor.node and tensor.node.optional(0) and passes(tensor.node):
+        tensor = tensor.node.input(0).origin
+    return tensor

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from maskfuse.graph import layout
+from maskfuse.graph.counting import count_of, is_count
 from maskfuse.graph.dims import Dim, Linear, without_ones
 from maskfuse.graph.operators import RESHAPES
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import Node, Tensor
 
 
 class StepWrite(NamedTuple):
+    """The matrix `item` replaces the step of `buffer` at `position` along `axis`."""
+
     buffer: Tensor
     axis: int
     position: Dim
@@ -20,49 +21,70 @@ class StepWrite(NamedTuple):
 
 
 def step_write_of(tensor: Tensor) -> StepWrite | None:
-    """For a rank-3 tensor that is another one with all of one step replaced."""
+    """The write that makes `tensor`, if `tensor` is another tensor of rank 3 with one whole step replaced."""
     node = tensor.node
-    if node is None or node.op not in ("ScatterND", "ScatterElements"):
+    if node is None or node.op not in _STEP_FINDERS:
         return None
-    buffer, indices, updates = (node.input(index).origin for index in range(3))
-    if node.attributes.get("reduction", b"none") != b"none" or not buffer.shape or buffer.rank != 3:
+    buffer = node.input(0).origin
+    if node.attributes.get("reduction", b"none") != b"none" or buffer.rank != 3:
         return None
-    if node.op == "ScatterElements":
-        axis, position = node.attributes.get("axis", 0) % 3, indices.uniform
-        is_one_step = indices.shape == updates.shape == (*buffer.shape[:axis], 1, *buffer.shape[axis + 1 :])
-    else:
-        axis, position = _addressed_step(indices, buffer.shape[0])
-        is_one_step = True
-    if not is_one_step or axis > 1 or not isinstance(position, (int, Linear)):
+    axis, position = _STEP_FINDERS[node.op](node, buffer)
+    if axis > 1 or not isinstance(position, (int, Linear)):
         return None
+    item = _matrix_written(node.input(2).origin, buffer)
+    return StepWrite(buffer, axis, position, item) if item else None
+
+
+def _matrix_written(updates: Tensor, buffer: Tensor) -> Tensor | None:
+    """The matrix, as wide as the buffer, that was reshaped into a scatter node's updates."""
     # The updates have as many elements as the step, so a matrix of the right width has the right rows as well.
     item = updates
-    while (item.shape or ())[1:] != buffer.shape[2:]:
-        if not item.node or not (item.op in RESHAPES or layout.only_moves_unit_axes(item)):
+    while item.dims[1:] != buffer.dims[2:]:
+        if item.node is None:
+            return None
+        if item.op not in RESHAPES and not layout.only_moves_unit_axes(item):
             return None
         item = item.node.input(0).origin
-    return StepWrite(buffer, axis, position, item)
+    return item
 
 
-def _addressed_step(indices: Tensor, rows: Dim) -> tuple[int, Dim | float | None]:
-    """ScatterND's indices are `[[t]]` for the first axis, and `[[0, t], [1, t], ...]` for the second."""
+def _step_of_scatter_elements(node: Node, buffer: Tensor) -> tuple[int, Dim | float | None]:
+    """The axis and the position of the step that the node replaces. The position is None if it is no whole step."""
+    indices = node.input(1).origin
+    updates = node.input(2).origin
+    axis = node.attributes.get("axis", 0) % 3
+    one_step = (*buffer.dims[:axis], 1, *buffer.dims[axis + 1 :])
+    is_one_step = indices.shape == one_step and updates.shape == one_step
+    return axis, indices.uniform if is_one_step else None
+
+
+def _step_of_scatter_nd(node: Node, buffer: Tensor) -> tuple[int, Dim | float | None]:
+    """The axis and the position of the step that the node replaces. The position is None if it is no whole step.
+
+    The indices are `[[t]]` for the first axis, and `[[0, t], [1, t], ...]` for the second.
+    """
+    indices = node.input(1).origin
     if indices.size == 1:
         return 0, indices.integer
-    if not indices.shape or indices.shape[-1] != 2 or without_ones(indices.shape[:-1]) != without_ones([rows]):
-        return 0, None
-    pairs = indices.contents
-    if pairs is not None:
-        numbers, positions = pairs.reshape(-1, 2).T.tolist()
-        return 1, positions[0] if numbers == [*range(len(numbers))] and len(set(positions)) == 1 else None
-    node = indices.node
-    if node is None or node.op != "Concat" or node.attributes["axis"] not in (-1, len(indices.shape) - 1):
-        return 0, None
-    return 1, node.input(1).uniform if len(node.reads) == 2 and _counts_to(node.input(0), rows) else None
+    rows = buffer.dim(0)
+    has_pair_for_each_row = indices.dims[-1:] == (2,) and without_ones(indices.dims[:-1]) == without_ones([rows])
+    return 1, _position_in_pairs(indices, rows) if has_pair_for_each_row else None
 
 
-def _counts_to(tensor: Tensor, count: Dim) -> bool:
-    numbers = layout.before_reshapes(tensor)
-    if numbers.value is not None:
-        return numbers.size == count and np.array_equal(numbers.value.reshape(-1), np.arange(numbers.value.size))
-    node = numbers.node
-    return node is not None and node.op == "Range" and [read.integer for read in node.reads] == [0, count, 1]
+def _position_in_pairs(pairs: Tensor, rows: Dim) -> Dim | float | None:
+    """The number t, if the tensor holds the pairs `[0, t], [1, t], ..., [rows - 1, t]`."""
+    if pairs.contents is not None:
+        row_numbers, positions = pairs.contents.reshape(-1, 2).T
+        distinct = set(positions.tolist())
+        return distinct.pop() if is_count(row_numbers) and len(distinct) == 1 else None
+    concat = pairs.node
+    if concat is None or concat.op != "Concat" or len(concat.reads) != 2:
+        return None
+    if concat.attributes["axis"] not in (-1, len(pairs.dims) - 1):
+        return None
+    if count_of(layout.before_reshapes(concat.input(0))) != rows:
+        return None
+    return concat.input(1).uniform
+
+
+_STEP_FINDERS = {"ScatterElements": _step_of_scatter_elements, "ScatterND": _step_of_scatter_nd}

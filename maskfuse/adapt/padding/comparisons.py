@@ -5,9 +5,9 @@ from __future__ import annotations
 from maskfuse.adapt.padding.held import Held
 from maskfuse.adapt.padding.masking import Masking
 from maskfuse.adapt.padding.valid import aligned
+from maskfuse.graph.counting import count_of
 from maskfuse.graph.labels import BATCH, Axis, Label
 from maskfuse.graph.operators import RESHAPES
-from maskfuse.graph.sorting import counts_from_zero
 from maskfuse.graph.tracking import AxisLabels
 from maskfuse.graph.view import Node, Tensor, before
 
@@ -53,12 +53,11 @@ def _axis_of_positions(masking: Masking, tensor: Tensor, label: Label) -> int | 
 
 
 def _numbers_the_steps(masking: Masking, numbers: Tensor, label: Label) -> bool:
-    if numbers.value is not None:
-        return numbers.value.reshape(-1).tolist() == list(range(masking.tracker.fixed(label) or 0))
-    if numbers.node is None or not counts_from_zero(numbers):
+    """Whether the tensor holds 0, 1, 2 and so on, with one number for each step."""
+    count = count_of(numbers)
+    if count is None:
         return False
-    end = numbers.node.input(1).integer
-    return end is not None and (masking.tracker.factors(end) == (label,) or end == masking.tracker.fixed(label))
+    return count == masking.tracker.fixed(label) or masking.tracker.factors(count) == (label,)
 
 
 def _axes_with_steps(

@@ -13,6 +13,7 @@ from maskfuse.adapt.padding.counts import Counts
 from maskfuse.adapt.padding.masking import Aim, Masking
 from maskfuse.adapt.padding.tracker import ReadsPadding, steps_in
 from maskfuse.adapt.padding.valid import INT64, Placed, ValidSteps, aligned
+from maskfuse.graph.counting import count_of
 from maskfuse.graph.dims import Linear
 from maskfuse.graph.labels import BATCH, Axis, Label
 from maskfuse.graph.layout import cut_of
@@ -192,14 +193,14 @@ class Picks:
         return None
 
     def _numbers_the_rows(self, tensor: Tensor) -> bool:
+        """Whether the tensor holds 0, 1, 2 and so on, with one number for each row of the batch."""
         numbers = _before_reshaping(tensor)
-        batch = self._tracker.sizes.get(BATCH.name)
-        if numbers.value is not None:
-            return isinstance(batch, int) and np.array_equal(numbers.value.reshape(-1), np.arange(batch))
-        if numbers.node is None or numbers.op != "Range":
+        count = count_of(numbers)
+        if count is None:
             return False
-        start, end, step = (bound.integer for bound in numbers.node.reads)
-        return (start, step) == (0, 1) and end is not None and self._tracker.factors(end) == (BATCH,)
+        if numbers.is_constant:
+            return count == self._tracker.sizes.get(BATCH.name)
+        return self._tracker.factors(count) == (BATCH,)
 
 
 def _before_reshaping(index: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_p
 from maskfuse.adapt.stream.windows import data_position, write_window
 from maskfuse.adapt.time import Reading
 from maskfuse.graph.axes import operands_of
+from maskfuse.graph.counting import is_range_from_zero
 from maskfuse.graph.labels import BATCH, STEPS, Label, holds, labels_in
 from maskfuse.graph.layout import cut_of
 from maskfuse.graph.model import STATE_SUFFIX, Model
@@ -202,7 +203,7 @@ class _Attempt:
         """Returns whether the node is done with. Positions may only be moved about, and compared with lengths."""
         tracker = self.tracker
         result = node.outputs[0]
-        if node.op == "Range" and (node.input(0).integer, node.input(2).integer) == (0, 1):
+        if is_range_from_zero(node):
             limit = node.input(1).integer
             if limit is not None and tracker.factors(limit) == (STEPS,):
                 self.patch.define(
