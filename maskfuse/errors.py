@@ -5,9 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from maskfuse._text import one_line, summary
 from maskfuse.report import Report
+
+_running_pass: ContextVar[str] = ContextVar("running_pass", default="")
+# The attribute by which an exception remembers the pass that it came from.
+_FAILED_PASS = "maskfuse_pass"
 
 
 class MaskfuseError(Exception):
@@ -28,19 +33,41 @@ class ParityError(MaskfuseError):
         return type(self), (str(self), self.report)
 
 
-def own_up_to(error: Exception) -> str:
+def running_pass() -> str:
+    """The name of the pass that is running, after those of the passes around it. It is empty outside any pass."""
+    return _running_pass.get()
+
+
+@contextlib.contextmanager
+def in_pass(name: str) -> Iterator[None]:
+    """Makes `describe_fault` name this pass for an exception of the block, whether caught inside it or outside."""
+    outer = running_pass()
+    full_name = f"{outer} > {name}" if outer else name
+    token = _running_pass.set(full_name)
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault(_FAILED_PASS, full_name)
+        raise
+    finally:
+        _running_pass.reset(token)
+
+
+def describe_fault(error: Exception) -> str:
     """Words for a fault in maskfuse itself. With MASKFUSE_DEBUG=1 the error is raised instead, traceback and all."""
     if os.environ.get("MASKFUSE_DEBUG") == "1":
         raise error
+    failed_pass = getattr(error, _FAILED_PASS, running_pass())
+    where = f" in the pass {failed_pass!r}" if failed_pass else ""
     return (
-        f"a fault in maskfuse ({type(error).__name__}: {summary(error)}); "
+        f"a fault in maskfuse ({type(error).__name__}: {summary(error)}){where}; "
         "please report it, with the traceback that MASKFUSE_DEBUG=1 gives"
     )
 
 
 @contextlib.contextmanager
 def contained() -> Iterator[None]:
-    """Whatever goes wrong, the caller is owed one clear error."""
+    """Turns any exception of the block into a MaskfuseError, so that the caller gets one clear line."""
     try:
         yield
     except MaskfuseError:
@@ -48,4 +75,4 @@ def contained() -> Iterator[None]:
     except MemoryError as error:
         raise MaskfuseError("there is not enough memory for this model") from error
     except Exception as error:
-        raise MaskfuseError(own_up_to(error)) from error
+        raise MaskfuseError(describe_fault(error)) from error

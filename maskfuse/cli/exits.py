@@ -3,7 +3,7 @@
 import sys
 
 from maskfuse._text import one_line, summary
-from maskfuse.errors import MaskfuseError, own_up_to
+from maskfuse.errors import MaskfuseError, describe_fault
 
 DONE, PARITY_FAILED, BAD_INPUT, KEPT, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -14,7 +14,7 @@ def words_for(error: Exception) -> str:
         raise KeyboardInterrupt from error
     if isinstance(error, MaskfuseError):
         return str(error)
-    return summary(error) if isinstance(error, (OSError, MemoryError)) else own_up_to(error)
+    return summary(error) if isinstance(error, (OSError, MemoryError)) else describe_fault(error)
 
 
 def fail(message: str, status: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from maskfuse.errors import own_up_to
+from maskfuse.errors import describe_fault
 from maskfuse.graph.view import Tensor
 
 Code = Literal[
@@ -50,4 +50,4 @@ def mention(tensor: Tensor) -> str:
 def internal_fault(error: Exception) -> Refusal:
     if isinstance(error, MemoryError):
         return Refusal("limit", "there is not enough memory to rewrite it")
-    return Refusal("internal", f"it met {own_up_to(error)}")
+    return Refusal("internal", f"it met {describe_fault(error)}")

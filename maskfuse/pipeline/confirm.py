@@ -14,7 +14,7 @@ from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.layer import LayerChecker
 from maskfuse.parity.runners import Runner
 from maskfuse.parity.tolerance import Tolerance
-from maskfuse.pipeline.rewrite import Rewrite
+from maskfuse.pipeline.lower import Rewrite
 from maskfuse.prepare.findings import Findings
 from maskfuse.report import NOTHING_REWRITTEN, Comparison, Parity
 from maskfuse.runtime.child import Crashed

@@ -16,7 +16,8 @@ from maskfuse.ir.recurrence import NATIVE_FORM, Emit, Kept, LengthMask, Mask, Re
 from maskfuse.ir.refusal import Refusal
 from maskfuse.lower.stages import needs_lengths
 from maskfuse.pipeline.confirm import Checks
-from maskfuse.prepare.findings import ALREADY_FUSED, Findings
+from maskfuse.prepare.find import ALREADY_FUSED
+from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.loops import origin_of
 from maskfuse.report import Fault, Layer
 from maskfuse.targets.base import NATIVE, Target

@@ -17,8 +17,9 @@ from maskfuse.pipeline.confirm import Checks, confirm, require_sizes_taken
 from maskfuse.pipeline.describe import UNTOUCHED, layers_and_faults
 from maskfuse.pipeline.hazards import hazards_of
 from maskfuse.pipeline.loading import require_loading
+from maskfuse.pipeline.lower import Rewrite
 from maskfuse.pipeline.quantise import quantised
-from maskfuse.pipeline.rewrite import Rewrite, rewrite
+from maskfuse.pipeline.rewrite import rewrite
 from maskfuse.pipeline.tune import tuned
 from maskfuse.prepare.driver import prepare
 from maskfuse.prepare.findings import Findings

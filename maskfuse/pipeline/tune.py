@@ -11,7 +11,8 @@ from maskfuse.ir.refusal import Refusal
 from maskfuse.options import Options
 from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.values import NoInputs
-from maskfuse.pipeline.rewrite import Rewrite, rewrite
+from maskfuse.pipeline.lower import Rewrite
+from maskfuse.pipeline.rewrite import rewrite
 from maskfuse.pipeline.timing import Entrant, race, timing_cases
 from maskfuse.prepare.driver import prepare
 from maskfuse.report import Trial

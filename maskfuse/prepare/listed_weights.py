@@ -21,6 +21,7 @@ from maskfuse.graph.operators import NATIVE_OPS, Trait, has_trait
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS, Array
 from maskfuse.graph.view import Scope, upstream
+from maskfuse.passes import keep_or_drop, run_pass
 from maskfuse.prepare.findings import Findings
 
 _LAST_OPSET_THAT_LISTS = 8
@@ -34,13 +35,21 @@ def with_constant_weights(
     frozen = [value.name for value in model.graph.input if value.name not in model.inputs]
     if not frozen or model.opset > _LAST_OPSET_THAT_LISTS or not (plain.kept or plain.loose_steps):
         return plain
-    best = prepared(_with_constants(plain, frozen))
+
+    def trial(constants: list[str]) -> Findings:
+        return run_pass("trial", plain, lambda: prepared(_with_constants(plain, constants)))
+
+    best = trial(frozen)
     if score(best) <= score(prepared(plain)):
-        return plain
+        return keep_or_drop("trial", plain, best, "no more layers match with the weights built in")
     groups = [_outside_layers(best), *({name} for name in _may_be_data(model.scope, frozen))]
     for group in groups:
         fewer = [name for name in frozen if name not in group]
-        if fewer != frozen and score(prepared(_with_constants(plain, fewer))) >= score(best):
+        if fewer == frozen:
+            continue
+        result = trial(fewer)
+        objection = "a layer needs those inputs built in" if score(result) < score(best) else None
+        if keep_or_drop("trial", best, result, objection) is result:
             frozen = fewer
     return _with_constants(plain, frozen)
 
