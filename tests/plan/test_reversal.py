@@ -4,6 +4,7 @@ import pytest
 from graphs import build
 from onnx import TensorProto, helper
 from samples import value
+from support import body
 
 from .support import only_block
 
@@ -11,6 +12,9 @@ from .support import only_block
 def between_reversals(before="lengths", after="lengths", also_returns_reversed=False):
     """`before` and `after` name the lengths by which the two nodes reverse."""
     model = build(masking="lengths", emit="zero")
+    # As in TensorFlow 1, the Loop does not carry its last output, which would be zero in a short row.
+    step = body(model)
+    step.output[1].name = step.input[2].name
     graph = model.graph
     graph.input.append(value("other", ["batch"], TensorProto.INT64))
     axes = {"batch_axis": 0, "time_axis": 1}
