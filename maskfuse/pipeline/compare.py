@@ -89,9 +89,12 @@ def check_models(a: ModelProto, b: ModelProto, options: Options) -> Comparison:
         if pair.chunking:
             return compare_in_chunks(first, second, pair.chunking, cases, options, coarse)
         tolerance = replace(Tolerance.choose(options, first, second), is_coarse=coarse)
-        with runtimes_for(options) as (home, away):
-            runners = Runner(home, first, "model A"), Runner(away, second, "model B", fed_as=pair.fed_as)
-            return compare_as_deployed(*runners, cases, tolerance, lambda text: options.announce(f"checking {text}"))
+        with runtimes_for(options) as (reference_runtime, user_runtime):
+            reference = Runner(reference_runtime, first, "model A")
+            candidate = Runner(user_runtime, second, "model B", fed_as=pair.fed_as)
+            return compare_as_deployed(
+                reference, candidate, cases, tolerance, lambda text: options.announce(f"checking {text}")
+            )
 
     result = on_generated(pair.generator, attempt)
     return with_advice(replace(result, warnings=(*_narrower_inputs(pair), *result.warnings)), second, options)

@@ -43,14 +43,15 @@ class Checks:
 
 def confirm(source: Model, rewrite: Rewrite, options: Options) -> Checks:
     findings, generator = rewrite.findings, Generator(source, options)
-    with runtimes_for(options) as (home, away):
-        reference, fused = Runner(home, source, "the source model"), Runner(away, rewrite.model, "the fused model")
+    with runtimes_for(options) as (reference_runtime, user_runtime):
+        reference = Runner(reference_runtime, source, "the source model")
+        fused = Runner(user_runtime, rewrite.model, "the fused model")
         checks = Checks.skipped(rewrite, options, "an earlier check failed")
         if not findings.blocks and not findings.replaced:
             checks = Checks(Comparison(options.provider, NOTHING_REWRITTEN), {}, _trial_run(reference, generator))
-            if rewrite.model is source and away is home:
+            if rewrite.model is source and user_runtime is reference_runtime:
                 return checks
-        checker = LayerChecker(home, findings.model, rewrite.with_plain_outputs, options)
+        checker = LayerChecker(reference_runtime, findings.model, rewrite.with_plain_outputs, options)
         for number, block in enumerate(findings.blocks, 1):
             options.announce(f"checking rewrite {number} of {len(findings.blocks)}")
             checks.blocks[block] = checker.check(block, findings.target.lengths_are_hints(block))
@@ -86,19 +87,22 @@ def _check_whole(source: Runner, fused: Runner, generator: Generator, options: O
 def require_sizes_taken(free: Model, pinned: Model, options: Options) -> None:
     """If a model runs until its sizes are pinned, those are at fault."""
     with Runtime(options.provider) as runtime:
-        after = _trial_run(Runner(runtime, pinned, ""), Generator(pinned, options))
+        after = _trial_run(Runner(runtime, pinned, ""), Generator(pinned, options), with_hint=False)
         if after.status == "passed" or not runtime.is_running:
             return
         runner = Runner(runtime, free, "")
-        cause = (after.detail or "").partition("; if no generated")[0]
+        cause = after.detail
         if _trial_run(runner, Generator(pinned, options)).status == "passed":
             raise MaskfuseError(f"the model takes the sizes given to --fix, but once they are pinned, {cause}")
         if _trial_run(runner, Generator(free, Options())).status == "passed":
             raise MaskfuseError(f"the sizes given to --fix contradict each other or the model: with them, {cause}")
 
 
-def _trial_run(model: Runner, generator: Generator) -> Parity:
-    """Whether ONNX Runtime loads the model, and takes any input at all."""
+def _trial_run(model: Runner, generator: Generator, with_hint: bool = True) -> Parity:
+    """Whether ONNX Runtime loads the model, and takes any input at all.
+
+    With `with_hint`, a failure on generated inputs also tells the user how to supply other inputs.
+    """
     provider, errors = model.runtime.provider, list[Rejected]()
 
     def attempt(cases: list[Case]) -> Comparison:
@@ -118,5 +122,7 @@ def _trial_run(model: Runner, generator: Generator) -> Parity:
         return Parity("failed", detail=f"ONNX Runtime cannot {verb} the model: {error}")
     if parity.status == "passed" or not errors:
         return parity
-    doubt = "" if generator.given else "; if no generated input suits it, pass --inputs or --shape"
-    return Parity("failed", detail=f"ONNX Runtime cannot run the model: {errors[0]}{doubt}")
+    detail = f"ONNX Runtime cannot run the model: {errors[0]}"
+    if with_hint and not generator.given:
+        detail += "; if no generated input suits it, pass --inputs or --shape"
+    return Parity("failed", detail=detail)
