@@ -190,3 +190,19 @@ INDEX_ARITHMETIC = frozenset(
     {"Add", "Sub", "Mul", "Neg", "Max", "Min", "Clip", "Equal", "Greater", "Where", "Range", "Cast"}
     | {"Reshape", "Gather", "Concat", "Transpose", "Squeeze", "Unsqueeze"}
 )
+# Operators that can lower the rank, and keep all the elements in their order.
+AXIS_REMOVERS = frozenset({"Squeeze", "Reshape"})
+# Operators that scale their first input by their second.
+SCALINGS = frozenset({"Mul", "Div"})
+# The two elementwise operators by which exporters merge tensors. The order of their operands does not matter.
+SUM_AND_PRODUCT = frozenset({"Add", "Mul"})
+# The nodes that choose between a new state and an old one: `Where(m, new, old)`, or `m * new + (1 - m) * old`.
+BLEND_PARTS = SUM_AND_PRODUCT | {"Where"}
+# Operators that a mask of numbers goes through on its way from an input of the model to a step's blend.
+MASK_CARRIERS = MOVES | {"Cast", "Sub", "Neg", "Add", "ReverseSequence", "SplitToSequence", "SequenceAt"}
+# Operators that may be all or a part of a recurrent layer.
+RECURRENT_PARTS = LOOPS | PRODUCTS | NATIVE_OPS | {"Sigmoid", "Tanh", *CUDNN_OPS}
+# Resize, and its name before opset 10.
+RESIZES = frozenset({"Resize", "Upsample"})
+# Operators whose float attributes became inputs at opset 11.
+WITH_FLOAT_SETTINGS = frozenset({"Clip", "Pad"})
