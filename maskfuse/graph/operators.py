@@ -206,3 +206,50 @@ RECURRENT_PARTS = LOOPS | PRODUCTS | NATIVE_OPS | {"Sigmoid", "Tanh", *CUDNN_OPS
 RESIZES = frozenset({"Resize", "Upsample"})
 # Operators whose float attributes became inputs at opset 11.
 WITH_FLOAT_SETTINGS = frozenset({"Clip", "Pad"})
+
+# Operators that add up all their operands.
+PLAIN_SUMS = frozenset({"Add", "Sum"})
+# Operators that add or subtract their operands.
+SUMS_AND_DIFFERENCES = PLAIN_SUMS | {"Sub"}
+# Operators by which a cell sums up the terms of a gate. A Gemm adds its third input.
+GATE_SUMS = SUMS_AND_DIFFERENCES | {"Gemm"}
+# Operators that may stand between a cell's matrix products and its activations.
+BEFORE_ACTIVATIONS = MOVES | GATE_SUMS
+# The four basic operations.
+BASIC_ARITHMETIC = SCALINGS | {"Add", "Sub"}
+# Operators that are an affine function of one operand if the others are constants.
+AFFINE_IN_ONE_OPERAND = RESHAPES | BASIC_ARITHMETIC | SLICES | {"Transpose", "Neg", "Cast"}
+# The two operators that take the largest or the smallest of their operands, element by element.
+ELEMENTWISE_EXTREMES = frozenset({"Min", "Max"})
+# Reductions that give the largest or the smallest element.
+EXTREME_REDUCTIONS = frozenset({"ReduceMin", "ReduceMax"})
+# Reductions that count the ones in a tensor of zeros and ones.
+COUNTING_REDUCTIONS = frozenset({"ReduceSum", "ReduceL1"})
+# Operators by which an unrolled step makes the factors of its blends from a mask.
+STEP_FLAG_CARRIERS = AFFINE_IN_ONE_OPERAND | REPEATS | EXTREME_REDUCTIONS | {"Gather"}
+# Activations that give a gate between 0 and 1.
+SIGMOIDS = frozenset({"Sigmoid", "HardSigmoid"})
+# The activations of the usual cells.
+GATE_ACTIVATIONS = SIGMOIDS | {"Tanh"}
+# Activations that no native recurrent op can apply.
+FOREIGN_ACTIVATIONS = frozenset(
+    {"Selu", "Celu", "Gelu", "Mish", "Swish", "HardSwish", "Softmax", "LogSoftmax", "PRelu"}
+)
+# Operators by which exporters write out a normalisation.
+NORMALISATION_PARTS = frozenset({"ReduceMean", "GlobalAveragePool", "Sqrt", "Reciprocal"})
+# Operators through which a step's input may enter a cell. A Concat joins it with the state, for one product.
+CELL_ENTRIES = PLAIN_PRODUCTS | NATIVE_OPS | {"Concat"}
+# Operators by which a GRU or a mask blends the old state into the new one.
+OLD_STATE_READERS = frozenset({"Mul", "Sub", "Where"})
+# Every operator that exporters use to write the step of an LSTM, a GRU or a simple RNN.
+PLAIN_CELL_PARTS = (
+    BEFORE_ACTIVATIONS
+    | PLAIN_PRODUCTS
+    | GATE_ACTIVATIONS
+    | {"Einsum", "Mul", "Div", "Neg", "Concat", "Cast", "Where", "Min", "Max", "Clip"}
+    | {"Relu", "LeakyRelu", "ThresholdedRelu", "Elu", "Softsign", "Softplus"}
+)
+# Operators that show that a step was quantised.
+QUANTISED_STEP_OPS = frozenset({"MatMulInteger", "DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul"})
+# Operators by which an unrolled layer writes one step into a buffer.
+STEP_WRITES = frozenset({"ScatterND", "ScatterElements"})
