@@ -9,7 +9,7 @@ os.environ["MASKFUSE_DEBUG"] = "1"
 import pytest
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["fixtures"]
+pytest_plugins = ["shared_fixtures"]
 
 QUICK_CASES = 2
 
