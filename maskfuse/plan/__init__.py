@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from maskfuse.graph.dims import symbols_in
 from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import Kept, Recurrence
 from maskfuse.ir.refusal import Refusal, mention
-from maskfuse.plan.grouping import group
-from maskfuse.plan.per_step import add_per_step_outputs
+from maskfuse.plan.grouping import stack_into_blocks
+from maskfuse.plan.liveness import find_liveness
+from maskfuse.plan.outputs import find_outputs
+from maskfuse.plan.pairs import pair_into_stages
+from maskfuse.plan.per_step import per_step_outputs
+from maskfuse.plan.run_order import RunOrder
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What is to become of the recurrent layers of one graph."""
+
     blocks: list[Block]
     # Shape nodes that are answered from known sizes, so that they keep no result alive.
     measured: list[Node]
+    # The tensors that are still needed once the blocks are rewritten.
     live: set[Tensor]
+    # The layers that cannot be rewritten, each with its reason.
     kept: list[Kept]
-    # Already as the target wants them.
+    # The layers that are already as the target wants them.
     as_wanted: list[Recurrence]
 
 
@@ -30,87 +37,110 @@ class Policy(Protocol):
     """What the planner asks of a target."""
 
     @property
-    def takes_per_step_layers(self) -> bool: ...
+    def takes_per_step_layers(self) -> bool:
+        """Whether a block may take in the layers after it that treat each step alone, such as Dense."""
 
-    def leaves(self, block: Block) -> bool: ...
+    def leaves(self, block: Block) -> bool:
+        """Whether the block is already as the target wants it."""
 
-    def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None: ...
+    def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
+        """Why the target cannot write this layer of the block, or None if it can."""
 
 
 def make_plan(scope: Scope, recurrences: list[Recurrence], reads: Mapping[Node, list[Tensor]], policy: Policy) -> Plan:
-    """`reads` overrides what a node reads, where its subgraphs are rewritten too."""
+    """Plans the rewrite of as many of the recurrences as possible.
+
+    A layer that stays keeps its inputs alive, which may stop other layers. So the rest are planned again, until every
+    layer that is left can be rewritten.
+
+    For a node whose subgraphs are rewritten too, `reads` gives the tensors that the node will read afterwards.
+    """
     kept: list[Kept] = []
     as_wanted: list[Recurrence] = []
     while True:
-        blocks, outputs = group(scope, recurrences)
-        if policy.takes_per_step_layers:
-            add_per_step_outputs(scope, outputs)
-        live, measured = _trace(scope, blocks, outputs, reads)
-        fine = [recurrence for block in blocks if policy.leaves(block) for recurrence in block.recurrences]
-        refused = [
-            Kept.despite(recurrence, refusal)
-            for block in ([] if fine else blocks)
-            for recurrence in block.recurrences
-            if (
-                refusal := _obstacle(scope, block, recurrence, live, outputs)
+        plan = _plan_for_all(scope, recurrences, reads, policy)
+        left_alone = [block for block in plan.blocks if policy.leaves(block)]
+        if left_alone:
+            dropped = [recurrence for block in left_alone for recurrence in block.recurrences]
+            as_wanted += dropped
+        else:
+            refusals = _refusals(scope, plan, policy)
+            dropped = list(refusals)
+            kept += [Kept.despite(recurrence, refusal) for recurrence, refusal in refusals.items()]
+        if not dropped:
+            return replace(plan, kept=kept, as_wanted=as_wanted)
+        dropped_set = set(dropped)
+        recurrences = [recurrence for recurrence in recurrences if recurrence not in dropped_set]
+
+
+def _plan_for_all(
+    scope: Scope, recurrences: list[Recurrence], reads: Mapping[Node, list[Tensor]], policy: Policy
+) -> Plan:
+    """The plan on the assumption that every one of the recurrences is rewritten."""
+    order = RunOrder(scope, recurrences)
+    stages = pair_into_stages(recurrences, order)
+    possible_outputs = find_outputs(scope, stages)
+    blocks = stack_into_blocks(stages, possible_outputs, order)
+    if policy.takes_per_step_layers:
+        possible_outputs = possible_outputs | per_step_outputs(scope, possible_outputs)
+    liveness = find_liveness(scope, blocks, possible_outputs, reads)
+    blocks = [replace(block, outputs=liveness.needed_outputs[block]) for block in blocks]
+    return Plan(blocks, liveness.measured, liveness.live, kept=[], as_wanted=[])
+
+
+def _refusals(scope: Scope, plan: Plan, policy: Policy) -> dict[Recurrence, Refusal]:
+    """The layers of a plan that cannot be rewritten after all, each with its reason."""
+    produced: dict[Tensor, BlockOutput] = {}
+    for block in plan.blocks:
+        produced |= block.outputs
+    needed_from_source = plan.live - produced.keys()
+    refusals = {}
+    for block in plan.blocks:
+        for recurrence in block.recurrences:
+            refusal = (
+                _inner_value_in_use(recurrence, needed_from_source)
+                or _obstacle_in_block(scope, block, recurrence)
                 or policy.veto(scope.opset, block, recurrence)
             )
-        ]
-        if not fine and not refused:
-            return Plan(blocks, measured, live, kept, as_wanted)
-        # Keeping one layer brings its inputs back to life, so the others are planned again.
-        kept, as_wanted = kept + refused, as_wanted + fine
-        dropped = {*fine, *(entry.recurrence for entry in refused)}
-        recurrences = [recurrence for recurrence in recurrences if recurrence not in dropped]
+            if refusal:
+                refusals[recurrence] = refusal
+    return refusals
 
 
-def _trace(
-    scope: Scope, blocks: list[Block], outputs: dict[Tensor, BlockOutput], reads: Mapping[Node, list[Tensor]]
-) -> tuple[set[Tensor], list[Node]]:
-    owner = {stage: block for block in blocks for stage in block.stages}
-    dying = {tensor for block in blocks for recurrence in block.recurrences for tensor in recurrence.interior}
-    live: set[Tensor] = set()
-    measured: list[Node] = []
-    pending = list(scope.outputs)
-    while pending:
-        tensor = pending.pop()
-        if tensor in live:
-            continue
-        live.add(tensor)
-        node = tensor.node
-        if output := outputs.get(tensor):
-            block = owner[output.stage]
-            pending += [] if block.outputs else block.inputs
-            pending += output.constants
-            block.outputs[tensor] = output
-        elif node is None or tensor.scope is not scope:
-            continue
-        elif (
-            node.op == "Shape" and tensor.elements is not None and (node.reads[0] in outputs or node.reads[0] in dying)
-        ):
-            measured.append(node)
-            pending += [symbol.tensor for symbol in symbols_in(tensor.elements.tolist()) if symbol.tensor]
-        else:
-            pending += reads.get(node, node.reads)
-    return live, measured
+def _inner_value_in_use(recurrence: Recurrence, needed_from_source: set[Tensor]) -> Refusal | None:
+    """Refuses a layer if the graph still needs a tensor from inside the layer, which no block produces."""
+    in_use = [tensor for tensor in recurrence.interior if tensor in needed_from_source]
+    if not in_use:
+        return None
+    # The last of these is the one that is really read. The others are alive because they lead up to it.
+    last = max(in_use, key=_place_in_graph)
+    return Refusal("inner-value", f"{mention(last)} is used elsewhere, and no native operator gives that value")
 
 
-def _obstacle(
-    scope: Scope, block: Block, recurrence: Recurrence, live: set[Tensor], outputs: dict[Tensor, BlockOutput]
-) -> Refusal | None:
-    if escaped := [tensor for tensor in recurrence.interior if tensor in live and tensor not in outputs]:
-        # All that leads up to the one that is used stays alive with it.
-        used = max(escaped, key=lambda tensor: (tensor.node.position if tensor.node else 0, tensor.name))
-        return Refusal("inner-value", f"{mention(used)} is used elsewhere, and no native operator gives that value")
-    if not recurrence.input.tensor.name and recurrence in block.stages[0].recurrences:
+def _place_in_graph(tensor: Tensor) -> tuple[int, str]:
+    position = tensor.node.position if tensor.node else 0
+    return position, tensor.name
+
+
+def _obstacle_in_block(scope: Scope, block: Block, recurrence: Recurrence) -> Refusal | None:
+    """Why a layer cannot be rewritten as a part of this block, on any target. None if nothing is in the way."""
+    first_stage = block.stages[0].recurrences
+    # An input without a name exists only inside the loop that the layer shares with the cell below it.
+    if not recurrence.input.tensor.name and recurrence in first_stage:
         return Refusal("inner-value", "it reads the steps of the cell below it, and could not be rewritten with that")
-    is_alone = sum(other.node is recurrence.node for other in block.recurrences) == 1
-    if recurrence.bidirectional_node and is_alone:
+    from_same_node = [other for other in block.recurrences if other.node is recurrence.node]
+    if recurrence.bidirectional_node and len(from_same_node) == 1:
         return Refusal("inner-value", "its other direction could not be rewritten with it")
     if not block.outputs:
         return Refusal("inner-value", "nothing but the shape of its result is used")
-    if recurrence is block.stages[0].recurrences[0]:
-        for tensor in block.inputs:
-            if tensor.name and scope.find(tensor.name) is not tensor:
-                return Refusal("malformed", f"the name {tensor.name!r} means another tensor inside this subgraph")
+    if recurrence is first_stage[0]:
+        return _hidden_input(scope, block)
+    return None
+
+
+def _hidden_input(scope: Scope, block: Block) -> Refusal | None:
+    """Refuses a block that must read an outer tensor whose name the subgraph uses for a tensor of its own."""
+    for tensor in block.inputs:
+        if tensor.name and scope.find(tensor.name) is not tensor:
+            return Refusal("malformed", f"the name {tensor.name!r} means another tensor inside this subgraph")
     return None

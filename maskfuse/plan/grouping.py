@@ -1,140 +1,117 @@
-"""Groups recurrences into pairs and stacks."""
+"""Groups stages into blocks: stacks of layers that each read the steps of one below, under one mask."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 
-from maskfuse.graph import layout
-from maskfuse.graph.dims import Dim, is_size, symbols_in
-from maskfuse.graph.view import NotKnown, Scope, Tensor
+from maskfuse.graph.layout import StepSlice
+from maskfuse.graph.view import Node, NotKnown, Tensor
 from maskfuse.ir.block import Block, BlockOutput, Stage
-from maskfuse.ir.recurrence import Cell, Mask, Recurrence, Sequence, StepMask
+from maskfuse.ir.recurrence import Recurrence, Sequence, StepMask
 from maskfuse.match import reads
-from maskfuse.plan.outputs import find_outputs
+from maskfuse.plan.masks import can_share_mask, forward_input, forward_mask
+from maskfuse.plan.run_order import RunOrder
 
 
-def group(scope: Scope, recurrences: list[Recurrence]) -> tuple[list[Block], dict[Tensor, BlockOutput]]:
-    """The blocks, and every tensor of the graph that one of them could produce."""
-    order = {recurrence: index for index, recurrence in enumerate(recurrences)}
-    latest = _latest_dependencies(scope, order)
+def stack_into_blocks(stages: list[Stage], outputs: Mapping[Tensor, BlockOutput], order: RunOrder) -> list[Block]:
+    """Adds each stage to the block whose sequence it reads, or else starts a new block with it.
 
-    def can_start_with(recurrence: Recurrence, first: Recurrence) -> bool:
-        """A block runs as a whole, so nothing in it may wait for something that waits for the block."""
-        return all(latest.get(tensor, -1) < order[first] for tensor in _side_inputs(recurrence))
-
-    stages: list[Stage] = []
-    unpaired: dict[object, list[Stage]] = {}
-    for recurrence in recurrences:
-        candidates = unpaired.setdefault(_signature(recurrence), [])
-        for stage in candidates:
-            (other,) = stage.recurrences
-            opposite = other.input.reverse != recurrence.input.reverse
-            if (
-                opposite
-                and _same_mask(_mask(other), _mask(recurrence), other.steps)
-                and can_start_with(recurrence, other)
-            ):
-                stage.recurrences.insert(recurrence.input.reverse, recurrence)
-                candidates.remove(stage)
-                break
-        else:
-            stages.append(Stage([recurrence]))
-            candidates.append(stages[-1])
-
-    def continues(below: Block, output: BlockOutput, stage: Stage) -> bool:
-        """Whether the stage reads a sequence of the block step for step, under the same mask."""
-        lead, source = stage.recurrences[0], _input(stage.recurrences[0])
-        in_step = output.part == "sequence" and not output.flipped and output.batch_major == source.batch_major
-        same_sizes = source.is_whole(lead.steps) and (below.steps, below.batch) == (lead.steps, lead.batch)
-        masks = [_mask(member) for member in stage.recurrences]
-        # A stack is not worth ruling out a longer mask for, unless a pair in it does so anyway.
-        is_bound = below.needs_whole_mask or len(set(masks)) > 1
-        same_mask = all(_same_mask(below.mask, mask, lead.steps) if is_bound else below.mask == mask for mask in masks)
-        earliest = min(below.stages[0].recurrences, key=order.__getitem__)
-        has_ops = (lead.cell.why_not_native is None) == below.has_native_ops
-        return (
-            has_ops
-            and in_step
-            and same_sizes
-            and same_mask
-            and all(can_start_with(m, earliest) for m in stage.recurrences)
-        )
-
-    outputs = find_outputs(scope, stages)
-    blocks: dict[Stage, Block] = {}
+    `outputs` has every tensor of the graph that one of the stages could produce.
+    """
+    blocks: list[Block] = []
+    block_of: dict[Stage, Block] = {}
     for stage in stages:
-        lead = stage.recurrences[0]
-        output = outputs.get(lead.input.tensor)
-        if output and (block := blocks.get(output.stage)) and continues(block, output, stage):
-            stage.source = output
+        layer = stage.recurrences[0]
+        source = outputs.get(layer.input.tensor)
+        block = block_of.get(source.stage) if source else None
+        if source and block and _can_join(block, source, stage, order):
+            stage.source = source
             block.stages.append(stage)
         else:
-            block = Block([stage], _before_masking(lead), _mask(lead))
-        block.needs_whole_mask |= any(_mask(member) != block.mask for member in stage.recurrences)
-        blocks[stage] = block
-    return list(dict.fromkeys(blocks.values())), outputs
+            block = Block([stage], _input_before_masking(layer), forward_mask(layer))
+            blocks.append(block)
+        if any(forward_mask(member) != block.mask for member in stage.recurrences):
+            block.needs_whole_mask = True
+        block_of[stage] = block
+    return blocks
 
 
-def _side_inputs(recurrence: Recurrence) -> list[Tensor]:
-    return [*(state.tensor for state in recurrence.given_states), *recurrence.cell.reads]
+def _can_join(block: Block, source: BlockOutput, stage: Stage, order: RunOrder) -> bool:
+    """Whether a stage that reads `source`, an output of the block, can become the next stage of the block."""
+    layer = stage.recurrences[0]
+    has_native_op = layer.cell.why_not_native is None
+    if has_native_op != block.has_native_ops:
+        return False
+    if not _reads_step_for_step(layer, block, source) or not _has_mask_of(block, stage):
+        return False
+    first = order.earliest(block.stages[0].recurrences)
+    return all(order.can_start_with(member, first) for member in stage.recurrences)
 
 
-def _input(recurrence: Recurrence) -> Sequence:
-    return recurrence.input.mirrored(recurrence.steps) if recurrence.input.reverse else recurrence.input
+def _reads_step_for_step(layer: Recurrence, block: Block, source: BlockOutput) -> bool:
+    """Whether a layer reads all the steps of a block's output, with the block's own order of steps and rows."""
+    sequence = forward_input(layer)
+    if source.part != "sequence" or source.flipped or source.batch_major != sequence.batch_major:
+        return False
+    return sequence.is_whole(layer.steps) and block.steps == layer.steps and block.batch == layer.batch
 
 
-def _before_masking(recurrence: Recurrence) -> Sequence:
-    """Keras' Masking layer zeroes the masked steps of its output. They are never read, so that work can go."""
-    source, mask, steps = _input(recurrence), _mask(recurrence), recurrence.steps
-    if not isinstance(mask, StepMask) or not source.is_whole(steps) or source.first != mask.sequence.first:
-        return source
-    own = reads.Read("mask", mask.tensor, 0, mask.sequence.batch_major)
-    node = source.tensor.node
-    if node and node.op == "Add" and len(nonzero := [t.origin for t in node.reads if t.fill != 0]) == 1:
-        node = nonzero[0].node
-    if not node or mask != StepMask(mask.sequence) or mask.sequence.reverse or not mask.sequence.is_whole(steps):
-        return source
-    pairs = {"Mul": [node.reads, node.reads[::-1]], "Where": [node.reads[:2]]}.get(node.op, [])
+def _has_mask_of(block: Block, stage: Stage) -> bool:
+    """Whether every direction of the stage can run under the block's mask."""
+    masks = [forward_mask(member) for member in stage.recurrences]
+    # To share masks that are not equal, the model must reject a mask that is longer than the data. A stack alone is not
+    # worth that, so masks are shared only if a pair of directions needs it anyway.
+    if block.needs_whole_mask or len(set(masks)) > 1:
+        steps = stage.recurrences[0].steps
+        return all(can_share_mask(block.mask, mask, steps) for mask in masks)
+    return all(block.mask == mask for mask in masks)
+
+
+def _input_before_masking(layer: Recurrence) -> Sequence:
+    """A layer's input, taken from before Keras' Masking layer if there is one.
+
+    Masking zeroes the masked steps of its output. The layer never reads those steps, so that work can go.
+    """
+    sequence = forward_input(layer)
+    mask = forward_mask(layer)
+    if not isinstance(mask, StepMask) or not _masks_step_for_step(mask, sequence, layer):
+        return sequence
+    node = _maker_before_adding_zero(sequence.tensor)
+    if node is None:
+        return sequence
+    first_step_of_mask = reads.Read("mask", mask.tensor, 0, mask.sequence.batch_major)
     with contextlib.suppress(NotKnown):
-        for flag, data in pairs:
-            is_own = flag.rank == 3 and reads.read_of(layout.StepSlice(flag, int(source.batch_major), 0)) == own
-            if is_own and data.shape == source.tensor.shape:
-                return replace(source, tensor=data.origin)
-    return source
+        for flags, data in _possible_flags_and_data(node):
+            if flags.rank != 3 or reads.read_of(StepSlice(flags, sequence.steps_axis, 0)) != first_step_of_mask:
+                continue
+            if data.shape == sequence.tensor.shape:
+                return replace(sequence, tensor=data.origin)
+    return sequence
 
 
-def _mask(recurrence: Recurrence) -> Mask | None:
-    mask = recurrence.mask
-    return mask.mirrored(recurrence.steps) if mask and recurrence.input.reverse else mask
+def _masks_step_for_step(mask: StepMask, sequence: Sequence, layer: Recurrence) -> bool:
+    """Whether the layer reads the whole of both tensors forwards, and the mask is true at the valid steps."""
+    is_plain = mask == StepMask(mask.sequence) and not mask.sequence.reverse
+    are_whole = sequence.is_whole(layer.steps) and mask.sequence.is_whole(layer.steps)
+    return is_plain and are_whole and sequence.first == mask.sequence.first
 
 
-def _signature(recurrence: Recurrence) -> object:
-    """What the two directions of one native node have in common."""
-    cell = recurrence.cell
-    kind: tuple[object, ...] = (cell.kind, cell.state_sizes)
-    if isinstance(cell, Cell):
-        kind += (cell.reset_bias is None, cell.has_peepholes, cell.activations)
-    return _input(recurrence), recurrence.steps, recurrence.batch, kind, recurrence.bidirectional_node
+def _maker_before_adding_zero(tensor: Tensor) -> Node | None:
+    """The node that makes a tensor. For `x + 0`, the node that makes `x`."""
+    node = tensor.node
+    if node is None or node.op != "Add":
+        return node
+    nonzero = [operand.origin for operand in node.reads if operand.fill != 0]
+    return nonzero[0].node if len(nonzero) == 1 else node
 
 
-def _same_mask(a: Mask | None, b: Mask | None, steps: Dim) -> bool:
-    if a == b or not isinstance(a, StepMask) or not isinstance(b, StepMask):
-        return a == b
-    surplus = a.sequence.length - steps
-    starts = {a.sequence.start(steps), b.sequence.start(steps)}
-    moved = replace(b, sequence=replace(b.sequence, first=a.sequence.first))
-    # Only the caller can make two inputs differ in length. Any other mask may well be longer, as after a trip limit.
-    of_inputs = all(symbol.tensor and not symbol.tensor.node for symbol in symbols_in([surplus]))
-    is_sizes = is_size(steps) and is_size(a.sequence.length) and not isinstance(surplus, int)
-    return moved == a and is_sizes and of_inputs and starts <= {0, surplus}
-
-
-def _latest_dependencies(scope: Scope, order: dict[Recurrence, int]) -> dict[Tensor, int]:
-    """For each tensor, the place of the last recurrence that it depends on."""
-    latest = {output.tensor: index for recurrence, index in order.items() for output in recurrence.outputs}
-    for node in scope.nodes:
-        inherited = max((latest.get(tensor, -1) for tensor in node.reads), default=-1)
-        for tensor in node.outputs:
-            latest[tensor] = max(inherited, latest.get(tensor, -1))
-    return latest
+def _possible_flags_and_data(node: Node) -> list[tuple[Tensor, Tensor]]:
+    """The ways to read a node as "the data, where the flags are set", each as the flags and the data."""
+    if node.op == "Mul":
+        left, right = node.reads
+        return [(left, right), (right, left)]
+    if node.op == "Where":
+        return [(node.reads[0], node.reads[1])]
+    return []

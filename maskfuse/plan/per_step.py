@@ -1,57 +1,92 @@
-"""Follows a masked sequence through the layers that treat each step alone: Dense, activations and normalisation."""
+"""Follows a masked sequence through the layers that treat each step alone: Dense, activations and normalisation.
+
+A block can run such layers on the valid steps only, before it puts the steps back in their places.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.checked_operands import checked_operand
 from maskfuse.graph.labels import BATCH, STEPS
-from maskfuse.graph.operators import operator_of
+from maskfuse.graph.operators import NATIVE_OPS
 from maskfuse.graph.respelling import RowWise
 from maskfuse.graph.tracking import Tracker
-from maskfuse.graph.view import Scope, Tensor
+from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.block import BlockOutput, PerStep
 
 
-def add_per_step_outputs(scope: Scope, outputs: dict[Tensor, BlockOutput]) -> None:
-    # For each tensor that is followed: the sequence that it comes from, and the nodes since.
-    followed = {tensor: (tensor, _starting_at(tensor, output)) for tensor, output in outputs.items() if _fits(output)}
+class _Followed(NamedTuple):
+    """A sequence that a block gives, and the nodes after it that are proved to treat each step alone."""
+
+    sequence: Tensor
+    nodes: RowWise
+
+
+def per_step_outputs(scope: Scope, outputs: Mapping[Tensor, BlockOutput]) -> dict[Tensor, BlockOutput]:
+    """The further tensors that blocks could produce, because they are computed step by step from one of `outputs`."""
+    followed = {tensor: _start_following(tensor, output) for tensor, output in outputs.items() if _can_follow(output)}
+    found = {}
     for node in scope.nodes:
-        result = node.outputs[0]
-        if result.alias or result in outputs or node.bodies or operator_of(node.op).rule == "recurrent":
+        if node.outputs[0] in outputs or not _can_move_into_block(node):
             continue
-        # The rewrite also runs these nodes on a step of zeros, which the source may never give them.
-        if checked_operand(node):
+        source = _only_source(node, followed)
+        if source is None:
             continue
-        sources = {followed.get(t.origin) for t in operands_of(node).values() if not t.is_constant}
-        if len(sources) != 1 or (found := sources.pop()) is None:
-            continue
-        source, nodes = found
-        nodes.tracker.follow(node)
+        tracker = source.nodes.tracker
+        tracker.follow(node)
         for tensor in node.outputs:
-            layout = nodes.tracker.labelled(tensor)
-            if not layout or len(layout.labels) != 2 or not _has_fixed_features(nodes.tracker, tensor):
+            if not _keeps_steps_and_rows(tracker, tensor):
                 continue
-            followed[tensor] = found
-            if layout == nodes.tracker.layout(source) and tensor.dtype == source.dtype:
-                outputs[tensor] = replace(outputs[source], per_step=PerStep(nodes, source, tensor))
+            followed[tensor] = source
+            has_same_layout = tracker.layout(tensor) == tracker.layout(source.sequence)
+            if has_same_layout and tensor.dtype == source.sequence.dtype:
+                per_step = PerStep(source.nodes, source.sequence, tensor)
+                found[tensor] = replace(outputs[source.sequence], per_step=per_step)
+    return found
 
 
-def _fits(output: BlockOutput) -> bool:
-    """Whether it is a sequence in which every step shows a valid step's output, or zeros."""
-    member = output.members[0]
-    shows_initial = output.emit == "state" and member.initial[0]
-    return output.part == "sequence" and output.stack_axis is None and bool(member.mask) and not shows_initial
+def _can_follow(output: BlockOutput) -> bool:
+    """Whether an output is a masked sequence in which every step shows the output of a valid step, or zeros."""
+    layer = output.members[0]
+    if output.part != "sequence" or output.stack_axis is not None or not layer.mask:
+        return False
+    shows_initial_state = output.emit == "state" and layer.initial[0]
+    return not shows_initial_state
 
 
-def _starting_at(tensor: Tensor, output: BlockOutput) -> RowWise:
+def _start_following(sequence: Tensor, output: BlockOutput) -> _Followed:
+    """A new tracker that knows which axes of the sequence are its steps and its batch."""
     tracker = Tracker()
-    if tensor.rank == 3:
-        tracker.start(tensor, {int(output.batch_major): STEPS, int(not output.batch_major): BATCH})
-    return RowWise(tracker)
+    if sequence.rank == 3:
+        labels = {1: STEPS, 0: BATCH} if output.batch_major else {0: STEPS, 1: BATCH}
+        tracker.start(sequence, labels)
+    return _Followed(sequence, RowWise(tracker))
 
 
-def _has_fixed_features(tracker: Tracker, tensor: Tensor) -> bool:
-    others = (size for axis, size in zip(tracker.layout(tensor).axes, tensor.shape or (), strict=True) if not axis)
-    return not tracker.unknowns_in(others)
+def _can_move_into_block(node: Node) -> bool:
+    """Whether a node does work of a kind that a block can take over, whatever the node reads."""
+    if node.outputs[0].alias or node.bodies or node.op in NATIVE_OPS:
+        return False
+    # The rewrite also runs the node on a step of zeros, which the source may never give it. So it must not be able to
+    # fail on its values, as a lookup or an integer division can.
+    return not checked_operand(node)
+
+
+def _only_source(node: Node, followed: Mapping[Tensor, _Followed]) -> _Followed | None:
+    """The followed sequence that all of a node's operands come from, apart from constants. None if there is none."""
+    data = [tensor for tensor in operands_of(node).values() if not tensor.is_constant]
+    sources = {followed.get(tensor.origin) for tensor in data}
+    return sources.pop() if len(sources) == 1 else None
+
+
+def _keeps_steps_and_rows(tracker: Tracker, tensor: Tensor) -> bool:
+    """Whether a tensor still has both the steps and the batch, and all its other axes have fixed sizes."""
+    layout = tracker.labelled(tensor)
+    if not layout or len(layout.labels) != 2:
+        return False
+    other_sizes = [size for labels, size in zip(layout.axes, tensor.dims, strict=True) if not labels]
+    return not tracker.unknowns_in(other_sizes)
