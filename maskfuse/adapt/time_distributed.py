@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from onnx import ValueInfoProto
 
 from maskfuse.graph.dims import size_symbols
 from maskfuse.graph.model import Model
@@ -33,8 +34,9 @@ from maskfuse.report import Parity
 from maskfuse.runtime.child import Crashed
 from maskfuse.runtime.session import Rejected, Runtime
 
-# The lengths that the check tries, until two of them can be used. A convolution or pooling needs the longer ones.
+# The lengths that the check tries, until enough of them can be used. A convolution or pooling needs the longer ones.
 _STEPS_TO_TRY = (2, 7, 16, 32)
+_CASES_WANTED = 2
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Mended:
     model: Model
     # The names of the loops that are gone.
     names: list[str]
-    # The tensors of the main graph that those loops gave. Their first axis now has all the steps.
+    # The tensors of the main graph that the removed loops gave. Their first axis now has all the steps.
     sequences: list[str]
 
 
@@ -52,7 +54,7 @@ def over_the_batch(model: Model) -> list[SlicingLoop]:
 
 
 def describe(loop: SlicingLoop, model: Model) -> str:
-    """What is wrong with one of those loops, and the remedy."""
+    """A message that says what is wrong with a loop that `over_the_batch` has found, and how to mend it."""
     fault = "it gives as many steps as the batch has rows, as a TimeDistributed does from Keras 3.14 on"
     if not _can_be_mended(loop, over_the_batch(model)):
         return f"{fault}, and other nodes depend on that number; convert the .keras file"
@@ -62,18 +64,23 @@ def describe(loop: SlicingLoop, model: Model) -> str:
 
 
 def mended(model: Model, with_fixed_counts: bool) -> Mended:
-    """A count that is a plain number may equal the batch by chance, so only `with_fixed_counts` is it mended."""
+    """The model with each faulty loop replaced by all the steps of its sequence, where that is proved to be right.
+
+    A trip count that is a plain number may equal the batch by chance. Such a loop is mended only `with_fixed_counts`.
+    """
     names: list[str] = []
     sequences: list[str] = []
     # A second TimeDistributed seems to have the right count until the one before it is mended.
     while loops := _to_mend(model, with_fixed_counts):
-        names += [loop.name for loop in loops]
-        sequences += [tensor.name for loop in loops for tensor in loop.copies if tensor.scope is model.scope]
+        for loop in loops:
+            names.append(loop.name)
+            sequences += [output.name for output in loop.copies if output.scope is model.scope]
         model = _with_all_steps(model, loops)
     return Mended(model, list(dict.fromkeys(names)), sequences)
 
 
 def _to_mend(model: Model, with_fixed_counts: bool) -> list[SlicingLoop]:
+    """The faulty loops that may be mended, and can be."""
     faulty = over_the_batch(model)
     wanted = [loop for loop in faulty if with_fixed_counts or not _has_fixed_count(loop)]
     return [loop for loop in wanted if _can_be_mended(loop, faulty)]
@@ -84,6 +91,7 @@ def _has_fixed_count(loop: SlicingLoop) -> bool:
 
 
 def _counts_the_batch(loop: SlicingLoop, model: Model) -> bool:
+    """Whether a loop copies time-major sequences with dynamic steps, and its trip count is the size of their batch."""
     for sequence, axis in loop.copies.values():
         if axis != 0 or sequence.shape is None or len(sequence.shape) < 2:
             return False
@@ -98,13 +106,13 @@ def _counts_the_batch(loop: SlicingLoop, model: Model) -> bool:
 
 
 def _sequence(loop: SlicingLoop) -> Tensor:
-    sequence, _ = next(iter(loop.copies.values()))
-    return sequence
+    """The first of the sequences that a loop copies."""
+    return next(iter(loop.copies.values())).sequence
 
 
 def _counts(loop: SlicingLoop) -> list[Tensor]:
     """The tensors `Shape(Range(0, batch))` of the loop. TensorFlow gives the wrapped layer its sizes from them."""
-    sequences = {sequence.origin for sequence, _ in loop.copies.values()}
+    sequences = {copied.sequence.origin for copied in loop.copies.values()}
     operands = [tensor for tensor in loop.node.reads if tensor.origin not in sequences]
     counts = []
     for tensor in upstream(operands, lambda node: node.op != "Shape"):
@@ -126,6 +134,10 @@ def _downstream(tensors: Iterable[Tensor], passes: Callable[[Node], bool] = lamb
 
 
 def _can_be_mended(loop: SlicingLoop, faulty: list[SlicingLoop]) -> bool:
+    """Whether every node that depends on the loop's trip count is known to mean the number of steps by it.
+
+    `faulty` has all the loops of the model that count the batch.
+    """
     counts = _counts(loop)
     if not counts:
         return not _count_is_used_later(loop)
@@ -139,32 +151,39 @@ def _count_is_used_later(loop: SlicingLoop) -> bool:
     """Whether a node after the loop reads the batch size, where it might as well mean the number of steps."""
     later = _downstream(loop.copies)
     nodes = {tensor.node for tensor in later if tensor.node and tensor.node is not loop.node}
-    operands = {tensor for node in nodes for tensor in node.reads if tensor not in later}
-    return any(loop.trips in (operand.listed or []) for operand in operands)
+    other_operands = {tensor for node in nodes for tensor in node.reads} - later
+    return any(operand.listed and loop.trips in operand.listed for operand in other_operands)
 
 
 def _positions_are_used_elsewhere(counts: list[Tensor], loops: list[SlicingLoop]) -> bool:
-    """Whether the positions that are picked by means of the counts reach any data other than through these loops."""
-    own_nodes = {loop.node for loop in loops}
+    """Whether positions that depend on the counts reach an output of the graph on a path that avoids the loops.
+
+    Mending changes the counts, and with them such positions. Only the loops, which are replaced, may read those.
+    """
+    loop_nodes = {loop.node for loop in loops}
     ranges = [count.node.input(0) for count in counts if count.node]
-    from_counts = _downstream(counts, lambda node: node not in own_nodes)
-    positions = _downstream(ranges, lambda node: node not in own_nodes and node.op != "Shape")
+    from_counts = _downstream(counts, lambda node: node not in loop_nodes)
+    positions = _downstream(ranges, lambda node: node not in loop_nodes and node.op != "Shape")
     # A node after the loops may use the plain range, as `y[range(batch), last]` does.
     after_loops = _downstream(tensor for loop in loops for tensor in loop.copies)
     picked = (positions & from_counts) - after_loops
-    reached = _downstream(picked, lambda node: node not in own_nodes)
+    reached = _downstream(picked, lambda node: node not in loop_nodes)
     return any(tensor in tensor.scope.outputs for tensor in reached)
 
 
 def _with_all_steps(model: Model, loops: list[SlicingLoop]) -> Model:
+    """The model with each loop replaced by its whole sequence, and the loop's counts set to the number of steps."""
     root = Patch(model.scope)
+    redefined: list[Tensor] = []
     for loop in loops:
         replace_loop(root, loop, takes_all=True)
+        redefined += loop.copies
         for count in _counts(loop):
+            redefined.append(count)
             patch = root.inside(count.scope)
             shape = patch.builder.op("Shape", _sequence(loop))
             patch.define(count, patch.builder.op("Gather", shape, np.array([0], np.int64)))
-    changed = _downstream(tensor for loop in loops for tensor in [*loop.copies, *_counts(loop)])
+    changed = _downstream(redefined)
     result = root.applied_to(model)
     _forget_shapes(result, {tensor.name for tensor in changed})
     return result
@@ -177,15 +196,24 @@ def _forget_shapes(model: Model, names: set[str]) -> None:
     del graph.value_info[:]
     graph.value_info.extend(still_true)
     for output in graph.output:
-        seen = set()
-        for dim in output.type.tensor_type.shape.dim:
-            if output.name in names and dim.dim_param in seen:
-                dim.ClearField("dim_param")
-            seen.add(dim.dim_param)
+        if output.name in names:
+            _forget_repeated_axis_names(output)
+
+
+def _forget_repeated_axis_names(value: ValueInfoProto) -> None:
+    """Where two axes of a declared shape have one name, as in [batch, batch, units], takes it off the later one."""
+    seen = set()
+    for dim in value.type.tensor_type.shape.dim:
+        if dim.dim_param in seen:
+            dim.ClearField("dim_param")
+        seen.add(dim.dim_param)
 
 
 def check(old: Model, new: Mended, options: Options) -> Parity:
-    """The old model is right where the batch has as many rows as its loops have steps, so the two agree there."""
+    """Compares the mended model with the old one, on inputs whose batch has as many rows as the loops have steps.
+
+    The old model is right on such inputs, and only on those.
+    """
     # The user's inputs and shapes need not be of that kind.
     generator = Generator(old, replace(options, inputs=None, shapes=None))
     with Runtime(options.provider) as runtime:
@@ -202,7 +230,10 @@ def check(old: Model, new: Mended, options: Options) -> Parity:
 
 
 def _square_cases(generator: Generator, new: Mended, runtime: Runtime) -> list[Case]:
-    """Cases with as many rows as the loops have steps. Pooling before a loop makes those fewer than the input's."""
+    """Inputs whose batch has as many rows as the mended loops have steps.
+
+    Pooling before a loop gives it fewer steps than the input has, so the mended model is run to count them.
+    """
     rng = np.random.default_rng(0)
     choose_valid = functools.partial(padding.valid_steps, padding.BUSY)
 
@@ -223,6 +254,6 @@ def _square_cases(generator: Generator, new: Mended, runtime: Runtime) -> list[C
             case = case_of(max(rows, 1), steps)
             if all(len(sequence) == case.batch for sequence in sequences):
                 cases.append(case)
-            if len(cases) == 2:
+            if len(cases) == _CASES_WANTED:
                 break
     return cases

@@ -26,7 +26,7 @@ from maskfuse.graph.operators import MOVES
 from maskfuse.graph.view import Loop, Node, NotKnown, Scope, Tensor
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.prepare.findings import Findings
-from maskfuse.prepare.matrices import step_slices
+from maskfuse.prepare.step_slices import step_slices
 
 # From this many steps on, any work that they share shows a loop.
 _MANY_STEPS = 5

@@ -1,13 +1,16 @@
-"""Pins a model's input sizes, and folds the shape arithmetic that this decides."""
+"""Fixes the sizes of a model's inputs, and folds the shape arithmetic that this decides."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
-from onnx import ValueInfoProto, helper
+from onnx import TensorShapeProto, ValueInfoProto
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.declarations import correct_sizes
 from maskfuse.graph.model import Model
+from maskfuse.graph.operators import SHAPE_READERS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import declared_shape
 from maskfuse.graph.view import Tensor
@@ -17,62 +20,108 @@ from maskfuse.options import Shapes
 FREE = -1
 
 
+class _NamedSize(NamedTuple):
+    """The size that was given for an axis with a name, such as "batch"."""
+
+    size: int
+    # The first input that it was given for.
+    input_name: str
+
+
 def pinned(source: Model, sizes: Shapes | None) -> Model:
-    """A size that has a name is pinned wherever the name appears, and outputs get the sizes that follow."""
+    """A copy of the model whose inputs have the given sizes, and whose outputs have the sizes that follow from those.
+
+    The size of an axis with a name also goes to every other input that has an axis of that name.
+    """
     if not sizes:
         return source
     model = source.copy()
-    named: dict[str, tuple[int, str]] = {}
+    named: dict[str, _NamedSize] = {}
     for name, shape in sizes.items():
         if name not in model.inputs:
             raise MaskfuseError(
                 f"sizes to fix were given for {name!r}, but the model's inputs are {list(model.inputs)}"
             )
-        _pin(model.inputs[name], list(shape), named)
+        value = model.inputs[name]
+        _require_possible_sizes(value, list(shape))
+        named = _with_named_sizes(named, value, list(shape))
+        _set_sizes(value, list(shape))
     for value in model.inputs.values():
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in named:
-                dim.dim_value = named[dim.dim_param][0]
+                dim.dim_value = named[dim.dim_param].size
+    # A model keeps its analysis, so the declarations are corrected in a copy that has not been analysed yet.
     result = model.copy()
     correct_sizes(model.scope, [*result.graph.value_info, *result.graph.output])
     return result
 
 
-def _pin(value: ValueInfoProto, sizes: list[int], named: dict[str, tuple[int, str]]) -> None:
+def _require_possible_sizes(value: ValueInfoProto, sizes: list[int]) -> None:
+    """Raises unless the sizes are valid, and agree with the rank and the sizes that the input declares."""
     if not value.type.HasField("tensor_type"):
         raise MaskfuseError(f"input {value.name!r} is not a tensor, so it has no sizes to fix")
-    if not all(isinstance(size, (int, np.integer)) and (0 < size < 2**31 or size == FREE) for size in sizes):
+    if not all(map(_is_valid_size, sizes)):
         raise MaskfuseError(f"the sizes to fix for {value.name!r} must be positive whole numbers or -1, not {sizes}")
-    declared, dims = declared_shape(value), value.type.tensor_type.shape.dim
+    declared = declared_shape(value)
     if declared is None:
-        dims.extend(helper.make_tensor_type_proto(1, [None] * len(sizes)).tensor_type.shape.dim)
-    elif len(declared) != len(sizes) or any(
-        own not in (None, size) and size != FREE for own, size in zip(declared, sizes, strict=True)
-    ):
+        return
+    fits = len(declared) == len(sizes) and all(map(_may_become, declared, sizes))
+    if not fits:
         shown = ", ".join(str(size or "?") for size in declared)
         raise MaskfuseError(f"input {value.name!r} cannot be fixed to {sizes}: the model takes [{shown}]")
-    names = [dim.dim_param for dim in dims]
-    for dim, size in zip(dims, sizes, strict=True):
-        if size == FREE:
-            continue
+
+
+def _is_valid_size(size: object) -> bool:
+    if not isinstance(size, (int, np.integer)):
+        return False
+    return bool(0 < size < 2**31 or size == FREE)
+
+
+def _may_become(declared: int | None, size: int) -> bool:
+    """Whether an axis may be fixed to a size. `declared` is None for a dynamic axis."""
+    return declared is None or size in (declared, FREE)
+
+
+def _with_named_sizes(known: dict[str, _NamedSize], value: ValueInfoProto, sizes: list[int]) -> dict[str, _NamedSize]:
+    """The known sizes of named axes, and those that `sizes` gives for this input. Raises if the two disagree."""
+    named = dict(known)
+    axis_names = [dim.dim_param for dim in value.type.tensor_type.shape.dim]
+    # An input that declares no shape has no names.
+    for name, size in zip(axis_names, sizes, strict=False):
         # Some exporters give every unknown size the same placeholder, which says nothing of their being equal.
-        if dim.dim_param.isidentifier() and dim.dim_param != "None" and names.count(dim.dim_param) == 1:
-            known, other = named.setdefault(dim.dim_param, (int(size), value.name))
-            if known != size:
-                raise MaskfuseError(
-                    f"the sizes to fix contradict each other: the axis {dim.dim_param!r} is {known} for {other!r}, "
-                    f"and {size} for {value.name!r}"
-                )
-        dim.dim_value = int(size)
+        is_placeholder = not name.isidentifier() or name == "None" or axis_names.count(name) > 1
+        if size == FREE or is_placeholder:
+            continue
+        earlier = named.setdefault(name, _NamedSize(int(size), value.name))
+        if earlier.size != size:
+            raise MaskfuseError(
+                f"the sizes to fix contradict each other: the axis {name!r} is {earlier.size} for "
+                f"{earlier.input_name!r}, and {size} for {value.name!r}"
+            )
+    return named
+
+
+def _set_sizes(value: ValueInfoProto, sizes: list[int]) -> None:
+    """Writes the sizes into an input's declaration, and gives it their rank if it declares none."""
+    dims = value.type.tensor_type.shape.dim
+    if declared_shape(value) is None:
+        dims.extend(TensorShapeProto.Dimension() for _ in sizes)
+    for dim, size in zip(dims, sizes, strict=True):
+        if size != FREE:
+            dim.dim_value = int(size)
 
 
 def fold_shapes(patch: Patch) -> None:
-    """Small constants that come of a Shape become initializers."""
-    scope, measured = patch.scope, set[Tensor]()
+    """Turns the small constants that are computed from the result of a Shape or a Size into initializers."""
+    scope = patch.scope
+    folded: set[Tensor] = set()
     for node in scope.nodes:
-        if len(node.outputs) == 1 and (node.op in ("Shape", "Size") or not measured.isdisjoint(node.reads)):
-            measured.update(
-                t for t in node.outputs if t.is_constant and t.elements is not None and t not in scope.outputs
-            )
-    for tensor in (tensor for tensor in scope.tensors.values() if tensor in measured and tensor in scope.live):
-        patch.define(tensor, np.asarray(tensor.value))
+        is_shape_arithmetic = node.op in SHAPE_READERS or not folded.isdisjoint(node.reads)
+        if len(node.outputs) != 1 or not is_shape_arithmetic:
+            continue
+        result = node.outputs[0]
+        if result.is_constant and result.elements is not None and result not in scope.outputs:
+            folded.add(result)
+    for tensor in scope.tensors.values():
+        if tensor in folded and tensor in scope.live:
+            patch.define(tensor, np.asarray(tensor.value))

@@ -9,228 +9,127 @@ The operators and their order stay the same, and so does the rounding.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
-
-from onnx import TensorProto
+import functools
 
 from maskfuse.graph import layout
 from maskfuse.graph.builder import Builder, Operand
-from maskfuse.graph.dims import Dim, Shape, split_on
+from maskfuse.graph.dims import Dim, split_on
 from maskfuse.graph.layout import StepSlice
 from maskfuse.graph.loops import is_inside
-from maskfuse.graph.operators import ELEMENTWISE
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.view import Loop, Node, Scope, Tensor
-from maskfuse.match import reads
+from maskfuse.graph.view import Loop, Node, Tensor
 from maskfuse.match.loop_cells import is_step_of, step_slice_in
 from maskfuse.prepare.loops import LoopDraft
+from maskfuse.prepare.step_work import Applied, AsColumn, Formula, Given, StepWork, column_range
 
-# Tracing repeats a small constant at every step. Larger ones are shared.
-_COMPARED_BY_VALUE = 4096
-
-
-@dataclass(frozen=True, eq=False)
-class _Formula:
-    """How to compute something for all steps: a node applied to operands, or, without a node, a sequence itself.
-
-    Without a node and with a formula as its operand, it gives that a last axis of size 1.
-    """
-
-    node: Node | None
-    operands: tuple[_Formula | Tensor, ...]
-    axis: int
-    # Whether it does any work, and whether it is made from a mask. Matching wants to see that part inside the step.
-    computes: bool
-    of_mask: bool
+# In a sequence, the features come after the steps and the batch.
+_FEATURES_AXIS = 2
 
 
-@dataclass(frozen=True)
-class _StepOf:
-    """One step of a formula. A tensor holds it with this shape, or with axes of size 1 added."""
-
-    formula: _Formula
-    position: Dim
-    shape: Shape
-
-
-class _Steps:
-    """The tensors of a graph that are functions of one step of some sequences, and of constants."""
-
-    def __init__(self, scope: Scope, slice_of: Callable[[Tensor], StepSlice | None], given: list[Tensor]) -> None:
-        self.scope = scope
-        self.steps: dict[Tensor, _StepOf] = {}
-        self._formulas: dict[Hashable, _Formula] = {}
-        for tensor in (*given, *(output for node in scope.live_nodes() for output in node.outputs)):
-            if not tensor.is_constant and (step := self._step(tensor, slice_of(tensor))):
-                self.steps[tensor] = step
-
-    def hoistable(self) -> Iterator[tuple[Tensor, _StepOf]]:
-        """The last tensors of that work, which the cell reads."""
-        for tensor, step in self.steps.items():
-            results = (user.outputs[0] for user in tensor.users)
-            is_last = tensor in self.scope.outputs or not all(map(self._can_move, results))
-            if self._can_move(tensor) and is_last:
-                yield tensor, step
-
-    def _can_move(self, tensor: Tensor) -> bool:
-        step = self.steps.get(tensor)
-        node = tensor.node
-        if not step or not node or len(node.outputs) != 1:
-            return False
-        return step.formula.computes and not step.formula.of_mask and tensor.shape == step.shape
-
-    def _step(self, tensor: Tensor, step_slice: StepSlice | None) -> _StepOf | None:
-        node = tensor.node
-        if tensor.alias:
-            return self.steps.get(tensor.alias)
-        if step_slice and (shape := step_slice.sequence.shape) and step_slice.sequence not in self.steps:
-            read = reads.read_of(step_slice)
-            of_mask = read is not None and read.kind == "mask"
-            formula = _Formula(None, (step_slice.sequence,), step_slice.axis, computes=False, of_mask=of_mask)
-            step = _StepOf(self._shared(formula), step_slice.position, (shape[1 - step_slice.axis], *shape[2:]))
-            return self._as_column(tensor, step)
-        if node is None or not node.reads or tensor.shape is None:
-            return None
-        if layout.only_moves_unit_axes(tensor):
-            moved = self.steps.get(node.input(0))
-            return moved and self._as_column(tensor, moved)
-        if node.op == "Gather":
-            return self._lookup(node)
-        is_joining = layout.joined_parts(tensor) != [tensor] and not any(read.is_constant for read in node.reads)
-        is_cutting = node.op == "Slice" and layout.column_cut_of(tensor)
-        return self._pointwise(node) if node.op in ELEMENTWISE or is_joining or is_cutting else None
-
-    def _as_column(self, tensor: Tensor, step: _StepOf) -> _StepOf:
-        """One number for each row may be held as a vector or as a column."""
-        formula = step.formula
-        if len(step.shape) == 1 and tensor.shape == (*step.shape, 1):
-            return _StepOf(self._shared(replace(formula, node=None, operands=(formula,))), step.position, tensor.shape)
-        return step
-
-    def _lookup(self, node: Node) -> _StepOf | None:
-        table = node.input(0)
-        step = self.steps.get(node.input(1))
-        if not step or not table.is_constant or not table.shape or table.rank != 2 or node.attributes.get("axis", 0):
-            return None
-        ids = step.formula
-        if len(step.shape) == 2:
-            if ids.node or not isinstance(ids.operands[0], _Formula):
-                return None
-            ids = ids.operands[0]
-        formula = _Formula(node, (table.origin, ids), ids.axis, computes=True, of_mask=False)
-        return _StepOf(self._shared(formula), step.position, (step.shape[0], table.shape[1]))
-
-    def _pointwise(self, node: Node) -> _StepOf | None:
-        result, steps = node.outputs[0], []
-        operands: list[_Formula | Tensor] = []
-        of_mask = False
-        for tensor in node.inputs[: 1 if node.op == "Slice" else None]:
-            step = tensor and self.steps.get(tensor)
-            if tensor and step and tensor.shape == step.shape and tensor.rank == result.rank:
-                steps.append(step)
-                operands.append(step.formula)
-                of_mask |= step.formula.of_mask or tensor.dtype == TensorProto.BOOL
-            elif tensor and tensor.value is not None and tensor.size == (tensor.value.shape[-1:] or (1,))[0]:
-                # A constant must be the same for every row, and a step of rank 1 has nothing but rows.
-                if result.rank == 1 and tensor.size != 1:
-                    return None
-                operands.append(tensor.origin)
-            else:
-                return None
-        if result.shape is None or len({(step.position, step.formula.axis) for step in steps}) != 1:
-            return None
-        formula = _Formula(node, tuple(operands), steps[0].formula.axis, computes=True, of_mask=of_mask)
-        return _StepOf(self._shared(formula), steps[0].position, result.shape)
-
-    def _shared(self, formula: _Formula) -> _Formula:
-        """Equal formulas are one object, whichever step they were found in."""
-        node = formula.node
-        operator = node and (node.op, *(attribute.SerializeToString() for attribute in node.proto.attribute))
-        columns = node and node.op == "Slice" and _columns(node)
-        return self._formulas.setdefault((operator, columns, formula.axis, *map(_identity, formula.operands)), formula)
+def hoist_from_loop(patch: Patch, node: Node, loop: Loop) -> None:
+    """Computes the work on a loop's inputs before the loop, and has the body read one step of each result."""
+    if loop.trips is None:
+        return
+    draft = LoopDraft(patch, node, loop)
+    scan_inputs = [scanned.slice for scanned in loop.scanned]
+    work = StepWork(loop.body, functools.partial(_current_step, loop), scan_inputs)
+    writers: dict[Dim, _SequenceWriter] = {}
+    for tensor, step in work.last_results():
+        stride, start = split_on(step.position, loop.iteration)
+        reverse = stride == -1
+        first = start if stride == 1 else start - (loop.trips - 1)
+        if is_inside(first, loop.body):
+            continue  # the position of the first step is not known before the loop runs
+        writer = writers.setdefault(first, _SequenceWriter(patch.builder, first, loop.trips))
+        sequence = writer.write(step.formula)
+        draft.body.define(tensor, draft.step_of(sequence, tensor.dtype, tensor.rank, step.formula.steps_axis, reverse))
+    draft.commit()
 
 
-def _columns(cut: Node) -> tuple[int, int]:
-    start = (layout.column_cut_of(cut.outputs[0]) or (None, 0))[1]
-    return start, start + cut.outputs[0].fixed_shape[-1]
+def _current_step(loop: Loop, tensor: Tensor) -> StepSlice | None:
+    """The cut that a tensor of the body is, if it takes this iteration's step of a sequence from outside the loop."""
+    cut = step_slice_in(loop, tensor)
+    if cut and cut.sequence.scope is not loop.body and is_step_of(loop, cut.position):
+        return cut
+    return None
 
 
-def _identity(operand: _Formula | Tensor) -> Hashable:
-    if isinstance(operand, Tensor) and (operand.size or 0) <= _COMPARED_BY_VALUE and operand.value is not None:
-        return operand.dtype, operand.shape, operand.value.tobytes()
-    return operand
+def hoist_from_unrolled_steps(patch: Patch) -> None:
+    """Where consecutive steps of a graph without a loop do the same work, does that work once for all of them."""
+    # For each formula, the tensors that are a step of it, each with the position of that step.
+    positions_of: dict[Formula, dict[Tensor, int]] = {}
+    for tensor, step in StepWork(patch.scope, _numbered_step, []).last_results():
+        if isinstance(step.position, int):
+            positions_of.setdefault(step.formula, {})[tensor] = step.position
+    builder = patch.builder
+    writers: dict[tuple[int, int], _SequenceWriter] = {}
+    for formula, positions in positions_of.items():
+        first = min(positions.values())
+        last = max(positions.values())
+        count = len(set(positions.values()))
+        has_gaps = count != last - first + 1
+        if count == 1 or has_gaps:
+            continue
+        writer = writers.setdefault((first, count), _SequenceWriter(builder, first, count))
+        sequence = writer.write(formula)
+        for tensor, position in positions.items():
+            patch.define(tensor, builder.op("Gather", sequence, position - first, axis=formula.steps_axis))
 
 
-class _Sequences:
-    """Writes formulas for `count` steps from `first` on."""
+def _numbered_step(tensor: Tensor) -> StepSlice | None:
+    """The cut that a tensor is, if it takes a step of a sequence at a position that is a plain number."""
+    cut = layout.step_slice_of(tensor)
+    return cut if cut and isinstance(cut.position, int) else None
+
+
+class _SequenceWriter:
+    """Writes the nodes that compute formulas for `count` steps, from the step `first` on."""
 
     def __init__(self, builder: Builder, first: Dim, count: Dim) -> None:
-        self.builder, self.first, self.count = builder, first, count
-        self._written: dict[_Formula, str] = {}
+        self._builder = builder
+        self._first = first
+        self._count = count
+        self._written: dict[Formula, str] = {}
 
-    def name_of(self, formula: _Formula) -> str:
+    def write(self, formula: Formula) -> str:
+        """The name of the formula's value. Each formula is written once, after the formulas that it is made of."""
+        # A formula may be as deep as the graph, which is too deep for recursion.
         pending = [formula]
         while pending:
             current = pending.pop()
             if current in self._written:
                 continue
-            operands = [operand for operand in current.operands if isinstance(operand, _Formula)]
-            if missing := [operand for operand in operands if operand not in self._written]:
+            missing = [part for part in _parts_of(current) if part not in self._written]
+            if missing:
                 pending += [current, *reversed(missing)]
             else:
-                self._written[current] = self._write(current)
+                self._written[current] = self._write_last_node(current)
         return self._written[formula]
 
-    def _write(self, formula: _Formula) -> str:
-        node, source = formula.node, formula.operands[0]
-        if node is None and isinstance(source, Tensor):
-            return self.builder.window(source, formula.axis, self.first, self.count)
-        operands: list[Operand] = [o if isinstance(o, Tensor) else self._written[o] for o in formula.operands]
-        if node is None:
-            return self.builder.unsqueeze(operands[0], 2)
+    def _write_last_node(self, formula: Formula) -> str:
+        """Writes a formula whose parts are all written already."""
+        builder = self._builder
+        if isinstance(formula, Given):
+            return builder.window(formula.sequence, formula.steps_axis, self._first, self._count)
+        if isinstance(formula, AsColumn):
+            return builder.unsqueeze(self._written[formula.numbers], _FEATURES_AXIS)
+        assert isinstance(formula, Applied)
+        node = formula.node
+        operands: list[Operand] = [
+            self._written[operand] if isinstance(operand, Formula) else operand for operand in formula.operands
+        ]
         if node.op == "Slice":
-            start, end = _columns(node)
-            return self.builder.slice(operands[0], [start], [end], [2])
-        return self.builder.concat(operands, 2) if node.op == "Concat" else self.builder.copy(node, operands)[0]
+            start, end = column_range(node)
+            return builder.slice(operands[0], [start], [end], [_FEATURES_AXIS])
+        if node.op == "Concat":
+            return builder.concat(operands, _FEATURES_AXIS)
+        return builder.copy(node, operands)[0]
 
 
-def hoist_from_loop(patch: Patch, node: Node, loop: Loop) -> None:
-    def slice_of(tensor: Tensor) -> StepSlice | None:
-        cut = step_slice_in(loop, tensor)
-        is_outside = cut and cut.sequence.scope is not loop.body
-        return cut if cut and is_outside and is_step_of(loop, cut.position) else None
-
-    if loop.trips is None:
-        return
-    draft = LoopDraft(patch, node, loop)
-    windows = dict[Dim, _Sequences]()
-    for tensor, step in _Steps(loop.body, slice_of, [entry.slice for entry in loop.scanned]).hoistable():
-        stride, start = split_on(step.position, loop.iteration)
-        first = start if stride == 1 else start - (loop.trips - 1)
-        if not is_inside(first, loop.body):
-            sequences = windows.setdefault(first, _Sequences(patch.builder, first, loop.trips))
-            whole = sequences.name_of(step.formula)
-            draft.body.define(tensor, draft.step_of(whole, tensor.dtype, tensor.rank, step.formula.axis, stride == -1))
-    draft.commit()
-
-
-def hoist_from_unrolled_steps(patch: Patch) -> None:
-    def slice_of(tensor: Tensor) -> StepSlice | None:
-        cut = layout.step_slice_of(tensor)
-        return cut if cut and isinstance(cut.position, int) else None
-
-    places: dict[_Formula, list[tuple[Node, int]]] = {}
-    for tensor, step in _Steps(patch.scope, slice_of, []).hoistable():
-        if tensor.node and isinstance(step.position, int):
-            places.setdefault(step.formula, []).append((tensor.node, step.position))
-    builder = patch.builder
-    windows = dict[tuple[int, int], _Sequences]()
-    for formula, found in places.items():
-        positions = {position for _, position in found}
-        first = min(positions)
-        count = len(positions)
-        if count > 1 and max(positions) == first + count - 1:
-            whole = windows.setdefault((first, count), _Sequences(builder, first, count)).name_of(formula)
-            for node, position in found:
-                patch.define(node.outputs[0], builder.op("Gather", whole, position - first, axis=formula.axis))
+def _parts_of(formula: Formula) -> list[Formula]:
+    """The formulas that a formula reads directly."""
+    if isinstance(formula, AsColumn):
+        return [formula.numbers]
+    if isinstance(formula, Applied):
+        return [operand for operand in formula.operands if isinstance(operand, Formula)]
+    return []

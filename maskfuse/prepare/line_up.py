@@ -12,10 +12,14 @@ from maskfuse.match.leftovers import Leftover
 
 
 def line_up(root: Patch, steps: Leftover) -> None:
-    if not (inputs := steps.inputs()):
+    """Stacks the inputs of the steps, and has each step read its input from that stack."""
+    readers_of = steps.inputs()
+    if not readers_of:
         return
-    patch = root.inside(next(iter(inputs.values()))[0].scope)
-    sequence = patch.builder.concat([patch.builder.unsqueeze(tensor, 0) for tensor in inputs], 0)
-    for position, (tensor, readers) in enumerate(inputs.items()):
+    first_readers = next(iter(readers_of.values()))
+    patch = root.inside(first_readers[0].scope)
+    builder = patch.builder
+    sequence = builder.concat([builder.unsqueeze(tensor, 0) for tensor in readers_of], 0)
+    for position, (tensor, readers) in enumerate(readers_of.items()):
         for reader in readers:
-            patch.redirect(reader, tensor, patch.builder.op("Gather", sequence, position))
+            patch.redirect(reader, tensor, builder.op("Gather", sequence, position))

@@ -14,6 +14,7 @@ from onnx import NodeProto, helper
 
 from maskfuse.graph.model import Model
 from maskfuse.graph.names import Names
+from maskfuse.graph.operators import RESIZES, WITH_FLOAT_SETTINGS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import STANDARD_DOMAINS, all_names, all_nodes, copy_without, numpy_type, set_opset
 from maskfuse.graph.view import Node
@@ -22,10 +23,11 @@ _OPSET_WITH_SETTINGS_AS_INPUTS = 11
 
 
 def raised(model: Model, opset: int) -> Model:
-    """Raises ValueError, or whatever the converter's C++ adapters do."""
-    if any(node.op_type in ("Resize", "Upsample") for node in all_nodes(model.graph)):
+    """A copy of the model at a higher opset. Fails with a ValueError, or with any error of the converter's C++ code."""
+    if any(node.op_type in RESIZES for node in all_nodes(model.graph)):
         raise ValueError("its converter changes what Resize and Upsample compute")
-    if not model.opset < _OPSET_WITH_SETTINGS_AS_INPUTS <= opset:
+    settings_become_inputs = model.opset < _OPSET_WITH_SETTINGS_AS_INPUTS <= opset
+    if not settings_become_inputs:
         return _converted(model, opset)
     stripped = model.copy()
     originals = _strip_settings(stripped)
@@ -33,7 +35,10 @@ def raised(model: Model, opset: int) -> Model:
 
 
 def _converted(model: Model, opset: int) -> Model:
-    """Only the nodes are taken from the converter, which would also rewrite declared shapes and drop metadata."""
+    """A copy of the model with the nodes, and any new initializers, that onnx's converter makes for the opset.
+
+    Nothing else is taken from the converter, which would also rewrite declared shapes and drop metadata.
+    """
     converted = onnx.version_converter.convert_version(model.skeleton, opset).graph
     known = {tensor.name for tensor in model.graph.initializer}
     result = model.copy()
@@ -45,12 +50,15 @@ def _converted(model: Model, opset: int) -> Model:
 
 
 def _strip_settings(model: Model) -> dict[str, NodeProto]:
-    """Changes each Clip and Pad in place, and gives it a new name. Returns the nodes as they were, by those names."""
+    """Removes the float settings of each Clip and Pad of the model, in place, and gives each a unique name.
+
+    Returns the nodes as they were, by those new names.
+    """
     taken = all_names(model.graph)
     names = Names(lambda: taken)
     originals = {}
     for node in all_nodes(model.graph):
-        if node.op_type not in ("Clip", "Pad") or node.domain not in STANDARD_DOMAINS:
+        if node.op_type not in WITH_FLOAT_SETTINGS or node.domain not in STANDARD_DOMAINS:
             continue
         original = copy_without(node)
         node.name = names.node(node.op_type)
@@ -64,6 +72,7 @@ def _strip_settings(model: Model) -> dict[str, NodeProto]:
 
 
 def _with_settings(model: Model, originals: dict[str, NodeProto]) -> Model:
+    """The converted model, with the name and the settings of each stripped Clip and Pad put back."""
     if not originals:
         return model
     root = Patch(model.scope)
@@ -76,6 +85,7 @@ def _with_settings(model: Model, originals: dict[str, NodeProto]) -> Model:
 
 
 def _restore(patch: Patch, node: Node, original: NodeProto) -> None:
+    """Gives a converted Clip or Pad its old name, and its old float attributes as inputs."""
     settings: dict[str, Any] = {entry.name: helper.get_attribute_value(entry) for entry in original.attribute}
     proto = patch.edit(node)
     proto.name = original.name
@@ -87,12 +97,13 @@ def _restore(patch: Patch, node: Node, original: NodeProto) -> None:
         proto.attribute.append(helper.make_attribute("mode", mode))
         if mode == b"constant":
             proto.input[2:] = [_scalar(patch, node, settings.get("value"))]
+    # Optional inputs at the end are left out, and not given empty names.
     while not proto.input[-1]:
         del proto.input[-1]
 
 
 def _scalar(patch: Patch, node: Node, value: float | None) -> str:
-    """In the type of the node's data. For None, the empty name."""
+    """A constant with the value, in the type of the node's data. None gives the empty name of an absent input."""
     if value is None:
         return ""
     dtype = node.input(0).dtype

@@ -1,150 +1,276 @@
-"""Writes a step's products as rows times a matrix, and what follows them on those rows.
+"""Writes a step's products as rows times a matrix, and moves the nodes after each product onto those rows.
 
-Einsum("ab,b->a", W, x)        (W @ x.T).T        x[1, batch, features] @ W        all become        x @ W'
+    Einsum("ab,b->a", W, x)        (W @ x.T).T        x[1, batch, features] @ W        all become        x @ W'
+
+The matcher knows only that last spelling. Each tensor of the source is also restored from its rows, and those restoring
+nodes die where nothing reads them.
 """
 
 from __future__ import annotations
 
 import string
-from typing import Any
+from typing import Any, NamedTuple
 
 from maskfuse.graph.axes import einsum_terms, keeps_axis
-from maskfuse.graph.builder import Builder, Operand
+from maskfuse.graph.builder import Operand
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.operators import ELEMENTWISE, PLAIN_PRODUCTS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import layer_name
-from maskfuse.prepare.matrices import Flattening
+from maskfuse.prepare.flattening import Columns, FeatureAxes, Flattening, flattening_of
 
-
-class _Columns(Flattening):
-    """A matrix that has a column for each sequence."""
-
-    def flat(self, builder: Builder, data: Operand, leading: int = 0) -> str:
-        return builder.swap(data, 2)
-
-    def restored(self, builder: Builder, data: str, leading: int = 0) -> str:
-        return builder.swap(data, 2)
-
-
-_COLUMNS = _Columns()
+_COLUMNS = Columns()
 
 
 def respell_products(patch: Patch) -> None:
-    rows = _Rows(patch)
+    """Rewrites each product with a constant matrix in one graph, unless it is rows times that matrix already."""
+    writer = _RowWriter(patch)
     for node in patch.scope.live_nodes():
-        if node.outputs[0].dtype in FLOATS and not node.outputs[0].is_constant and not node.outputs[0].alias:
-            rows.follow(node)
-
-
-class _Rows:
-    def __init__(self, patch: Patch) -> None:
-        self.patch, self.builder = patch, patch.builder
-        # The tensors that are computed as rows now, with those rows and how the source has them.
-        self.known: dict[Tensor, tuple[str, Flattening]] = {}
-
-    def follow(self, node: Node) -> None:
-        self.patch.names.layer = layer_name(node, "unrolled")
-        ways = {self.known[tensor.origin][1] for tensor in node.reads if tensor.origin in self.known}
-        if node.op in PLAIN_PRODUCTS or node.op == "Einsum":
-            self._product(node)
-        elif node.op == "Transpose" and ways == {_COLUMNS} and keeps_axis(node, 0, 0) == 1:
-            self.patch.define(node.outputs[0], self.known[node.input(0).origin][0])
-        elif len(ways) == 1 and (way := ways.pop()) in (_COLUMNS, Flattening.of(node.outputs[0].shape)):
-            self._on_rows(node, way)
-
-    def _as_rows(self, tensor: Tensor, way: Flattening | None) -> str:
-        tensor = tensor.origin
-        if tensor in self.known and self.known[tensor][1] == way:
-            return self.known[tensor][0]
-        if way == _COLUMNS and tensor.rank == 1:
-            return self.builder.unsqueeze(tensor, 1)
-        if way == _COLUMNS and tensor.node and tensor.op == "Transpose" and keeps_axis(tensor.node, 0, 0) == 1:
-            return self.builder.name(tensor.node.input(0))
-        # An operand of a lower rank is the same for every row, and broadcasts as it is.
-        rank = 2 + len(way.unit_axes) if way and (way == _COLUMNS or way.unit_axes) else 1
-        return way.flat(self.builder, tensor) if way and tensor.rank == rank else self.builder.name(tensor)
-
-    def _define(self, tensor: Tensor, rows: str, way: Flattening | None) -> None:
-        self.patch.define(tensor, way.restored(self.builder, rows) if way else rows)
-        if way:
-            self.known[tensor] = rows, way
-
-    def _product(self, node: Node) -> None:
-        sides = [side for side, tensor in enumerate(node.reads[:2]) if tensor.is_constant and tensor.rank == 2]
-        if len(sides) != 1 or len(node.reads) != 2 + (node.op == "Gemm" and bool(node.optional(2))):
-            return
-        matrix = node.input(sides[0])
-        data = node.input(1 - sides[0])
         result = node.outputs[0]
-        if not (letters := _letters(node, sides[0], data.rank or 0)):
-            return
-        of_matrix, of_data, of_result = letters
-        summed, new = sorted(of_matrix, key=lambda letter: letter in of_result)
-        if summed in of_result or new not in of_result or of_data.replace(summed, "") != of_result.replace(new, ""):
-            return
-        source = _way(data, of_data.find(summed))
-        target = _way(result, of_result.find(new))
-        weights = self.builder.name(matrix) if of_matrix[0] == summed else self.builder.swap(matrix, 2)
-        if data.rank != 2 and not (source and target):
-            source = target = None
-            if (of_data[-1:], of_result[-1:]) != (summed, new):
-                return
-        if not source and not target and node.op != "Einsum" and sides == [1]:
-            return
-        maker = data.origin.node
-        if source and maker and maker.scope is node.scope and maker.op in ELEMENTWISE and data.origin not in self.known:
-            # A first step has no product of its own, if the exporter has folded the one with the initial state.
-            self._on_rows(maker, source)
-        inputs = [self._as_rows(data, source), weights, *(self._as_rows(bias, target) for bias in node.reads[2:])]
-        settings = {name: node.attributes[name] for name in ("alpha", "beta") if name in node.attributes}
-        self._define(result, self.builder.op("Gemm" if node.op == "Gemm" else "MatMul", *inputs, **settings), target)
+        if result.dtype in FLOATS and not result.is_constant and not result.alias:
+            writer.rewrite(node)
 
-    def _on_rows(self, node: Node, way: Flattening) -> None:
-        rank = node.outputs[0].rank or 0
-        features = 0 if way == _COLUMNS else rank - 1
-        if (
-            node.op in ELEMENTWISE
-            and all(tensor.rank is not None for tensor in node.reads)
-            and (way != _COLUMNS or rank == 2)
-        ):
-            results = self.builder.copy(node, [tensor and self._as_rows(tensor, way) for tensor in node.inputs])
-        elif node.op in ("Split", "Concat") and node.attributes.get("axis", 0) % rank == features:
-            data = node.reads if node.op == "Concat" else node.reads[:1]
-            inputs: list[Operand] = [*(self._as_rows(tensor, way) for tensor in data), *node.reads[len(data) :]]
-            settings: dict[str, Any] = {**node.attributes, "axis": 1}
-            results = self.builder.node(node.op, inputs, len(node.outputs), **settings)
-        elif node.op == "Slice" and [*(ranges := slice_ranges(node))] == [features]:
-            start, end, step = ranges[features]
-            sizes = self.builder.sizes
-            results = [self.builder.slice(self._as_rows(node.input(0), way), sizes(start), sizes(end), [1], [step])]
+
+class _Product(NamedTuple):
+    """A node that multiplies data by a constant matrix. The product sums over one axis of each."""
+
+    data: Tensor
+    matrix: Tensor
+    is_matrix_first: bool
+    # Whether the product sums over the matrix's columns, and not over its rows.
+    is_matrix_transposed: bool
+    # The axis of the data that is summed over, and the axis of the result that takes its place.
+    data_axis: int
+    result_axis: int
+    # Whether both of those axes come last. An Einsum's equation shows that even where the ranks are not known.
+    has_features_last: bool
+
+
+class _Rewritten(NamedTuple):
+    """A tensor of the source that is computed as a matrix of rows now."""
+
+    rows: str
+    # How the source's shape differs from those rows.
+    flattening: Flattening
+
+
+class _RowWriter:
+    """Rewrites the nodes of one graph, which must be given in the graph's order."""
+
+    def __init__(self, patch: Patch) -> None:
+        self._patch = patch
+        self._builder = patch.builder
+        self._rewritten: dict[Tensor, _Rewritten] = {}
+
+    def rewrite(self, node: Node) -> None:
+        """Writes a node on rows, if it is a product or reads a tensor that is computed as rows now."""
+        self._patch.names.layer = layer_name(node, "unrolled")
+        if node.op in PLAIN_PRODUCTS or node.op == "Einsum":
+            self._rewrite_product(node)
+            return
+        operands = [self._rewritten[tensor.origin] for tensor in node.reads if tensor.origin in self._rewritten]
+        flattenings = {operand.flattening for operand in operands}
+        if len(flattenings) != 1:
+            return
+        flattening = flattenings.pop()
+        result = node.outputs[0]
+        if flattening == _COLUMNS and _swaps_two_axes(node):
+            self._patch.define(result, operands[0].rows)
+        elif flattening in (_COLUMNS, flattening_of(result.shape)):
+            self._rewrite_on_rows(node, flattening)
+
+    def _rewrite_product(self, node: Node) -> None:
+        """Writes a product with a constant matrix as a MatMul or a Gemm, with the rows first and the matrix second."""
+        product = _as_product(node)
+        if product is None:
+            return
+        builder = self._builder
+        weights = builder.swap(product.matrix, 2) if product.is_matrix_transposed else builder.name(product.matrix)
+        flattenings = _flattenings_around(product, node.outputs[0])
+        if flattenings is None:
+            return
+        of_data, of_result = flattenings
+        is_plain_already = not of_data and not of_result and node.op != "Einsum" and not product.is_matrix_first
+        if is_plain_already:
+            return
+        if of_data:
+            self._rewrite_maker(product.data.origin, node, of_data)
+        rows = self._rows_of(product.data, of_data)
+        biases = [self._rows_of(bias, of_result) for bias in node.reads[2:]]
+        factors = {name: node.attributes[name] for name in ("alpha", "beta") if name in node.attributes}
+        op = "Gemm" if node.op == "Gemm" else "MatMul"
+        self._define(node.outputs[0], builder.op(op, rows, weights, *biases, **factors), of_result)
+
+    def _rewrite_maker(self, data: Tensor, product: Node, flattening: Flattening) -> None:
+        """Moves the elementwise node that makes a product's data onto rows, if no earlier product has led to that.
+
+        A first step has no product of its own, if the exporter has folded the product with the initial state.
+        """
+        maker = data.node
+        if maker and maker.scope is product.scope and maker.op in ELEMENTWISE and data not in self._rewritten:
+            self._rewrite_on_rows(maker, flattening)
+
+    def _rewrite_on_rows(self, node: Node, flattening: Flattening) -> None:
+        """Writes a node on rows, if it is elementwise, or cuts or joins features. Any other node stays."""
+        if node.op in ELEMENTWISE:
+            results = self._elementwise(node, flattening)
+        elif node.op == "Slice":
+            results = self._slice(node, flattening)
+        elif node.op == "Split":
+            results = self._split_or_concat(node, flattening, data_count=1)
+        elif node.op == "Concat":
+            results = self._split_or_concat(node, flattening, data_count=len(node.reads))
         else:
             return
-        for tensor, rows in zip(node.outputs, results, strict=True):
-            self._define(tensor, rows, way)
+        if results:
+            for tensor, rows in zip(node.outputs, results, strict=True):
+                self._define(tensor, rows, flattening)
+
+    def _elementwise(self, node: Node, flattening: Flattening) -> list[str] | None:
+        """The results of an elementwise node on rows. None if it is not known how its operands broadcast."""
+        if any(tensor.rank is None for tensor in node.reads):
+            return None
+        if flattening == _COLUMNS and node.outputs[0].rank != 2:
+            return None
+        inputs = [self._rows_of(tensor, flattening) if tensor else None for tensor in node.inputs]
+        return self._builder.copy(node, inputs)
+
+    def _split_or_concat(self, node: Node, flattening: Flattening, data_count: int) -> list[str] | None:
+        """The results on rows, or None unless the node's axis is the features. Its first inputs are its data."""
+        rank = len(node.outputs[0].dims)
+        if rank == 0 or node.attributes.get("axis", 0) % rank != _features_axis(node.outputs[0], flattening):
+            return None
+        inputs: list[Operand] = [self._rows_of(tensor, flattening) for tensor in node.reads[:data_count]]
+        inputs += node.reads[data_count:]
+        settings: dict[str, Any] = {**node.attributes, "axis": 1}
+        return self._builder.node(node.op, inputs, len(node.outputs), **settings)
+
+    def _slice(self, node: Node, flattening: Flattening) -> list[str] | None:
+        """The result of a Slice on rows. None unless the Slice cuts the features and no other axis."""
+        ranges = slice_ranges(node)
+        features_axis = _features_axis(node.outputs[0], flattening)
+        if list(ranges) != [features_axis]:
+            return None
+        start, end, step = ranges[features_axis]
+        builder = self._builder
+        rows = self._rows_of(node.input(0), flattening)
+        return [builder.slice(rows, builder.sizes(start), builder.sizes(end), [1], [step])]
+
+    def _rows_of(self, operand: Tensor, flattening: Flattening | None) -> str:
+        """An operand in the form that a node on rows needs. `flattening` is None where the source has rows already."""
+        tensor = operand.origin
+        rewritten = self._rewritten.get(tensor)
+        if rewritten and rewritten.flattening == flattening:
+            return rewritten.rows
+        if flattening == _COLUMNS and tensor.rank == 1:
+            # Beside columns, a vector has one number for each sequence.
+            return self._builder.unsqueeze(tensor, 1)
+        if flattening == _COLUMNS and tensor.node and _swaps_two_axes(tensor.node):
+            return self._builder.name(tensor.node.input(0))
+        if flattening and tensor.rank == flattening.rank:
+            return flattening.to_matrix(self._builder, tensor)
+        # An operand of a lower rank is the same for every row, and broadcasts as it is.
+        return self._builder.name(tensor)
+
+    def _define(self, tensor: Tensor, rows: str, flattening: Flattening | None) -> None:
+        """Has a tensor of the source come from these rows, and notes the rows for the nodes that read the tensor."""
+        if flattening is None:
+            self._patch.define(tensor, rows)
+            return
+        self._patch.define(tensor, flattening.from_matrix(self._builder, rows))
+        self._rewritten[tensor] = _Rewritten(rows, flattening)
 
 
-def _letters(node: Node, matrix_side: int, rank: int) -> tuple[str, str, str] | None:
-    """A letter for each axis of the matrix, of the data and of the result, as an Einsum has them."""
+def _swaps_two_axes(node: Node) -> bool:
+    """Whether a node is a Transpose that moves the first axis to second place, as that of a matrix does."""
+    return node.op == "Transpose" and keeps_axis(node, 0, 0) == 1
+
+
+def _features_axis(tensor: Tensor, flattening: Flattening) -> int:
+    return 0 if flattening == _COLUMNS else len(tensor.dims) - 1
+
+
+def _as_product(node: Node) -> _Product | None:
+    """Reads a MatMul, Gemm or Einsum as data times a constant matrix. None if the node does anything else."""
+    matrix_sides = [side for side, tensor in enumerate(node.reads[:2]) if tensor.is_constant and tensor.rank == 2]
+    has_bias = node.op == "Gemm" and node.optional(2) is not None
+    operand_count = 3 if has_bias else 2
+    if len(matrix_sides) != 1 or len(node.reads) != operand_count:
+        return None
+    matrix_side = matrix_sides[0]
+    data = node.input(1 - matrix_side)
+    letters = _axis_letters(node, matrix_side, len(data.dims))
+    if letters is None:
+        return None
+    # The axis of the matrix that is summed over is the one that the result lacks.
+    summed, new = sorted(letters.matrix, key=lambda letter: letter in letters.result)
+    if summed in letters.result or new not in letters.result:
+        return None
+    if letters.data.replace(summed, "") != letters.result.replace(new, ""):
+        return None  # the other axes of the data do not come through in their order
+    return _Product(
+        data=data,
+        matrix=node.input(matrix_side),
+        is_matrix_first=matrix_side == 0,
+        is_matrix_transposed=letters.matrix[0] != summed,
+        data_axis=letters.data.find(summed),
+        result_axis=letters.result.find(new),
+        has_features_last=letters.data.endswith(summed) and letters.result.endswith(new),
+    )
+
+
+class _Letters(NamedTuple):
+    """A letter for each axis of a product's tensors, as in an Einsum's equation. Axes that match share a letter."""
+
+    matrix: str
+    data: str
+    result: str
+
+
+def _axis_letters(node: Node, matrix_side: int, data_rank: int) -> _Letters | None:
+    """The equation of a product whose input `matrix_side` is a matrix. A `data_rank` of 0 stands for unknown."""
     if node.op == "Einsum":
         terms, result = einsum_terms(node)
-        return (terms[matrix_side], terms[1 - matrix_side], result) if len(set(terms[matrix_side])) == 2 else None
-    if not rank or (matrix_side == 0 and rank > 2):
+        if len(set(terms[matrix_side])) != 2:
+            return None
+        return _Letters(terms[matrix_side], terms[1 - matrix_side], result)
+    if data_rank == 0 or (matrix_side == 0 and data_rank > 2):
         return None
-    others = string.ascii_uppercase[: rank - 1]
-    terms, result = ([others + "k", "kn"], others + "n") if matrix_side else (["nk", "k" + others], "n" + others)
+    # "k" is the axis that is summed over, and "n" is the new one.
+    others = string.ascii_uppercase[: data_rank - 1]
+    if matrix_side == 0:
+        terms = ["nk", "k" + others]
+        result = "n" + others
+    else:
+        terms = [others + "k", "kn"]
+        result = others + "n"
     for side, attribute in enumerate(("transA", "transB")):
         if node.attributes.get(attribute):
-            stacks, last_two = terms[side][:-2], terms[side][-2:]
-            terms[side] = stacks + last_two[::-1]
-    return terms[matrix_side], terms[1 - matrix_side], result
+            last_two = terms[side][-2:]
+            terms[side] = terms[side][:-2] + last_two[::-1]
+    return _Letters(terms[matrix_side], terms[1 - matrix_side], result)
 
 
-def _way(tensor: Tensor, features: int) -> Flattening | None:
+def _flattenings_around(product: _Product, result: Tensor) -> tuple[Flattening | None, Flattening | None] | None:
+    """How to make rows of a product's data and of its result. Each is None if that tensor is taken as it is.
+
+    None in place of the pair means that the product cannot be written as rows times a matrix.
+    """
+    of_data = _flattening_to_rows(product.data, product.data_axis)
+    of_result = _flattening_to_rows(result, product.result_axis)
+    if product.data.rank == 2 or (of_data and of_result):
+        return of_data, of_result
+    # A MatMul takes data of any rank, as long as the features come last.
+    return (None, None) if product.has_features_last else None
+
+
+def _flattening_to_rows(tensor: Tensor, features_axis: int) -> Flattening | None:
     """How a tensor differs from rows of features. None if it does not, or does in more than axes of size 1."""
     if tensor.rank == 2:
-        return _COLUMNS if features == 0 else None
-    way = Flattening.of(tensor.shape)
-    return way if way and not way.joined and features == (tensor.rank or 0) - 1 else None
+        return _COLUMNS if features_axis == 0 else None
+    flattening = flattening_of(tensor.shape)
+    if isinstance(flattening, FeatureAxes) or features_axis != len(tensor.dims) - 1:
+        return None
+    return flattening

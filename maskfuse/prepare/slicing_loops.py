@@ -1,6 +1,8 @@
 """Removes a Loop that only copies the slices of a tensor, as Keras 3 leaves of a `TimeDistributed` over dynamic steps.
 
-for i in range(n):  y[i] = x[i]        becomes        y = x,  or if x has another length, Gather(x, range(n))
+    for i in range(n):  y[i] = x[i]        becomes        y = x
+
+If x may have another length than n, the loop becomes `Gather(x, range(n))`.
 """
 
 from __future__ import annotations
@@ -8,113 +10,152 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
+from maskfuse.graph.counting import is_count, is_range_from_zero
 from maskfuse.graph.dims import Dim, dim_of, symbols_in
-from maskfuse.graph.layout import StepSlice, before_reshapes, cut_of
+from maskfuse.graph.layout import before_reshapes
+from maskfuse.graph.operators import SUM_AND_PRODUCT
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.view import Loop, Node, NotKnown, Scope, Tensor, before
+from maskfuse.graph.view import Loop, Node, Scope, Tensor, before
+from maskfuse.graph.walk import walk
 from maskfuse.ir.recurrence import layer_name
 from maskfuse.options import Options
 from maskfuse.prepare.findings import Findings, Replaced
+from maskfuse.prepare.step_slices import cut_from_outside, shape_of_step, with_axis_first
+
+
+class Copied(NamedTuple):
+    """A tensor whose first slices along one axis a loop copies."""
+
+    sequence: Tensor
+    axis: int
 
 
 class SlicingLoop(NamedTuple):
+    """A loop whose only used outputs are copies of the slices of tensors from outside."""
+
     node: Node
     trips: Dim
-    # For each stacked output, the tensor whose first slices it holds, and their axis.
-    copies: dict[Tensor, tuple[Tensor, int]]
+    # What each of the used outputs is a copy of.
+    copies: dict[Tensor, Copied]
 
     @property
     def name(self) -> str:
         return layer_name(self.node, "")
 
 
-def slicing_loops(scope: Scope) -> Iterator[SlicingLoop]:
-    for node in (node for inner in scope.all_scopes() for node in inner.live_nodes()):
-        if not node.loop or node.loop.trips is None:
-            continue
-        used = {tensor for tensor in node.outputs if tensor in node.scope.live}
-        stacked = (entry for entry in node.loop.stacked if entry.whole in used and not entry.axis and not entry.reverse)
-        copies = {entry.whole: cut[:2] for entry in stacked if (cut := _slice_at_index(node.loop, entry.slice))}
-        if copies.keys() == used:
-            yield SlicingLoop(node, node.loop.trips, copies)
-
-
 def remove_slicing_loops(findings: Findings, options: Options) -> Findings:
+    """Replaces each loop of the model that only copies slices by nodes that take those slices at once."""
     patch = Patch(findings.model.scope)
     loops = list(slicing_loops(findings.model.scope))
     for loop in loops:
         replace_loop(patch, loop)
-    return findings.of(patch.applied_to(findings.model), replaced=(Replaced(loop.node, "a copy") for loop in loops))
+    replaced = [Replaced(loop.node, "a copy") for loop in loops]
+    return findings.of(patch.applied_to(findings.model), replaced=replaced)
+
+
+def slicing_loops(scope: Scope) -> Iterator[SlicingLoop]:
+    """The loops that only copy slices, in a graph and in all its subgraphs."""
+    for inner in scope.all_scopes():
+        for node in inner.live_nodes():
+            if found := _as_slicing_loop(node):
+                yield found
 
 
 def replace_loop(root: Patch, loop: SlicingLoop, takes_all: bool = False) -> None:
+    """Defines the loop's outputs without the loop. With `takes_all` they get every slice, whatever the trip count."""
     patch = root.inside(loop.node.scope)
-    for tensor, (sequence, axis) in loop.copies.items():
-        steps = patch.builder.name(sequence) if takes_all else patch.builder.window(sequence, axis, 0, loop.trips)
-        order = [axis, *(other for other in range(sequence.rank or 0) if other != axis)]
-        patch.define(tensor, patch.builder.op("Transpose", steps, perm=order) if axis else steps)
+    builder = patch.builder
+    for output, (sequence, axis) in loop.copies.items():
+        steps = builder.name(sequence) if takes_all else builder.window(sequence, axis, 0, loop.trips)
+        patch.define(output, with_axis_first(builder, steps, axis, len(sequence.dims)))
 
 
-def _slice_at_index(loop: Loop, tensor: Tensor) -> StepSlice | None:
-    """If the tensor is slice i of one from outside, in iteration i."""
-    cut = _cut(loop, tensor)
-    if not cut or tensor.shape != (cut.sequence.shape or ())[: cut.axis] + (cut.sequence.shape or ())[cut.axis + 1 :]:
+def _as_slicing_loop(node: Node) -> SlicingLoop | None:
+    """The node as a slicing loop, if it is a loop and every output that is used is a copy of slices."""
+    loop = node.loop
+    if loop is None or loop.trips is None:
         return None
-    # tf2onnx looks the position up in a list that it has made of 0, 1, 2 and so on.
-    symbols = symbols_in([cut.position])
-    looked_up = _cut(loop, symbols[0].tensor) if len(symbols) == 1 and symbols[0].tensor else None
-    if looked_up and cut.position == dim_of(symbols[0]) and looked_up[1:] == (0, loop.index):
-        return cut if (looked_up.sequence.shape or ())[1:] in ((), (1,)) and _counts_up(looked_up.sequence) else None
-    return cut if cut.position == loop.index else None
-
-
-def _cut(loop: Loop, tensor: Tensor) -> StepSlice | None:
-    try:
-        cut = cut_of(before_reshapes(tensor))
-    except NotKnown:
-        return None
-    return cut if cut and cut.sequence.scope is not loop.body else None
-
-
-def _counts_up(tensor: Tensor) -> bool:
-    """Whether its elements are 0, 1, 2 and so on."""
-    pending = [tensor]
-    seen = set()
-    while pending:
-        numbers = before_reshapes(pending.pop())
-        if numbers in seen:
+    used = {tensor for tensor in node.outputs if tensor in node.scope.live}
+    copies = {}
+    for stacked in loop.stacked:
+        if stacked.whole not in used or stacked.axis != 0 or stacked.reverse:
             continue
-        seen.add(numbers)
-        sources = _counts_up_with(numbers)
-        if sources is None:
-            return False
-        pending += sources
-    return True
+        if copied := _copied_by(loop, stacked.slice):
+            copies[stacked.whole] = copied
+    return SlicingLoop(node, loop.trips, copies) if copies.keys() == used else None
 
 
-def _counts_up_with(tensor: Tensor) -> list[Tensor] | None:
-    """The tensors that must count up for this one to do so. None if nothing would prove that it does."""
-    if tensor.value is not None:
-        return [] if np.array_equal(tensor.value.reshape(-1), np.arange(tensor.value.size)) else None
-    node = tensor.node
-    if not node or tensor.rank != 1:
+def _copied_by(loop: Loop, tensor: Tensor) -> Copied | None:
+    """If in iteration i a tensor of the body is slice i of a tensor from outside: that tensor, and the axis."""
+    cut = cut_from_outside(loop, before_reshapes(tensor))
+    if not cut or tensor.shape != shape_of_step(cut):
         return None
-    if node.op == "Range" and (node.input(0).integer, node.input(2).integer) == (0, 1):
-        return []
-    if node.op == "Gather":
-        return node.reads
-    if node.op == "Where" and _is_longer_than_one(node.input(0), tensor) and node.input(2).uniform == 0:
-        return [node.input(1)]
-    if node.op in ("Add", "Mul"):
-        for numbers, other in (node.reads, node.reads[::-1]):
-            is_neutral = other.uniform == 0 if node.op == "Add" else _is_longer_than_one(other, tensor)
-            if is_neutral and other.size == 1:
-                return [numbers]
+    if cut.position == loop.index or _is_looked_up_index(loop, cut.position):
+        return Copied(cut.sequence, cut.axis)
     return None
 
 
-def _is_longer_than_one(test: Tensor, numbers: Tensor) -> bool:
-    """Whether it tests just that. Where it fails, the only number is 0, which it may as well multiply by 0."""
-    return before(test, lambda node: node.op == "Cast").negatives == (1 - (numbers.shape or ())[0],)
+def _is_looked_up_index(loop: Loop, position: Dim) -> bool:
+    """Whether a position is `numbers[i]` in iteration i, for the numbers 0, 1, 2 and so on. tf2onnx writes i so."""
+    symbols = symbols_in([position])
+    if len(symbols) != 1 or not symbols[0].tensor or position != dim_of(symbols[0]):
+        return False
+    lookup = cut_from_outside(loop, before_reshapes(symbols[0].tensor))
+    if not lookup or lookup.axis != 0 or lookup.position != loop.index:
+        return False
+    is_vector_or_column = lookup.sequence.dims[1:] in ((), (1,))
+    return is_vector_or_column and _counts_up(lookup.sequence)
+
+
+def _counts_up(tensor: Tensor) -> bool:
+    """Whether a tensor's elements are 0, 1, 2 and so on, also if TensorFlow's `vectorized_map` has worked on them."""
+
+    def next_to_prove(numbers: Tensor) -> list[Tensor]:
+        sources = _must_count_up(numbers)
+        return [before_reshapes(source) for source in sources] if sources else []
+
+    to_prove = walk([before_reshapes(tensor)], next_to_prove)
+    return all(_must_count_up(numbers) is not None for numbers in to_prove)
+
+
+def _must_count_up(numbers: Tensor) -> list[Tensor] | None:
+    """The tensors that must be 0, 1, 2 and so on for `numbers` to be so too.
+
+    The list is empty if `numbers` is known to count up. The result is None if nothing could prove that it does.
+    """
+    if numbers.value is not None:
+        return [] if is_count(numbers.value) else None
+    node = numbers.node
+    if not node or numbers.rank != 1:
+        return None
+    if is_range_from_zero(node):
+        return []
+    if node.op == "Gather":
+        return node.reads
+    source = _unchanged_operand(node)
+    return [source] if source else None
+
+
+def _unchanged_operand(node: Node) -> Tensor | None:
+    """The operand whose numbers a node passes on unchanged, provided that they are 0, 1, 2 and so on.
+
+    TensorFlow reads a sequence at `where(length > 1, i, 0)`, so that a lone slice can stand for all. That equals i,
+    since the only position of a lone slice is 0. tf2onnx writes it as a Where, or as `i * (length > 1) + 0`.
+    """
+    result = node.outputs[0]
+    if node.op == "Where" and _tests_for_several(node.input(0), result) and node.input(2).uniform == 0:
+        return node.input(1)
+    if node.op not in SUM_AND_PRODUCT:
+        return None
+    left, right = node.reads
+    for operand, other in ((left, right), (right, left)):
+        changes_nothing = other.uniform == 0 if node.op == "Add" else _tests_for_several(other, result)
+        if changes_nothing and other.size == 1:
+            return operand
+    return None
+
+
+def _tests_for_several(flag: Tensor, vector: Tensor) -> bool:
+    """Whether a flag, before any casts, is true exactly when the vector has more than one element."""
+    comparison = before(flag, lambda node: node.op == "Cast")
+    return comparison.negatives == (1 - vector.dim(0),)

@@ -9,72 +9,116 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from maskfuse.graph.labels import BATCH
 from maskfuse.graph.layout import cut_of
 from maskfuse.graph.model import Model
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.respelling import Respeller, RowWise
+from maskfuse.graph.same_work import operand_key, operation_key
 from maskfuse.graph.tracking import Obstacle, Tracker
 from maskfuse.graph.view import Node, NotKnown, Tensor, upstream
 
 
+@dataclass(frozen=True)
+class _Work:
+    """How a tensor is computed from one step of a time-major sequence."""
+
+    sequence: Tensor
+    step: Tensor
+    # The nodes from the step to the tensor, in the graph's order.
+    nodes: list[Node]
+    # Equal for two tensors that are computed in the same way, from steps of the same sequence.
+    key: list[Hashable]
+
+
 def rolled_up(model: Model) -> Model:
+    """The model with each Concat of the same work on every step of a sequence replaced by that work on the sequence."""
     patch = Patch(model.scope)
     for node in model.scope.live_nodes():
-        if node.op == "Concat" and node.attributes["axis"] == 0 and (node.outputs[0].rank or 0) > 2:
+        if node.op == "Concat" and node.attributes["axis"] == 0 and len(node.outputs[0].dims) > 2:
             with contextlib.suppress(NotKnown, Obstacle):
                 _roll_up(patch, node)
     return patch.applied_to(model)
 
 
 def _roll_up(patch: Patch, stack: Node) -> None:
-    first = _Work(stack.input(0), 0, len(stack.reads))
-    count = len(stack.reads)
-    builder = patch.builder
-    if any(_Work(part, at, count).recipe != first.recipe for at, part in enumerate(stack.reads[1:], 1)):
+    """Replaces a Concat whose parts are the same work on each step in turn, if that work treats each row alone."""
+    work = _work_of_every_part(stack)
+    if work is None:
         return
-    # A Slice leaves an axis of size 1 before the rows, and a Gather may not.
-    rows_axis = (first.step.rank or 0) - (first.sequence.rank or 0) + 1
+    # The cut may leave axes of size 1 in the place of the steps. The rows come after those.
+    rows_axis = len(work.step.dims) - len(work.sequence.dims) + 1
     tracker = Tracker()
-    result = stack.input(0)
-    tracker.start(first.step, {rows_axis: BATCH})
-    for node in first.nodes:
+    tracker.start(work.step, {rows_axis: BATCH})
+    for node in work.nodes:
         tracker.follow(node)
-    if (result.shape or ())[:1] == (1,) and tracker.layout(result).axis_of(BATCH) == 1:
-        sizes = builder.sizes(*[1] * rows_axis, -1, *(first.sequence.shape or ())[2:])
-        rows = builder.op("Reshape", first.sequence, sizes)
-        speller = Respeller(tracker, builder, {BATCH.name: builder.axis_size(rows, rows_axis)}, {first.step: rows})
-        (merged,) = RowWise(tracker).write(speller, [result])
-        patch.define(stack.outputs[0], builder.op("Reshape", merged, builder.sizes(count, *(result.shape or ())[1:])))
+    part = stack.input(0)
+    if part.dims[:1] != (1,) or tracker.layout(part).axis_of(BATCH) != 1:
+        return
+    builder = patch.builder
+    # The rows of all steps take the place of the rows of the first step.
+    unit_axes = [1] * rows_axis
+    all_rows = builder.op("Reshape", work.sequence, builder.sizes(*unit_axes, -1, *work.sequence.dims[2:]))
+    row_count = builder.axis_size(all_rows, rows_axis)
+    speller = Respeller(tracker, builder, {BATCH.name: row_count}, {work.step: all_rows})
+    (results,) = RowWise(tracker).write(speller, [part])
+    stacked_shape = builder.sizes(len(stack.reads), *part.dims[1:])
+    patch.define(stack.outputs[0], builder.op("Reshape", results, stacked_shape))
 
 
-class _Work:
-    """How a tensor is computed from one step of a sequence. Equal recipes do the same to steps of the same sequence."""
+def _work_of_every_part(stack: Node) -> _Work | None:
+    """The work that makes a Concat's first part from step 0, if each part i is made in the same way from step i."""
+    step_count = len(stack.reads)
+    first = _work_on_step(stack.input(0), 0, step_count)
+    if first is None:
+        return None
+    for position in range(1, step_count):
+        work = _work_on_step(stack.reads[position], position, step_count)
+        if work is None or work.key != first.key:
+            return None
+    return first
 
-    def __init__(self, result: Tensor, position: int, count: int) -> None:
-        def sequence_of(tensor: Tensor) -> Tensor | None:
-            cut = cut_of(tensor)
-            is_step = cut and cut[1:] == (0, position) and (cut.sequence.shape or ())[0] == count
-            return cut.sequence if cut and is_step and (cut.sequence.rank or 0) > 2 else None
 
-        def is_work(node: Node) -> bool:
-            return node.outputs[0].varies and not node.outputs[0].symbolic and not any(map(sequence_of, node.outputs))
+def _work_on_step(result: Tensor, position: int, step_count: int) -> _Work | None:
+    """How a tensor is computed from step `position` of a sequence with `step_count` steps.
 
-        tensors = list(upstream([result], is_work))
-        steps = [(tensor, sequence) for tensor in tensors if (sequence := sequence_of(tensor))]
-        if len(steps) != 1:
-            raise NotKnown("it is not made of one step")
-        ((self.step, self.sequence),) = steps
-        self.nodes = sorted({t.node for t in tensors if t.node and is_work(t.node)}, key=lambda node: node.position)
-        # The order in which the tensors were found does not depend on the order of the graph's nodes.
-        numbers = {tensor: number for number, tensor in enumerate(tensors)}
-        self.recipe = [self._entry(tensor, numbers) for tensor in tensors]
+    None unless the tensor is made from exactly one such step.
+    """
 
-    def _entry(self, tensor: Tensor, numbers: dict[Tensor, int]) -> Hashable:
-        if tensor is self.step:
-            return self.sequence, tensor.shape
-        if (node := tensor.node) and node in self.nodes:
-            inputs = (read and numbers[read.origin] for read in node.inputs)
-            return node.op, str(node.proto.attribute), node.outputs.index(tensor), *inputs
-        return tensor if tensor.elements is None else (tensor.dtype, tensor.shape, *tensor.elements.flat)
+    def sequence_of(tensor: Tensor) -> Tensor | None:
+        """The sequence that the tensor is the wanted step of, if any."""
+        cut = cut_of(tensor)
+        if not cut or cut.axis != 0 or cut.position != position:
+            return None
+        return cut.sequence if len(cut.sequence.dims) > 2 and cut.sequence.dim(0) == step_count else None
+
+    def is_work(node: Node) -> bool:
+        """Whether a node computes with data, and not with constants or sizes, and comes after the step is cut."""
+        output = node.outputs[0]
+        return output.varies and not output.symbolic and not any(map(sequence_of, node.outputs))
+
+    tensors = list(upstream([result], is_work))
+    steps = {tensor: sequence for tensor in tensors if (sequence := sequence_of(tensor))}
+    if len(steps) != 1:
+        return None
+    step, sequence = steps.popitem()
+    nodes = {tensor.node for tensor in tensors if tensor.node and is_work(tensor.node)}
+    # The order in which the tensors were found does not depend on the order of the graph's nodes.
+    numbers = {tensor: number for number, tensor in enumerate(tensors)}
+    key: list[Hashable] = []
+    for tensor in tensors:
+        if tensor is step:
+            key.append((sequence, step.shape))
+        elif tensor.node and tensor.node in nodes:
+            key.append(_result_key(tensor.node, tensor, numbers))
+        else:
+            key.append(operand_key(tensor))
+    return _Work(sequence, step, sorted(nodes, key=lambda node: node.position), key)
+
+
+def _result_key(node: Node, result: Tensor, numbers: dict[Tensor, int]) -> Hashable:
+    """Describes one result of a node by the operation, the number of the output, and the numbers of the inputs."""
+    inputs = tuple(numbers[tensor.origin] if tensor else None for tensor in node.inputs)
+    return operation_key(node), node.outputs.index(result), inputs
