@@ -1,6 +1,6 @@
 """One step of a custom cell: the source's own nodes, without the blends, for any number of rows.
 
-x --> [ what depends on the input alone ] --> prepared --> [ the rest ] --> new states
+x --> [ what depends on the input alone ] --> input work --> [ the rest ] --> new states
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.view import SMALL, Node, Tensor
 from maskfuse.ir.recurrence import CustomCell
-from maskfuse.lower.native import States
+from maskfuse.lower.states import States
 
 
 def may_raise(cell: CustomCell) -> bool:
@@ -26,35 +26,42 @@ def may_raise(cell: CustomCell) -> bool:
 
     Such a cell must be told which rows are at a valid step, so none of its work can be done before the steps.
     """
-    nodes, _ = cell.step.parts(cell.updates, _given_tensors(cell))
-    return any(map(checked_operand, nodes))
+    nodes, _ = _nodes_and_constants(cell)
+    return any(checked_operand(node) for node in nodes)
 
 
-def _given_tensors(cell: CustomCell) -> list[Tensor]:
-    return [cell.x, *cell.contexts, *filter(None, cell.states)]
+def _nodes_and_constants(cell: CustomCell) -> tuple[list[Node], list[Tensor]]:
+    """The nodes that make the new states of the input, the contexts and the old states, and the constants they read."""
+    states = [state for state in cell.states if state]
+    return cell.step.parts(cell.updates, [cell.x, *cell.contexts, *states])
 
 
 def input_work(cell: CustomCell) -> list[Tensor]:
-    """The last tensors that come of the input alone and have its rows along their first axis."""
+    """The tensors that can be computed from the input alone for all steps at once, and that the rest of a step reads.
+
+    Each has the rows of the batch along its first axis. The list may hold the input itself.
+    """
+    step = cell.step
     of_input = {cell.x}
-    last: dict[Tensor, None] = {}
-    # Tensors of one value that come of nothing given. They are written anew, for any number of rows.
-    fills = set[Tensor]()
-    for node in cell.step.parts(cell.updates, _given_tensors(cell))[0]:
-        reads = [cell.step.resolved(tensor) for tensor in operands_of(node).values()]
-        rows = [tensor for tensor in reads if cell.step.tracker.labelled(tensor) and tensor not in fills]
-        if rows and of_input.issuperset(rows) and _can_precede_steps(cell, node):
+    # Tensors that hold one value throughout, whatever the step is given. They are written anew for any number of rows.
+    fills: set[Tensor] = set()
+    read_by_the_rest = []
+    nodes, _ = _nodes_and_constants(cell)
+    for node in nodes:
+        operands = [step.resolved(tensor) for tensor in operands_of(node).values()]
+        with_rows = [tensor for tensor in operands if step.tracker.labelled(tensor) and tensor not in fills]
+        if with_rows and of_input.issuperset(with_rows) and _can_precede_steps(cell, node):
             of_input.update(node.outputs)
-        elif node.outputs[0].fill is not None and not rows:
+        elif not with_rows and node.outputs[0].fill is not None:
             fills.update(node.outputs)
         else:
-            last |= dict.fromkeys(tensor for tensor in rows if tensor in of_input)
-    updates = map(cell.step.resolved, cell.updates)
-    return list(last | dict.fromkeys(tensor for tensor in updates if tensor in of_input))
+            read_by_the_rest.extend(with_rows)
+    read_by_the_rest.extend(step.resolved(update) for update in cell.updates)
+    return [tensor for tensor in dict.fromkeys(read_by_the_rest) if tensor in of_input]
 
 
 def _can_precede_steps(cell: CustomCell, node: Node) -> bool:
-    """For a node that reads only the input: whether its result for all steps can be cut into those for each."""
+    """Whether a node that reads only the input can run once for all steps, with each step taking its rows of that."""
     # A Split is cheaper in the step than a lookup for each of its parts.
     if len(node.outputs) != 1:
         return False
@@ -63,20 +70,28 @@ def _can_precede_steps(cell: CustomCell, node: Node) -> bool:
     if not layout or layout.axes[0] != (BATCH,):
         return False
     # A size that only shows at run time is measured on its tensor, so that tensor stays in the step.
-    return not cell.step.tracker.unknowns_in((result.shape or ())[1:])
+    return not cell.step.tracker.unknowns_in(result.dims[1:])
 
 
-def prepared(builder: Builder, cell: CustomCell, rows: str, count: str = "", uses_gemm: bool = False) -> list[str]:
-    """The input work for a matrix with any number of steps as its rows. `count` is that number, if it is at hand."""
+def write_input_work(
+    builder: Builder, cell: CustomCell, rows: str, count: str = "", uses_gemm: bool = False
+) -> list[str]:
+    """Writes the tensors of `input_work` for the matrix `rows`, which has the features of one step in each row.
+
+    `count` is the number of those rows, if the caller has it at hand.
+    """
     sizes = {BATCH.name: count or builder.axis_size(rows, 0)}
     speller = _StepSpeller(cell.step.tracker, builder, sizes, {cell.x: rows}, uses_gemm=uses_gemm)
     work = input_work(cell)
-    pairs = zip(work, cell.step.write(speller, work), strict=True)
-    # ONNX Runtime 1.18 aborts on a Conv whose only reader is inside a Loop.
-    return [builder.op("Reshape", name, [0] * (t.rank or 0)) if (t.rank or 0) > 2 else name for t, name in pairs]
+    results = []
+    for tensor, name in zip(work, cell.step.write(speller, work), strict=True):
+        rank = tensor.rank or 0
+        # ONNX Runtime 1.18 aborts on a Conv whose only reader is inside a Loop. This Reshape changes nothing.
+        results.append(builder.op("Reshape", name, [0] * rank) if rank > 2 else name)
+    return results
 
 
-def advance(
+def write_step(
     builder: Builder,
     cell: CustomCell,
     given: Mapping[Tensor, str],
@@ -85,8 +100,9 @@ def advance(
     uses_gemm: bool = False,
     is_valid: str = "",
 ) -> States:
-    """`given` has the input or the work on it, and the contexts if their rows are not as the source has them.
+    """Copies the cell's nodes for one step of `rows` rows, and returns the states after the step.
 
+    `given` names the step's input or the input work, and the contexts if their rows are not as the source has them.
     `is_valid` has a flag for each row, or one for all. The step cannot fail on a row whose flag is false.
     """
     names = dict(given)
@@ -96,14 +112,15 @@ def advance(
     for tensor, name in zip(cell.states, states, strict=True):
         if tensor:
             names[tensor] = name
-    speller = _StepSpeller(
-        cell.step.tracker, builder, {BATCH.name: rows}, names, uses_gemm=uses_gemm, is_valid=is_valid
-    )
+    sizes = {BATCH.name: rows}
+    speller = _StepSpeller(cell.step.tracker, builder, sizes, names, uses_gemm=uses_gemm, is_valid=is_valid)
     return tuple(cell.step.write(speller, cell.updates))
 
 
 @dataclass(kw_only=True)
 class _StepSpeller(Respeller):
+    """Copies the nodes of a step, and writes a few of them in a safer or a faster form."""
+
     uses_gemm: bool
     is_valid: str = ""
 
@@ -111,7 +128,10 @@ class _StepSpeller(Respeller):
         return self._with_harmless_filler(node) or self._as_gemm(node) or super().respelled(node)
 
     def _with_harmless_filler(self, node: Node) -> list[str] | None:
-        """A copy whose indices or divisors are harmless in the rows that are not valid. The others can still fail."""
+        """Copies a node that can fail on an index or a divisor, with a harmless one in each row that is not valid.
+
+        The valid rows can still fail, as in the source. Returns None for a node that needs no such care.
+        """
         checked = checked_operand(node)
         if not self.is_valid or not checked:
             return None
@@ -137,43 +157,69 @@ class _StepSpeller(Respeller):
         flags = builder.op("Reshape", self.is_valid, [-1 if factor == BATCH else 1 for factor in factors])
         if all(len(axis) == 1 for axis in axes):
             return flags
+        # An axis of the tensor joins several factors, so the flags are expanded in full and joined in the same way.
         sizes = builder.concat([self.size((factor,)) for factor in factors], 0)
         return self.reshaped(builder.op("Expand", flags, sizes), tensor)
 
     def _as_gemm(self, node: Node) -> list[str] | None:
-        """Adds into a product, which spares a pass over the gates. ONNX Runtime does so only if it knows the sizes."""
+        """Writes the node as a Gemm that transposes nothing, if it can be one. Returns None otherwise."""
         if not self.uses_gemm:
             return None
         if node.op == "Gemm" and node.attributes.get("transB") and not node.input(1).varies:
-            # `quantize_dynamic` breaks a graph whose branches each transpose one matrix.
-            rows, matrix, *bias = map(self.name_of, node.reads)
-            settings = {**node.attributes, "transB": 0}
-            return [self.builder.op("Gemm", rows, self.builder.swap(matrix, 2), *bias, **settings)]
-        if node.op != "Add":
-            return None
-        left, right = (tensor.origin for tensor in node.reads)
-        for product, other in ((right, left), (left, right)):
-            if product.node and product.op == "MatMul" and self._can_join(product, other, *product.node.reads):
-                return [self.builder.op("Gemm", *map(self.name_of, (*product.node.reads, other)))]
+            return [self._gemm_of_transposed_matrix(node)]
+        if node.op == "Add":
+            return self._sum_as_gemm(node)
         return None
 
-    def _can_join(self, product: Tensor, other: Tensor, rows: Tensor, matrix: Tensor) -> bool:
-        is_plain = matrix.is_constant and rows.rank == matrix.rank == 2 and product.dtype == TensorProto.FLOAT
-        if not is_plain or len(product.users) != 1 or rows not in self.names:
+    def _gemm_of_transposed_matrix(self, gemm: Node) -> str:
+        """Copies a Gemm that has `transB`, with a Transpose of the matrix in place of that attribute.
+
+        `quantize_dynamic` breaks a graph whose branches each transpose one matrix by the attribute.
+        """
+        rows, matrix, *bias = [self.name_of(tensor) for tensor in gemm.reads]
+        settings = {**gemm.attributes, "transB": 0}
+        return self.builder.op("Gemm", rows, self.builder.swap(matrix, 2), *bias, **settings)
+
+    def _sum_as_gemm(self, add: Node) -> list[str] | None:
+        """Writes `MatMul(rows, matrix) + addend` as one Gemm, which spares a pass over the gates. None for other sums.
+
+        ONNX Runtime does so itself only if it knows the sizes.
+        """
+        left, right = [tensor.origin for tensor in add.reads]
+        for product, addend in ((right, left), (left, right)):
+            matmul = product.node
+            if matmul and matmul.op == "MatMul" and self._fits_gemm(matmul, addend):
+                operands = [self.name_of(tensor) for tensor in (*matmul.reads, addend)]
+                return [self.builder.op("Gemm", *operands)]
+        return None
+
+    def _fits_gemm(self, matmul: Node, addend: Tensor) -> bool:
+        """Whether one Gemm can stand for a MatMul and for the Add of `addend` to the MatMul's result."""
+        rows, matrix = matmul.reads
+        product = matmul.outputs[0]
+        is_dense_layer = matrix.is_constant and rows.rank == 2 and matrix.rank == 2
+        if not is_dense_layer or product.dtype != TensorProto.FLOAT:
             return False
-        is_bias = other.is_constant and other.rank == 1
-        has_its_rows = is_bias or self.tracker.layout(other).axes == self.tracker.layout(product).axes
-        return has_its_rows and self.tracker.width(other) == self.tracker.width(product)
+        if len(product.users) != 1 or rows not in self.names:
+            return False
+        is_bias = addend.is_constant and addend.rank == 1
+        if not is_bias and self.tracker.layout(addend).axes != self.tracker.layout(product).axes:
+            return False
+        return self.tracker.width(addend) == self.tracker.width(product)
 
 
 def store_constants(builder: Builder, cell: CustomCell, packs: bool = False) -> dict[Tensor, str]:
-    """The constants that the source computes inside its loop, stored where this builder writes.
+    """Makes the constants that the cell's step reads available to `builder`, and names each of them.
 
-    ONNX Runtime packs a matrix beforehand only if it is at most one graph further out. A Reshape folds into a copy.
+    With `packs`, each large matrix passes a Reshape, which folds into a copy in the builder's graph. ONNX Runtime
+    packs a matrix beforehand only if it is stored at most one graph further out.
     """
-    _, constants = cell.step.parts(cell.updates, _given_tensors(cell))
-    stored = {}
+    _, constants = _nodes_and_constants(cell)
+    names = {}
     for tensor in constants:
-        is_matrix = tensor.dtype in FLOATS and tensor.rank == 2 and (tensor.size or 0) > SMALL
-        stored[tensor] = builder.op("Reshape", tensor, [0, -1]) if packs and is_matrix else builder.name(tensor)
-    return stored
+        is_large_matrix = tensor.dtype in FLOATS and tensor.rank == 2 and (tensor.size or 0) > SMALL
+        if packs and is_large_matrix:
+            names[tensor] = builder.op("Reshape", tensor, [0, -1])
+        else:
+            names[tensor] = builder.name(tensor)
+    return names

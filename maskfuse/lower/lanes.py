@@ -6,7 +6,10 @@
              d              | is a step that resets the state to zero, in either direction
 
 Rows are dealt longest first, to and fro, which leaves the lanes nearly equal. This takes zero initial states and gates
-that can be shut, and gives no final cell state. Where a reset leaks, it takes four steps: reset, swamp, swamp, reset.
+that can be shut, and gives no final cell state. Where a reset leaks, it takes four steps: reset, overwrite, overwrite,
+reset. See `steering.py`.
+
+A "place" is one step of one lane, and is numbered as in [steps, lanes] flattened.
 """
 
 from __future__ import annotations
@@ -18,145 +21,214 @@ import numpy as np
 
 from maskfuse.graph.builder import Builder
 from maskfuse.ir.block import Block, Stage
-from maskfuse.ir.recurrence import Mask
+from maskfuse.ir.recurrence import Mask, Recurrence
 from maskfuse.lower import steering
+from maskfuse.lower.finite import has_finite_input, made_finite
 from maskfuse.lower.masked import BOOL, INT64, Masked
-from maskfuse.lower.nans import finite_limit, made_finite
-from maskfuse.lower.native import Kernels
+from maskfuse.lower.native import WeightStore
 from maskfuse.lower.packing import DirectionResult, PackedSequence
 from maskfuse.lower.stages import Results, direction_of
 
 _MAX_COPIED_ELEMENTS = 2**20
-
+# The steps between two rows of a lane, if a reset leaks.
+_LONG_RESET = 4
 
 # Gives the number of lanes for a number of rows. Both are one-element vectors.
 LaneCount = Callable[[Builder, str], str]
 
 
 def can_use_lanes(block: Block) -> bool:
-    return bool(block.mask) and all(
-        steering.can_reset(member.cell) and not member.given_states and not block.returns_cell(member)
-        for member in block.recurrences
-    )
+    """Whether the block has a mask, and each of its layers can start a new row in the middle of a sequence."""
+    return bool(block.mask) and all(_can_share_a_lane(block, member) for member in block.recurrences)
+
+
+def _can_share_a_lane(block: Block, member: Recurrence) -> bool:
+    """Whether the layer starts from zeros, can be reset to zeros, and is not asked for its final cell state."""
+    return steering.can_reset(member.cell) and not member.given_states and not block.returns_cell(member)
 
 
 class Lanes(Masked):
-    def __init__(self, builder: Builder, block: Block, mask: Mask, kernels: Kernels, count_for: LaneCount) -> None:
-        super().__init__(builder, block, mask)
-        self.kernels, op = kernels, builder.op
-        self.count = count = count_for(builder, self.rows)
-        self._leaks = any(steering.leaks(member.cell) for member in block.recurrences)
-        gap = 4 if self._leaks else 1
-        self._by_lane = builder.concat([[-1], count], 0)
-        longest_first, by_length = builder.ops("TopK", 2, self.lengths, self.rows)
-        turn, both_ways = builder.count(self.rows), op("Add", count, count)
-        in_round = op("Mod", turn, both_ways)
-        lane = builder.minimum(in_round, op("Sub", op("Sub", both_ways, 1), in_round))
-        # Each row's place in a table of [rounds, lanes], flattened.
-        place = op("Add", op("Mul", op("Div", turn, count), count), lane)
-        # The table has a round to spare, which begins where each lane ends.
-        places = op("Mul", op("Add", op("Div", self.rows, count), 2), count)
-        spans = op("ScatterElements", builder.full(places, 0, INT64), place, op("Add", longest_first, gap))
-        beginnings = builder.flat(op("CumSum", op("Reshape", spans, self._by_lane), 0, exclusive=1))
-        self.steps, first_step = op("ReduceMax", beginnings), op("Gather", beginnings, place)
-        if self._leaks:
-            # A backward layer must meet the last row of a lane as it meets any other.
-            self.steps, first_step = op("Add", self.steps, gap), op("Add", first_step, gap - 1)
-        # Where each row's last reset step is, in [steps, lanes] flattened.
-        self.start = op("ScatterElements", turn, by_length, op("Add", op("Mul", first_step, count), lane))
-        # Where each valid step goes. Every other place resets.
-        self._taken = op("Compress", self._rows_at(self.rank, self.start, count), builder.flat(self.is_valid))
-        self._blank = builder.full(op("Mul", self.steps, count), 0, INT64)
-        self._table, self._index, self._is_reset = self._dealt_input()
+    """The packing that puts several rows in each column, with steps between them that reset the state."""
 
-    def _dealt_input(self) -> tuple[str, str, str]:
-        """A table of features, the [steps, lanes] rows of it that are the input, and a flat 1 for each reset."""
-        builder, op, (table, numbers, dtype) = self.builder, self.builder.op, self.source()
-        numbers = op("Compress", numbers, builder.flat(self.is_valid))
-        if self._copied_rows:
-            # The copy opens with a row for the resets. A lookup, unlike an Add, still raises on an id out of range.
+    def __init__(self, builder: Builder, block: Block, mask: Mask, store: WeightStore, count_for: LaneCount) -> None:
+        super().__init__(builder, block, mask)
+        self.store = store
+        self.lane_count = count_for(builder, self.rows)
+        self._reset_leaks = any(steering.reset_leaks(member.cell) for member in block.recurrences)
+        # The shape for a Reshape to a column for each lane.
+        self._by_lane = builder.concat([[-1], self.lane_count], 0)
+        self.steps, self.start = self._deal_rows()
+        # The place of each valid step. Every other place resets the state.
+        self._valid_places = self._at_valid_steps(self._table_rows(self.valid_so_far, self.start, self.lane_count))
+        self._zero_at_each_place = builder.full(builder.op("Mul", self.steps, self.lane_count), 0, INT64)
+        self._table, self._index, self._is_reset = self._input_by_place()
+
+    def _deal_rows(self) -> tuple[str, str]:
+        """Deals the rows out to the lanes, longest first.
+
+        Returns the number of steps that the lanes run, and for each row the place of the last reset step before it.
+        """
+        builder = self.builder
+        op = builder.op
+        lane_count = self.lane_count
+        reset_steps = _LONG_RESET if self._reset_leaks else 1
+        sorted_lengths, rows_by_length = builder.ops("TopK", 2, self.lengths, self.rows)
+        turns = builder.count(self.rows)
+        lanes = self._lane_of_turn(turns)
+        # A round gives one row to each lane. Each turn has a slot in a table of [rounds, lanes], flattened.
+        rounds = op("Div", turns, lane_count)
+        slots = op("Add", op("Mul", rounds, lane_count), lanes)
+        # The table has a round to spare, which begins where each lane ends.
+        round_count = op("Add", op("Div", self.rows, lane_count), 2)
+        empty_table = builder.full(op("Mul", round_count, lane_count), 0, INT64)
+        steps_of_slot = op("ScatterElements", empty_table, slots, op("Add", sorted_lengths, reset_steps))
+        steps_before_slot = builder.flat(op("CumSum", op("Reshape", steps_of_slot, self._by_lane), 0, exclusive=1))
+        steps = op("ReduceMax", steps_before_slot)
+        last_reset_steps = op("Gather", steps_before_slot, slots)
+        if self._reset_leaks:
+            # A backward layer must meet the last row of a lane as it meets any other: after a whole reset.
+            steps = op("Add", steps, reset_steps)
+            last_reset_steps = op("Add", last_reset_steps, reset_steps - 1)
+        last_reset_places = op("Add", op("Mul", last_reset_steps, lane_count), lanes)
+        # The Scatter undoes the sorting.
+        return steps, op("ScatterElements", turns, rows_by_length, last_reset_places)
+
+    def _lane_of_turn(self, turns: str) -> str:
+        """The lane that gets a row at each turn. The deal goes to and fro: 0, 1, 2, 2, 1, 0, 0, 1, ..."""
+        op = self.builder.op
+        period = op("Add", self.lane_count, self.lane_count)
+        from_start = op("Mod", turns, period)
+        from_end = op("Sub", op("Sub", period, 1), from_start)
+        return self.builder.minimum(from_start, from_end)
+
+    def _input_by_place(self) -> tuple[str, str, str]:
+        """Lays the block's input out in the lanes.
+
+        Returns a table of features, the [steps, lanes] index of the table's row for each place, and a flat vector
+        that is 1 at each place that resets.
+        """
+        builder = self.builder
+        op = builder.op
+        table, index, index_type = self.input_as_lookup()
+        table_rows = self._at_valid_steps(index)
+        if self._copied_vocabulary:
+            # The copy opens with a row for the resets, so each id moves up by one. A lookup, unlike an Add, still
+            # raises on an id out of range.
             table = builder.with_zeros(table, 2, before=1)
-            numbers = op("GatherElements", builder.count([self._copied_rows], first=1), numbers)
-        elif dtype != INT64:
-            numbers = builder.cast(numbers, INT64)
-        index = op("ScatterElements", self._blank, self._taken, numbers)
-        marks = index if self._resets_read_zeros else op("ScatterElements", self._blank, self._taken, self._taken)
-        return table, op("Reshape", index, self._by_lane), builder.cast(op("Equal", marks, 0), self.block.dtype)
+            table_rows = op("GatherElements", builder.count([self._copied_vocabulary], first=1), table_rows)
+        elif index_type != INT64:
+            table_rows = builder.cast(table_rows, INT64)
+        flat_index = op("ScatterElements", self._zero_at_each_place, self._valid_places, table_rows)
+        if self._resets_read_zeros:
+            zero_at_resets = flat_index
+        else:
+            # A valid step may have the id 0 too, but it never has the place 0.
+            zero_at_resets = op("ScatterElements", self._zero_at_each_place, self._valid_places, self._valid_places)
+        index = op("Reshape", flat_index, self._by_lane)
+        is_reset = builder.cast(op("Equal", zero_at_resets, 0), self.block.dtype)
+        return table, index, is_reset
 
     @functools.cached_property
-    def _is_swamp(self) -> str:
-        """As [steps, lanes, 1]: the middle two steps before each row, and after it."""
-        builder, op = self.builder, self.builder.op
-        end = op("Add", self.start, op("Mul", op("Add", self.lengths, 4), self.count))
-        ends = builder.unsqueeze(builder.concat([self.start, end], 0), 1)
-        places = builder.flat(op("Sub", ends, op("Mul", self.count, [1, 2])))
-        marks = builder.cast(op("ScatterElements", self._blank, places, places), BOOL)
-        return self._by_place(builder.cast(marks, self.block.dtype))
+    def _is_overwrite(self) -> str:
+        """As [steps, lanes, 1]: 1 at the middle two of the four reset steps before each row, and after each row."""
+        builder = self.builder
+        op = builder.op
+        to_next_start = op("Mul", op("Add", self.lengths, _LONG_RESET), self.lane_count)
+        next_start = op("Add", self.start, to_next_start)
+        last_resets = builder.unsqueeze(builder.concat([self.start, next_start], 0), 1)
+        one_and_two_steps = op("Mul", self.lane_count, [1, 2])
+        places = builder.flat(op("Sub", last_resets, one_and_two_steps))
+        # None of these places is 0, so each one's own number marks it.
+        is_marked = builder.cast(op("ScatterElements", self._zero_at_each_place, places, places), BOOL)
+        return self._as_channel(builder.cast(is_marked, self.block.dtype))
 
     @property
     def _resets_read_zeros(self) -> bool:
-        """No row of an embedding is known to be zero."""
-        return bool(self._copied_rows) or not self.block.lookup
+        """Whether row 0 of the table, which the resets read, is zeros. That is not known of the model's embedding."""
+        return bool(self._copied_vocabulary) or not self.block.lookup
 
     @functools.cached_property
-    def _copied_rows(self) -> int:
-        """The size of a vocabulary that is worth copying with the steering in it, which saves two passes over x.
+    def _copied_vocabulary(self) -> int:
+        """The number of rows in the embedding if it is to be copied with the steering channels in it, and else 0.
 
-        Quantisation tools shrink only an embedding that is read as it is stored, and only outside an If.
+        Such a copy saves two passes over the input. Quantisation tools shrink only an embedding that is read as it is
+        stored, and only outside an If. So the copy is made only in a branch, where the weights are shared.
         """
-        table, largest = self.block.lookup[0] if self.block.lookup else None, self.block.finite_embedding
-        is_finite = largest is not None and largest <= finite_limit(self.block)
-        is_small = table and (table.size or 0) <= _MAX_COPIED_ELEMENTS
-        is_worth_it = is_small and is_finite and self.kernels.shared and not self._leaks
-        return table.fixed_shape[0] if table and is_worth_it else 0
+        if not self.block.lookup or not self.store.shared or self._reset_leaks:
+            return 0
+        embedding, _ = self.block.lookup
+        if (embedding.size or 0) > _MAX_COPIED_ELEMENTS or not has_finite_input(self.block):
+            return 0
+        return embedding.fixed_shape[0]
 
-    def _by_place(self, flat: str) -> str:
-        """As [steps, lanes, 1]. Arithmetic comes before this, since a last axis of 1 makes it many times slower."""
-        return self.builder.op("Reshape", flat, self.builder.concat([[-1], self.count, [1]], 0))
+    def _as_channel(self, flat: str) -> str:
+        """Reshapes a value for each place to [steps, lanes, 1].
+
+        Do arithmetic before this, since a last axis of 1 makes it many times slower.
+        """
+        return self.builder.op("Reshape", flat, self.builder.concat([[-1], self.lane_count, [1]], 0))
 
     def input(self) -> PackedSequence:
+        """The block's input as [steps, lanes, features]. It is finite everywhere, and zero at the resets."""
         op = self.builder.op
         x = made_finite(self.builder, self.block, op("Gather", self._table, self._index))
         if not self._resets_read_zeros:
-            x = op("Mul", x, self._by_place(op("Sub", np.ones_like(self.zero), self._is_reset)))
+            is_valid = op("Sub", np.ones_like(self.zero), self._is_reset)
+            x = op("Mul", x, self._as_channel(is_valid))
         return PackedSequence(x, index=self._index)
 
     def _steered_input(self, steered: steering.Steered, source: PackedSequence) -> str:
+        """A stage's input, followed by the steering channels that reset the state between rows."""
         builder = self.builder
-        swamps = [self._is_swamp] if steering.leaks(steered.kernel.cells[0]) else []
-        if not (source.index and self._copied_rows):
-            return steered.inputs(builder, source.dense, self._by_place(self._is_reset), *swamps)
-        channels = builder.with_zeros(builder.name(steered.channels[None]), 2, after=self._copied_rows)
-        return builder.op("Gather", builder.concat([self._table, channels], 1), source.index)
+        overwrites = self._is_overwrite if steering.reset_leaks(steered.op.cells[0]) else ""
+        is_block_input = bool(source.index)
+        if is_block_input and self._copied_vocabulary:
+            # The channels become columns of the embedding's copy. They are zero except in the row for the resets.
+            channels = builder.with_zeros(builder.name(steered.channels[None]), 2, after=self._copied_vocabulary)
+            return builder.op("Gather", builder.concat([self._table, channels], 1), source.index)
+        return steered.inputs(builder, source.dense, self._as_channel(self._is_reset), overwrites)
 
     def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
-        return PackedSequence(dense, self.builder.rows_of(dense, width), start=self.start, stride=self.count)
+        return PackedSequence(dense, self.builder.rows_of(dense, width), start=self.start, stride=self.lane_count)
 
     def run(self, stages: Sequence[Stage], source: PackedSequence) -> Results:
-        builder, members = self.builder, stages[0].recurrences
-        steered, units = steering.steer(builder, self.kernels, members, steering.RESET), members[0].cell.hidden_size
-        x = self._steered_input(steered, source)
-        is_backward = all(member.input.reverse for member in members)
-        outputs, _ = steered.kernel.call(builder, builder.flip(x, 0) if is_backward else x, "", ())
-        outputs = builder.flip(outputs, 0) if is_backward else outputs
+        """Writes one stage as a native op over the lanes."""
+        builder = self.builder
+        (stage,) = stages
+        members = stage.recurrences
+        units = members[0].cell.hidden_size
+        outputs = self._write_op(members, source)
         results: Results = {}
-        for index, member in enumerate(members):
-            dense = direction_of(builder, outputs, index, len(members), axis=1)
-            sequence = (
-                self.packed(dense, units) if len(members) == 1 else self._one_of_two(outputs, dense, index, units)
-            )
+        for direction, member in enumerate(members):
+            dense = direction_of(builder, outputs, direction, len(members), axis=1)
+            if len(members) == 1:
+                sequence = self.packed(dense, units)
+            else:
+                sequence = self._packed_direction(outputs, dense, direction, units)
             first_step = builder.op("Gather", sequence.table, builder.op("Add", sequence.start, sequence.stride))
-            results[member] = DirectionResult(
-                sequence, (first_step if member.input.reverse else self.last_step(sequence),)
-            )
+            final_hidden = first_step if member.input.reverse else self.last_step(sequence)
+            results[member] = DirectionResult(sequence, (final_hidden,))
         return results
 
-    def _one_of_two(self, outputs: str, dense: str, direction: int, units: int) -> PackedSequence:
-        """In [steps, 2, lanes] flattened, the steps before a row count twice."""
+    def _write_op(self, members: list[Recurrence], source: PackedSequence) -> str:
+        """Writes the steered op for one direction or two, and returns its Y. A lone backward layer is flipped."""
         builder = self.builder
-        before = builder.op("Mul", builder.op("Div", self.start, self.count), self.count)
-        start = builder.op("Add", self.start, before)
-        start = builder.op("Add", start, self.count) if direction else start
-        return PackedSequence(
-            dense, builder.rows_of(outputs, units), start=start, stride=builder.op("Add", self.count, self.count)
-        )
+        steered = steering.steer(builder, self.store, members, steering.RESET)
+        x = self._steered_input(steered, source)
+        is_backward = all(member.input.reverse for member in members)
+        if is_backward:
+            x = builder.flip(x, 0)
+        outputs, _ = steered.op.write(builder, x, "", ())
+        return builder.flip(outputs, 0) if is_backward else outputs
+
+    def _packed_direction(self, outputs: str, dense: str, direction: int, units: int) -> PackedSequence:
+        """One direction of a bidirectional op's Y, as rows of the table that [steps, 2, lanes] flattens to."""
+        builder = self.builder
+        # Each earlier step has twice as many places as with one direction.
+        places_in_earlier_steps = builder.op("Mul", builder.op("Div", self.start, self.lane_count), self.lane_count)
+        start = builder.op("Add", self.start, places_in_earlier_steps)
+        if direction == 1:
+            start = builder.op("Add", start, self.lane_count)
+        table = builder.rows_of(outputs, units)
+        stride = builder.op("Add", self.lane_count, self.lane_count)
+        return PackedSequence(dense, table, start=start, stride=stride)

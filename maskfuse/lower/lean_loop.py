@@ -14,42 +14,45 @@ A custom cell keeps its own nodes, and what they make of the input alone can be 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-from onnx import TensorProto
-
-from maskfuse.graph.builder import END, Builder
 from maskfuse.graph.loop_writer import NewLoop
 from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import CustomCell, Recurrence
 from maskfuse.lower import custom
-from maskfuse.lower.equations import advance
-from maskfuse.lower.native import Kernel, Kernels, States
+from maskfuse.lower.equations import write_step
+from maskfuse.lower.loop_batch import LoopBatch, ShrinkingBatch, WholeBatch
+from maskfuse.lower.native import WeightStore
 from maskfuse.lower.packing import DirectionResult, PackedSequence, Reversible
-from maskfuse.lower.stages import Results, either_way
+from maskfuse.lower.products import GateWeights, GemmProducts
+from maskfuse.lower.stages import Results, run_in_direction
+from maskfuse.lower.states import States
 
 # What the projected vocabularies of one block may add to the loaded model, as float32.
 MAX_PROJECTED_BYTES = 16 * 2**20
+_BYTES_OF_FLOAT32 = 4
 
 
 def can_project(block: Block) -> bool:
     """Whether the input is an embedding that is small enough to be multiplied by W beforehand."""
-    table = block.lookup[0] if block.lookup else None
-    if not table or not table.is_constant or not table.size or not block.recurrences[0].cell.gates:
+    if not block.lookup or isinstance(block.recurrences[0].cell, CustomCell):
         return False
-    cells = [member.cell for member in block.stages[0].recurrences]
+    embedding, _ = block.lookup
+    if not embedding.is_constant or not embedding.size:
+        return False
+    cells = [member.gated_cell for member in block.stages[0].recurrences]
+    vocabulary = embedding.size // cells[0].input_size
     columns = sum(len(cell.gates) * cell.hidden_size for cell in cells)
-    return 4 * (table.size // cells[0].input_size) * columns <= MAX_PROJECTED_BYTES
+    return _BYTES_OF_FLOAT32 * vocabulary * columns <= MAX_PROJECTED_BYTES
 
 
 @dataclass(frozen=True)
 class LeanLoops:
-    """Runs a chain of stages in one Loop, or a pair in two."""
+    """Runs a chain of stages in one Loop, or the two directions of a stage in a Loop each."""
 
     packing: Reversible
-    kernels: Kernels
+    store: WeightStore
     # Whether rows are dropped as they end. That costs a few nodes in each step, which a single row does not earn back.
     shrinks: bool = True
     # Whether a custom cell's work on its input is done before the loop, which takes memory for all steps.
@@ -57,186 +60,99 @@ class LeanLoops:
 
     def __call__(self, stages: Sequence[Stage], source: PackedSequence) -> Results:
         results: Results = {}
-        for members in zip(*(stage.recurrences for stage in stages), strict=True):
-            forwards = functools.partial(self._forwards, stages, members)
-            results |= either_way(self.packing, members[0].input.reverse, source, forwards)
+        for direction, first_layer in enumerate(stages[0].recurrences):
+            run = functools.partial(self._write_loop, stages, direction)
+            results |= run_in_direction(self.packing, first_layer.input.reverse, source, run)
         return results
 
-    def _forwards(self, stages: Sequence[Stage], members: Sequence[Recurrence], source: PackedSequence) -> Results:
-        packing, block, results = self.packing, self.packing.block, {}
-        loop = NewLoop(packing.builder, block.dtype)
-        batch = (_Shrinking if self.shrinks and packing.lengths else _Whole)(packing, loop, source)
-        below = ""
-        for stage, member in zip(stages, members, strict=True):
-            initial = zip(packing.initial(member), member.cell.state_sizes, strict=True)
-            carried = [loop.carry(batch.seated(state) if state else packing.zero_state(n)) for state, n in initial]
-            new = self._advance(batch, member, below, tuple(map(batch.running, carried)), stage is block.stages[0])
-            for before, after in zip(carried, new, strict=True):
-                loop.update(before, after)
-            is_read = block.reads_sequence_of(stage, ignoring=stages)
-            sequence = self._stack(batch, stage, member, new[0]) if is_read else PackedSequence("")
-            wanted = {output.state for output in block.outputs.values() if output.is_final and member in output.members}
-            each = enumerate(zip(carried, new, member.cell.state_sizes, strict=True))
-            finals = tuple(batch.final(*state) if index in wanted else "" for index, state in each)
-            results[member] = DirectionResult(sequence, finals)
-            below = new[0]
-        loop.close(packing.builder.squeeze(packing.steps, 0), members[0].name)
-        return results
-
-    def _advance(self, batch: _Whole, member: Recurrence, below: str, states: States, is_first: bool) -> States:
-        """`below` is the output of the layer below, if that runs in the same loop."""
-        outer, body, block, cell = self.packing.builder, batch.loop.builder, self.packing.block, member.cell
-        if isinstance(cell, CustomCell):
-            return self._advance_custom(batch, cell, below, states)
-        gates = _Gates(outer, self.kernels.of(outer, [member]))
-        of_input = [
-            body.op("Gather", gates.times(outer, batch.source.table, index), batch.numbers)
-            if is_first and can_project(block)
-            else gates.times(body, below or batch.x, index)
-            for index in range(len(cell.gates))
-        ]
-        return advance(body, cell, block.dtype, _Products(body, gates, of_input), states)
-
-    def _advance_custom(self, batch: _Whole, cell: CustomCell, below: str, states: States) -> States:
-        outer, body = self.packing.builder, batch.loop.builder
-        # A single row is multiplied faster by a matrix that is not packed.
-        given = custom.store_constants(outer, cell, self.kernels.shared and self.shrinks)
-        given |= {tensor: batch.running(batch.seated(self.packing.context(tensor))) for tensor in cell.contexts}
-        may_raise = custom.may_raise(cell)
-        if self.hoists and not below and not may_raise:
-            work = functools.partial(custom.prepared, outer, cell, uses_gemm=True)
-            prepared = batch.for_all_steps(work, cell.input_size)
-            given |= dict(zip(custom.input_work(cell), prepared, strict=True))
-        else:
-            given[cell.x] = below or batch.x
-        is_valid = batch.is_valid() if may_raise else ""
-        return custom.advance(body, cell, given, states, batch.count, uses_gemm=True, is_valid=is_valid)
-
-    def _stack(self, batch: _Whole, stage: Stage, member: Recurrence, hidden: str) -> PackedSequence:
-        """Stacking copies each step several times, so a narrow Dense layer is cheaper before it than after."""
-        builder = self.packing.builder
-        output = self.packing.block.only_sequence_of(stage)
-        if not output or not (narrowing := output.narrowing) or member not in output.members:
-            return batch.stack(hidden, member.cell.hidden_size)
-        matrix = builder.split(builder.name(narrowing.matrix), len(output.members), 0)[output.members.index(member)]
-        return replace(
-            batch.stack(batch.loop.builder.op("MatMul", hidden, matrix), narrowing.columns), is_narrowed=True
-        )
-
-
-class _Whole:
-    """Every row runs every step. One that has ended runs on filler, and nothing is taken from that."""
-
-    def __init__(self, packing: Reversible, loop: NewLoop, source: PackedSequence) -> None:
-        self.packing, self.loop, self.source = packing, loop, source
-        # How many rows are running, the rows of the source's table that they read, and those features.
-        self.count = packing.rows
-        self.numbers = source.index and loop.builder.op("Gather", source.index, loop.step)
-        self.x = loop.builder.op("Gather", source.dense, loop.step)
-
-    def seated(self, state: str) -> str:
-        """With its rows in the order that the loop has them."""
-        return state
-
-    def running(self, state: str) -> str:
-        return state
-
-    def is_valid(self) -> str:
-        """For each running row, whether this step is one of its own, and not filler."""
-        lengths = self.running(self.seated(self.packing.true_lengths()))
-        return self.loop.builder.op("Greater", lengths, self.loop.step)
-
-    def for_all_steps(self, work: Callable[[str], list[str]], width: int) -> list[str]:
-        """This step's rows of what `work` makes of a matrix with the features of all steps."""
-        outer, packing = self.packing.builder, self.packing
-        firsts = outer.op("Mul", outer.unsqueeze(outer.count(packing.steps), 1), packing.rows)
-        rows = self.loop.builder.op("Gather", outer.op("Add", firsts, outer.count(packing.rows)), self.loop.step)
-        return [self.loop.builder.op("Gather", each, rows) for each in work(outer.rows_of(self.source.dense, width))]
-
-    def stack(self, output: str, units: int) -> PackedSequence:
-        stacked = self.loop.stack(output)
+    def _write_loop(self, stages: Sequence[Stage], direction: int, source: PackedSequence) -> Results:
+        """Writes one forward Loop, each step of which goes through one direction of all the stages."""
         packing = self.packing
-        # ONNX Runtime's symbolic shape inference fails where a Loop's count of steps meets a fixed one.
-        if not packing.block.mask and isinstance(steps := packing.block.steps, int) and packing.has_steps:
-            stacked = packing.builder.op("Reshape", stacked, [steps, -1, units])
-        return packing.packed(stacked, units)
+        loop = NewLoop(packing.builder, packing.block.dtype)
+        batch_type = ShrinkingBatch if self.shrinks and packing.lengths else WholeBatch
+        batch = batch_type(packing, loop, source)
+        results = {}
+        output_below = ""
+        for stage in stages:
+            member = stage.recurrences[direction]
+            before = self._carried_states(batch, member)
+            running = tuple(batch.running_rows(state) for state in before)
+            after = self._write_step(batch, stage, member, output_below, running)
+            for old, new in zip(before, after, strict=True):
+                loop.update(old, new)
+            if packing.block.reads_sequence_of(stage, ignoring=stages):
+                sequence = self._stacked_outputs(batch, stage, member, after[0])
+            else:
+                sequence = PackedSequence("")
+            results[member] = DirectionResult(sequence, self._final_states(batch, member, before, after))
+            output_below = after[0]
+        loop.close(packing.builder.squeeze(packing.steps, 0), stages[0].recurrences[direction].name)
+        return results
 
-    def final(self, before: str, after: str, units: int) -> str:
-        return self.packing.last_step(self.stack(after, units)) if self.packing.lengths else self.loop.final(before)
+    def _carried_states(self, batch: LoopBatch, member: Recurrence) -> States:
+        """Makes the loop carry a layer's states, and returns their names at the start of a step."""
+        carried = []
+        for state, units in zip(self.packing.initial(member), member.cell.state_sizes, strict=True):
+            initial = batch.in_loop_order(state) if state else self.packing.zero_state(units)
+            carried.append(batch.loop.carry(initial))
+        return tuple(carried)
 
+    def _final_states(self, batch: LoopBatch, member: Recurrence, before: States, after: States) -> States:
+        """A layer's states after the loop. A state that no output of the block shows is the empty name."""
+        outputs = self.packing.block.outputs.values()
+        wanted = {output.state for output in outputs if output.is_final and member in output.members}
+        finals = []
+        for index, units in enumerate(member.cell.state_sizes):
+            finals.append(batch.final(before[index], after[index], units) if index in wanted else "")
+        return tuple(finals)
 
-class _Shrinking(_Whole):
-    """Rows are sorted by length, so those that are still running are the first."""
+    def _write_step(
+        self, batch: LoopBatch, stage: Stage, member: Recurrence, output_below: str, states: States
+    ) -> States:
+        """Writes one layer's step, and returns its new states.
 
-    def __init__(self, packing: Reversible, loop: NewLoop, source: PackedSequence) -> None:
-        self.packing, self.loop, self.source = packing, loop, source
-        outer, body = packing.builder, loop.builder
-        longest_first, self._by_length = outer.ops("TopK", 2, packing.lengths, packing.rows)
-        self._columns = outer.op("ScatterElements", self._by_length, self._by_length, outer.count(packing.rows))
-        self._is_running = outer.op("Greater", longest_first, outer.unsqueeze(outer.count(packing.steps), 1))
-        self._counts = outer.row_sums(outer.cast(self._is_running, TensorProto.INT64))
-        self.count = body.op("Gather", self._counts, loop.step)
-        # Moving whole rows between two Transposes is several times faster than a Gather along the last axis.
-        self._index = outer.swap(self.seated(outer.swap(source.index, 2)), 2)
-        self.numbers = self.running(body.op("Gather", self._index, loop.step))
-        self.x = body.op("Gather", source.table, self.numbers)
+        `output_below` is the output of the layer below if that runs in the same loop, and otherwise the empty name.
+        """
+        block = self.packing.block
+        cell = member.cell
+        if isinstance(cell, CustomCell):
+            return self._write_custom_step(batch, cell, output_below, states)
+        weights = GateWeights(batch.outer, self.store.op_for(batch.outer, [member]))
+        projects_embedding = stage is block.stages[0] and can_project(block)
+        input_products = []
+        for index in range(len(cell.gates)):
+            if projects_embedding:
+                projected = weights.input_product(batch.outer, batch.source.table, index)
+                input_products.append(batch.body.op("Gather", projected, batch.table_rows))
+            else:
+                input_products.append(weights.input_product(batch.body, output_below or batch.x, index))
+        return write_step(batch.body, cell, block.dtype, GemmProducts(batch.body, weights, input_products), states)
 
-    def seated(self, state: str) -> str:
-        return self.packing.builder.op("Gather", state, self._by_length)
+    def _write_custom_step(self, batch: LoopBatch, cell: CustomCell, output_below: str, states: States) -> States:
+        """Copies a custom cell's nodes into the loop, and returns its new states."""
+        # A single row is multiplied faster by a matrix that is not packed.
+        given = custom.store_constants(batch.outer, cell, packs=self.store.shared and self.shrinks)
+        for context in cell.contexts:
+            given[context] = batch.running_rows(batch.in_loop_order(self.packing.context(context)))
+        may_raise = custom.may_raise(cell)
+        if self.hoists and not output_below and not may_raise:
+            work = functools.partial(custom.write_input_work, batch.outer, cell, uses_gemm=True)
+            for_this_step = batch.computed_beforehand(work, cell.input_size)
+            given.update(zip(custom.input_work(cell), for_this_step, strict=True))
+        else:
+            given[cell.x] = output_below or batch.x
+        is_valid = batch.is_valid() if may_raise else ""
+        return custom.write_step(batch.body, cell, given, states, batch.count, uses_gemm=True, is_valid=is_valid)
 
-    def running(self, state: str) -> str:
-        return self.loop.builder.slice(state, [0], self.count, [0])
+    def _stacked_outputs(self, batch: LoopBatch, stage: Stage, member: Recurrence, hidden: str) -> PackedSequence:
+        """Collects a layer's output over all steps.
 
-    def for_all_steps(self, work: Callable[[str], list[str]], width: int) -> list[str]:
-        """The valid steps alone are worked on, and each step's rows lie together among them."""
-        outer, body = self.packing.builder, self.loop.builder
-        valid = outer.op("Gather", self.source.table, outer.op("Compress", self._index, outer.flat(self._is_running)))
-        ends = outer.op("CumSum", self._counts, 0)
-        start, end = (body.op("Gather", each, self.loop.step) for each in (outer.op("Sub", ends, self._counts), ends))
-        return [body.slice(each, start, end, [0]) for each in work(valid)]
-
-    def stack(self, output: str, units: int) -> PackedSequence:
-        """A Loop stacks only values of one shape, so the rows that have ended are made up with zeros."""
-        outer, body = self.packing.builder, self.loop.builder
-        pads = outer.op("Mul", outer.op("Sub", self.packing.rows, self._counts), [0, 0, 1, 0])
-        stacked = self.loop.stack(body.op("Pad", output, pads=body.op("Gather", pads, self.loop.step)))
-        return self.packing.packed(stacked, units, self._columns)
-
-    def final(self, before: str, after: str, units: int) -> str:
-        """The rows that end are put aside as the batch shrinks."""
-        outer, body, loop = self.packing.builder, self.loop.builder, self.loop
-        # The row that this starts with stays at the end, where no row's column is.
-        ended = loop.carry(outer.name(np.zeros((1, units), self.packing.zero.dtype)))
-        loop.update(ended, body.concat([body.slice(before, self.count, [END], [0]), ended], 0))
-        return outer.op("Gather", outer.concat([loop.final(before), loop.final(ended)], 0), self._columns)
-
-
-class _Gates:
-    """Each gate's part of a native op's weights."""
-
-    def __init__(self, builder: Builder, kernel: Kernel) -> None:
-        count = len(kernel.cells[0].gates)
-        kernels, recurrents, biases = (builder.squeeze(name, 0) for name in kernel.weights[:3])
-        self.kernels = builder.split(kernels, count, 0)
-        self.recurrents = builder.split(recurrents, count, 0)
-        # The second half is zero, but for a GRU's reset bias at its end.
-        self.biases = builder.split(biases, 2 * count, 0)
-
-    def times(self, builder: Builder, x: str, index: int) -> str:
-        return builder.op("Gemm", x, self.kernels[index], self.biases[index], transB=1)
-
-
-@dataclass(frozen=True)
-class _Products:
-    builder: Builder
-    gates: _Gates
-    inputs: list[str]
-
-    def gate(self, index: int, hidden: str) -> str:
-        return self.builder.op("Gemm", hidden, self.gates.recurrents[index], self.inputs[index], transB=1)
-
-    def of_input(self, index: int) -> str:
-        return self.inputs[index]
-
-    def before_reset(self, hidden: str) -> str:
-        return self.builder.op("Gemm", hidden, self.gates.recurrents[-1], self.gates.biases[-1], transB=1)
+        Stacking copies each step several times. So if only a narrow Dense layer reads the output, the product with
+        that layer's matrix is taken inside the loop, and the smaller result is stacked.
+        """
+        output = self.packing.block.only_sequence_of(stage)
+        if not output or not output.narrowing or member not in output.members:
+            return batch.stack(hidden, member.cell.hidden_size)
+        by_direction = batch.outer.split(batch.outer.name(output.narrowing.matrix), len(output.members), 0)
+        narrowed = batch.body.op("MatMul", hidden, by_direction[output.members.index(member)])
+        return replace(batch.stack(narrowed, output.narrowing.columns), is_narrowed=True)

@@ -1,9 +1,9 @@
 """What the packings of a masked layer share: counting the valid steps, and putting results back in their places.
 
-    valid    0  1  0  1  1  0
-    rank     0  1  1  2  3  3      CumSum: the valid step whose output is repeated here, counted from 1
-    slot     0  1  0  2  3  0      rank * valid: the same where masked steps emit zeros
-    output   Gather(results, start + rank * stride), with a row of zeros for place 0
+    valid           0  1  0  1  1  0
+    valid so far    0  1  1  2  3  3      CumSum: the valid step whose output is repeated here, counted from 1
+    shown           0  1  0  2  3  0      times valid: the same where masked steps emit zeros
+    output          Gather(results, start + shown * stride), with a row of zeros where nothing is shown
 
 Nothing is multiplied by the mask, so a NaN in the padding goes nowhere.
 """
@@ -11,6 +11,7 @@ Nothing is multiplied by the mask, so a NaN in the padding goes nowhere.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -18,159 +19,234 @@ from onnx import TensorProto
 from maskfuse.graph.builder import END, Builder
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import InitialState, Mask, Recurrence
-from maskfuse.lower.mask import fit, valid_steps
+from maskfuse.lower.mask import as_block_grid, valid_steps
 from maskfuse.lower.nans import with_nans
 from maskfuse.lower.packing import PackedSequence, Packing
-from maskfuse.lower.per_step import replay
+from maskfuse.lower.per_step import write_per_step_layers
 
-INT32, INT64, BOOL = TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
+INT64 = TensorProto.INT64
+BOOL = TensorProto.BOOL
+
+
+class Lookup(NamedTuple):
+    """A block's input as `Gather(table, ids)`, so that a packing can move numbers instead of features."""
+
+    table: str
+    # As [batch, steps].
+    ids: str
+    id_type: int
 
 
 class Masked(Packing):
+    """The base of the packings for a block that has a mask."""
+
     def __init__(
         self, builder: Builder, block: Block, mask: Mask, count_type: int = INT64, pad_type: int = INT64
     ) -> None:
-        """The types are those that CumSum and Pad run in, since some runtimes lack them for int64."""
+        """CumSum runs in `count_type` and Pad in `pad_type`, since some runtimes lack them for int64."""
         super().__init__(builder, block)
         self.is_valid = valid_steps(builder, block, mask)
+        # As [batch, steps]: 1 at a valid step and 0 at a masked one.
         self.valid = builder.cast(self.is_valid, INT64)
-        self.rank = builder.op("CumSum", builder.cast(self.is_valid, count_type), 1)
-        self.rank = self.rank if count_type == INT64 else builder.cast(self.rank, INT64)
-        # As [batch, 1].
-        self.counts = builder.row_sums(self.valid)
-        is_fixed = self.has_rows and self.has_steps
-        self.size = (
-            builder.name(builder.sizes(block.batch, block.steps)) if is_fixed else builder.op("Shape", self.valid)
-        )
-        self.padded_size = builder.floored(self.size, 1)
-        self.rows = (
-            builder.name(builder.sizes(block.batch)) if self.has_rows else builder.op("Gather", self.padded_size, [0])
-        )
-        lengths = builder.squeeze(self.counts, 1)
-        if not self.has_rows:
-            lengths = builder.with_zeros(lengths if pad_type == INT64 else builder.cast(lengths, pad_type), 1, after=1)
-            lengths = builder.slice(lengths if pad_type == INT64 else builder.cast(lengths, INT64), [0], self.rows, [0])
-        self._true_lengths = lengths
+        # As [batch, steps]: the number of valid steps in the row, up to and including this one.
+        self.valid_so_far = builder.op("CumSum", builder.cast(self.is_valid, count_type), 1)
+        if count_type != INT64:
+            self.valid_so_far = builder.cast(self.valid_so_far, INT64)
+        # As [batch, 1]: the number of valid steps in each row.
+        self.valid_counts = builder.row_sums(self.valid)
+        if self.has_rows and self.has_steps:
+            self.mask_shape = builder.name(builder.sizes(block.batch, block.steps))
+        else:
+            self.mask_shape = builder.op("Shape", self.valid)
+        self.nonempty_shape = builder.floored(self.mask_shape, 1)
+        if self.has_rows:
+            self.rows = builder.name(builder.sizes(block.batch))
+        else:
+            self.rows = builder.op("Gather", self.nonempty_shape, [0])
+        self._true_lengths = self._lengths_of_rows(pad_type)
         # A row without valid steps runs one of filler, and is restored afterwards. In int8, a length of 0 would
         # corrupt the other rows.
-        self.lengths = builder.floored(lengths, 1)
+        self.lengths = builder.floored(self._true_lengths, 1)
+
+    def _lengths_of_rows(self, pad_type: int) -> str:
+        """A vector with each row's number of valid steps. An empty batch gets a dummy row of length 0."""
+        builder = self.builder
+        lengths = builder.squeeze(self.valid_counts, 1)
+        if self.has_rows:
+            return lengths
+        if pad_type == INT64:
+            one_longer = builder.with_zeros(lengths, 1, after=1)
+        else:
+            one_longer = builder.with_zeros(builder.cast(lengths, pad_type), 1, after=1)
+            one_longer = builder.cast(one_longer, INT64)
+        return builder.slice(one_longer, [0], self.rows, [0])
 
     def true_lengths(self) -> str:
+        """Each row's number of valid steps. Unlike `lengths`, it is 0 for a row that only runs filler."""
         return self._true_lengths
 
-    def source(self) -> tuple[str, str, int]:
-        """A table of features, the [batch, steps] rows of it that are the input, and the type of those numbers."""
-        builder, block, source = self.builder, self.block, self.block.input
-        if lookup := block.lookup:
-            embedding, ids = lookup
-            numbers = ids.name if ids.dtype else builder.cast(ids.name, INT64)
-            return embedding.name, fit(builder, block, numbers, source), ids.dtype or INT64
+    def input_as_lookup(self) -> Lookup:
+        """The block's input as a table and an index: an embedding and its ids, or else all steps, numbered."""
+        builder = self.builder
+        block = self.block
+        if block.lookup:
+            embedding, ids = block.lookup
+            typed_ids = ids.name if ids.dtype else builder.cast(ids.name, INT64)
+            index = as_block_grid(builder, block, typed_ids, block.input)
+            return Lookup(embedding.name, index, ids.dtype or INT64)
         # Padding reads row 0, which is zeros and exists even in an empty input.
-        x, width = source.tensor.name, block.recurrences[0].cell.input_size
+        table = builder.with_zeros(self._input_as_matrix(), 2, before=1)
+        numbers = as_block_grid(builder, block, self._numbered_steps(), block.input)
+        return Lookup(table, builder.op("Mul", numbers, self.valid), INT64)
+
+    def _input_as_matrix(self) -> str:
+        """The input tensor with its axes of batch and time joined into one."""
+        x = self.block.input.tensor
+        width = self.block.recurrences[0].cell.input_size
         # tract cannot flatten two dynamic axes, but Reshape would take features of a wrong width in silence.
-        has_width = (source.tensor.shape or ())[2] == width
-        features = builder.op("Reshape", x, [-1, width]) if has_width else builder.op("Flatten", x, axis=2)
-        table = builder.with_zeros(features, 2, before=1)
-        numbers = fit(builder, block, self._numbered_steps(), source)
-        return table, builder.op("Mul", numbers, self.valid), INT64
+        if x.dim(2) == width:
+            return self.builder.op("Reshape", x.name, [-1, width])
+        return self.builder.op("Flatten", x.name, axis=2)
 
     def _numbered_steps(self) -> str:
-        """1, 2, ... in the shape of the input's first two axes."""
-        builder, tensor = self.builder, self.block.input.tensor
-        sizes = (tensor.shape or ())[:2]
-        outer, inner = (
-            builder.name([size]) if isinstance(size, int) else builder.axis_size(tensor.name, axis)
-            for axis, size in enumerate(sizes)
-        )
-        firsts = builder.op("Mul", builder.unsqueeze(builder.count(outer), 1), inner)
-        return builder.op("Add", firsts, builder.count(inner, first=1))
+        """The numbers 1, 2, ... in the shape of the input's first two axes."""
+        builder = self.builder
+        outer_size = self._input_size(0)
+        inner_size = self._input_size(1)
+        offsets = builder.op("Mul", builder.unsqueeze(builder.count(outer_size), 1), inner_size)
+        return builder.op("Add", offsets, builder.count(inner_size, first=1))
+
+    def _input_size(self, axis: int) -> str:
+        """The size of one axis of the input tensor, as a one-element vector."""
+        x = self.block.input.tensor
+        size = x.dim(axis)
+        if isinstance(size, int):
+            return self.builder.name([size])
+        return self.builder.axis_size(x.name, axis)
 
     def last_step(self, result: PackedSequence) -> str:
+        """Each row's last valid step, as [rows, width]."""
         builder = self.builder
-        ends = builder.op("Add", builder.op("Mul", self.lengths, result.stride), result.start)
-        return builder.op("Gather", result.table, ends)
+        last_rows = builder.op("Add", builder.op("Mul", self.lengths, result.stride), result.start)
+        return builder.op("Gather", result.table, last_rows)
 
     def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        """Spreads packed results over the source's steps, with one Gather from a table that joins all the parts.
+
+        For an output that has per-step layers, it gives only the valid steps, and `finished` spreads them.
+        """
         if output.per_step:
-            return self._valid_rows(output, parts)
+            return self._valid_steps_alone(output, parts)
         builder = self.builder
-        places = self._places(output)
+        shown = self._shown_steps(output)
         # The table opens with what a step shows before any valid one: zeros, or each row's initial state.
         initial = self.initial(output.members[0])[0] if output.emit == "state" else ""
         opening = initial or np.zeros((1, output.width // len(parts)), self.zero.dtype)
+        opening_rows = self.rows if initial else 1
         tables = list(dict.fromkeys(part.table for part in parts))
         indices = []
         for part in parts:
-            start = builder.op("Add", part.start, self.rows if initial else 1)
-            if part.table != tables[0]:  # the directions ran apart, each with a column for each row
+            start = builder.op("Add", part.start, opening_rows)
+            if part.table != tables[0]:
+                # The directions ran apart, so this table follows one of [steps * rows] rows.
                 start = builder.op("Add", start, builder.op("Mul", self.steps, self.rows))
-            indices.append(self._shown(output, self._rows_at(places, start, part.stride), own_row=bool(initial)))
-        return builder.op("Gather", builder.concat([opening, *tables], 0), self._side_by_side(indices, 2))
+            index = self._table_rows(shown, start, part.stride)
+            indices.append(self._output_index(output, index, opens_with_states=bool(initial)))
+        table = builder.concat([opening, *tables], 0)
+        return builder.op("Gather", table, self._stacked(indices, 2))
 
-    def _rows_at(self, places: str, start: str, stride: str) -> str:
+    def _table_rows(self, step_numbers: str, start: str, stride: str) -> str:
+        """`start + step_numbers * stride`: where a table holds the valid steps that a [batch, steps] grid numbers."""
         builder = self.builder
-        return builder.op("Add", builder.op("Mul", places, stride), builder.unsqueeze(start, 1))
+        offsets = builder.op("Mul", step_numbers, stride)
+        return builder.op("Add", offsets, builder.unsqueeze(start, 1))
 
-    def _side_by_side(self, indices: list[str], axis: int) -> str:
-        builder = self.builder
-        return indices[0] if len(indices) == 1 else builder.concat([builder.unsqueeze(i, axis) for i in indices], axis)
+    def _stacked(self, indices: list[str], axis: int) -> str:
+        """The indices of two directions, stacked along a new axis. The index of one direction stays as it is."""
+        if len(indices) == 1:
+            return indices[0]
+        return self.builder.concat([self.builder.unsqueeze(index, axis) for index in indices], axis)
 
-    def _valid_rows(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
-        """The outputs of the valid steps alone, row after row, and past the output's narrowing if it has one."""
+    def _at_valid_steps(self, grid: str) -> str:
+        """A vector of the values that a [batch, steps] grid has at the valid steps, row after row."""
+        return self.builder.op("Compress", grid, self.builder.flat(self.is_valid))
+
+    def _valid_steps_alone(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        """A matrix with the result of each valid step, multiplied by the output's narrowing matrix if it has one."""
         builder = self.builder
-        grids = (self._rows_at(self.rank, part.start, part.stride) for part in parts)
-        indices = [builder.op("Compress", grid, builder.flat(self.is_valid)) for grid in grids]
+        indices = []
+        for part in parts:
+            table_rows = self._table_rows(self.valid_so_far, part.start, part.stride)
+            indices.append(self._at_valid_steps(table_rows))
         by_part = [builder.op("Gather", part.table, index) for part, index in zip(parts, indices, strict=True)]
         if parts[0].is_narrowed:
+            # Each direction was multiplied by its half of the matrix, so the whole product is their sum.
             return by_part[0] if len(parts) == 1 else builder.op("Add", *by_part)
         if len(parts) == 2 and parts[0].table == parts[1].table:
-            rows = builder.op("Flatten", builder.op("Gather", parts[0].table, self._side_by_side(indices, 1)), axis=1)
+            both_directions = builder.op("Gather", parts[0].table, self._stacked(indices, 1))
+            joined = builder.op("Flatten", both_directions, axis=1)
         else:
-            rows = builder.concat(by_part, 1)
-        return builder.op("MatMul", rows, output.narrowing.matrix) if output.narrowing else rows
+            joined = builder.concat(by_part, 1)
+        if output.narrowing:
+            return builder.op("MatMul", joined, output.narrowing.matrix)
+        return joined
 
     def finished(self, output: BlockOutput, sequence: str, nans: Sequence[str]) -> str:
         builder = self.builder
         if output.per_step:
-            marks = [builder.op("Compress", each, builder.flat(self.is_valid)) for each in nans]
-            return self._after_per_step(output, with_nans(builder, output, sequence, marks, rank=2))
-        # This Reshape is free here, but would be a copy as the last node of a branch.
-        joined = builder.op("Reshape", sequence, [0, 0, output.width]) if output.is_side_by_side else sequence
-        return super().finished(output, joined, nans)
+            marks = [self._at_valid_steps(grid) for grid in nans]
+            return self._through_per_step_layers(output, with_nans(builder, output, sequence, marks, rank=2))
+        if output.is_side_by_side:
+            # This Reshape is free here, but would be a copy as the last node of a branch.
+            sequence = builder.op("Reshape", sequence, [0, 0, output.width])
+        return super().finished(output, sequence, nans)
 
-    def _after_per_step(self, output: BlockOutput, rows: str) -> str:
+    def _through_per_step_layers(self, output: BlockOutput, valid_rows: str) -> str:
         """Runs the output's per-step layers on one step of zeros and on the valid steps, and spreads the results."""
         builder = self.builder
-        table = replay(builder, output, builder.with_zeros(rows, 2, before=1))
-        numbers = builder.op("Add", self._places(output), builder.op("CumSum", self.counts, 0, exclusive=1))
-        return builder.op("Gather", table, self._shown(output, numbers))
+        table = write_per_step_layers(builder, output, builder.with_zeros(valid_rows, 2, before=1))
+        shown = self._shown_steps(output)
+        in_earlier_rows = builder.op("CumSum", self.valid_counts, 0, exclusive=1)
+        index = builder.op("Add", shown, in_earlier_rows)
+        return builder.op("Gather", table, self._output_index(output, index))
 
-    def _places(self, output: BlockOutput) -> str:
-        """For each step of the source, the valid step whose output it shows, from 1; 0 for none."""
+    def _shown_steps(self, output: BlockOutput) -> str:
+        """For each step of the source, the valid step whose result the output shows there, from 1; 0 for none."""
         builder = self.builder
         if output.emit == "zero":
-            return builder.op("Mul", self.rank, self.valid)
+            return builder.op("Mul", self.valid_so_far, self.valid)
         if not output.members[0].input.reverse:
-            return self.rank
+            return self.valid_so_far
         # Going backwards, a masked step repeats the valid step after it, if there is one.
-        earlier = builder.op("Sub", self.rank, self.valid)
-        exists = builder.cast(builder.op("Less", earlier, self.counts), INT64)
-        return builder.op("Mul", builder.op("Add", earlier, 1), exists)
+        valid_before = builder.op("Sub", self.valid_so_far, self.valid)
+        has_next = builder.cast(builder.op("Less", valid_before, self.valid_counts), INT64)
+        return builder.op("Mul", builder.op("Add", valid_before, 1), has_next)
 
-    def _shown(self, output: BlockOutput, index: str, own_row: bool = False) -> str:
-        """The index in the output's layout. Steps that show no valid one get 0, or the number of their row."""
+    def _output_index(self, output: BlockOutput, index: str, opens_with_states: bool = False) -> str:
+        """A [batch, steps] index into a table of results, in the output's layout.
+
+        A step that shows no valid step is sent to the table's opening: to row 0, which is zeros, or with
+        `opens_with_states` to the initial state of its own row.
+        """
         builder = self.builder
-        shows_one = self.valid if output.emit == "zero" else builder.minimum(self._places(output), 1)
-        index = builder.op("Mul", index, shows_one)
-        if own_row:
-            numbers = builder.unsqueeze(builder.count(self.rows), 1)
-            index = builder.op("Add", index, builder.op("Mul", builder.op("Sub", 1, shows_one), numbers))
+        shows_result = self.valid if output.emit == "zero" else builder.minimum(self._shown_steps(output), 1)
+        index = builder.op("Mul", index, shows_result)
+        if opens_with_states:
+            row_numbers = builder.unsqueeze(builder.count(self.rows), 1)
+            shows_opening = builder.op("Sub", 1, shows_result)
+            index = builder.op("Add", index, builder.op("Mul", shows_opening, row_numbers))
         return self.in_layout(output, index)
 
     def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
-        builder, shown = self.builder, self.counts
+        """`value` for the rows that show a result at the end, and `initial` or zeros for the other rows."""
+        builder = self.builder
         if output.emit == "zero":
+            # The result shows only if the step that the layer runs last is valid.
             start, end = (0, 1) if member.input.reverse else (-1, END)
-            shown = builder.row_sums(builder.slice(self.valid, [start], [end], [1]))
+            valid_count = builder.row_sums(builder.slice(self.valid, [start], [end], [1]))
+        else:
+            valid_count = self.valid_counts
+        shows_result = builder.cast(valid_count, BOOL)
+        otherwise = self.state(initial) if initial else self.zero
         # In an empty batch, this also broadcasts the dummy row away.
-        return builder.op("Where", builder.cast(shown, BOOL), value, self.state(initial) if initial else self.zero)
+        return builder.op("Where", shows_result, value, otherwise)

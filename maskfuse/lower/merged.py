@@ -1,4 +1,4 @@
-"""Runs several layers as one native op. On CUDA a step costs its launches, almost whatever its size.
+"""Runs several layers as one native op. On CUDA the time of a step is that of launching it, almost whatever its size.
 
     a pair     [x, mirrored x] --> W = | Wf  .  |   R = | Rf  .  | --> [forward, backward]
                                        | .   Wb |       | .   Rb |
@@ -21,116 +21,176 @@ import numpy as np
 from maskfuse.graph.protos import Array
 from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import Cell, Gate, Recurrence
-from maskfuse.lower.nans import made_finite, states_made_finite
-from maskfuse.lower.native import States, has_int8_weights
+from maskfuse.lower.finite import made_finite, states_made_finite
+from maskfuse.lower.native import has_int8_weights
 from maskfuse.lower.packing import DirectionResult, PackedSequence
-from maskfuse.lower.stages import NativeOps, Results, either_way, stacked_states
+from maskfuse.lower.stages import NativeOps, Results, run_in_direction, stacked_states
+from maskfuse.lower.states import States
 
 # On an H200, a forward op of 768 units still took less time a step than two of 384.
 MAX_UNITS = 768
 
 
 def can_pair(stage: Stage) -> bool:
-    return len(stage.recurrences) == 2 and _fits(stage.recurrences)
+    """Whether the stage has two directions that can run as one forward op."""
+    return len(stage.recurrences) == 2 and _fit_one_op(stage.recurrences)
 
 
 def can_stack(block: Block, chain: Sequence[Stage], stage: Stage) -> bool:
+    """Whether a one-way stage can run in the same op as the chain of one-way stages below it."""
     members = [each.recurrences[0] for each in (*chain, stage)]
-    stateless = not any(member.given_states or block.returns_cell(member) for member in members)
+    if any(member.given_states or block.returns_cell(member) for member in members):
+        return False
     # One row of R would hold the weights of two layers, which int8 cannot store with one scale.
-    is_int8 = has_int8_weights(members[0].node.scope)
-    return stateless and not is_int8 and all(member.cell.kind == "LSTM" for member in members) and _fits(members)
+    if has_int8_weights(members[0].node.scope):
+        return False
+    return all(member.cell.kind == "LSTM" for member in members) and _fit_one_op(members)
 
 
-def _fits(members: Sequence[Recurrence]) -> bool:
-    """An unusual cell runs on the CPU, where the blocks of zeros would be paid for."""
+def _fit_one_op(members: Sequence[Recurrence]) -> bool:
+    """Whether the cells are small enough together, and are all cells that cuDNN has.
+
+    Any other cell runs on the CPU, where multiplying the blocks of zeros would take time.
+    """
     cells = [member.cell for member in members]
     return sum(cell.hidden_size for cell in cells) <= MAX_UNITS and all(cell.is_usual for cell in cells)
 
 
 @dataclass(frozen=True)
 class MergedOps:
+    """Runs a chain of stages as one op, or the two directions of a stage as one op. Other stages go to `native`."""
+
     native: NativeOps
 
     def __call__(self, stages: Sequence[Stage], source: PackedSequence) -> Results:
         if len(stages) > 1:
             members = [stage.recurrences[0] for stage in stages]
-            forwards = functools.partial(self._stack, members)
-            return either_way(self.native.packing, members[0].input.reverse, source, forwards)
-        return self._pair(stages[0].recurrences, source) if can_pair(stages[0]) else self.native(stages, source)
+            run = functools.partial(self._run_stack, members)
+            return run_in_direction(self.native.packing, members[0].input.reverse, source, run)
+        if can_pair(stages[0]):
+            return self._run_pair(stages[0].recurrences, source)
+        return self.native(stages, source)
 
-    def _pair(self, members: list[Recurrence], source: PackedSequence) -> Results:
+    def _run_pair(self, members: list[Recurrence], source: PackedSequence) -> Results:
+        """Writes a forward and a backward layer as one forward op of twice the units."""
         packing = self.native.packing
-        builder, units = packing.builder, members[0].cell.hidden_size
-        x = made_finite(builder, packing.block, builder.concat([source.dense, packing.mirrored(source).dense], 2))
-        initial: States = ()
-        if any(member.given_states for member in members):
-            halves = [self._initial_half(member) for member in members]
-            initial = tuple(builder.concat(pair, 2) for pair in zip(*halves, strict=True))
-        both = replace(members[0], cell=_side_by_side(*(member.gated_cell for member in members)))
-        outputs, cell = self.native.run_forwards(both, x, initial, any(map(packing.block.returns_cell, members)))
-        cells = builder.split(cell, 2, axis=2) if cell else ["", ""]
-        forward, backward = (
-            self.native.result_of(half, units, own_cell)
-            for half, own_cell in zip(builder.split(outputs, 2, axis=3), cells, strict=True)
-        )
-        return {members[0]: forward, members[1]: DirectionResult(packing.mirrored(backward.sequence), backward.final)}
+        builder = packing.builder
+        forward, backward = members
+        both_ways = builder.concat([source.dense, packing.mirrored(source).dense], 2)
+        x = made_finite(builder, packing.block, both_ways)
+        initial = self._initial_of_pair(members)
+        pair = replace(forward, cell=_side_by_side(forward.gated_cell, backward.gated_cell))
+        returns_cell = any(packing.block.returns_cell(member) for member in members)
+        outputs, cell_state = self.native.write_forward_op(pair, x, initial, returns_cell)
 
-    def _initial_half(self, member: Recurrence) -> States:
-        """A NaN in it would reach the other direction through the blocks of zeros."""
-        packing = self.native.packing
-        return states_made_finite(packing.builder, member, stacked_states(packing, [member], explicit=True))
+        cell_halves = builder.split(cell_state, 2, axis=2) if cell_state else ["", ""]
+        output_halves = builder.split(outputs, 2, axis=3)
+        units = forward.cell.hidden_size
+        first_half = self.native.result_of(output_halves[0], units, cell_halves[0])
+        second_half = self.native.result_of(output_halves[1], units, cell_halves[1])
+        mirrored_back = DirectionResult(packing.mirrored(second_half.sequence), second_half.final)
+        return {forward: first_half, backward: mirrored_back}
 
-    def _stack(self, members: list[Recurrence], source: PackedSequence) -> Results:
+    def _initial_of_pair(self, members: list[Recurrence]) -> States:
+        """The initial states of two directions side by side, or none if all are zero."""
+        if not any(member.given_states for member in members):
+            return ()
         packing = self.native.packing
-        lag = len(members) - 1
-        builder, dtype, steps = packing.builder, packing.block.dtype, packing.steps
-        longer = builder.op("Add", steps, lag)
-        has_begun = builder.op("Greater", builder.unsqueeze(builder.count(longer), 1, 2), np.arange(lag))
-        channels = builder.op("Expand", builder.cast(has_begun, dtype), builder.concat([[1], packing.rows, [1]], 0))
-        x = builder.concat(
-            [builder.with_zeros(made_finite(builder, packing.block, source.dense), 3, after=lag), channels], 2
-        )
-        stacked = replace(members[0], cell=_staggered([member.gated_cell for member in members]))
-        outputs, _ = self.native.run_forwards(stacked, x, (), returns_cell=False)
-        results, first_unit = {}, 0
+        halves = []
+        for member in members:
+            states = stacked_states(packing, [member], explicit=True)
+            # A NaN in one direction's state would reach the other direction through the blocks of zeros.
+            halves.append(states_made_finite(packing.builder, member, states))
+        return tuple(packing.builder.concat(pair, 2) for pair in zip(*halves, strict=True))
+
+    def _run_stack(self, members: list[Recurrence], source: PackedSequence) -> Results:
+        """Writes stacked LSTMs as one forward op, in which each layer runs one step behind the layer below."""
+        builder = self.native.packing.builder
+        x = self._input_of_stack(source, upper_layers=len(members) - 1)
+        stack = replace(members[0], cell=_staggered([member.gated_cell for member in members]))
+        outputs, _ = self.native.write_forward_op(stack, x, (), returns_cell=False)
+        results = {}
+        first_unit = 0
         for level, member in enumerate(members):
             units = member.cell.hidden_size
-            ends = builder.concat([builder.op("Add", steps, level), [first_unit + units]], 0)
-            results[member] = self.native.result_of(
-                builder.slice(outputs, [level, first_unit], ends, [0, 3]), units, ""
-            )
+            end_step = builder.op("Add", self.native.packing.steps, level)
+            ends = builder.concat([end_step, [first_unit + units]], 0)
+            of_layer = builder.slice(outputs, [level, first_unit], ends, [0, 3])
+            results[member] = self.native.result_of(of_layer, units, "")
             first_unit += units
         return results
 
+    def _input_of_stack(self, source: PackedSequence, upper_layers: int) -> str:
+        """The features, with one more step and one more channel for each upper layer.
 
-def _diagonal(blocks: Sequence[Array]) -> Array:
-    return np.block(
-        [[a if i == j else np.zeros((len(a), b.shape[1])) for j, b in enumerate(blocks)] for i, a in enumerate(blocks)]
-    )
+        A layer's channel is 0 before the layer's first step, and 1 from then on.
+        """
+        packing = self.native.packing
+        builder = packing.builder
+        all_steps = builder.op("Add", packing.steps, upper_layers)
+        step_numbers = builder.unsqueeze(builder.count(all_steps), 1, 2)
+        has_begun = builder.op("Greater", step_numbers, np.arange(upper_layers))
+        has_begun = builder.cast(has_begun, packing.block.dtype)
+        channels = builder.op("Expand", has_begun, builder.concat([[1], packing.rows, [1]], 0))
+        features = made_finite(builder, packing.block, source.dense)
+        features = builder.with_zeros(features, 3, after=upper_layers)
+        return builder.concat([features, channels], 2)
+
+
+def _block_diagonal(matrices: Sequence[Array]) -> Array:
+    """One matrix with the given ones along its diagonal, and zeros elsewhere."""
+    height = sum(matrix.shape[0] for matrix in matrices)
+    width = sum(matrix.shape[1] for matrix in matrices)
+    result = np.zeros((height, width))
+    row = 0
+    column = 0
+    for matrix in matrices:
+        result[row : row + matrix.shape[0], column : column + matrix.shape[1]] = matrix
+        row += matrix.shape[0]
+        column += matrix.shape[1]
+    return result
 
 
 def _side_by_side(forward: Cell, backward: Cell) -> Cell:
-    gates = tuple(
-        Gate(_diagonal([a.kernel, b.kernel]), _diagonal([a.recurrent, b.recurrent]), np.concatenate([a.bias, b.bias]))
-        for a, b in zip(forward.gates, backward.gates, strict=True)
-    )
-    biases = [cell.reset_bias for cell in (forward, backward) if cell.reset_bias is not None]
-    return replace(forward, gates=gates, reset_bias=np.concatenate(biases) if biases else None)
+    """One cell that computes two cells at once, each on its own half of the inputs and of the units."""
+    gates = []
+    for first, second in zip(forward.gates, backward.gates, strict=True):
+        kernel = _block_diagonal([first.kernel, second.kernel])
+        recurrent = _block_diagonal([first.recurrent, second.recurrent])
+        gates.append(Gate(kernel, recurrent, np.concatenate([first.bias, second.bias])))
+    reset_biases = [cell.reset_bias for cell in (forward, backward) if cell.reset_bias is not None]
+    reset_bias = np.concatenate(reset_biases) if reset_biases else None
+    return replace(forward, gates=tuple(gates), reset_bias=reset_bias)
 
 
 def _staggered(cells: list[Cell]) -> Cell:
-    ends = np.cumsum([cell.hidden_size for cell in cells])
-    spans = [slice(end - cell.hidden_size, end) for cell, end in zip(cells, ends, strict=True)]
-    inputs, gates = cells[0].input_size, []
-    for own in zip(*(cell.gates for cell in cells), strict=True):
-        kernel = np.zeros((inputs + len(cells) - 1, ends[-1]))
-        kernel[:inputs, spans[0]] = own[0].kernel
-        recurrent = _diagonal([gate.recurrent for gate in own])
-        bias = np.concatenate([gate.bias for gate in own])
-        for level in range(1, len(cells)):
-            recurrent[spans[level - 1], spans[level]] = own[level].kernel
-            if own[0] is cells[0].gates[-1]:  # the candidate
-                kernel[inputs + level - 1, spans[level]], bias[spans[level]] = own[level].bias, 0
-        gates.append(Gate(kernel, recurrent, bias))
+    """One LSTM cell that computes a stack of them, each layer one step behind the layer below."""
+    gate_count = len(cells[0].gates)
+    gates = []
+    for index in range(gate_count):
+        by_layer = [cell.gates[index] for cell in cells]
+        gates.append(_staggered_gate(by_layer, is_candidate=index == gate_count - 1))
     return replace(cells[0], gates=tuple(gates))
+
+
+def _staggered_gate(by_layer: list[Gate], is_candidate: bool) -> Gate:
+    """Joins the same gate of each layer in a stack. An upper layer's input weights become recurrent weights."""
+    units_of_layer = []
+    all_units = 0
+    for gate in by_layer:
+        units_of_layer.append(slice(all_units, all_units + len(gate.bias)))
+        all_units += len(gate.bias)
+    features = len(by_layer[0].kernel)
+    kernel = np.zeros((features + len(by_layer) - 1, all_units))
+    kernel[:features, units_of_layer[0]] = by_layer[0].kernel
+    recurrent = _block_diagonal([gate.recurrent for gate in by_layer])
+    bias = np.concatenate([gate.bias for gate in by_layer])
+    for level in range(1, len(by_layer)):
+        units = units_of_layer[level]
+        recurrent[units_of_layer[level - 1], units] = by_layer[level].kernel
+        if is_candidate:
+            # The bias comes through the layer's channel, so the layer's state stays zero until its first step.
+            channel = features + level - 1
+            kernel[channel, units] = by_layer[level].bias
+            bias[units] = 0
+    return Gate(kernel, recurrent, bias)

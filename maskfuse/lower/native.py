@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -21,44 +21,69 @@ from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import SMALL, Scope
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS, Cell, Recurrence
+from maskfuse.lower.states import States
 
-# A name for each of a cell's states, its output first. The empty name is a zero state, or one that is not wanted.
-States = tuple[str, ...]
+
+class Weights(NamedTuple):
+    """The names of a native op's inputs W, R, B and P."""
+
+    kernel: str
+    recurrent: str
+    bias: str
+    # The empty name for a cell without peepholes.
+    peepholes: str
 
 
 @dataclass(frozen=True)
-class Kernel:
+class NativeOp:
     """A native operator with its weights in place. Two cells make it bidirectional, the forward one first."""
 
     layer: str
     cells: Sequence[Cell]
-    # W, R, B and P, which is the empty name without peepholes.
-    weights: Sequence[str]
+    weights: Weights
 
     @staticmethod
-    def store(builder: Builder, layer: str, cells: Sequence[Cell], dtype: int) -> Kernel:
-        arrays = [np.stack(parts).astype(numpy_type(dtype)) for parts in zip(*map(_arrays, cells), strict=True)]
-        names = [builder.weight(array) for array in arrays[:3]]
-        return Kernel(layer, cells, [*names, builder.weight(arrays[3]) if cells[0].has_peepholes else ""])
+    def store(builder: Builder, layer: str, cells: Sequence[Cell], dtype: int) -> NativeOp:
+        """Stores the weights of the cells as new initializers, and returns the op that reads them."""
+        by_weight = zip(*(_arrays(cell) for cell in cells), strict=True)
+        kernel, recurrent, bias, peepholes = (np.stack(parts).astype(numpy_type(dtype)) for parts in by_weight)
+        weights = Weights(
+            builder.weight(kernel),
+            builder.weight(recurrent),
+            builder.weight(bias),
+            builder.weight(peepholes) if cells[0].has_peepholes else "",
+        )
+        return NativeOp(layer, cells, weights)
 
-    def widened(self, builder: Builder, columns: Array, is_nested: bool) -> Kernel:
-        """With more input channels. Their weights are [directions, gates * hidden, channels]."""
-        kernel, recurrent, *others = self.weights
-        # ONNX Runtime packs a matrix beforehand only if it is stored at most one graph further out. The Reshape is
-        # folded into such a copy.
-        recurrent = builder.op("Reshape", recurrent, [0, 0, -1]) if is_nested else recurrent
-        return replace(self, weights=[builder.concat([kernel, columns], 2), recurrent, *others])
+    def widened(self, builder: Builder, columns: Array, is_nested: bool) -> NativeOp:
+        """The op with more input channels, whose weights `columns` are [directions, gates * hidden, channels].
 
-    def call(self, builder: Builder, x: str, lengths: str, initial: States) -> tuple[str, States]:
-        """x is [steps, rows, inputs], and states are [directions, rows, hidden]."""
-        kind, (*matrices, peepholes) = self.cells[0].kind, self.weights
-        hidden, cell = (*initial, "", "")[:2]
-        inputs, count = [x, *matrices, lengths, hidden, cell, peepholes], 1 + len(self.cells[0].state_sizes)
-        sequence, *final = builder.node(kind, inputs, count, self.layer, **node_attributes(self.cells))
+        `is_nested` says that the op goes into a branch of an If.
+        """
+        recurrent = self.weights.recurrent
+        if is_nested:
+            # ONNX Runtime packs a matrix beforehand only if it is stored at most one graph further out. The Reshape is
+            # folded into such a copy.
+            recurrent = builder.op("Reshape", recurrent, [0, 0, -1])
+        kernel = builder.concat([self.weights.kernel, columns], 2)
+        return replace(self, weights=self.weights._replace(kernel=kernel, recurrent=recurrent))
+
+    def write(self, builder: Builder, x: str, lengths: str, initial: States) -> tuple[str, States]:
+        """Writes the node, and returns its output Y and its final states.
+
+        `x` is [steps, rows, inputs], and states are [directions, rows, hidden]. `lengths` and `initial` may be empty.
+        """
+        cell = self.cells[0]
+        weights = self.weights
+        hidden = initial[0] if initial else ""
+        cell_state = initial[1] if len(initial) > 1 else ""
+        inputs = [x, weights.kernel, weights.recurrent, weights.bias, lengths, hidden, cell_state, weights.peepholes]
+        output_count = 1 + len(cell.state_sizes)
+        sequence, *final = builder.node(cell.kind, inputs, output_count, self.layer, **node_attributes(self.cells))
         return sequence, tuple(final)
 
 
-class Kernels:
+class WeightStore:
     """Where a block's weights come from.
 
     Each node normally has initializers of its own, which is what quantisation tools look for. The branches of an If
@@ -66,37 +91,56 @@ class Kernels:
     """
 
     def __init__(self, builder: Builder, block: Block, shared: bool = False, computes_in_int8: bool = False) -> None:
+        """`shared` keeps one copy in the graph of `builder`. `computes_in_int8` says that int8 kernels may run."""
+        self.builder = builder
+        self.dtype = block.dtype
+        self.shared = shared
         self.computes_in_int8 = computes_in_int8
-        self.builder, self.dtype, self.shared = builder, block.dtype, shared
         # Whether the weights will be stored as int8 again, which takes each matrix as the source has it.
-        self.are_int8 = has_int8_weights(block.recurrences[0].node.scope)
-        self._stored: dict[Recurrence, Kernel] = {}
+        self.source_is_int8 = has_int8_weights(block.recurrences[0].node.scope)
+        self._stored: dict[Recurrence, Weights] = {}
 
-    def of(self, builder: Builder, members: Sequence[Recurrence]) -> Kernel:
+    def op_for(self, builder: Builder, members: Sequence[Recurrence]) -> NativeOp:
+        """The native op for one direction or for two, with weights that the graph of `builder` can read."""
         cells = [member.gated_cell for member in members]
+        layer = members[0].name
         if not self.shared:
-            return Kernel.store(builder, members[0].name, cells, self.dtype)
-        for member in members:
-            if member not in self._stored:
-                self._stored[member] = Kernel.store(self.builder, member.name, [member.gated_cell], self.dtype)
-        by_weight = zip(*(self._stored[member].weights for member in members), strict=True)
-        kernel, *others = (names[0] and builder.concat(names, 0) for names in by_weight)
+            return NativeOp.store(builder, layer, cells, self.dtype)
+        by_direction = [self._shared_weights(member) for member in members]
+        joined = []
+        for names in zip(*by_direction, strict=True):
+            joined.append(builder.concat(names, 0) if names[0] else "")
+        weights = Weights(*joined)
         # `quantize_dynamic` crashes on an LSTM in a branch whose W is stored outside it.
-        return Kernel(members[0].name, cells, [builder.op("Reshape", kernel, [0, 0, -1]), *others])
+        kernel = builder.op("Reshape", weights.kernel, [0, 0, -1])
+        return NativeOp(layer, cells, weights._replace(kernel=kernel))
+
+    def _shared_weights(self, member: Recurrence) -> Weights:
+        """The weights of one direction, which are stored when they are first asked for."""
+        if member not in self._stored:
+            self._stored[member] = NativeOp.store(self.builder, member.name, [member.gated_cell], self.dtype).weights
+        return self._stored[member]
 
 
 def has_int8_weights(scope: Scope) -> bool:
-    stored = (t for t in scope.tensors.values() if t.dtype in (TensorProto.INT8, TensorProto.UINT8) and t.is_constant)
-    return any((tensor.size or 0) > SMALL for tensor in stored) or bool(scope.parent and has_int8_weights(scope.parent))
+    """Whether this graph, or one around it, holds a large constant of 8-bit integers."""
+    for tensor in scope.tensors.values():
+        is_int8 = tensor.dtype in (TensorProto.INT8, TensorProto.UINT8)
+        if is_int8 and tensor.is_constant and (tensor.size or 0) > SMALL:
+            return True
+    return scope.parent is not None and has_int8_weights(scope.parent)
 
 
 def widened(cell: Cell, columns: list[Array]) -> Cell:
-    """With more inputs. Each gate's weights for them are [inputs, hidden]."""
-    pairs = zip(cell.gates, columns, strict=True)
-    return replace(cell, gates=tuple(replace(gate, kernel=np.vstack([gate.kernel, more])) for gate, more in pairs))
+    """The cell with more inputs. `columns` has each gate's weights for them, as [new inputs, hidden]."""
+    gates = []
+    for gate, added in zip(cell.gates, columns, strict=True):
+        gates.append(replace(gate, kernel=np.vstack([gate.kernel, added])))
+    return replace(cell, gates=tuple(gates))
 
 
 def node_attributes(cells: Sequence[Cell]) -> dict[str, Any]:
+    """The attributes of the native op for one cell, or for a forward and a backward one. None leaves one out."""
     first = cells[0]
     attributes: dict[str, Any] = {"hidden_size": first.hidden_size}
     if len(cells) == 2:
@@ -107,18 +151,24 @@ def node_attributes(cells: Sequence[Cell]) -> dict[str, Any]:
     if first.activations != DEFAULT_ACTIVATIONS[first.kind]:
         activations = first.activations * len(cells)
         attributes["activations"] = [activation.name for activation in activations]
-        # These lists are packed: only an activation that takes a parameter consumes one.
-        attributes["activation_alpha"] = [a.alpha for a in activations if a.alpha is not None] or None
-        attributes["activation_beta"] = [a.beta for a in activations if a.beta is not None] or None
+        # These lists have an entry only for each activation that takes the parameter.
+        alphas = [activation.alpha for activation in activations if activation.alpha is not None]
+        betas = [activation.beta for activation in activations if activation.beta is not None]
+        attributes["activation_alpha"] = alphas or None
+        attributes["activation_beta"] = betas or None
     return attributes
 
 
 def _arrays(cell: Cell) -> tuple[Array, Array, Array, Array]:
+    """One direction's W, R, B and P, laid out as the native op wants them."""
     zeros = np.zeros(cell.hidden_size)
-    recurrent_bias = [zeros] * len(cell.gates) if cell.reset_bias is None else [zeros, zeros, cell.reset_bias]
-    return (
-        np.concatenate([gate.kernel.T for gate in cell.gates]),
-        np.concatenate([gate.recurrent.T for gate in cell.gates]),
-        np.concatenate([*(gate.bias for gate in cell.gates), *recurrent_bias]),
-        np.concatenate([zeros if gate.peephole is None else gate.peephole for gate in cell.gates[:3]]),
-    )
+    kernel = np.concatenate([gate.kernel.T for gate in cell.gates])
+    recurrent = np.concatenate([gate.recurrent.T for gate in cell.gates])
+    # B has two biases for each gate. The second is zero, except for a GRU's reset bias.
+    first_biases = [gate.bias for gate in cell.gates]
+    second_biases = [zeros] * len(cell.gates)
+    if cell.reset_bias is not None:
+        second_biases[-1] = cell.reset_bias
+    # An LSTM's fourth gate, the candidate, has no peephole.
+    peepholes = [zeros if gate.peephole is None else gate.peephole for gate in cell.gates[:3]]
+    return kernel, recurrent, np.concatenate(first_biases + second_biases), np.concatenate(peepholes)

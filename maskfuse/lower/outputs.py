@@ -18,93 +18,125 @@ from maskfuse.lower.nans import NanMarks
 from maskfuse.lower.packing import DirectionResult, PackedSequence, Packing
 from maskfuse.lower.stages import Results
 
-# Runs a chain of stages on the first one's input.
+# Runs a chain of stages, each of which reads the one before, on the first one's input.
 RunChain = Callable[[Sequence[Stage], PackedSequence], Results]
 # Whether a stage may be run together with the chain below it.
 MayJoin = Callable[[Sequence[Stage], Stage], bool]
 
 
 def lower_with(packing: Packing, run: RunChain, may_join: MayJoin | None = None) -> dict[Tensor, str]:
+    """Writes the packing's whole block, and names the new tensor for each of the block's outputs."""
     return finish(packing, run_stages(packing, run, may_join))
 
 
 def run_stages(packing: Packing, run: RunChain, may_join: MayJoin | None = None) -> list[str]:
-    """A value for each output, short of the last touches that are the same however the stages were run."""
-    block, block_input = packing.block, packing.input()
+    """Writes all stages of the packing's block. Returns a value for each output, which `finish` completes."""
+    block = packing.block
+    block_input = packing.input()
     results: Results = {}
     for chain in chains_of(block, may_join):
         source = chain[0].source
-        results |= run(chain, _merged(packing, source, results) if source else block_input)
-    return [_gathered(packing, output, results) for output in block.outputs.values()]
+        chain_input = _merged(packing, source, results) if source else block_input
+        results |= run(chain, chain_input)
+    return [_unpacked(packing, output, results) for output in block.outputs.values()]
 
 
 def finish(packing: Packing, values: list[str], swallows_nan: bool = True) -> dict[Tensor, str]:
-    """Names the new tensor for each of the block's outputs. `swallows_nan` says that a native op may have run."""
-    builder, produced = packing.builder, {}
+    """Completes the values that `run_stages` gave, and names the new tensor for each of the block's outputs.
+
+    `swallows_nan` says that a native op may have run, so that NaNs have to be put back.
+    """
+    builder = packing.builder
     nans = NanMarks(builder, packing.block, packing.is_valid) if swallows_nan else None
+    produced = {}
     for (tensor, output), value in zip(packing.block.outputs.items(), values, strict=True):
-        if not output.is_final:
-            value = in_final_form(
-                builder, output, packing.finished(output, value, nans.of_sequence(output) if nans else [])
-            )
-        elif nans and (marks := nans.of_final(output)):
-            if output.emit == "zero":
-                marks = [packing.last(output, *each, None) for each in zip(output.members, marks, strict=True)]
-            value = builder.op("Add", value, stack_finals(builder, output, marks))
-        produced[tensor] = value
+        if output.is_final:
+            marks = nans.of_final(output) if nans else []
+            produced[tensor] = _final_with_nans(packing, output, value, marks)
+        else:
+            marks = nans.of_sequence(output) if nans else []
+            produced[tensor] = in_final_form(builder, output, packing.finished(output, value, marks))
     return produced
 
 
+def _final_with_nans(packing: Packing, output: BlockOutput, value: str, marks: list[str]) -> str:
+    """Adds each direction's NaN marks, if there are any, to an output that holds the last step or a final state."""
+    if not marks:
+        return value
+    if output.emit == "zero":
+        # A masked last step shows zeros, even after a NaN.
+        marks = [packing.last(output, member, mark, None) for member, mark in zip(output.members, marks, strict=True)]
+    return packing.builder.op("Add", value, stack_finals(packing.builder, output, marks))
+
+
 def in_final_form(builder: Builder, output: BlockOutput, sequence: str) -> str:
-    """From the whole sequence, in the output's layout and the block's order of time."""
-    member, time_axis = output.members[0], int(output.batch_major)
+    """Makes an output of a whole sequence: picks its one step, gives the directions an axis, or flips the steps.
+
+    `sequence` is in the output's layout, and in the block's order of time.
+    """
+    member = output.members[0]
+    steps_axis = 1 if output.batch_major else 0
     if output.part == "step":
-        place = member.steps - 1 - output.step if member.input.reverse else output.step
-        assert isinstance(place, int)  # only unrolled layers, which have a fixed length, ask for one step
-        return builder.op("Gather", sequence, place, axis=time_axis)
+        position = member.steps - 1 - output.step if member.input.reverse else output.step
+        # Only unrolled layers, which have a fixed length, ask for one step.
+        assert isinstance(position, int)
+        return builder.op("Gather", sequence, position, axis=steps_axis)
     if output.stack_axis is not None:
         by_direction = builder.op("Reshape", sequence, [0, 0, len(output.members), member.cell.hidden_size])
         return builder.op("Transpose", by_direction, perm=[0, 2, 1, 3])
-    return builder.flip(sequence, time_axis, member.steps) if output.flipped else sequence
+    if output.flipped:
+        return builder.flip(sequence, steps_axis, member.steps)
+    return sequence
 
 
 def merge(builder: Builder, output: BlockOutput, parts: list[str]) -> str:
-    """The directions' sequences as Bidirectional joins them."""
+    """Joins the directions' sequences as Keras's Bidirectional does: side by side, added, multiplied or averaged."""
     joined = builder.concat(parts, 2) if output.merge == "Concat" else builder.op(output.merge, *parts)
-    if output.scale:
-        op, factor = output.scale
-        return builder.op(op, joined, np.array(factor, numpy_type(output.members[0].dtype)))
-    return joined
+    if not output.scale:
+        return joined
+    op, factor = output.scale
+    return builder.op(op, joined, np.array(factor, numpy_type(output.members[0].dtype)))
 
 
 def stack_finals(builder: Builder, output: BlockOutput, finals: list[str]) -> str:
-    if (axis := output.stack_axis) is None:
+    """Stacks the directions' final states along the output's `stack_axis`. Without that axis there is only one."""
+    axis = output.stack_axis
+    if axis is None:
         return finals[0]
     return builder.concat([builder.unsqueeze(final, axis) for final in finals], axis)
 
 
 def chains_of(block: Block, may_join: MayJoin | None) -> list[list[Stage]]:
-    """Only a one-way stage that reads the one before it, in the same direction, can join that one's chain."""
+    """Groups the block's stages into chains that are run together. Without `may_join`, each is a chain of its own."""
     chains: list[list[Stage]] = []
     for stage in block.stages:
-        below = chains[-1][-1] if chains else None
-        follows = below and stage.source and stage.source.stage is below
-        ways = [member.input.reverse for member in (*stage.recurrences, *(below.recurrences if below else ()))]
-        if may_join and follows and ways in ([False] * 2, [True] * 2) and may_join(chains[-1], stage):
+        if may_join and chains and _continues(stage, chains[-1][-1]) and may_join(chains[-1], stage):
             chains[-1].append(stage)
         else:
             chains.append([stage])
     return chains
 
 
+def _continues(stage: Stage, below: Stage) -> bool:
+    """Whether `stage` reads the sequence of `below`, and both run in one direction only, which is the same."""
+    if stage.source is None or stage.source.stage is not below:
+        return False
+    if len(stage.recurrences) != 1 or len(below.recurrences) != 1:
+        return False
+    return stage.recurrences[0].input.reverse == below.recurrences[0].input.reverse
+
+
 def _merged(packing: Packing, output: BlockOutput, results: Results) -> PackedSequence:
+    """A stage's sequence with its directions joined, and still packed."""
     parts = [results[member].sequence for member in output.members]
     if len(parts) == 1:
         return parts[0]
-    return packing.packed(merge(packing.builder, output, [part.dense for part in parts]), output.width)
+    joined = merge(packing.builder, output, [part.dense for part in parts])
+    return packing.packed(joined, output.width)
 
 
-def _gathered(packing: Packing, output: BlockOutput, results: Results) -> str:
+def _unpacked(packing: Packing, output: BlockOutput, results: Results) -> str:
+    """The value for one output, brought back from the packed layout."""
     if output.is_final:
         finals = [_final(packing, output, member, results[member]) for member in output.members]
         return stack_finals(packing.builder, output, finals)
@@ -114,5 +146,6 @@ def _gathered(packing: Packing, output: BlockOutput, results: Results) -> str:
 
 
 def _final(packing: Packing, output: BlockOutput, member: Recurrence, result: DirectionResult) -> str:
+    """One direction's part of an output that holds the last step or a final state."""
     initial = member.initial[output.state] if output.emit == "state" else None
     return packing.last(output, member, result.final[output.state], initial)

@@ -21,22 +21,22 @@ from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import InitialState, Recurrence
 from maskfuse.lower.nans import with_nans
-from maskfuse.lower.native import States
+from maskfuse.lower.states import States, state_rows
 
 
 @dataclass(frozen=True)
 class PackedSequence:
-    """`dense` is [steps, rows, width]. Under a mask, the other fields describe the same steps as rows of a table.
+    """The names of a sequence's tensors while it is packed. Only a packing under a mask fills in more than `dense`."""
 
-    `dense` equals `Gather(table, index)`. In a result, a row's valid step p, from 1, is at `start + p * stride`.
-    """
-
+    # As [steps, rows, width]. It is the empty name for a sequence that nothing reads.
     dense: str
+    # The same steps as the rows of a matrix: `dense` equals `Gather(table, index)`.
     table: str = ""
     index: str = ""
+    # For a layer's result: a sequence's valid step p, counted from 1, is the row `start + p * stride` of the table.
     start: str = ""
     stride: str = ""
-    # Whether the steps have been multiplied by their direction's part of the output's narrowing.
+    # Whether the steps have been multiplied by their direction's part of the output's narrowing matrix.
     is_narrowed: bool = False
 
 
@@ -48,72 +48,80 @@ class DirectionResult:
     final: States
 
 
-def state_rows(builder: Builder, block: Block, state: InitialState) -> str:
-    """With a row for each sequence."""
-    value = builder.name(state.tensor)
-    shape = state.tensor.shape or ()
-    if state.slice_at:
-        axis, index = state.slice_at
-        value = builder.op("Gather", value, index, axis=axis)
-        shape = shape[:axis] + shape[axis + 1 :]
-    if shape[:1] == (block.batch,):
-        return value
-    return builder.op("Expand", value, builder.sizes(block.batch, *([1] * (len(shape) - 1) if shape else [1])))
-
-
 class Packing(ABC):
-    # Each is a one-element vector, and at least 1.
+    """Lays out the input of one block for running, and brings the results back."""
+
+    # The sizes of the packed layout. Each is a one-element vector, and at least 1.
     rows: str
     steps: str
-    # Under a mask: which steps are valid, as [batch, steps], and the number of steps that each row runs.
-    is_valid = lengths = ""
+    # Which steps are valid, as [batch, steps]. It is the empty name without a mask.
+    is_valid = ""
+    # The number of steps that each row runs. It is the empty name without a mask.
+    lengths = ""
 
     def __init__(self, builder: Builder, block: Block) -> None:
-        self.builder, self.block = builder, block
+        self.builder = builder
+        self.block = block
+        # Whether the batch and the sequence are known not to be empty, so that they need no dummies.
         self.has_rows = is_at_least(block.batch, 1)
         self.has_steps = is_at_least(block.steps, 1)
         self.zero = np.zeros((), numpy_type(block.dtype))
 
     @abstractmethod
     def input(self) -> PackedSequence:
-        """The block's input."""
+        """The block's input, packed."""
 
     @abstractmethod
     def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
-        """Results that are laid out as the input is, except that each row may be in another of the `columns`."""
+        """Describes a layer's result of [steps, rows, width], which is laid out as the packed input is.
+
+        If the rows ran in another order, `columns` gives the place of each row along the result's second axis.
+        """
 
     @abstractmethod
     def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
-        """In the output's layout, but not yet flipped. Two parts may stay apart on an axis of their own."""
+        """Unpacks results into the output's layout, not yet flipped. Two parts may stay apart on an extra axis."""
 
     @abstractmethod
     def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
-        """What the output holds after the last step, from a final state of [rows, hidden]."""
+        """What the output holds after the last step, given a final state `value` of [rows, hidden]."""
 
     def finished(self, output: BlockOutput, sequence: str, nans: Sequence[str]) -> str:
-        """The last touches to a `sequence`, which are the same however the stages were run. See `nans.py`."""
-        return with_nans(self.builder, output, sequence, [self.in_layout(output, marks) for marks in nans], rank=3)
+        """Completes what `sequence()` gave, by adding each direction's NaN marks. See `nans.py`.
+
+        This part is the same however the stages were run, so the branches of an If share it.
+        """
+        marks = [self.in_layout(output, grid) for grid in nans]
+        return with_nans(self.builder, output, sequence, marks, rank=3)
 
     def in_layout(self, output: BlockOutput, grid: str) -> str:
+        """A [batch, steps] grid, transposed if the output has its steps first."""
         return grid if output.batch_major else self.builder.swap(grid, 2)
 
     def state(self, state: InitialState) -> str:
+        """An initial state with a row for each sequence of the batch, and no dummy row."""
         return state_rows(self.builder, self.block, state)
 
     def context(self, tensor: Tensor) -> str:
-        """A tensor that has a row for each sequence, with at least one."""
-        sizes = (self.block.batch, *[1] * ((tensor.rank or 1) - 1))
-        return self.builder.pad_if_empty(self.state(InitialState(tensor)), sizes, tensor.dtype)
+        """A tensor that a custom cell reads at every step, with a row for each sequence, or one dummy row."""
+        other_axes = (tensor.rank or 1) - 1
+        rows = self.state(InitialState(tensor))
+        return self.builder.pad_if_empty(rows, [self.block.batch, *[1] * other_axes], tensor.dtype)
 
     def initial(self, member: Recurrence) -> States:
-        """As [rows, hidden]."""
-        pairs = zip(member.initial, member.cell.state_sizes, strict=True)
-        pad, batch = self.builder.pad_if_empty, self.block.batch
-        return tuple(pad(self.state(state), (batch, size), self.block.dtype) if state else "" for state, size in pairs)
+        """A layer's initial states as [rows, hidden]. A state of zeros is the empty name."""
+        names = []
+        for state, width in zip(member.initial, member.cell.state_sizes, strict=True):
+            if state:
+                names.append(self.builder.pad_if_empty(self.state(state), (self.block.batch, width), self.block.dtype))
+            else:
+                names.append("")
+        return tuple(names)
 
     def zero_state(self, units: int, *leading: int, value: float = 0) -> str:
-        """As [*leading, rows, units]."""
-        shape = self.builder.concat([*([size] for size in leading), self.rows, [units]], 0)
+        """A state of [*leading, rows, units] that holds `value` everywhere."""
+        leading_sizes = [[size] for size in leading]
+        shape = self.builder.concat([*leading_sizes, self.rows, [units]], 0)
         return self.builder.full(shape, value, self.block.dtype)
 
 
@@ -122,7 +130,7 @@ class Reversible(Packing):
 
     @abstractmethod
     def mirrored(self, sequence: PackedSequence) -> PackedSequence:
-        """With each row's valid steps in the opposite order."""
+        """The sequence with each row's valid steps in the opposite order."""
 
     @abstractmethod
     def last_step(self, result: PackedSequence) -> str:
@@ -133,7 +141,7 @@ class Reversible(Packing):
         """Each row's number of valid steps, or one number for all rows. It is 0 for a row that only runs filler."""
 
     def is_past_end(self) -> str:
-        """As [steps, rows, 1], under a mask."""
+        """Booleans of [steps, rows, 1] that are true after a row's last valid step. The block must have a mask."""
         builder = self.builder
-        places = builder.unsqueeze(builder.count(self.steps, first=1), 1)
-        return builder.unsqueeze(builder.op("Greater", places, self.lengths), 2)
+        step_numbers = builder.unsqueeze(builder.count(self.steps, first=1), 1)
+        return builder.unsqueeze(builder.op("Greater", step_numbers, self.lengths), 2)

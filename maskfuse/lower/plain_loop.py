@@ -8,7 +8,6 @@ That is how a layer is changed on purpose. The new Loop is a source like any oth
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,144 +16,147 @@ from onnx import TensorProto
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.loop_writer import NewLoop
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.protos import Array, numpy_type
+from maskfuse.graph.protos import numpy_type
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, Stage
-from maskfuse.ir.recurrence import Cell, CustomCell, Emit, InitialState, Output, Recurrence
+from maskfuse.ir.recurrence import CustomCell, Emit, Output, Recurrence
 from maskfuse.lower import custom
-from maskfuse.lower.equations import advance
-from maskfuse.lower.mask import Stepped, valid_steps
-from maskfuse.lower.native import States
+from maskfuse.lower.equations import write_step
+from maskfuse.lower.mask import Stepped, if_valid, valid_steps
+from maskfuse.lower.products import MatMulProducts
+from maskfuse.lower.states import States, matrix_of
 from maskfuse.lower.unmasked import time_major_input
 
 
 class Run(NamedTuple):
+    """The results of a Loop that `write_loop` wrote, for each thing that a masked step may emit."""
+
     # As [steps, batch, hidden], in the order that the steps ran.
     sequences: dict[Emit, str]
-    # The last of each of those, which is there even after no steps at all.
+    # The last step of each of the sequences, which is there even after no steps at all.
     last: dict[Emit, str]
     final: States
 
 
 def whole_operands(builder: Builder, layer: Recurrence) -> tuple[Stepped, Stepped | None]:
-    """The steps that a layer reads, and which of them are valid, both in the order of its input."""
+    """The steps that a layer reads, and which of them are valid, both in the order of its input tensor."""
     source = layer.input
     mask = layer.mask
     if source.reverse:
         source = source.mirrored(layer.steps)
-        mask = mask and mask.mirrored(layer.steps)
+        mask = mask.mirrored(layer.steps) if mask else None
     block = Block([Stage([layer])], source, mask)
     valid = Stepped(valid_steps(builder, block, mask), 1) if mask else None
     return Stepped(time_major_input(builder, block), 0), valid
 
 
 def valid_so_far(builder: Builder, valid: Stepped) -> str:
-    """As [steps, batch, 1]: how many valid steps have come, as a float."""
-    flags = builder.unsqueeze(builder.swap(valid.name, 2) if valid.axis else valid.name, 2)
-    return builder.op("CumSum", builder.cast(flags, TensorProto.FLOAT), 0)
+    """Floats of [steps, batch, 1] that count each row's valid steps, up to and including the step."""
+    time_major = valid.name if valid.axis == 0 else builder.swap(valid.name, 2)
+    flags = builder.cast(builder.unsqueeze(time_major, 2), TensorProto.FLOAT)
+    return builder.op("CumSum", flags, 0)
 
 
 def is_positive(builder: Builder, counts: str) -> str:
+    """Writes `counts > 0` for a tensor of float32."""
     return builder.op("Greater", counts, np.zeros((), np.float32))
 
 
-def matrix_of(builder: Builder, state: InitialState, name: str = "") -> str:
-    """`name` stands in for the state's tensor."""
-    name = name or builder.name(state.tensor)
-    return builder.op("Gather", name, state.slice_at[1], axis=state.slice_at[0]) if state.slice_at else name
-
-
 def zero_rows(builder: Builder, x: Stepped, width: int, dtype: int) -> str:
-    return builder.full(builder.concat([builder.axis_size(x.name, 1 - x.axis), [width]], 0), 0, dtype)
+    """Zeros of [batch, width], for the batch that the sequence `x` has."""
+    shape = builder.concat([_batch_size(builder, x), [width]], 0)
+    return builder.full(shape, 0, dtype)
+
+
+def _batch_size(builder: Builder, x: Stepped) -> str:
+    """The size of the one of a sequence's first two axes that is not time."""
+    return builder.axis_size(x.name, 1 - x.axis)
 
 
 def initial_states(builder: Builder, layer: Recurrence, x: Stepped) -> States:
-    pairs = zip(layer.initial, layer.cell.state_sizes, strict=True)
-    return tuple(
-        matrix_of(builder, state) if state else zero_rows(builder, x, size, layer.dtype) for state, size in pairs
-    )
+    """The layer's initial states as matrices. Where the source gives none, they are zeros for the batch of `x`."""
+    states = []
+    for state, width in zip(layer.initial, layer.cell.state_sizes, strict=True):
+        states.append(matrix_of(builder, state) if state else zero_rows(builder, x, width, layer.dtype))
+    return tuple(states)
 
 
 def write_loop(outer: Builder, layer: Recurrence, x: Stepped, valid: Stepped | None, initial: States) -> Run:
-    """The layer gives the cell and the direction. Both sequences are read whole, and backwards if it runs so."""
-    cell = layer.cell
+    """Writes a Loop that runs the layer's cell over all steps of `x`, and holds its states where `valid` is false.
+
+    For a backward layer, the Loop reads both sequences from their end.
+    """
     steps = outer.op("Gather", outer.op("Shape", x.name), x.axis)
     loop = NewLoop(outer, layer.dtype)
-    builder = loop.builder
-    index = loop.step
+    body = loop.builder
+    position = loop.step
     if layer.input.reverse:
-        index = builder.op("Sub", builder.op("Sub", steps, 1), index)
-    is_valid = valid and builder.unsqueeze(builder.op("Gather", valid.name, index, axis=valid.axis), 1)
+        position = body.op("Sub", body.op("Sub", steps, 1), position)
+    is_valid = ""
+    if valid:
+        is_valid = body.unsqueeze(body.op("Gather", valid.name, position, axis=valid.axis), 1)
 
-    def unless_masked(new: str, otherwise: str) -> str:
-        return builder.op("Where", is_valid, new, otherwise) if is_valid else new
+    before = tuple(loop.carry(state) for state in initial)
+    after = _write_step_at(loop, layer, x, position, before)
+    for old, new in zip(before, after, strict=True):
+        loop.update(old, if_valid(body, is_valid, new, old))
 
-    before = tuple(map(loop.carry, initial))
-    step = builder.op("Gather", x.name, index, axis=x.axis)
-    if isinstance(cell, CustomCell):
-        contexts = {tensor: outer.name(tensor) for tensor in cell.contexts}
-        new = custom.advance(builder, cell, contexts | {cell.x: step}, before, outer.axis_size(x.name, 1 - x.axis))
-    else:
-        new = advance(builder, cell, layer.dtype, _Products(builder, cell, layer.dtype, step), before)
-    for old, value in zip(before, new, strict=True):
-        loop.update(old, unless_masked(value, old))
-    zeros = zero_rows(outer, x, cell.hidden_size, layer.dtype)
-    shown: dict[Emit, str] = {"state": before[0], "previous": loop.carry(zeros), "zero": loop.carry(zeros)}
+    # The loop carries one output for each thing that a masked step may emit. Those that nothing reads are dropped.
+    zeros = zero_rows(outer, x, layer.cell.hidden_size, layer.dtype)
+    carried_outputs: dict[Emit, str] = {"state": before[0], "previous": loop.carry(zeros), "zero": loop.carry(zeros)}
     sequences = {}
-    for emit, carried in shown.items():
-        otherwise = builder.name(np.zeros((), numpy_type(layer.dtype))) if emit == "zero" else carried
-        loop.update(carried, value := unless_masked(new[0], otherwise))
-        sequences[emit] = loop.stack(value)
+    for emit, carried in carried_outputs.items():
+        when_masked = body.name(np.zeros((), numpy_type(layer.dtype))) if emit == "zero" else carried
+        emitted = if_valid(body, is_valid, after[0], when_masked)
+        loop.update(carried, emitted)
+        sequences[emit] = loop.stack(emitted)
+
     loop.close(steps, layer.name)
+    # Reports take a layer's name from its Loop, which exporters call "while".
     outer.nodes[-1].name = outer.names.node("while", layer.name)
-    return Run(
-        sequences, {emit: loop.final(carried) for emit, carried in shown.items()}, tuple(map(loop.final, before))
-    )
+    last = {emit: loop.final(carried) for emit, carried in carried_outputs.items()}
+    final = tuple(loop.final(state) for state in before)
+    return Run(sequences, last, final)
+
+
+def _write_step_at(loop: NewLoop, layer: Recurrence, x: Stepped, position: str, states: States) -> States:
+    """Writes the layer's cell into the loop's body, for the step of `x` at `position`. Returns the new states."""
+    body = loop.builder
+    cell = layer.cell
+    features = body.op("Gather", x.name, position, axis=x.axis)
+    if isinstance(cell, CustomCell):
+        given = {context: loop.outer.name(context) for context in cell.contexts}
+        given[cell.x] = features
+        return custom.write_step(body, cell, given, states, _batch_size(loop.outer, x))
+    return write_step(body, cell, layer.dtype, MatMulProducts(body, cell, layer.dtype, features), states)
 
 
 def value_of(builder: Builder, output: Output, run: Run) -> str:
-    """One direction's part of an output."""
+    """One direction's part of an output of the source, taken from the results of its new Loop."""
     if output.part == "sequence":
-        value = builder.flip(run.sequences[output.emit], 0) if output.reverse else run.sequences[output.emit]
-        value = builder.swap(value, 3) if output.batch_major else value
+        value = run.sequences[output.emit]
+        if output.reverse:
+            value = builder.flip(value, 0)
+        if output.batch_major:
+            value = builder.swap(value, 3)
     elif output.step >= 0:
         value = builder.op("Gather", run.sequences[output.emit], output.step)
+    elif output.state == 0:
+        value = run.last[output.emit]
     else:
-        value = run.final[output.state] if output.state else run.last[output.emit]
-    return value if output.stack_axis is None else builder.unsqueeze(value, output.stack_axis)
+        value = run.final[output.state]
+    if output.stack_axis is None:
+        return value
+    return builder.unsqueeze(value, output.stack_axis)
 
 
 def define_outputs(patch: Patch, values: Sequence[tuple[Output, str]]) -> None:
-    """Where two directions name one tensor, their parts are joined, the forward one first."""
-    parts: dict[Tensor, list[tuple[Output, str]]] = {}
+    """Replaces each output's tensor by its new value. Two directions of one tensor are joined in order."""
+    parts: dict[Tensor, list[str]] = {}
+    axes: dict[Tensor, int] = {}
     for output, value in values:
-        parts.setdefault(output.tensor, []).append((output, value))
-    for tensor, own in parts.items():
-        axis = own[0][0].stack_axis
-        patch.define(tensor, patch.builder.concat([value for _, value in own], 2 if axis is None else axis))
-
-
-@dataclass(frozen=True)
-class _Products:
-    builder: Builder
-    cell: Cell
-    dtype: int
-    x: str
-
-    def gate(self, index: int, hidden: str) -> str:
-        return self.builder.op("Add", self.of_input(index), self._times(hidden, self.cell.gates[index].recurrent))
-
-    def of_input(self, index: int) -> str:
-        gate = self.cell.gates[index]
-        return self.builder.op("Add", self._times(self.x, gate.kernel), self._weight(gate.bias))
-
-    def before_reset(self, hidden: str) -> str:
-        assert self.cell.reset_bias is not None
-        product = self._times(hidden, self.cell.gates[2].recurrent)
-        return self.builder.op("Add", product, self._weight(self.cell.reset_bias))
-
-    def _times(self, rows: str, matrix: Array) -> str:
-        return self.builder.op("MatMul", rows, self._weight(matrix))
-
-    def _weight(self, array: Array) -> str:
-        return self.builder.weight(array.astype(numpy_type(self.dtype)))
+        parts.setdefault(output.tensor, []).append(value)
+        # Directions that are not stacked lie side by side, along the features.
+        axes.setdefault(output.tensor, 2 if output.stack_axis is None else output.stack_axis)
+    for tensor, by_direction in parts.items():
+        patch.define(tensor, patch.builder.concat(by_direction, axes[tensor]))

@@ -13,25 +13,39 @@ from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import InitialState, Recurrence
 from maskfuse.lower.packing import PackedSequence, Reversible
 
+# Before this opset, the bounds of a Slice are attributes.
+_OPSET_WITH_COMPUTED_SLICES = 10
+
 
 def time_major_input(builder: Builder, block: Block) -> str:
     """The steps that the block reads, as [steps, batch, inputs]."""
     source = block.input
-    x = builder.op("Gather", *(tensor.name for tensor in block.lookup)) if block.lookup else source.tensor.name
-    x = builder.swap(x, 3) if source.batch_major else x
+    if block.lookup:
+        table, ids = block.lookup
+        x = builder.op("Gather", table.name, ids.name)
+    else:
+        x = source.tensor.name
+    if source.batch_major:
+        x = builder.swap(x, 3)
+    end = source.first + block.steps
     if not source.is_whole(block.steps):
-        x = builder.slice(x, builder.sizes(source.first), builder.sizes(source.first + block.steps), [0])
-    if source.batch != block.batch or not is_at_least(source.length, source.first + block.steps):
+        x = builder.slice(x, builder.sizes(source.first), builder.sizes(end), [0])
+    if source.batch != block.batch or not is_at_least(source.length, end):
+        # The sizes are not proved equal. The Expand repeats an axis of 1, and raises on other sizes that do not fit.
         x = builder.op("Expand", x, builder.sizes(block.steps, block.batch, 1))
     return x
 
 
 class Unmasked(Reversible):
+    """The packing for a block in which every step is valid."""
+
     def __init__(self, builder: Builder, block: Block, has_rows: bool = False) -> None:
         """`has_rows` says that the batch is not empty, whatever the block shows."""
         super().__init__(builder, block)
-        self.has_rows |= has_rows
-        sizes = (block.steps, 1 if self.has_rows else block.batch, block.recurrences[0].cell.input_size)
+        self.has_rows = self.has_rows or has_rows
+        # `pad_if_empty` leaves an axis alone if its size is given as a positive number.
+        batch = 1 if self.has_rows else block.batch
+        sizes = (block.steps, batch, block.recurrences[0].cell.input_size)
         self._input = builder.pad_if_empty(time_major_input(builder, block), sizes, block.dtype)
         self.steps = builder.name(builder.sizes(block.steps)) if self.has_steps else builder.axis_size(self._input, 0)
         self.rows = builder.name(builder.sizes(block.batch)) if self.has_rows else builder.axis_size(self._input, 1)
@@ -46,13 +60,15 @@ class Unmasked(Reversible):
         return PackedSequence(self.builder.flip(sequence.dense, 0, self.block.steps))
 
     def true_lengths(self) -> str:
-        builder, block = self.builder, self.block
-        has_rows = builder.op("Greater", builder.sizes(block.batch), 0)
-        return builder.op("Where", has_rows, builder.sizes(block.steps), 0)
+        """One number for all rows: the block's steps, or 0 for the dummy row of an empty batch."""
+        builder = self.builder
+        has_rows = builder.op("Greater", builder.sizes(self.block.batch), 0)
+        return builder.op("Where", has_rows, builder.sizes(self.block.steps), 0)
 
     def last_step(self, result: PackedSequence) -> str:
         builder = self.builder
-        return builder.op("Gather", result.dense, builder.squeeze(builder.op("Sub", self.steps, 1), 0))
+        last_index = builder.squeeze(builder.op("Sub", self.steps, 1), 0)
+        return builder.op("Gather", result.dense, last_index)
 
     def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
         result = self.builder.concat([part.dense for part in parts], 2)
@@ -61,18 +77,22 @@ class Unmasked(Reversible):
         return self.builder.swap(result, 3) if output.batch_major else result
 
     def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
-        builder, block = self.builder, self.block
+        """`value` without a dummy row. If the sequence has no steps, the result is `initial` or zeros instead."""
+        builder = self.builder
         if not self.has_rows:
-            value = self._without_dummies(value, block.batch)
+            value = self._without_dummies(value, self.block.batch)
         if self.has_steps:
             return value
-        has_run = builder.cast(builder.name(builder.sizes(block.steps)), TensorProto.BOOL)
-        return builder.op("Where", has_run, value, self.state(initial) if initial else self.zero)
+        has_run = builder.cast(builder.name(builder.sizes(self.block.steps)), TensorProto.BOOL)
+        otherwise = self.state(initial) if initial else self.zero
+        return builder.op("Where", has_run, value, otherwise)
 
     def _without_dummies(self, data: str, *sizes: Dim) -> str:
+        """Cuts the leading axes of `data` back to their true `sizes`, which drops a dummy step or a dummy row."""
         builder = self.builder
-        if builder.opset >= 10:
-            unsure = {axis: size for axis, size in enumerate(sizes) if not is_at_least(size, 1)}
-            return builder.slice(data, [0] * len(unsure), builder.sizes(*unsure.values()), list(unsure))
-        # Slice has fixed bounds there, but an axis of 1 broadcasts to 0.
-        return builder.op("Expand", data, builder.sizes(*sizes, 1))
+        if builder.opset < _OPSET_WITH_COMPUTED_SLICES:
+            # An axis of 1 broadcasts to 0.
+            return builder.op("Expand", data, builder.sizes(*sizes, 1))
+        axes = [axis for axis, size in enumerate(sizes) if not is_at_least(size, 1)]
+        ends = builder.sizes(*(sizes[axis] for axis in axes))
+        return builder.slice(data, [0] * len(axes), ends, axes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from maskfuse.graph.builder import Builder
@@ -15,69 +17,97 @@ from maskfuse.lower.plain_steps import MAX_STEPS
 
 
 def can_unroll(node: Node) -> bool:
-    """Its body may hold other such loops, which go first, but no other control flow."""
+    """Whether the node is a loop that runs a fixed and small enough number of times, and has a valid body.
+
+    The body may hold other such loops, which are unrolled first, but no other control flow.
+    """
     loop = node.loop
     if loop is None or not isinstance(loop.trips, int) or not 0 < loop.trips <= MAX_STEPS:
         return False
-    return all(can_unroll(inner) and not inner.defect for inner in loop.body.nodes if inner.bodies or inner.defect)
+    if any(inner.defect for inner in loop.body.nodes):
+        return False
+    return all(can_unroll(inner) for inner in loop.body.nodes if inner.bodies)
 
 
 def steps_written(node: Node) -> int:
-    """How many plain steps a node becomes. A loop repeats those of the loops and recurrent ops inside it."""
+    """How many plain steps a node becomes. A loop repeats the steps of the loops and recurrent ops inside it."""
     if node.op in NATIVE_OPS:
-        steps = (Native(node).x.shape or (None,))[0]
+        x = Native(node).x
+        steps = x.dim(0) if x.shape else None
         return steps if isinstance(steps, int) and steps > 1 else 0
-    inside = sum(steps_written(inner) for body in node.bodies.values() for inner in body.live_nodes())
+    inside = 0
+    for body in node.bodies.values():
+        inside += sum(steps_written(inner) for inner in body.live_nodes())
     if node.loop and isinstance(node.loop.trips, int):
         return node.loop.trips * max(inside, 1)
     return inside
 
 
 def unroll(patch: Patch, loop: Loop) -> None:
-    """For a loop whose body has no subgraph."""
+    """Replaces a loop's outputs by those of a copy of its body for each iteration. The body must have no subgraph."""
     assert isinstance(loop.trips, int)
-    # These include TorchScript's lists, for which few runtimes have the operators.
-    builder, stacked = patch.builder, loop.stacked
-    carried, steps = [builder.name(slot.initial) for slot in loop.slots], [list[str]() for _ in stacked]
+    builder = patch.builder
+    carried = [builder.name(slot.initial) for slot in loop.slots]
+    # The slices of each stacked output. Those outputs include TorchScript's lists, which few runtimes have.
+    slices: list[list[str]] = [[] for _ in loop.stacked]
     for step in range(loop.trips):
-        names = {slot.before: name for slot, name in zip(loop.slots, carried, strict=True)}
-        for entry in loop.scanned:
-            position = loop.trips - 1 - step if entry.reverse else step
-            names[entry.slice] = builder.op("Gather", entry.whole, position, axis=entry.axis)
-        copy = _Iteration(builder, loop, step, names)
-        results = copy.write([*(slot.after for slot in loop.slots), *(entry.slice for entry in stacked)])
-        carried = results[: len(carried)]
-        for entry, own, value in zip(stacked, steps, results[len(carried) :], strict=True):
-            own.append(builder.unsqueeze(value, entry.axis))
+        carried, new_slices = _write_iteration(builder, loop, step, carried)
+        for entry, collected, value in zip(loop.stacked, slices, new_slices, strict=True):
+            collected.append(builder.unsqueeze(value, entry.axis))
     for slot, name in zip(loop.slots, carried, strict=True):
         if slot.final:
             patch.define(slot.final, name)
-    for entry, own in zip(stacked, steps, strict=True):
-        patch.define(entry.whole, builder.concat(own[::-1] if entry.reverse else own, entry.axis))
+    for entry, collected in zip(loop.stacked, slices, strict=True):
+        if entry.reverse:
+            collected.reverse()
+        patch.define(entry.whole, builder.concat(collected, entry.axis))
 
 
-class _Iteration:
-    def __init__(self, builder: Builder, loop: Loop, step: int, names: dict[Tensor, str]) -> None:
-        self.builder, self.loop, self.step, self.names = builder, loop, step, names
+def _write_iteration(builder: Builder, loop: Loop, step: int, carried: list[str]) -> tuple[list[str], list[str]]:
+    """Copies the body for one iteration. Returns the carried values after it, and a slice of each stacked output."""
+    assert isinstance(loop.trips, int)
+    names = {slot.before: name for slot, name in zip(loop.slots, carried, strict=True)}
+    for scanned in loop.scanned:
+        position = loop.trips - 1 - step if scanned.reverse else step
+        names[scanned.slice] = builder.op("Gather", scanned.whole, position, axis=scanned.axis)
+    copy = _BodyCopy(builder, loop, step, names)
+    copy.write_nodes()
+    after = [copy.name_of(slot.after) for slot in loop.slots]
+    return after, [copy.name_of(entry.slice) for entry in loop.stacked]
 
-    def write(self, results: list[Tensor]) -> list[str]:
+
+@dataclass(frozen=True)
+class _BodyCopy:
+    """The copy of a loop's body for one iteration."""
+
+    builder: Builder
+    loop: Loop
+    step: int
+    # The new name for each tensor of the body that has been written so far.
+    names: dict[Tensor, str]
+
+    def write_nodes(self) -> None:
+        """Copies the body's nodes, except those whose results are constant in this iteration."""
         for node in self.loop.body.live_nodes():
-            if node.op == "SequenceAt" and (parts := node.input(0).origin.parts):
-                whole, position = self._name(parts[0]), self._name(node.input(1))
-                self.names[node.outputs[0]] = self.builder.op("Gather", whole, position, axis=parts[1])
-            elif not all(map(self._known, node.outputs)):
-                copies = self.builder.copy(node, [tensor and self._name(tensor) for tensor in node.inputs])
-                self.names |= dict(zip(node.outputs, copies, strict=True))
-        return [self._name(tensor) for tensor in results]
+            parts = node.input(0).origin.parts if node.op == "SequenceAt" else None
+            if parts:
+                # The list holds the slices of a tensor, so a Gather from the tensor does the same without a list.
+                whole, axis = parts
+                gathered = self.builder.op("Gather", self.name_of(whole), self.name_of(node.input(1)), axis=axis)
+                self.names[node.outputs[0]] = gathered
+            elif not all(self._as_constant(output) for output in node.outputs):
+                inputs = [self.name_of(tensor) if tensor else None for tensor in node.inputs]
+                self.names.update(zip(node.outputs, self.builder.copy(node, inputs), strict=True))
 
-    def _known(self, tensor: Tensor) -> str:
-        """Constants, and the loop's own counting, need no node."""
+    def name_of(self, tensor: Tensor) -> str:
+        """The name that stands for a tensor of the body, or of the graph around it, in this iteration."""
+        return self._as_constant(tensor) or self.names.get(tensor) or self.builder.name(tensor)
+
+    def _as_constant(self, tensor: Tensor) -> str:
+        """Names a tensor that is constant, or that follows from the iteration's number. Any other has no name here."""
         if tensor.is_constant and (tensor.value is not None or not tensor.node):
             return self.builder.name(tensor)
         if not tensor.symbolic or set(symbols_in(tensor.symbolic)) != {self.loop.iteration}:
             return ""
         values = [evaluate(element, {self.loop.iteration: self.step}) for element in tensor.symbolic]
         return self.builder.name(np.array(values, numpy_type(tensor.dtype)).reshape(tensor.fixed_shape))
-
-    def _name(self, tensor: Tensor) -> str:
-        return self._known(tensor) or self.names.get(tensor) or self.builder.name(tensor)

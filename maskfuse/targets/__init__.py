@@ -19,5 +19,7 @@ TARGETS = {
 
 
 def target_named(name: str, threads: int | None = None, int8: bool = False) -> Target:
-    target: Target = getattr(importlib.import_module(f"{__name__}.{name}"), TARGETS[name])(threads, int8)
-    return target
+    """Imports the target's module, and makes an instance of its class."""
+    module = importlib.import_module(f"{__name__}.{name}")
+    target_class: type[Target] = getattr(module, TARGETS[name])
+    return target_class(threads, int8)

@@ -14,32 +14,43 @@ from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Refusal
 from maskfuse.lower.stages import needs_lengths
 
-# CumSum, Range and ScatterElements came with opset 11; Where and ConstantOfShape with 9.
-MASKED_OPSET, UNMASKED_OPSET = 11, 9
-NATIVE, LANES, LEAN_LOOP, PLAIN_STEPS = "native ops", "lanes", "lean Loop", "plain steps"
+# CumSum, Range and ScatterElements came with this opset.
+MASKED_OPSET = 11
+# Where and ConstantOfShape came with this opset.
+UNMASKED_OPSET = 9
+
+# The ways to write a block, by the names that reports give them.
+NATIVE = "native ops"
+LANES = "lanes"
+LEAN_LOOP = "lean Loop"
+PLAIN_STEPS = "plain steps"
+
+FIX_THE_STEPS = "pin the number of steps with --fix, and each step is written as plain operators"
 
 
 @dataclass(frozen=True)
 class Target(ABC):
+    """The runtimes that a model is written for, and how to write a block for them."""
+
     # The threads that the model will run on, if the user has said.
     threads: int | None = None
     int8: bool = False
 
-    # What a step costs beside its products where it has no native op, in multiplications for each row.
+    # What a step without a native op costs beside its matrix products, in multiplications for each row.
     step_overhead = 3 * 2**14
-    # Whether it may use ONNX Runtime's own int8 operators.
+    # Whether the target may use ONNX Runtime's own int8 operators.
     computes_in_int8 = False
-    # Whether it may write an If that chooses for each batch.
+    # Whether the target may write an If that chooses for each batch.
     may_branch = False
-    # Whether the layers that follow a masked sequence step by step become part of its block.
+    # Whether the layers that follow a masked sequence step by step become part of that sequence's block.
     takes_per_step_layers = False
-    # Whether a layer that is a native op already is offered to it.
+    # Whether a layer that is a native op already is offered to the target.
     rewrites_native_ops = True
-    # Whether the runtimes that it is for have the native ops, and loops.
+    # Whether the target's runtimes have the native ops, and loops.
     has_recurrent_ops = True
-    # Whether they include others than ONNX Runtime, against whose faults the graph is then guarded.
+    # Whether the target has other runtimes than ONNX Runtime, so that the graph needs the workarounds for their faults.
     runs_elsewhere = True
-    # Whether they run the source too, so that tuning may leave it as it is.
+    # Whether the target's runtimes run the source too, so that tuning may leave the source as it is.
     allows_source = True
 
     @abstractmethod
@@ -51,19 +62,23 @@ class Target(ABC):
         return [NATIVE]
 
     def names_all_outputs(self, model: Model) -> bool:
-        """Whether the model is for MNN and OpenCV too, which need that of a native op."""
+        """Whether each native op must list all its outputs, even unread ones, as MNN and OpenCV need."""
         return False
 
     def variants(self) -> dict[str, Target]:
-        """Other ways to write for this target that tuning should time, by the names that it shows."""
+        """Other ways to write for this target that tuning should time, by the names that tuning shows."""
         return {}
 
     def opset_for(self, recurrence: Recurrence) -> int:
-        return MASKED_OPSET if recurrence.mask or recurrence.cell.why_not_native else UNMASKED_OPSET
+        """The lowest opset in which this target can write the layer."""
+        if recurrence.mask or recurrence.cell.why_not_native:
+            return MASKED_OPSET
+        return UNMASKED_OPSET
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
-        """Why this target cannot write a recurrence of the block."""
-        if opset < (needed := self.opset_for(recurrence)):
+        """Why this target cannot write a recurrence of the block, or None if it can."""
+        needed = self.opset_for(recurrence)
+        if opset < needed:
             return Refusal("opset", f"the rewrite needs opset {needed}, and the model has opset {opset}")
         return None
 
@@ -76,10 +91,13 @@ class Target(ABC):
         return not any(needs_lengths(block, recurrence) for recurrence in block.recurrences)
 
     def warnings(self, parts: Sequence[str], opset: int) -> list[str]:
-        """For a native op of the result, new or not, with these parts that some runtime misreads."""
+        """The warnings for a native op in the result. `parts` are the op's features that some runtime misreads."""
         return []
 
 
 def no_native_op(recurrence: Recurrence, remedy: str) -> Refusal | None:
+    """If no native op can compute the layer's cell, a refusal that says why and ends with `remedy`. Otherwise None."""
     why = recurrence.cell.why_not_native
-    return why and Refusal(why.code, f"{why.reason}; {remedy}")
+    if why is None:
+        return None
+    return Refusal(why.code, f"{why.reason}; {remedy}")

@@ -11,12 +11,17 @@ from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Refusal
 from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.native import Kernels
+from maskfuse.lower.native import WeightStore
 from maskfuse.lower.outputs import lower_with
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets.base import Target, no_native_op
 from maskfuse.workarounds.misread_ops import guard_warnings
+
+_USE_ANOTHER_TARGET = (
+    "--target cpu runs it in a Loop that holds only the cell's arithmetic; if the number of steps is fixed, "
+    "the targets unrolled, portable and cuda write each step as plain operators"
+)
 
 
 class Generic(Target):
@@ -25,14 +30,17 @@ class Generic(Target):
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
-        return lower_with(packing, NativeOps(packing, Kernels(builder, block)))
+        return lower_with(packing, NativeOps(packing, WeightStore(builder, block)))
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
-        remedy = "--target cpu runs it in a lean Loop, and with fixed steps unrolled, portable and cuda spell it out"
-        return no_native_op(recurrence, remedy) or super().veto(opset, block, recurrence)
+        return no_native_op(recurrence, _USE_ANOTHER_TARGET) or super().veto(opset, block, recurrence)
 
     def names_all_outputs(self, model: Model) -> bool:
         return model.has_fixed_sizes
 
     def warnings(self, parts: Sequence[str], opset: int) -> list[str]:
-        return guard_warnings(parts, "for those, use --target portable" + " with --fix" * (parts != ["sequence_lens"]))
+        remedy = "for those, use --target portable"
+        # That target can do without `sequence_lens`. It avoids the other parts only by writing each step.
+        if parts != ["sequence_lens"]:
+            remedy += " with --fix"
+        return guard_warnings(parts, remedy)

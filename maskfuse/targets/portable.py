@@ -16,11 +16,12 @@ from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Refusal
 from maskfuse.lower import plain_steps
 from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.native import Kernels
+from maskfuse.lower.native import WeightStore
 from maskfuse.lower.outputs import lower_with
+from maskfuse.lower.packing import Reversible
 from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
-from maskfuse.targets.base import MASKED_OPSET, NATIVE, PLAIN_STEPS, Target, no_native_op
+from maskfuse.targets.base import FIX_THE_STEPS, MASKED_OPSET, NATIVE, PLAIN_STEPS, Target, no_native_op
 from maskfuse.targets.unrolled import Unrolled
 from maskfuse.workarounds.misread_ops import guard_warnings
 from maskfuse.workarounds.openvino_shared_input import sharing_their_input
@@ -30,73 +31,78 @@ class Portable(Target):
     allows_source = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
-        if plain_steps.suits_unusual(block):
+        if plain_steps.can_replace_unusual_cell(block):
             return plain_steps.lower_plain_steps(builder, block)
+        packing: Reversible
         if block.mask:
             # tract has no CumSum of int64.
-            packing: Compaction | Unmasked = Compaction(
-                builder, block, block.mask, trim=False, count_type=TensorProto.INT32
-            )
+            packing = Compaction(builder, block, block.mask, trim=False, count_type=TensorProto.INT32)
         else:
             packing = Unmasked(builder, block)
-        return lower_with(packing, NativeOps(packing, Kernels(builder, block), lengths=False, cautious=True))
+        native = NativeOps(packing, WeightStore(builder, block), passes_lengths=False, for_mnn_and_tract=True)
+        return lower_with(packing, native)
 
     def lowerings(self, block: Block) -> list[str]:
-        return [PLAIN_STEPS if plain_steps.suits_unusual(block) else NATIVE]
+        return [PLAIN_STEPS if plain_steps.can_replace_unusual_cell(block) else NATIVE]
 
     def names_all_outputs(self, model: Model) -> bool:
         return True
 
     def variants(self) -> dict[str, Target]:
-        return {"plain steps": Unrolled()}
+        return {PLAIN_STEPS: Unrolled()}
 
     def opset_for(self, recurrence: Recurrence) -> int:
-        """Before opset 11, cutting, reversing or counting along a dynamic axis takes NonZero."""
-        is_fixed = isinstance(recurrence.steps, int) and isinstance(recurrence.input.first, int)
-        return super().opset_for(recurrence) if is_fixed else MASKED_OPSET
+        if isinstance(recurrence.steps, int) and isinstance(recurrence.input.first, int):
+            return super().opset_for(recurrence)
+        # In older opsets, cutting, reversing or counting along a dynamic axis takes NonZero, whose shape is not fixed.
+        return MASKED_OPSET
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
-        if plain_steps.suits_unusual(block):
+        if plain_steps.can_replace_unusual_cell(block):
             return super().veto(opset, block, recurrence)
-        if refusal := no_native_op(recurrence, "pin the steps with --fix, and it is written as plain steps"):
+        refusal = no_native_op(recurrence, FIX_THE_STEPS)
+        if refusal:
             return refusal
         if needs_lengths(block, recurrence):
-            reason = (
-                "gates that do not saturate cannot hold the final cell state over padding; pin the steps with --fix"
-            )
-            return Refusal("target", reason)
+            reason = "gates that do not saturate cannot hold the final cell state over padding"
+            return Refusal("target", f"{reason}; pin the steps with --fix")
         return super().veto(opset, block, recurrence)
 
     def leaves(self, block: Block) -> bool:
-        if plain_steps.suits_unusual(block):
-            return plain_steps.is_spelled_out(block)
-        return block.is_native and all(map(_runs_everywhere, block.recurrences))
+        if plain_steps.can_replace_unusual_cell(block):
+            return plain_steps.is_written_already(block)
+        return block.is_native and all(_runs_everywhere(recurrence) for recurrence in block.recurrences)
 
     def warnings(self, parts: Sequence[str], opset: int) -> list[str]:
-        return guard_warnings(parts, "with --fix for the steps, it is written as plain steps")
+        return guard_warnings(parts, FIX_THE_STEPS)
 
 
 def _runs_everywhere(recurrence: Recurrence) -> bool:
-    """Whether a native node is as this target would write it."""
+    """Whether a native op of the source is already as this target would write it."""
     node = recurrence.node
     native = Native(node)
-    is_named = len(node.outputs) == 1 + len(native.initial) and all(node.proto.output)
+    # MNN needs every initial state to be given. MNN and OpenCV need every output to have a name.
+    names_all_outputs = len(node.outputs) == 1 + len(native.initial) and all(node.proto.output)
+    if not all(native.initial) or not names_all_outputs:
+        return False
+    if native.lengths or native.direction == "reverse" or _follows_reverse_sequence(native.x):
+        return False
     # OpenCV refuses a bidirectional node that lists its activations, even the default ones.
     lists_defaults = "activations" in node.attributes and recurrence.cell.is_usual
-    faults = (
-        not (all(native.initial) and is_named),
-        native.lengths,
-        native in sharing_their_input(node.scope),
-        native.direction == "reverse" or _follows_reverse_sequence(native.x),
-        native.direction == "bidirectional" and lists_defaults,
-    )
-    return not any(faults)
+    if native.direction == "bidirectional" and lists_defaults:
+        return False
+    return native not in sharing_their_input(node.scope)
 
 
 def _follows_reverse_sequence(sequence: Tensor) -> bool:
-    """That is how tf2onnx flips the steps for a backward layer, and tract has no such op."""
-    while (change := layout_change_of(sequence)) and change.source.rank == 3:
+    """Whether a ReverseSequence has flipped the sequence's steps, with only changes of layout since.
+
+    tf2onnx flips the steps for a backward layer in that way, and tract has no such operator.
+    """
+    change = layout_change_of(sequence)
+    while change and change.source.rank == 3:
         if sequence.op == "ReverseSequence" and change.flips is not None:
             return True
         sequence = change.source
+        change = layout_change_of(sequence)
     return False

@@ -12,7 +12,8 @@ from maskfuse.targets.base import PLAIN_STEPS, Target
 
 
 class Unrolled(Target):
-    allows_source = has_recurrent_ops = False
+    allows_source = False
+    has_recurrent_ops = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         return plain_steps.lower_plain_steps(builder, block)
@@ -21,10 +22,10 @@ class Unrolled(Target):
         return [PLAIN_STEPS]
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
-        if not plain_steps.can_spell_out(block):
+        if not plain_steps.can_write(block):
             reason = f"plain steps need a fixed number of steps, up to {plain_steps.MAX_STEPS}; pin it with --fix"
             return Refusal("target", reason)
         return super().veto(opset, block, recurrence)
 
     def leaves(self, block: Block) -> bool:
-        return plain_steps.is_spelled_out(block)
+        return plain_steps.is_written_already(block)

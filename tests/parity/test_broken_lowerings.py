@@ -7,7 +7,7 @@ from support import BOTH
 
 import maskfuse
 from maskfuse.graph.builder import Builder
-from maskfuse.lower import lanes, lean_loop, merged, native, plain_steps, steering
+from maskfuse.lower import lanes, loop_batch, merged, native, plain_steps, products, steering
 from maskfuse.lower.masked import Masked
 
 pytestmark = pytest.mark.usefixtures("warm_runtime")
@@ -44,7 +44,7 @@ def outputs_one_step_late(patch):
     def earlier(places, self, output):
         return self.builder.floored(self.builder.op("Sub", places(self, output), 1), 0)
 
-    wrap(patch, Masked, "_places", earlier)
+    wrap(patch, Masked, "_shown_steps", earlier)
 
 
 def gates_swapped(patch):
@@ -57,11 +57,13 @@ def gates_swapped(patch):
 
 
 def gates_swapped_in_the_steps(patch):
-    wrap(patch, plain_steps._Products, "gate", lambda gate, self, index, hidden: gate(self, max(0, 1 - index), hidden))
+    wrap(patch, products.JointProducts, "gate", lambda gate, self, index, hidden: gate(self, max(0, 1 - index), hidden))
 
 
 def mask_one_step_late(patch):
-    wrap(patch, plain_steps._Chain, "__init__", lambda init, *args: init(*args[:-1], [*args[-1][1:], args[-1][0]]))
+    wrap(
+        patch, plain_steps._WrittenLayer, "__init__", lambda init, *args: init(*args[:-1], [*args[-1][1:], args[-1][0]])
+    )
 
 
 def weak_steering(patch):
@@ -75,7 +77,7 @@ def cell_state_not_reset(patch):
 def lanes_one_step_off(patch):
     def shifted(packed, self, *args):
         sequence = packed(self, *args)
-        return type(sequence)(**vars(sequence) | {"start": self.builder.op("Sub", self.start, self.count)})
+        return type(sequence)(**vars(sequence) | {"start": self.builder.op("Sub", self.start, self.lane_count)})
 
     wrap(patch, lanes.Lanes, "packed", shifted)
 
@@ -85,14 +87,14 @@ def rows_left_sorted(patch):
         init(self, packing, *args)
         self._columns = packing.builder.count(packing.rows)
 
-    wrap(patch, lean_loop._Shrinking, "__init__", unsorted)
+    wrap(patch, loop_batch.ShrinkingBatch, "__init__", unsorted)
 
 
 def bias_lost_in_the_loop(patch):
     def without_bias(self, builder, x, index):
         return builder.op("Gemm", x, self.kernels[index], np.float32([0]), transB=1)
 
-    patch.setattr(lean_loop._Gates, "times", without_bias)
+    patch.setattr(products.GateWeights, "input_product", without_bias)
 
 
 def directions_swapped(patch):

@@ -24,6 +24,7 @@ from maskfuse.ir.recurrence import CustomCell, InitialState, LengthMask, Output,
 from maskfuse.lower import plain_loop
 from maskfuse.lower.mask import Stepped, flags_below, flags_of
 from maskfuse.lower.plain_loop import Run
+from maskfuse.lower.states import matrix_of
 from maskfuse.match.lengths import Unproved, count_behind
 from maskfuse.match.timeline import axes_of, runs_whole
 
@@ -200,7 +201,7 @@ class LayerWriter:
             name = self.builder.slice(name, [0], [1], [_rows_axis(state)])
         elif labels_in([rows, own]) and own != rows:
             raise Obstacle(f"reads {tensor.name!r}, whose values differ along the batch")
-        return plain_loop.matrix_of(self.builder, state, name)
+        return matrix_of(self.builder, state, name)
 
     def _rows_of(self, state: InitialState) -> Axis:
         """What the rows of an initial state hold. Its other axes must keep their sizes."""
