@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -15,11 +15,16 @@ _serials = itertools.count()
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
-    """An unknown: an axis' size, a one-element tensor's value (no axis), or a loop's iteration (no tensor)."""
+    """A number that is only known at run time.
+
+    With a tensor and an axis, it is the size of that axis. With a tensor alone, it is the value of that one-element
+    tensor. With neither, it is the iteration number of the loop whose body is `scope`.
+    """
 
     scope: Scope
     tensor: Tensor | None = None
     axis: int | None = None
+    # Orders symbols the same way on every run.
     serial: int = field(default_factory=lambda: next(_serials))
 
 
@@ -31,6 +36,7 @@ class Broadcast:
 
     @property
     def serial(self) -> int:
+        """A key for sorting, which is negative so that it differs from that of every symbol."""
         return -1 - min(member.serial for member in self.members)
 
 
@@ -41,6 +47,7 @@ Unknown = Symbol | Broadcast
 class Linear:
     """A constant plus whole multiples of unknowns. Arithmetic gives a plain int when they cancel."""
 
+    # Each unknown, with its factor.
     terms: frozenset[tuple[Unknown, int]]
     constant: int = 0
 
@@ -50,12 +57,16 @@ class Linear:
         factors = dict(self.terms)
         for unknown, factor in other.terms:
             factors[unknown] = factors.get(unknown, 0) + factor
-        terms = frozenset(term for term in factors.items() if term[1])
-        return Linear(terms, self.constant + other.constant) if terms else self.constant + other.constant
+        terms = frozenset((unknown, factor) for unknown, factor in factors.items() if factor != 0)
+        constant = self.constant + other.constant
+        return Linear(terms, constant) if terms else constant
 
     def __mul__(self, scale: int) -> Dim:
         scale = int(scale)
-        return Linear(frozenset((u, f * scale) for u, f in self.terms), self.constant * scale) if scale else 0
+        if scale == 0:
+            return 0
+        terms = frozenset((unknown, factor * scale) for unknown, factor in self.terms)
+        return Linear(terms, self.constant * scale)
 
     def __neg__(self) -> Dim:
         return self * -1
@@ -75,28 +86,38 @@ Shape = tuple[Dim, ...]
 
 
 def dim_of(unknown: Unknown) -> Linear:
+    """The unknown as a number that can be computed with."""
     return Linear(frozenset({(unknown, 1)}))
 
 
 def terms_of(dim: Dim) -> list[tuple[Unknown, int]]:
-    """In an order that is the same on every run."""
+    """The unknowns of a number, each with its factor, in an order that is the same on every run."""
     return sorted(dim.terms, key=lambda term: term[0].serial) if isinstance(dim, Linear) else []
 
 
 def members_of(unknown: Unknown) -> list[Symbol]:
+    """The symbols that an unknown stands for: itself, or those that were broadcast against one another."""
     return [unknown] if isinstance(unknown, Symbol) else sorted(unknown.members, key=lambda symbol: symbol.serial)
 
 
 def symbols_in(dims: Iterable[Dim]) -> list[Symbol]:
-    return [symbol for dim in dims for unknown, _ in terms_of(dim) for symbol in members_of(unknown)]
+    """All the symbols that the numbers depend on. A symbol may come more than once."""
+    symbols = []
+    for dim in dims:
+        for unknown, _ in terms_of(dim):
+            symbols += members_of(unknown)
+    return symbols
 
 
 def size_symbols(dim: Dim) -> list[Symbol]:
-    """The axes whose common size this is; empty if it is any other number."""
-    if not isinstance(dim, Linear) or dim.constant or [factor for _, factor in dim.terms] != [1]:
+    """The symbols of the axes whose size, or common size, the number is. Empty for any other number, such as 2 * n."""
+    if not isinstance(dim, Linear) or dim.constant != 0 or len(dim.terms) != 1:
         return []
-    symbols = symbols_in([dim])
-    return symbols if all(symbol.axis is not None for symbol in symbols) else []
+    [(unknown, factor)] = dim.terms
+    symbols = members_of(unknown)
+    if factor != 1 or any(symbol.axis is None for symbol in symbols):
+        return []
+    return symbols
 
 
 def is_size(dim: Dim) -> bool:
@@ -117,12 +138,16 @@ def split_on(dim: Dim, symbol: Symbol) -> tuple[int, Dim]:
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size that two axes have when they are broadcast against each other."""
     if a == b or b == 1:
         return a
     if a == 1:
         return b
-    if isinstance(a, int) or isinstance(b, int):
-        return a if isinstance(a, int) else b
+    # An unknown size that meets a number other than 1 must be that number or 1.
+    if isinstance(a, int):
+        return a
+    if isinstance(b, int):
+        return b
     return dim_of(Broadcast(frozenset(size_symbols(a) + size_symbols(b))))
 
 
@@ -140,6 +165,30 @@ def without_ones(shape: Iterable[Dim]) -> Shape:
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
+    """The value of a number, given the values of its symbols."""
     if isinstance(dim, int):
         return dim
-    return dim.constant + sum(f * max(values[s] for s in members_of(unknown)) for unknown, f in dim.terms)
+    total = dim.constant
+    for unknown, factor in dim.terms:
+        total += factor * max(values[symbol] for symbol in members_of(unknown))
+    return total
+
+
+def with_symbols(tensor: Tensor, sizes: Sequence[Dim | None]) -> Shape:
+    """A shape for the tensor, in which each size that is None has become a new symbol for that axis."""
+    shape = []
+    for axis, size in enumerate(sizes):
+        shape.append(dim_of(Symbol(tensor.scope, tensor, axis)) if size is None else size)
+    return tuple(shape)
+
+
+def is_inside(dim: Dim, body: Scope) -> bool:
+    """Whether the number depends on something that only exists in this subgraph, or in one within it."""
+    return any(symbol.scope.depth >= body.depth for symbol in symbols_in([dim]))
+
+
+def seen_from_outside(shape: Sequence[Dim] | None, body: Scope) -> list[Dim | None] | None:
+    """The shape of a subgraph's tensor, with None for each size that means nothing outside that subgraph."""
+    if shape is None:
+        return None
+    return [None if is_inside(dim, body) else dim for dim in shape]

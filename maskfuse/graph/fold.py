@@ -1,25 +1,75 @@
-"""Evaluates operators on constants, and on small arrays of symbolic integers.
+"""The one place that evaluates operators on constants: for the view of a graph, and for the builder of new nodes.
 
-onnx's reference evaluator would cover more operators, but it takes longer to import than a conversion takes to run,
-and it cannot hold symbols.
+The operators that only move elements also work on arrays of symbolic integers. onnx's reference evaluator would cover
+more operators, but it takes longer to import than a conversion takes to run, and it cannot hold symbols.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from maskfuse.graph.operators import MOVES, RESHAPES
+from maskfuse.graph.operators import CASTS, INDEX_ARITHMETIC, RESHAPES
 from maskfuse.graph.protos import Array, numpy_type
-from maskfuse.graph.view import Node, NotKnown
+from maskfuse.graph.view import Node, NotKnown, Tensor
 
-REDUCTIONS: dict[str, Any] = {"ReduceProd": np.prod, "ReduceSum": np.sum, "ReduceMax": np.max, "ReduceMin": np.min}
+# The types that numpy rounds and wraps as ONNX does.
+_NUMPY_TYPES = {TensorProto.BOOL, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
+_NUMPY_TYPES |= {TensorProto.INT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64}
+_NUMPY_TYPES |= {TensorProto.UINT8, TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64}
 
-_UNARY: dict[str, Callable[[Array], Any]] = {
+
+def fold(node: Node, values: list[Array], output: int) -> Array:
+    """The value of one output of a node, given the values of its inputs. Its shape and type must be inferred already.
+
+    Raises NotKnown where runtimes might compute something else.
+    """
+    result = node.outputs[output]
+    if node.op in _MOVERS:
+        return np.asarray(_MOVERS[node.op](node, values, result))
+    types = {result.dtype}
+    if node.op != "DequantizeLinear":  # its input may be of a narrow type, which is checked later
+        types.update(tensor.dtype for tensor in node.reads)
+    if not types <= _NUMPY_TYPES:
+        raise NotKnown("numpy does not round or saturate this type as ONNX does")
+    with np.errstate(all="ignore"):
+        computed = np.asarray(_ARITHMETIC[node.op](node, values))
+        return computed.astype(numpy_type(result.dtype)).reshape(result.fixed_shape)
+
+
+def on_integers(op: str, values: Sequence[Array], settings: Mapping[str, Any]) -> Array | None:
+    """The result of a node that is not written yet, for integer operands. None unless it is index arithmetic."""
+    if op not in INDEX_ARITHMETIC:
+        return None
+    return np.asarray(_ON_ARRAYS[op](*values, **settings))
+
+
+def on_numbers(op: str, numbers: list[float]) -> float | None:
+    """The result of an elementwise operator for single numbers. None if the operator is not folded here."""
+    if op not in _ELEMENTWISE:
+        return None
+    with np.errstate(all="ignore"):
+        return float(_ELEMENTWISE[op](*map(np.asarray, numbers)))
+
+
+# Operators on plain arrays. Each function takes the operator's inputs, and its settings by their ONNX names.
+
+
+def _of_any_number(combine: Callable[[Array, Array], Any]) -> Callable[..., Any]:
+    """Extends a function of two arrays to any number of arrays."""
+    return lambda *operands: functools.reduce(combine, operands)
+
+
+def _reshaped(data: Array, shape: Array) -> Array:
+    """In ONNX, a size of 0 means that of the same axis of the data."""
+    return data.reshape([size or data.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Neg": np.negative,
     "Abs": np.abs,
     "Ceil": np.ceil,
@@ -27,14 +77,9 @@ _UNARY: dict[str, Callable[[Array], Any]] = {
     "Not": np.logical_not,
     "Sqrt": np.sqrt,
     "Reciprocal": np.reciprocal,
-}
-_FOLDED: dict[str, Callable[[Array, Array], Any]] = {
     "Add": np.add,
-    "Sum": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
-    "Min": np.minimum,
-    "Max": np.maximum,
     "And": np.logical_and,
     "Or": np.logical_or,
     "Equal": np.equal,
@@ -42,89 +87,105 @@ _FOLDED: dict[str, Callable[[Array, Array], Any]] = {
     "Greater": np.greater,
     "LessOrEqual": np.less_equal,
     "GreaterOrEqual": np.greater_equal,
+    "Sum": _of_any_number(np.add),
+    "Min": _of_any_number(np.minimum),
+    "Max": _of_any_number(np.maximum),
+}
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    **_ELEMENTWISE,
     "MatMul": np.matmul,
+    "Where": np.where,
+    "Range": np.arange,
+    "Reshape": _reshaped,
+    "Clip": lambda data, min: np.maximum(data, min),
+    "Cast": lambda data, to: data.astype(numpy_type(to)),
+    "Gather": lambda data, index, axis=0: np.asarray(data.take(index, axis), data.dtype),
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Transpose": lambda data, perm=None: data.transpose(perm),
+    "Squeeze": lambda data, axes: data.squeeze(tuple(axes)),
+    "Unsqueeze": lambda data, axes: np.expand_dims(data, tuple(axes)),
 }
-_OTHERS = {
-    "Gemm",
-    "Concat",
-    "Cast",
-    "CastLike",
-    "Div",
-    "Mod",
-    "Where",
-    "ConstantOfShape",
-    "DequantizeLinear",
-    "QuantizeLinear",
+REDUCTIONS: dict[str, Any] = {"ReduceProd": np.prod, "ReduceSum": np.sum, "ReduceMax": np.max, "ReduceMin": np.min}
+
+
+# Nodes that only move elements, whatever their type.
+
+
+def _in_new_shape(node: Node, values: list[Array], result: Tensor) -> Array:
+    """For any kind of reshape: the data in the shape that was inferred for the result."""
+    if values[0].size != result.size:
+        raise NotKnown("the new shape does not fit")
+    return values[0].reshape(result.fixed_shape)
+
+
+def _slice(node: Node, values: list[Array], result: Tensor) -> Array:
+    data = values[0]
+    cuts = [slice(None)] * data.ndim
+    for axis, bounds in slice_ranges(node).items():
+        cuts[axis] = python_slice(data.shape[axis], *bounds)
+    return data[tuple(cuts)]
+
+
+def _split(node: Node, values: list[Array], result: Tensor) -> Array:
+    data = values[0]
+    axis, start = split_start(node, node.outputs.index(result))
+    cuts = [slice(None)] * data.ndim
+    cuts[axis] = slice(start, start + result.fixed_shape[axis])
+    return data[tuple(cuts)]
+
+
+def _gather(node: Node, values: list[Array], result: Tensor) -> Any:
+    data, index = values
+    axis = axis_among(data.ndim, node.attributes.get("axis", 0))
+    size = data.shape[axis]
+    if (index < -size).any() or (index >= size).any():
+        raise NotKnown("an index is out of range")
+    return _ON_ARRAYS["Gather"](data, index, axis)
+
+
+_MOVERS: dict[str, Callable[[Node, list[Array], Tensor], Any]] = {
+    **dict.fromkeys(RESHAPES, _in_new_shape),
+    "Identity": _in_new_shape,
+    "Slice": _slice,
+    "Split": _split,
+    "Gather": _gather,
+    "Expand": lambda _, values, result: np.broadcast_to(values[0], result.fixed_shape),
+    "Tile": lambda _, values, __: np.tile(values[0], values[1].tolist()),
+    "Transpose": lambda node, values, _: _ON_ARRAYS["Transpose"](*values, perm=node.attributes.get("perm")),
+    "Concat": lambda node, values, _: _ON_ARRAYS["Concat"](*values, axis=node.attributes["axis"]),
+    "Where": lambda _, values, __: _ON_ARRAYS["Where"](*values),
 }
-_NUMPY_TYPES = {TensorProto.BOOL, TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
-_NUMPY_TYPES |= {getattr(TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
-FOLDABLE = MOVES | {*REDUCTIONS, *_UNARY, *_FOLDED, *_OTHERS}
 
 
-def fold(node: Node, values: list[Array], output: int) -> Array:
-    """One output of a node whose shape and type are inferred already. `values` are those of the inputs given."""
-    op, first, result = node.op, values[0], node.outputs[output]
-    shape = [dim for dim in result.shape or () if isinstance(dim, int)]
-    if op in RESHAPES or op == "Identity":
-        if first.size != result.size:
-            raise NotKnown("the new shape does not fit")
-        return first.reshape(shape)
-    if op == "Transpose":
-        return first.transpose(node.attributes.get("perm"))
-    if op == "Slice":
-        ranges = slice_ranges(node)
-        cuts = {axis: python_slice(first.shape[axis], *bounds) for axis, bounds in ranges.items()}
-        return first[tuple(cuts.get(axis, slice(None)) for axis in range(first.ndim))]
-    if op == "Split":
-        axis, start = split_start(node, output)
-        return first[(slice(None),) * axis + (slice(start, start + shape[axis]),)]
-    if op == "Gather":
-        axis = axis_among(first.ndim, node.attributes.get("axis", 0))
-        if ((values[1] < -first.shape[axis]) | (values[1] >= first.shape[axis])).any():
-            raise NotKnown("an index is out of range")
-        return np.asarray(np.take(first, values[1], axis), first.dtype)
-    if op == "Expand":
-        return np.broadcast_to(first, shape)
-    if op == "Tile":
-        return np.tile(first, values[1].tolist())
-    if op == "Concat":
-        return np.concatenate(values, axis=node.attributes["axis"])
-    if op == "Where":
-        return np.where(*values)
-    is_stored_narrow = op == "DequantizeLinear"
-    if not {result.dtype, *(tensor.dtype for tensor in node.reads if not is_stored_narrow)} <= _NUMPY_TYPES:
-        raise NotKnown("numpy does not round or saturate this type as ONNX does")
-    with np.errstate(all="ignore"):
-        return np.asarray(_arithmetic(node, values, shape)).astype(numpy_type(result.dtype)).reshape(shape)
+# Nodes that compute. `fold` gives each result its type and its shape afterwards.
 
 
-def _arithmetic(node: Node, values: list[Array], shape: list[int]) -> Any:
-    op, first = node.op, values[0]
-    if op in _UNARY:
-        return _UNARY[op](first)
-    if op in _FOLDED:
-        return functools.reduce(_FOLDED[op], values)
-    if op in REDUCTIONS:
-        axes = node.integers("axes", 1)
-        if not axes and node.attributes.get("noop_with_empty_axes"):
-            return first
-        return REDUCTIONS[op](first, axis=tuple(axes) if axes else None)
-    if op == "Div":
-        whole = first.dtype.kind in "iu"  # ONNX truncates where numpy would floor
-        return np.sign(first) * np.sign(values[1]) * (abs(first) // abs(values[1])) if whole else first / values[1]
-    if op == "Mod":
-        return (np.fmod if node.attributes.get("fmod") else np.mod)(*values)
-    if op == "Gemm":
-        return _gemm(node, values)
-    if op == "ConstantOfShape":
-        return np.full(shape, fill_of(node))
-    if op in ("DequantizeLinear", "QuantizeLinear"):
-        return _requantize(node, values)
-    return _castable(first, numpy_type(node.outputs[0].dtype))
+def _without_settings(node: Node, values: list[Array]) -> Any:
+    """For an operator that is a plain function of its inputs."""
+    return _ON_ARRAYS[node.op](*values)
+
+
+def _reduce(node: Node, values: list[Array]) -> Any:
+    axes = node.integers("axes", 1)
+    if not axes and node.attributes.get("noop_with_empty_axes"):
+        return values[0]
+    return REDUCTIONS[node.op](values[0], axis=tuple(axes) if axes else None)
+
+
+def _divide(node: Node, values: list[Array]) -> Any:
+    dividend, divisor = values
+    if dividend.dtype.kind not in "iu":
+        return dividend / divisor
+    # ONNX rounds a quotient of integers towards zero, where numpy would round down.
+    return np.sign(dividend) * np.sign(divisor) * (abs(dividend) // abs(divisor))
+
+
+def _remainder(node: Node, values: list[Array]) -> Any:
+    return np.fmod(*values) if node.attributes.get("fmod") else np.mod(*values)
 
 
 def _gemm(node: Node, values: list[Array]) -> Any:
-    """From opset 29 on, the first input may have any rank."""
+    """`alpha * left @ right + beta * offset`. From opset 29 on, the first input may have any rank."""
     left, right, *offset = values
     if node.attributes.get("transA") and left.ndim > 1:
         left = left.swapaxes(-1, -2)
@@ -133,70 +194,99 @@ def _gemm(node: Node, values: list[Array]) -> Any:
     product = node.attributes.get("alpha", 1.0) * left @ right
     beta = node.attributes.get("beta", 1.0)
     # With a beta of 0 the offset is not read, even if it holds a NaN.
-    return product + beta * offset[0] if offset and beta else product
+    if not offset or not beta:
+        return product
+    return product + beta * offset[0]
 
 
-def on_numbers(op: str, numbers: list[float]) -> float | None:
-    """An element-wise operator's result for operands that each hold one number throughout, if it is folded here."""
-    values = [np.asarray(number) for number in numbers]
-    if op in _UNARY or (op in _FOLDED and op != "MatMul"):
-        with np.errstate(all="ignore"):
-            return float(_UNARY[op](values[0]) if op in _UNARY else functools.reduce(_FOLDED[op], values))
-    return None
-
-
-def _castable(values: Array, target: np.dtype[Any]) -> Array:
-    if values.dtype.kind == "f" and target.kind in "iu":
+def _checked_for_cast(node: Node, values: list[Array]) -> Array:
+    """The data as it is, which `fold` then casts. Raises if a float does not fit the integer type that it is to get."""
+    data = values[0]
+    target = numpy_type(node.outputs[0].dtype)
+    if data.dtype.kind == "f" and target.kind in "iu":
         limits = np.iinfo(target)
-        if not ((values > limits.min - 1.0) & (values < limits.max + 1.0)).all():
+        fits = (data > limits.min - 1.0) & (data < limits.max + 1.0)
+        if not fits.all():
             raise NotKnown("a float beyond an integer type saturates on some machines and wraps on others")
-    return values
+    return data
 
 
-def _requantize(node: Node, values: list[Array]) -> Array:
-    data, scale = values[:2]
-    stored = data.dtype if node.op == "DequantizeLinear" else numpy_type(node.outputs[0].dtype)
-    if stored.kind not in "iu" or stored.fields or node.attributes.get("block_size"):
+def _dequantize(node: Node, values: list[Array]) -> Any:
+    data = values[0]
+    scale, zero_point = _scale_and_zero_point(node, values, data.dtype, node.outputs[0])
+    return (data.astype(np.int64) - zero_point).astype(scale.dtype) * scale
+
+
+def _quantize(node: Node, values: list[Array]) -> Any:
+    integer_type = numpy_type(node.outputs[0].dtype)
+    scale, zero_point = _scale_and_zero_point(node, values, integer_type, node.input(0))
+    limits = np.iinfo(integer_type)
+    return np.clip(np.rint(values[0] / scale) + zero_point, limits.min, limits.max)
+
+
+def _scale_and_zero_point(
+    node: Node, values: list[Array], integer_type: np.dtype[Any], floats: Tensor
+) -> tuple[Array, Array | int]:
+    """The settings of a node that converts between integers and `floats`, shaped to broadcast against its data."""
+    if integer_type.kind not in "iu" or integer_type.fields or node.attributes.get("block_size"):
         raise NotKnown("only per-tensor and per-axis integer quantisation is folded")
-    if not _computes_in_type_of_scale(node):
-        raise NotKnown("it rounds in another type than that of its scale")
-    along = [1] * data.ndim
-    if scale.size > 1:
-        along[node.attributes.get("axis", 1)] = -1
-    zero = values[2].reshape(along).astype(np.int64) if len(values) > 2 else 0
-    if node.op == "DequantizeLinear":
-        return np.asarray((data.astype(np.int64) - zero).astype(scale.dtype) * scale.reshape(along))
-    return np.asarray(np.clip(np.rint(data / scale.reshape(along)) + zero, np.iinfo(stored).min, np.iinfo(stored).max))
-
-
-def _computes_in_type_of_scale(node: Node) -> bool:
-    """From opset 23 on, the floats that are quantised or dequantised may have another type, and so may the division."""
-    floats = node.outputs[0] if node.op == "DequantizeLinear" else node.input(0)
+    # From opset 23 on, the floats may have another type than the scale, and so may the division.
     precision = node.attributes.get("precision") or floats.dtype
-    return bool(floats.dtype == precision == node.input(1).dtype)
+    if not floats.dtype == precision == node.input(1).dtype:
+        raise NotKnown("it rounds in another type than that of its scale")
+    data, scale = values[:2]
+    shape = [1] * data.ndim
+    if scale.size > 1:
+        shape[node.attributes.get("axis", 1)] = -1
+    zero_point = values[2].reshape(shape).astype(np.int64) if len(values) > 2 else 0
+    return scale.reshape(shape), zero_point
+
+
+_ARITHMETIC: dict[str, Callable[[Node, list[Array]], Any]] = {
+    **dict.fromkeys(_ELEMENTWISE, _without_settings),
+    **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys(CASTS, _checked_for_cast),
+    "MatMul": _without_settings,
+    "Div": _divide,
+    "Mod": _remainder,
+    "Gemm": _gemm,
+    "ConstantOfShape": lambda node, _: np.full(node.outputs[0].fixed_shape, fill_of(node)),
+    "DequantizeLinear": _dequantize,
+    "QuantizeLinear": _quantize,
+}
+# The operators that `fold` takes.
+FOLDABLE = frozenset({*_MOVERS, *_ARITHMETIC})
+
+
+# The settings of nodes.
 
 
 def axis_among(rank: int | None, axis: object) -> int:
-    """An axis that may count from the end, counted from the front."""
+    """The axis counted from the front, where a negative one counts from the end. Raises NotKnown if there is none."""
     if rank is None or not isinstance(axis, int) or not -rank <= axis < rank:
         raise NotKnown("an axis is not known, or is out of range")
     return axis % rank
 
 
 def fill_of(node: Node) -> Any:
-    """What a ConstantOfShape fills with."""
-    return numpy_helper.to_array(node.attributes["value"]).item() if "value" in node.attributes else 0.0
+    """The number that a ConstantOfShape node fills its result with."""
+    if "value" not in node.attributes:
+        return 0.0
+    return numpy_helper.to_array(node.attributes["value"]).item()
 
 
 def python_slice(size: int, start: int, end: int, step: int) -> slice:
-    """ONNX's bounds as Python's. Going backwards from before the start, ONNX still takes the first element."""
-    if step < 0 and end in (2**31 - 1, 2**63 - 1):
+    """The Python slice that takes the same positions from an axis of this size as an ONNX Slice with these bounds."""
+    if step >= 0:
+        return slice(start, end, step)
+    if end in (2**31 - 1, 2**63 - 1):
         raise NotKnown("ONNX Runtime reads this end as the axis' start, and the standard as its end")
-    return slice(max(start, -size) if step < 0 else start, end, step)
+    # Going backwards from before the axis' start, ONNX still takes the first element, and Python takes none.
+    return slice(max(start, -size), end, step)
 
 
 def slice_ranges(node: Node) -> dict[int, tuple[Any, Any, Any]]:
-    """`axis: (start, end, step)` of a Slice. The bounds may be symbolic."""
+    """`axis: (start, end, step)` for each axis that a Slice node names. The bounds may be symbolic."""
     starts = node.integers("starts", 1)
     ends = node.integers("ends", 2)
     rank = node.input(0).rank
@@ -206,16 +296,18 @@ def slice_ranges(node: Node) -> dict[int, tuple[Any, Any, Any]]:
     steps = node.integers("steps", 4) or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise NotKnown("the bounds of the Slice do not fit one another")
-    bounds = zip(starts, ends, steps, strict=True)
-    return dict(zip((axis_among(rank, axis) for axis in axes), bounds, strict=True))
+    ranges = {}
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        ranges[axis_among(rank, axis)] = (start, end, step)
+    return ranges
 
 
 def split_start(node: Node, output: int) -> tuple[int, int]:
-    """The axis of a Split, and where along it one of the outputs begins."""
+    """The axis of a Split node, and the position along it at which one of the outputs begins."""
     axis = axis_among(node.input(0).rank, node.attributes.get("axis", 0))
     sizes = node.integers("split", 1)
-    shape = node.outputs[0].shape
-    start = sum(sizes[:output]) if sizes else shape and shape[axis] * output
+    # Without a list of sizes, all outputs but the last are as long as the first.
+    start = sum(sizes[:output]) if sizes else node.outputs[0].dim(axis) * output
     if not isinstance(start, int):
         raise NotKnown("the sizes of the Split are not known")
     return axis, start

@@ -1,260 +1,228 @@
-"""Names the role of each slot of a Loop or Scan, and proves how often it runs."""
+"""Builds the view of a Loop or Scan: its body, the role of each input and output, and the types of its results."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
-from maskfuse.graph.contents import conditions, make_alias, set_elements, set_integer
-from maskfuse.graph.dims import Dim, Symbol, broadcast_shapes, dim_of, is_at_least, is_size, split_on, symbols_in
+from maskfuse.graph.contents import make_alias, set_elements, set_integer
+from maskfuse.graph.dims import Dim, Symbol, broadcast_shapes, dim_of, seen_from_outside, with_symbols
+from maskfuse.graph.dims import is_inside as is_inside
 from maskfuse.graph.fold import axis_among
-from maskfuse.graph.layout import matrix_behind
-from maskfuse.graph.protos import INDEX_TYPES, all_nodes
-from maskfuse.graph.shapes import ENDLESS, Sizes, Type
+from maskfuse.graph.operators import LOOPS
+from maskfuse.graph.protos import all_nodes
+from maskfuse.graph.shapes import Sizes, Type
+from maskfuse.graph.slots import SlotKind, SlotReader
+from maskfuse.graph.stacking import filled_buffer, grown_sequence, stacked_shape
+from maskfuse.graph.trips import trip_count
 from maskfuse.graph.view import Loop, Node, NotKnown, Scanned, Scope, Slot, Tensor
-from maskfuse.graph.writes import step_write_of
 
-SlotKind = Literal["invariant", "counter", "state"]
-# Builds the view of a body, after a callback has said what is known of its inputs.
-Enter = Callable[[onnx.GraphProto, Callable[[Scope, list[Tensor]], None]], Scope]
-
-
-def analyse_loop(node: Node, enter: Enter) -> tuple[Loop, list[Type]]:
-    """The loop's plumbing and the types of its outputs."""
-    graph: onnx.GraphProto = node.attributes["body"]
-    is_scan = node.op == "Scan"
-    extra_inputs, extra_outputs = (0, 0) if is_scan else (2, 1)
-    count = len(node.inputs) - (node.attributes["num_scan_inputs"] if is_scan else 2)
-    result_count = len(graph.output) - extra_outputs
-    if len(graph.input) != len(node.inputs) or count < 0 or result_count < max(count, len(node.outputs)):
-        raise NotKnown("the body does not fit its node")
-    initials = [node.input(extra_inputs + index) for index in range(count)]
-    kinds = [_slot_kind(graph, node, extra_inputs + i, extra_outputs + i, initials[i]) for i in range(count)]
-    iteration: list[Symbol] = []
-    scanned: list[Scanned] = []
-
-    def view_body(shapes: Sequence[Sizes]) -> Scope:
-        def describe(body: Scope, inputs: list[Tensor]) -> None:
-            iteration[:] = [Symbol(body)]
-            step = dim_of(iteration[0])
-            if is_scan:
-                scanned[:] = _scan_inputs(node, inputs[count:])
-            else:
-                inputs[0].dtype, inputs[1].dtype = TensorProto.INT64, TensorProto.BOOL
-                set_integer(inputs[0], step)
-                set_elements(inputs[1], np.full([1] * (inputs[1].rank or 0), True, object))
-            for inside, initial, kind, shape in zip(inputs[extra_inputs:], initials, kinds, shapes, strict=False):
-                if kind == "invariant":
-                    make_alias(inside, initial)
-                    continue
-                inside.dtype = initial.dtype or inside.dtype
-                if shape is not None:
-                    inside.shape = with_symbols(inside, shape)
-                if kind == "counter":
-                    set_integer(inside, step + (initial.integer or 0))
-
-        return enter(graph, describe)
-
-    def unsettled(body: Scope, shapes: Sequence[Sizes]) -> bool:
-        each = zip(shapes, graph.input[extra_inputs:], body.outputs[extra_outputs:], strict=False)
-        return any(s is not None and body.tensors[before.name].shape != after.shape for s, before, after in each)
-
-    # A state's shape is assumed and then confirmed by the step. It may widen once, when a lone row is broadcast.
-    # Viewing nested loops again would take exponential time, so those assume nothing from the start.
-    unknown: list[Sizes] = [t.shape if kind == "counter" else None for t, kind in zip(initials, kinds, strict=True)]
-    nested = any(inner.op_type in ("Loop", "Scan") for inner in all_nodes(graph))
-    assumed = unknown if nested else [initial.shape for initial in initials]
-    body = view_body(assumed)
-    if not nested and unsettled(body, assumed):
-        assumed = [_widened(*pair) for pair in zip(initials, body.outputs[extra_outputs:], strict=False)]
-        body = view_body(assumed)
-        if unsettled(body, assumed):
-            body = view_body(unknown)
-
-    results = body.outputs[extra_outputs:]
-    slots = [
-        Slot(kinds[i], initials[i], body.tensors[graph.input[extra_inputs + i].name], results[i], final)
-        for i in range(count)
-        for final in [node.outputs[i] if i < len(node.outputs) else None]
-    ]
-    stacked = [
-        Scanned(whole, part, *_placement(node, "output", index, (part.rank or 0) + 1))
-        for index, (whole, part) in enumerate(zip(node.outputs[count:], results[count:], strict=False))
-    ]
-    trips = _scan_length(scanned) if is_scan else _trip_count(node, body, iteration[0])
-    types: list[Type] = [(slot.after.dtype, seen_from_outside(slot.before.shape, body)) for slot in slots]
-    types += [(output.slice.dtype, _stacked_shape(output, trips, body)) for output in stacked]
-    stacked += [output for slot in slots if (output := _filled_buffer(slot, iteration[0], trips) or _grown(slot))]
-    for index, slot in enumerate(slots):
-        if grown := _grown(slot):
-            types[index] = grown.slice.dtype, _stacked_shape(grown, trips, body)
-    return Loop(body, iteration[0], trips, slots, scanned, stacked), types
+# Records what is known of a body's inputs, before the body's nodes are looked at.
+DescribeInputs = Callable[[Scope, list[Tensor]], None]
+# Builds the view of a body.
+ViewBody = Callable[[onnx.GraphProto, DescribeInputs], Scope]
 
 
-def _filled_buffer(slot: Slot, iteration: Symbol, trips: Dim | None) -> Scanned | None:
-    """A slot into which each iteration writes its own step, until all are written, is a stacked output too."""
-    write = step_write_of(slot.after.origin)
-    if not write or not slot.final or write.buffer is not slot.before or trips is None:
-        return None
-    step = dim_of(iteration)
-    is_filled = (slot.initial.shape or (None, None))[write.axis] == trips and write.position in (step, trips - 1 - step)
-    return Scanned(slot.final, write.item, write.axis, reverse=write.position != step) if is_filled else None
+def analyse_loop(node: Node, view_body: ViewBody) -> tuple[Loop, list[Type]]:
+    """The view of a Loop or Scan node, and the types of its outputs."""
+    analysis = _LoopAnalysis(node, view_body)
+    body = analysis.settled_body()
+    slots = analysis.slots(body.scope)
+    stacked = analysis.stacked_outputs(body.scope)
+    trips = _scan_length(body.scanned) if analysis.is_scan else trip_count(node, body.scope, body.iteration)
+
+    types = [_final_type(slot, trips, body.scope) for slot in slots]
+    types += [(output.slice.dtype, stacked_shape(output, trips, body.scope)) for output in stacked]
+    for slot in slots:
+        output = filled_buffer(slot, body.iteration, trips) or grown_sequence(slot)
+        if output:
+            stacked.append(output)
+    return Loop(body.scope, body.iteration, trips, slots, body.scanned, stacked), types
 
 
-def _grown(slot: Slot) -> Scanned | None:
-    """So is a slot that starts without steps, and to which each iteration joins one at the end or at the front."""
-    node, shape = slot.after.origin.node, slot.initial.shape
-    if not node or node.op != "Concat" or len(node.inputs) != 2 or not slot.final or not shape or len(shape) != 3:
-        return None
-    axis, parts = node.attributes["axis"] % 3, [node.input(0).origin, node.input(1).origin]
-    if slot.before not in parts or shape[axis] != 0:
-        return None
-    at_front = parts[1] is slot.before
-    item = matrix_behind(parts[not at_front], axis)
-    return Scanned(slot.final, item, axis, at_front) if item else None
+@dataclass(frozen=True)
+class _Body:
+    """The view of a loop's body, under one assumption about the shapes of the carried values."""
+
+    scope: Scope
+    iteration: Symbol
+    scanned: list[Scanned]
 
 
-def with_symbols(tensor: Tensor, sizes: Sequence[Dim | None]) -> tuple[Dim, ...]:
-    return tuple(dim_of(Symbol(tensor.scope, tensor, axis)) if d is None else d for axis, d in enumerate(sizes))
+class _LoopAnalysis:
+    """Matches the inputs and outputs of a Loop or Scan node with those of its body."""
+
+    def __init__(self, node: Node, view_body: ViewBody) -> None:
+        self.node = node
+        self.view_body = view_body
+        self.graph: onnx.GraphProto = node.attributes["body"]
+        self.is_scan = node.op == "Scan"
+        # Before the carried values, a Loop's body takes the iteration and a condition, and gives a condition.
+        self.first_input = 0 if self.is_scan else 2
+        self.first_output = 0 if self.is_scan else 1
+        other_inputs = node.attributes["num_scan_inputs"] if self.is_scan else 2
+        self.slot_count: int = len(node.inputs) - other_inputs
+        self._require_fitting_body()
+        self.initials = [node.input(self.first_input + index) for index in range(self.slot_count)]
+        self.kinds = self._slot_kinds()
+
+    def _require_fitting_body(self) -> None:
+        result_count = len(self.graph.output) - self.first_output
+        inputs_fit = len(self.graph.input) == len(self.node.inputs) and self.slot_count >= 0
+        outputs_fit = result_count >= max(self.slot_count, len(self.node.outputs))
+        if not inputs_fit or not outputs_fit:
+            raise NotKnown("the body does not fit its node")
+
+    def _slot_kinds(self) -> list[SlotKind]:
+        reader = SlotReader(self.graph, self.node.scope)
+        kinds = []
+        for index, initial in enumerate(self.initials):
+            before = self.graph.input[self.first_input + index].name
+            after = self.graph.output[self.first_output + index].name
+            kinds.append(reader.kind(before, after, initial))
+        return kinds
+
+    def settled_body(self) -> _Body:
+        """The view of the body, in which a state has a known shape only if one iteration is proved to keep it.
+
+        It first assumes the initial shapes. It then tries wider ones, since a step may broadcast a lone row. If neither
+        holds, it assumes nothing.
+        """
+        # Viewing nested loops several times would take exponential time, so those assume nothing from the start.
+        if not any(inner.op_type in LOOPS for inner in all_nodes(self.graph)):
+            assumed: list[Sizes] = [initial.shape for initial in self.initials]
+            body = self._body_assuming(assumed)
+            if self._keeps_shapes(body.scope, assumed):
+                return body
+            assumed = [_widened(slot.initial, slot.after) for slot in self.slots(body.scope)]
+            body = self._body_assuming(assumed)
+            if self._keeps_shapes(body.scope, assumed):
+                return body
+        pairs = zip(self.initials, self.kinds, strict=True)
+        return self._body_assuming([initial.shape if kind == "counter" else None for initial, kind in pairs])
+
+    def _keeps_shapes(self, body: Scope, assumed: Sequence[Sizes]) -> bool:
+        """Whether each carried value whose shape was assumed leaves the body in the shape in which it entered."""
+        pairs = zip(assumed, self.slots(body), strict=True)
+        return all(shape is None or slot.before.shape == slot.after.shape for shape, slot in pairs)
+
+    def _body_assuming(self, shapes: Sequence[Sizes]) -> _Body:
+        """Builds the view of the body, with these shapes for the carried values."""
+        described: list[_Body] = []
+
+        def describe(scope: Scope, inputs: list[Tensor]) -> None:
+            described.append(self._describe_inputs(scope, inputs, shapes))
+
+        self.view_body(self.graph, describe)
+        return described[0]
+
+    def _describe_inputs(self, scope: Scope, inputs: list[Tensor], shapes: Sequence[Sizes]) -> _Body:
+        """Records what is known of each input of the body."""
+        iteration = Symbol(scope)
+        step = dim_of(iteration)
+        scanned = []
+        if self.is_scan:
+            scanned = _scan_inputs(self.node, inputs[self.slot_count :])
+        else:
+            _describe_iteration(inputs[0], inputs[1], step)
+        for index, shape in enumerate(shapes):
+            inside = inputs[self.first_input + index]
+            _describe_carried(inside, self.initials[index], self.kinds[index], shape, step)
+        return _Body(scope, iteration, scanned)
+
+    def slots(self, body: Scope) -> list[Slot]:
+        """The carried values. One whose final value the node does not give has None for that."""
+        outputs = self.node.outputs
+        slots = []
+        for index, initial in enumerate(self.initials):
+            before = body.tensors[self.graph.input[self.first_input + index].name]
+            after = body.outputs[self.first_output + index]
+            final = outputs[index] if index < len(outputs) else None
+            slots.append(Slot(self.kinds[index], initial, before, after, final))
+        return slots
+
+    def stacked_outputs(self, body: Scope) -> list[Scanned]:
+        """The outputs that ONNX itself stacks, with one slice from each iteration."""
+        wholes = self.node.outputs[self.slot_count :]
+        slices = body.outputs[self.first_output + self.slot_count :]
+        stacked = []
+        for index, (whole, part) in enumerate(zip(wholes, slices, strict=False)):
+            axis, reverse = _axis_and_direction(self.node, "output", index, len(part.dims) + 1)
+            stacked.append(Scanned(whole, part, axis, reverse))
+        return stacked
 
 
-def is_inside(dim: Dim, body: Scope) -> bool:
-    return any(symbol.scope.depth >= body.depth for symbol in symbols_in([dim]))
+def _describe_iteration(number: Tensor, condition: Tensor, step: Dim) -> None:
+    """Records the first two inputs of a Loop's body. The condition is true whenever the body runs."""
+    number.dtype = TensorProto.INT64
+    set_integer(number, step)
+    condition.dtype = TensorProto.BOOL
+    set_elements(condition, np.full([1] * len(condition.dims), True, object))
 
 
-def seen_from_outside(shape: Sequence[Dim] | None, body: Scope) -> list[Dim | None] | None:
-    return None if shape is None else [None if is_inside(dim, body) else dim for dim in shape]
-
-
-def _slot_kind(graph: onnx.GraphProto, node: Node, before: int, after: int, initial: Tensor) -> SlotKind:
-    producers = {inner.output[0]: inner for inner in graph.node if inner.output and not inner.domain}
-
-    def source(name: str) -> str:
-        for _ in producers:
-            if name not in producers or producers[name].op_type != "Identity":
-                break
-            name = producers[name].input[0]
-        return name
-
-    def is_one(name: str) -> bool:
-        stored = [tensor for tensor in graph.initializer if tensor.name == name]
-        if name in producers and producers[name].op_type == "Constant":
-            stored = [attribute.t for attribute in producers[name].attribute if attribute.name == "value"]
-        if stored:
-            keeps_rank = len(stored[0].dims) <= (initial.rank or 0)
-            return keeps_rank and onnx.numpy_helper.to_array(stored[0]).tolist() in (1, [1])
-        local = name in producers or any(value.name == name for value in graph.input)
-        outer = None if local else node.scope.find(name)
-        return outer is not None and outer.integer == 1 and (outer.rank or 0) <= (initial.rank or 0)
-
-    name, result = graph.input[before].name, source(graph.output[after].name)
-    if result == name:
-        return "invariant"
-    update = producers.get(result)
-    if update and update.op_type == "Add" and initial.dtype in INDEX_TYPES and initial.integer is not None:
-        others = [operand for operand in map(source, update.input) if operand != name]
-        if len(others) == len(update.input) - 1 == 1 and is_one(others[0]):
-            return "counter"
-    return "state"
+def _describe_carried(inside: Tensor, initial: Tensor, kind: SlotKind, shape: Sizes, step: Dim) -> None:
+    """Records what is known of a carried value when it enters the body in iteration `step`."""
+    if kind == "invariant":
+        make_alias(inside, initial)
+        return
+    inside.dtype = initial.dtype or inside.dtype
+    if shape is not None:
+        inside.shape = with_symbols(inside, shape)
+    if kind == "counter":
+        set_integer(inside, step + (initial.integer or 0))
 
 
 def _widened(initial: Tensor, after: Tensor) -> Sizes:
+    """The shape that a carried value has after one iteration, if broadcasting its initial shape explains that."""
     if initial.shape is None or after.shape is None or initial.rank != after.rank:
         return None
-    pairs = zip(initial.shape, after.shape, strict=True)
-    if any(isinstance(a, int) and isinstance(b, int) and a not in (1, b) for a, b in pairs):
-        return None
-    widened = broadcast_shapes([initial.shape, after.shape])
-    return [None if is_inside(dim, after.scope) else dim for dim in widened]
+    for old, new in zip(initial.shape, after.shape, strict=True):
+        if isinstance(old, int) and isinstance(new, int) and old not in (1, new):
+            return None
+    return seen_from_outside(broadcast_shapes([initial.shape, after.shape]), after.scope)
 
 
-def _placement(node: Node, side: str, index: int, rank: int) -> tuple[int, bool]:
-    axes, directions = (node.attributes.get(f"scan_{side}_{what}") for what in ("axes", "directions"))
-    if any(listed and index >= len(listed) for listed in (axes, directions)):
-        raise NotKnown("the Scan lists too few axes or directions")
-    return axis_among(rank, axes[index]) if axes else 0, bool(directions and directions[index])
+def _final_type(slot: Slot, trips: Dim | None, body: Scope) -> Type:
+    """The type of a carried value after the loop."""
+    grown = grown_sequence(slot)
+    if grown:
+        return grown.slice.dtype, stacked_shape(grown, trips, body)
+    return slot.after.dtype, seen_from_outside(slot.before.shape, body)
+
+
+def _axis_and_direction(node: Node, side: str, index: int, rank: int) -> tuple[int, bool]:
+    """The axis along which a scanned "input" or "output" of this rank has its slices, and whether they go backwards."""
+    axes = node.attributes.get(f"scan_{side}_axes")
+    directions = node.attributes.get(f"scan_{side}_directions")
+    for listed in (axes, directions):
+        if listed and index >= len(listed):
+            raise NotKnown("the Scan lists too few axes or directions")
+    axis = axis_among(rank, axes[index]) if axes else 0
+    reverse = bool(directions[index]) if directions else False
+    return axis, reverse
 
 
 def _scan_inputs(node: Node, slices: list[Tensor]) -> list[Scanned]:
+    """Pairs the last inputs of a Scan with their slices in the body, and gives each slice its type and shape."""
+    first = len(node.inputs) - len(slices)
     scanned = []
     for index, part in enumerate(slices):
-        whole = node.input(len(node.inputs) - len(slices) + index)
-        axis, reverse = _placement(node, "input", index, whole.rank or 0)
+        whole = node.input(first + index)
+        axis, reverse = _axis_and_direction(node, "input", index, len(whole.dims))
         if whole.shape:
-            part.dtype, part.shape = whole.dtype, whole.shape[:axis] + whole.shape[axis + 1 :]
+            part.dtype = whole.dtype
+            part.shape = whole.shape[:axis] + whole.shape[axis + 1 :]
         scanned.append(Scanned(whole, part, axis, reverse))
     return scanned
 
 
 def _scan_length(scanned: list[Scanned]) -> Dim | None:
-    return next((entry.whole.shape[entry.axis] for entry in scanned if entry.whole.shape), None)
-
-
-def _stacked_shape(output: Scanned, trips: Dim | None, body: Scope) -> Sizes:
-    sizes = seen_from_outside(output.slice.shape, body)
-    if sizes is not None:
-        sizes.insert(output.axis, trips if trips is not None and is_size(trips) else None)
-    return sizes
-
-
-def _trip_count(node: Node, body: Scope, iteration: Symbol) -> Dim | None:
-    """N, if the loop runs N times when N is positive and not at all otherwise."""
-    limit, first = node.optional(0), node.optional(1)
-    entry, repeat = conditions(first) if first else (), conditions(body.outputs[0])
-    # Runtimes disagree on whether the body's condition counts when the node is given none.
-    if entry is None or repeat is None or (repeat and not first) or (limit and limit.integer is None):
-        return None
-    limits = [limit.integer] if limit and limit.integer is not None else []
-    bounds = list(limits)
-    for test in repeat:
-        factor, rest = split_on(test, iteration)
-        if factor != 1 or is_inside(rest, body):
-            return None
-        bounds.append(1 - rest)  # it goes on after iteration i while i + rest < 0
-    gates = [-test for test in entry]  # it starts only if all of these are positive
-
-    def allows(bound: Dim, trips: Dim) -> bool:
-        return is_at_least(bound, trips) or (is_at_least(bound, ENDLESS) and not isinstance(trips, int))
-
-    for trips in bounds:
-        stops_at_zero = is_at_least(trips, 1) or trips in limits or trips in gates
-        starts = all(is_at_least(gate, 1) or is_at_least(gate, trips) for gate in gates)
-        if stops_at_zero and starts and all(allows(bound, trips) for bound in bounds):
-            # An expression that may go negative would be a length of less than nothing.
-            is_plain = is_size(trips) or [dim_of(s) for s in symbols_in([trips]) if s.tensor] == [trips]
-            return trips if is_plain and not is_at_least(trips, ENDLESS) else None
+    """How often a Scan runs: the length of the first scanned input whose shape is known."""
+    for entry in scanned:
+        if entry.whole.shape:
+            return entry.whole.shape[entry.axis]
     return None
-
-
-def stack_list(node: Node) -> None:
-    """Makes a ConcatFromSequence one more stacked output of the loop that filled its list, as TorchScript writes it."""
-    items, result = node.input(0).origin, node.outputs[0]
-    maker = (items.parts[0] if items.parts else items).node
-    loop = maker.loop if maker and maker.scope is node.scope else None
-    appended = loop and _appended(loop, items)
-    if not loop or not appended:
-        return
-    step, axis = appended.slice, node.attributes["axis"]
-    axis = axis_among((step.rank or 0) + bool(node.attributes.get("new_axis")), axis)
-    if item := step if node.attributes.get("new_axis") else matrix_behind(step, axis):
-        loop.stacked.append(entry := Scanned(result, item, axis, appended.reverse))
-        if (sizes := _stacked_shape(entry, loop.trips, loop.body)) is not None:
-            result.dtype, result.shape = item.dtype, with_symbols(result, sizes)
-
-
-def _appended(loop: Loop, items: Tensor) -> Scanned | None:
-    """What each iteration adds to a list. Before opset 13 the loop stacks that, and the list is split off after it."""
-    if items.parts:
-        return next((entry for entry in loop.stacked if (entry.whole, entry.axis) == items.parts), None)
-    slot = next((slot for slot in loop.slots if slot.final is items), None)
-    insert = slot and slot.after.origin.node
-    if not slot or not insert or slot.initial.origin.op != "SequenceEmpty" or insert.op != "SequenceInsert":
-        return None
-    place = insert.optional(2)
-    if insert.input(0).origin is not slot.before or (place and place.integer != 0):
-        return None
-    return Scanned(items, insert.input(1).origin, reverse=place is not None)

@@ -7,6 +7,7 @@ integers, and broadcasting, where it must be remembered which sizes met.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,14 +16,17 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from maskfuse.graph.dims import Dim, Linear, Shape, broadcast_shapes, is_size, size_symbols, without_ones
+from maskfuse.graph.counting import is_range_from_zero
+from maskfuse.graph.dims import Dim, Linear, Shape, broadcast, broadcast_shapes, is_size, size_symbols, without_ones
 from maskfuse.graph.fold import axis_among, python_slice, slice_ranges
 from maskfuse.graph.native import Native
 from maskfuse.graph.operators import CUDNN_OPS, ELEMENTWISE, NATIVE_OPS, Trait, has_trait
-from maskfuse.graph.view import Node, NotKnown, Tensor
+from maskfuse.graph.protos import Array
+from maskfuse.graph.view import SMALL, Node, NotKnown, Tensor
 
 # A size of None is not known, and will get a symbol of its own.
 Sizes = Sequence[Dim | None] | None
+# An ONNX data type, or 0 if that is not known, and the sizes of the axes.
 Type = tuple[int, Sizes]
 
 # Exporters write "to the end" as the largest int32 or int64, and tf2onnx at times as this. No axis is as long.
@@ -40,86 +44,145 @@ class ShapeInference:
         self._answers: dict[object, list[Type]] = {}
 
     def infer(self, node: Node) -> list[Type]:
-        if node.op in ELEMENTWISE:
-            return [_elementwise(node)]
-        if node.op == "ReverseSequence":
-            return [(node.input(0).dtype, node.input(0).shape)]
+        """The type of each output of the node. The list is empty for an operator that nothing is known of."""
         if node.proto.op_type in CUDNN_OPS:
             return _cudnn(node)
-        if node.op in _RULES:
-            return [_RULES[node.op](node)]
-        if node.op == "Resize" and (sizes := node.optional(3)) and sizes.size and is_plain_resize(node):
-            return [(node.input(0).dtype, _as_sizes(sizes))]
-        if node.op == "Squeeze" and _has_no_axes(node):
-            return [_squeeze_all(node)]
-        key = (
-            node.op,
-            len(node.outputs),
-            tuple(attribute.SerializeToString() for attribute in node.proto.attribute),
-            tuple(tensor and (tensor.dtype, tensor.shape, _contents(tensor)) for tensor in node.inputs),
-        )
-        if key not in self._answers:
-            self._answers[key] = ask_onnx(node)
-        return _with_rows_of_states(Native(node), self._answers[key]) if node.op in NATIVE_OPS else self._answers[key]
+        own_answer = _by_own_rule(node)
+        if own_answer:
+            return [own_answer]
+        question = _question(node)
+        if question not in self._answers:
+            self._answers[question] = ask_onnx(node)
+        types = self._answers[question]
+        return _with_rows_of_states(Native(node), types) if node.op in NATIVE_OPS else types
+
+
+def _by_own_rule(node: Node) -> Type | None:
+    """The type of the node's only output, if a rule in this file covers the node."""
+    if node.op in ELEMENTWISE:
+        return _elementwise(node)
+    if node.op in _RULES:
+        return _RULES[node.op](node)
+    if node.op == "Squeeze" and _has_no_axes(node):
+        return _squeeze_all(node)
+    if node.op == "Resize" and is_plain_resize(node):
+        sizes = node.optional(3)
+        if sizes and sizes.size:
+            return node.input(0).dtype, _as_sizes(sizes)
+    return None
+
+
+def _question(node: Node) -> object:
+    """All that onnx's answer for a node depends on, as a key for remembering that answer."""
+    attributes = tuple(attribute.SerializeToString() for attribute in node.proto.attribute)
+    inputs = tuple(_input_facts(tensor) if tensor else None for tensor in node.inputs)
+    return node.op, len(node.outputs), attributes, inputs
+
+
+def _input_facts(tensor: Tensor) -> object:
+    value = _argument_value(tensor)
+    return tensor.dtype, tensor.shape, None if value is None else value.tobytes()
 
 
 def _with_rows_of_states(native: Native, types: list[Type]) -> list[Type]:
-    """One step has as many rows as its input and as its states, which other spellings show by broadcasting."""
-    shapes = [tensor.shape for tensor in (native.x, *native.initial) if tensor]
-    if native.is_batch_major or any(not shape or len(shape) != 3 or shape[0] != 1 for shape in shapes):
+    """The types of a native op's outputs. If it takes one step, their rows are those of its input and states together.
+
+    Other spellings of a step show by broadcasting that these sizes agree, and this shows the same.
+    """
+    given = [tensor for tensor in (native.x, *native.initial) if tensor]
+    is_one_step = all(tensor.rank == 3 and tensor.dim(0) == 1 for tensor in given)
+    if native.is_batch_major or not is_one_step:
         return types
-    (rows,) = broadcast_shapes(shape[1:2] for shape in shapes if shape)
-    return [(dtype, sizes and [*sizes[:-2], rows, sizes[-1]]) for dtype, sizes in types]
+    rows = functools.reduce(broadcast, [tensor.dim(1) for tensor in given])
+    result: list[Type] = []
+    for dtype, sizes in types:
+        result.append((dtype, [*sizes[:-2], rows, sizes[-1]] if sizes else sizes))
+    return result
 
 
-def _is_argument(tensor: Tensor) -> bool:
-    """Whether the contents may decide a shape, as axes or the sizes of a long Split do."""
-    return tensor.is_constant and tensor.rank in (0, 1) and (tensor.elements is not None or _is_list(tensor))
-
-
-def _is_list(tensor: Tensor) -> bool:
-    return tensor.dtype == TensorProto.INT64 and tensor.value is not None
-
-
-def _contents(tensor: Tensor) -> bytes | None:
-    return tensor.value.tobytes() if _is_argument(tensor) and tensor.value is not None else None
+def _argument_value(tensor: Tensor) -> Array | None:
+    """The value of a constant that may decide a shape, as axes or the sizes of a long Split do. Otherwise None."""
+    if not tensor.is_constant or tensor.rank not in (0, 1):
+        return None
+    if tensor.elements is None and tensor.dtype != TensorProto.INT64:
+        return None
+    return tensor.value
 
 
 def ask_onnx(node: Node) -> list[Type]:
-    if node.proto.op_type != node.op or not onnx.defs.has(node.op):
+    """The types of the node's outputs by onnx's own inference. Raises InferenceFailed if onnx rejects the node."""
+    is_standard = node.proto.op_type == node.op and onnx.defs.has(node.op)
+    if not is_standard:
         return []
-    names: dict[Dim, str] = {}
-    # onnx 1.16 looks up a type even for an input that is left out.
-    types, contents = {"": onnx.TypeProto()} if "" in node.proto.input else {}, {}
-    for index, tensor in enumerate(node.inputs):
-        if tensor is None:
-            continue
-        sizes = [d if isinstance(d, int) else names.setdefault(d, f"d{len(names)}") for d in tensor.shape or ()]
-        stand_in = TensorProto.INT64 if index and node.op == "Gather" else TensorProto.FLOAT
-        types[tensor.name] = helper.make_tensor_type_proto(
-            tensor.dtype or stand_in, None if tensor.shape is None else sizes
-        )
-        if _is_argument(tensor) and tensor.value is not None:
-            contents[tensor.name] = numpy_helper.from_array(tensor.value, tensor.name)
+    names = _names_for_symbols(node)
+    types = _input_types(node, names)
+    values = _input_values(node)
     schema = onnx.defs.get_schema(node.op, node.scope.opset)
     opsets = [helper.make_opsetid("", node.scope.opset)]
     try:
-        answers = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, contents, opset_imports=opsets)
+        answers = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, values, opset_imports=opsets)
     except (RuntimeError, ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise InferenceFailed(str(error)) from None
     dims = {name: dim for dim, name in names.items()}
-    typed = not node.inputs or node.input(0).dtype
+    # If the type of the first input was made up for onnx, the types in its answer mean nothing.
+    has_true_types = not node.inputs or node.input(0).dtype != 0
     result: list[Type] = []
     for output in node.outputs:
         answer = answers.get(output.name, onnx.TypeProto()).tensor_type
-        found = [d.dim_value if d.HasField("dim_value") else dims.get(d.dim_param) for d in answer.shape.dim]
-        result.append((answer.elem_type if typed else 0, found if answer.HasField("shape") else None))
+        dtype = answer.elem_type if has_true_types else 0
+        result.append((dtype, _answered_sizes(answer, dims)))
     return result
+
+
+def _names_for_symbols(node: Node) -> dict[Dim, str]:
+    """A name for each symbolic size of the node's inputs. onnx carries such names through to its answer."""
+    names: dict[Dim, str] = {}
+    for tensor in filter(None, node.inputs):
+        for dim in tensor.dims:
+            if not isinstance(dim, int):
+                names.setdefault(dim, f"d{len(names)}")
+    return names
+
+
+def _input_types(node: Node, names: dict[Dim, str]) -> dict[str, onnx.TypeProto]:
+    """The types of the node's inputs as onnx wants them, by name. An unknown data type gets a likely one."""
+    types = {}
+    for index, tensor in enumerate(node.inputs):
+        if tensor is None:
+            types[""] = onnx.TypeProto()  # onnx 1.16 looks up a type even for an input that is left out
+            continue
+        likely_type = TensorProto.INT64 if node.op == "Gather" and index > 0 else TensorProto.FLOAT
+        sizes = None
+        if tensor.shape is not None:
+            sizes = [dim if isinstance(dim, int) else names[dim] for dim in tensor.shape]
+        types[tensor.name] = helper.make_tensor_type_proto(tensor.dtype or likely_type, sizes)
+    return types
+
+
+def _input_values(node: Node) -> dict[str, TensorProto]:
+    """The values of those inputs of the node that may decide a shape, by name."""
+    values = {}
+    for tensor in filter(None, node.inputs):
+        value = _argument_value(tensor)
+        if value is not None:
+            values[tensor.name] = numpy_helper.from_array(value, tensor.name)
+    return values
+
+
+def _answered_sizes(answer: onnx.TypeProto.Tensor, dims: dict[str, Dim]) -> Sizes:
+    """The sizes in one of onnx's answers, with each name turned back into its symbolic size."""
+    if not answer.HasField("shape"):
+        return None
+    return [dim.dim_value if dim.HasField("dim_value") else dims.get(dim.dim_param) for dim in answer.shape.dim]
 
 
 @contextlib.contextmanager
 def as_far_as_known(node: Node) -> Iterator[None]:
-    """A rule may trip over an invalid node. Unless onnx rejects that node too, the fault is ours and is raised."""
+    """Ends the `with` block quietly if a fact about the node is not known, or if the node is invalid.
+
+    A rule may trip over an invalid node with any error. Unless onnx rejects that node too, the fault is ours, and the
+    error is raised.
+    """
     try:
         yield
     except NotKnown:
@@ -133,27 +196,45 @@ def as_far_as_known(node: Node) -> Iterator[None]:
 
 
 def _elementwise(node: Node) -> Type:
-    operands = [node.input(0)] if node.op == "Clip" else [node.input(i) for i in range(len(node.inputs))]
+    """The operands broadcast against one another. The bounds of a Clip are scalars, and may be left out."""
+    count = 1 if node.op == "Clip" else len(node.inputs)
+    operands = [node.input(index) for index in range(count)]
+    dtype = _elementwise_dtype(node, operands)
+    if any(tensor.shape is None for tensor in operands):
+        return dtype, None
+    return dtype, broadcast_shapes(tensor.dims for tensor in operands)
+
+
+def _elementwise_dtype(node: Node, operands: list[Tensor]) -> int:
     if has_trait(node.op, Trait.BOOLEAN):
-        dtype: int = TensorProto.BOOL
-    elif node.op == "Cast":
-        dtype = int(node.attributes["to"])
-    else:
-        dtype = operands[0].dtype if node.op == "Pow" else max(t.dtype for t in operands[node.op == "Where" :])
-    shapes = [tensor.shape for tensor in operands if tensor.shape is not None]
-    return dtype, broadcast_shapes(shapes) if len(shapes) == len(operands) else None
+        return TensorProto.BOOL
+    if node.op == "Cast":
+        return int(node.attributes["to"])
+    if node.op == "Pow":
+        return operands[0].dtype
+    data = operands[1:] if node.op == "Where" else operands
+    # The operands have one type, but that of some may be 0, for unknown.
+    return max(tensor.dtype for tensor in data)
 
 
 def _listed(tensor: Tensor) -> list[Any] | None:
-    """The elements of a shape argument, with None for each that is not known."""
+    """The elements of a tensor that holds a shape, each None if unknown. None if even their number is unknown."""
     if tensor.listed is not None:
         return tensor.listed
-    return [None] * tensor.size if tensor.size is not None and tensor.size <= 64 else None
+    if tensor.size is not None and tensor.size <= SMALL:
+        return [None] * tensor.size
+    return None
 
 
 def _as_sizes(tensor: Tensor) -> Sizes:
+    """The shape that a tensor holds, with None for each element that is not proved to be a size."""
     listed = _listed(tensor)
-    return listed and [dim if dim is not None and is_size(dim) else None for dim in listed]
+    return None if listed is None else _only_sizes(listed)
+
+
+def _only_sizes(numbers: Sequence[Dim | None]) -> list[Dim | None]:
+    """The numbers, with None in place of each that might be negative."""
+    return [dim if dim is not None and is_size(dim) else None for dim in numbers]
 
 
 def shape_window(node: Node) -> slice:
@@ -163,7 +244,8 @@ def shape_window(node: Node) -> slice:
 
 def _shape(node: Node) -> Type:
     shape = node.input(0).shape
-    return TensorProto.INT64, [None if shape is None else len(shape[shape_window(node)])]
+    length = None if shape is None else len(shape[shape_window(node)])
+    return TensorProto.INT64, [length]
 
 
 def _constant_of_shape(node: Node) -> Type:
@@ -172,92 +254,132 @@ def _constant_of_shape(node: Node) -> Type:
 
 
 def _expand(node: Node) -> Type:
-    data, target = node.input(0), _as_sizes(node.input(1))
+    """The data broadcast against the target shape."""
+    data = node.input(0)
+    target = _as_sizes(node.input(1))
     if data.shape is None or target is None:
         return data.dtype, None
-    sizes: list[Dim | None] = list(broadcast_shapes([data.shape, tuple(1 if d is None else d for d in target)]))
+    known_target = tuple(1 if size is None else size for size in target)
+    sizes: list[Dim | None] = list(broadcast_shapes([data.shape, known_target]))
     for axis in range(-len(target), 0):
-        if target[axis] is None and (sizes[axis] == 1 or isinstance(sizes[axis], Linear)):
+        # An unknown target size may widen an axis, unless that has a fixed size other than 1.
+        may_be_one = sizes[axis] == 1 or isinstance(sizes[axis], Linear)
+        if target[axis] is None and may_be_one:
             sizes[axis] = None
     return data.dtype, sizes
 
 
 def is_plain_resize(resize: Node) -> bool:
-    """Whether it has a scale or a size for every axis, and takes that as it is given."""
+    """Whether a Resize node has a scale or a size for every axis, and takes each as it is given."""
     policy = resize.attributes.get("keep_aspect_ratio_policy", b"stretch")
     return policy == b"stretch" and "axes" not in resize.attributes
 
 
 def _has_no_axes(node: Node) -> bool:
+    """Whether a Squeeze node names no axes. ONNX Runtime reads an empty list as none."""
     axes = node.optional(1)
     return axes.size == 0 if axes else not node.attributes.get("axes")
 
 
 def _squeeze_all(node: Node) -> Type:
-    """ONNX Runtime takes an empty list of axes for none. An unknown size may be 1, which leaves the rank unknown."""
+    """A Squeeze that drops every axis of size 1. An unknown size may be 1, which leaves the rank unknown."""
     data = node.input(0)
-    return data.dtype, None if data.size is None else without_ones(data.shape or ())
+    return data.dtype, None if data.size is None else without_ones(data.dims)
 
 
 def _tile(node: Node) -> Type:
-    data, repeats = node.input(0), _as_sizes(node.input(1))
-    if data.shape is None or repeats is None:
-        return data.dtype, None if data.shape is None else [None] * len(data.shape)
+    data = node.input(0)
+    repeats = _as_sizes(node.input(1))
+    if data.shape is None:
+        return data.dtype, None
+    if repeats is None:
+        return data.dtype, [None] * len(data.shape)
     return data.dtype, [_product(pair) for pair in zip(data.shape, repeats, strict=True)]
 
 
 def _product(dims: Sequence[Dim | None]) -> Dim | None:
-    rest = [dim for dim in dims if dim != 1]
-    numbers = [dim for dim in rest if isinstance(dim, int)]
-    return math.prod(numbers) if len(numbers) == len(rest) else rest[0] if len(rest) == 1 else None
+    """The product of sizes, if all are numbers or all but one are 1. Otherwise None."""
+    factors = [dim for dim in dims if dim != 1]
+    numbers = [dim for dim in factors if isinstance(dim, int)]
+    if len(numbers) == len(factors):
+        return math.prod(numbers)
+    return factors[0] if len(factors) == 1 else None
 
 
 def _reshape(node: Node) -> Type:
-    data, target = node.input(0), _listed(node.input(1))
+    """The target shape. If one of its sizes is -1 or unknown, that follows from the number of elements."""
+    data = node.input(0)
+    target = _listed(node.input(1))
     if target is None:
         return data.dtype, None
     if not node.attributes.get("allowzero"):
-        if data.shape is not None and 0 in target[len(data.shape) :]:
-            raise NotKnown("it copies the size of an axis that its input does not have")
-        target = [(data.shape[axis] if data.shape else None) if d == 0 else d for axis, d in enumerate(target)]
+        target = _with_zeros_copied(target, data.shape)
         if -1 in target:
-            # A size that turns out to be 0 copies the input's too, and the -1 makes up for it.
-            own = data.shape or (None,) * len(target)
-            target = [
-                None if isinstance(d, Linear) and own[at:][:1] not in ((), (d,)) else d for at, d in enumerate(target)
-            ]
-    sizes = [dim if dim is not None and is_size(dim) else None for dim in target]
+            target = _without_possible_zeros(target, data.shape)
+    sizes = _only_sizes(target)
     if data.shape is not None and sizes.count(None) == 1:
-        sizes[sizes.index(None)] = _quotient(data.shape, [dim for dim in sizes if dim is not None])
+        known = [dim for dim in sizes if dim is not None]
+        sizes[sizes.index(None)] = _quotient(data.shape, known)
     return data.dtype, sizes
 
 
+def _with_zeros_copied(target: list[Dim | None], old: Shape | None) -> list[Dim | None]:
+    """A Reshape's target with each 0 replaced by what it means: the size of the same axis of the input."""
+    if old is None:
+        return [None if size == 0 else size for size in target]
+    if 0 in target[len(old) :]:
+        raise NotKnown("it copies the size of an axis that its input does not have")
+    return [old[axis] if size == 0 else size for axis, size in enumerate(target)]
+
+
+def _without_possible_zeros(target: list[Dim | None], old: Shape | None) -> list[Dim | None]:
+    """A Reshape's target that holds a -1, with None for each symbolic size that the result might not get.
+
+    A size that turns out to be 0 at run time copies that of the input's axis, and the -1 makes up for it.
+    """
+    sizes = list(target)
+    for axis, size in enumerate(target):
+        might_copy_another = not old or (axis < len(old) and old[axis] != size)
+        if isinstance(size, Linear) and might_copy_another:
+            sizes[axis] = None
+    return sizes
+
+
 def _quotient(whole: Shape, parts: list[Dim]) -> Dim | None:
+    """The product of `whole` divided by the product of `parts`, if that is a number or one symbolic size."""
     symbols = [dim for dim in whole if isinstance(dim, Linear)]
     for dim in parts:
         if isinstance(dim, Linear):
             if dim not in symbols:
                 return None
             symbols.remove(dim)
-    above, below = (math.prod(dim for dim in dims if isinstance(dim, int)) for dims in (whole, parts))
-    return _product([above // below, *symbols]) if below and not above % below else None
+    dividend = math.prod(dim for dim in whole if isinstance(dim, int))
+    divisor = math.prod(dim for dim in parts if isinstance(dim, int))
+    if divisor == 0 or dividend % divisor != 0:
+        return None
+    return _product([dividend // divisor, *symbols])
 
 
 def is_endless(number: object) -> bool:
+    """Whether the value is a number so large that, as the end of a slice, it means "to the end"."""
     return isinstance(number, (int, float, np.number)) and float(number) >= ENDLESS
 
 
 def takes_all(size: Dim, start: Dim, end: Dim, step: Dim) -> bool:
-    """Whether a slice covers a whole axis, forwards or backwards."""
-
-    def beyond(bound: Dim, sign: int, extra: int) -> bool:
-        distance = bound * sign - extra
-        limit = min(size, ENDLESS - 1) if isinstance(size, int) else ENDLESS - 2
-        return distance == size or (isinstance(distance, int) and distance >= limit)
-
+    """Whether a slice covers the whole of an axis of this size, forwards or backwards."""
     if step == 1:
-        return start == 0 and beyond(end, 1, 0)
-    return step == -1 and (start == -1 or beyond(start, 1, -1)) and beyond(end, -1, 1)
+        return start == 0 and _reaches(end, size)
+    if step == -1:
+        starts_at_last = start == -1 or _reaches(start + 1, size)
+        return starts_at_last and _reaches(-end - 1, size)
+    return False
+
+
+def _reaches(count: Dim, size: Dim) -> bool:
+    """Whether `count` positions are certain to cover an axis of this size."""
+    # An endless bound may be off by one or two, from how it was spelled.
+    enough = min(size, ENDLESS - 1) if isinstance(size, int) else ENDLESS - 2
+    return count == size or (isinstance(count, int) and count >= enough)
 
 
 def _slice(node: Node) -> Type:
@@ -269,45 +391,61 @@ def _slice(node: Node) -> Type:
     except NotKnown:
         return data.dtype, [None] * len(data.shape)
     sizes: list[Dim | None] = list(data.shape)
-    for axis, bounds in ranges.items():
-        size = data.shape[axis]
-        if isinstance(size, int) and all(isinstance(bound, int) for bound in bounds):
-            sizes[axis] = None
-            with contextlib.suppress(NotKnown):
-                sizes[axis] = len(range(size)[python_slice(size, *bounds)])
-        elif not takes_all(size, *bounds):
-            sizes[axis] = None
+    for axis, (start, end, step) in ranges.items():
+        sizes[axis] = _sliced_size(data.shape[axis], start, end, step)
     return data.dtype, sizes
 
 
+def _sliced_size(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim | None:
+    """How many positions a slice takes from an axis of this size, if that is known."""
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+        try:
+            return len(range(size)[python_slice(size, start, end, step)])
+        except NotKnown:
+            return None
+    return size if takes_all(size, start, end, step) else None
+
+
 def _concat(node: Node) -> Type:
-    """The other axes must agree, and remembering all their symbols lets later comparisons see that."""
+    """The sizes add up along the joined axis. The others are broadcast, which records that their symbols agree."""
     shapes = [tensor.shape for tensor in node.reads if tensor.shape is not None]
     dtype = max(tensor.dtype for tensor in node.reads)
     if not shapes:
         return dtype, None
-    axis = axis_among(len(shapes[0]), node.attributes["axis"])
-    if len(set(map(len, shapes))) > 1:
+    rank = len(shapes[0])
+    axis = axis_among(rank, node.attributes["axis"])
+    if any(len(shape) != rank for shape in shapes):
         raise NotKnown("the parts differ in rank")
-    sizes: list[Dim | None] = list(broadcast_shapes((*shape[:axis], 1, *shape[axis + 1 :]) for shape in shapes))
+    without_joined_axis = [(*shape[:axis], 1, *shape[axis + 1 :]) for shape in shapes]
+    sizes: list[Dim | None] = list(broadcast_shapes(without_joined_axis))
     total = sum(shape[axis] for shape in shapes)
-    sizes[axis] = total if len(shapes) == len(node.reads) and is_size(total) else None
+    knows_every_part = len(shapes) == len(node.reads)
+    sizes[axis] = total if knows_every_part and is_size(total) else None
     return dtype, sizes
 
 
 def _range(node: Node) -> Type:
-    start, limit, step = (node.input(index).integer for index in range(3))
+    """The length is known if all three inputs are numbers, or if the Range counts from 0 to the size of an axis."""
+    dtype = node.input(0).dtype
+    start = node.input(0).integer
+    limit = node.input(1).integer
+    step = node.input(2).integer
     if isinstance(start, int) and isinstance(limit, int) and isinstance(step, int):
-        return node.input(0).dtype, [len(range(start, limit, step))]
-    whole = start == 0 and step == 1 and limit is not None and size_symbols(limit)
-    return node.input(0).dtype, [limit if whole else None]
+        return dtype, [len(range(start, limit, step))]
+    if is_range_from_zero(node) and limit is not None and size_symbols(limit):
+        return dtype, [limit]
+    return dtype, [None]
 
 
 def _cudnn(node: Node) -> list[Type]:
-    data, state = node.input(0), node.input(1)
-    units = state.shape[2] if state.shape and len(state.shape) == 3 else None
-    width = _product([units, 2 if node.attributes.get("direction") == b"bidirectional" else 1])
-    sequence = data.shape and [*data.shape[:2], width]
+    """The types of the output sequence and the two final states of TensorFlow's cuDNN layer."""
+    data = node.input(0)
+    state = node.input(1)
+    units = state.dim(2) if state.rank == 3 else None
+    directions = 2 if node.attributes.get("direction") == b"bidirectional" else 1
+    sequence: Sizes = data.shape
+    if data.shape:
+        sequence = [*data.shape[:2], _product([units, directions])]
     return [(data.dtype, sequence), (data.dtype, state.shape), (data.dtype, state.shape)]
 
 
@@ -320,4 +458,5 @@ _RULES: dict[str, Callable[[Node], Type]] = {
     "Slice": _slice,
     "Concat": _concat,
     "Range": _range,
+    "ReverseSequence": lambda node: (node.input(0).dtype, node.input(0).shape),
 }
