@@ -145,6 +145,12 @@ LOOPS = frozenset({"Loop", "Scan"})
 SHAPE_READERS = frozenset({"Shape", "Size"})
 # Operators that only change the type of their first input.
 CASTS = frozenset({"Cast", "CastLike"})
+# Operators whose result holds the values of their first input, perhaps in another order or type.
+KEEPS_VALUES = MOVES | {"Cast", "ReverseSequence"}
+# Operators that copy values from their inputs into their result, perhaps in another type.
+COPIES = MOVES | {"Cast", "Concat"}
+# Operators that turn strings into the ids that they stand for.
+WORD_LOOKUPS = frozenset({"ai.onnx.ml.LabelEncoder", "ai.onnx.ml.CategoryMapper"})
 # Operators that repeat their first input along some axes.
 REPEATS = frozenset({"Expand", "Tile"})
 # Operators that cut runs of positions out of their first input.

@@ -1,4 +1,4 @@
-"""How far one output is from another."""
+"""How far one output is from another. `got` is always the candidate's output, and `want` the reference's."""
 
 from __future__ import annotations
 
@@ -8,99 +8,163 @@ from typing import Any
 import numpy as np
 
 from maskfuse.graph.protos import Array
-from maskfuse.parity.tolerance import Limit
+from maskfuse.parity.tolerance import NUMERIC_KINDS, Limit
 
-# An allowance of this share of an output's size would let a wrong model through.
-_SWAMPED = 0.1
+# An allowance above this share of an output's largest value would let a wrong model through.
+_MAX_ALLOWANCE_SHARE = 0.1
 # The arithmetic takes a dozen float64 arrays, so it goes in pieces.
 _PIECE_ELEMENTS = 2**18
 
 
 @dataclass(frozen=True)
 class Deviation:
-    """`largest` is None where nothing could be measured. The next three fields describe a failure."""
+    """The outcome of comparing one output in one case."""
 
     passed: bool
+    # The largest absolute difference. None where nothing could be measured.
     largest: float | None = None
+    # For a failure: words that follow "the value", such as "is 2.0, not 1.0".
     problem: str = ""
+    # For a failure: the position of the worst element.
     index: tuple[int, ...] | None = None
+    # For a failure: the `atol` under which the output would have passed.
     passing_atol: float | None = None
 
 
 def as_array(output: Any) -> Array:
-    """Sequences and maps are compared as the numbers in them."""
+    """A model's output as an array. A sequence or a map becomes a vector of the numbers in it."""
     if isinstance(output, dict):
         return np.array(list(output.values()))
-    if isinstance(output, list):
-        return np.concatenate([as_array(item).reshape(-1) for item in output]) if output else np.zeros(0)
-    return np.asarray(output)
+    if not isinstance(output, list):
+        return np.asarray(output)
+    if not output:
+        return np.zeros(0)
+    return np.concatenate([as_array(item).reshape(-1) for item in output])
 
 
 def conformed(got: Any, want: Any) -> Array:
-    """An output without a runtime's habits: axes of size 1 added or dropped, and its own types. No value changes."""
-    got, want = as_array(got), as_array(want)
+    """Gives `got` the shape and type of `want`, where the difference is only a habit of another runtime.
+
+    Runtimes add or drop axes of size 1, and use their own types. A cast that would change an integer is not made.
+    """
+    got = as_array(got)
+    want = as_array(want)
     if got.squeeze().shape == want.squeeze().shape:
         got = got.reshape(want.shape)
-    if got.dtype.kind not in "biuf" or want.dtype.kind not in "biuf":
+    if got.dtype.kind not in NUMERIC_KINDS or want.dtype.kind not in NUMERIC_KINDS:
         return np.asarray(got)
     with np.errstate(all="ignore"):
         cast: Array = got.astype(want.dtype)
-    return cast if want.dtype.kind == "f" or np.array_equal(cast, got) else got
+    if want.dtype.kind == "f" or np.array_equal(cast, got):
+        return cast
+    return np.asarray(got)
 
 
 def lost_nan(got: Array, want: Array) -> Deviation | None:
-    """For a case with a NaN in a valid step, which must come out wherever it does from the reference."""
-    if got.shape != want.shape or not got.dtype.kind == want.dtype.kind == "f":
+    """A failure for the first element that is NaN in the reference and a number in the candidate, if there is one."""
+    if got.shape != want.shape or got.dtype.kind != "f" or want.dtype.kind != "f":
         return None
-    places = np.argwhere(np.isnan(want) & ~np.isnan(got))
-    index = tuple(places[0].tolist()) if len(places) else None
-    return None if index is None else Deviation(False, None, f"is {got[index]!s}, not nan", index)
+    positions = np.argwhere(np.isnan(want) & ~np.isnan(got))
+    if len(positions) == 0:
+        return None
+    index = tuple(positions[0].tolist())
+    return Deviation(passed=False, problem=f"is {got[index]!s}, not nan", index=index)
 
 
-def measure(got: Any, want: Any, limit: Limit, noise: float = 0.0) -> Deviation:
-    """`noise` is a further allowance for float outputs. Where it swamps the output, passing measures nothing."""
-    got, want = as_array(got), as_array(want)
-    if got.size == want.size == 0:  # a Loop that never runs leaves the other axes unspecified
-        return Deviation(True)
+def measure(got: Any, want: Any, limit: Limit, allowance: float = 0.0) -> Deviation:
+    """Compares two outputs element by element. Floats may be off by the limit plus `allowance`.
+
+    If the allowance is large beside the output itself, a pass proves nothing, and has no `largest` difference.
+    """
+    got = as_array(got)
+    want = as_array(want)
+    # A Loop that never runs leaves the other axes of its empty output unspecified.
+    if got.size == want.size == 0:
+        return Deviation(passed=True)
     if got.shape != want.shape or got.dtype != want.dtype:
-        return Deviation(False, None, f"is {got.dtype.name}{list(got.shape)}, not {want.dtype.name}{list(want.shape)}")
-    if want.dtype.kind not in "biuf":
-        got, want = (got != want).astype(int), np.zeros(want.shape, int)
-    known = comparable(want)
-    if not known.any():
-        return Deviation(True)
-    flat, is_float = [array.reshape(-1) for array in (got, want, known)], want.dtype.kind == "f"
-    worst, worst_at, largest, needed, magnitude = 0.0, 0, 0.0, 0.0, 0.0
+        problem = f"is {got.dtype.name}{list(got.shape)}, not {want.dtype.name}{list(want.shape)}"
+        return Deviation(passed=False, problem=problem)
+    if want.dtype.kind not in NUMERIC_KINDS:
+        # Strings are compared as numbers: 1 where they differ, against 0.
+        got = (got != want).astype(int)
+        want = np.zeros(want.shape, int)
+    is_compared = comparable(want)
+    if not is_compared.any():
+        return Deviation(passed=True)
+    extremes = _extremes(got.reshape(-1), want.reshape(-1), is_compared.reshape(-1), limit, allowance)
+    if extremes.excess > 0:
+        index = tuple(int(position) for position in np.unravel_index(extremes.excess_at, want.shape))
+        problem = f"is {got[index]!s}, not {want[index]!s}"
+        return Deviation(False, extremes.difference, problem, index, _rounded_up(extremes.needed_atol))
+    if allowance > _MAX_ALLOWANCE_SHARE * extremes.magnitude:
+        return Deviation(passed=True)
+    return Deviation(passed=True, largest=extremes.difference)
+
+
+@dataclass
+class _Extremes:
+    """The largest of several quantities, over all elements of an output."""
+
+    # By how much a difference exceeds what is allowed, and the flat position of that element.
+    excess: float = 0.0
+    excess_at: int = 0
+    difference: float = 0.0
+    # What is left of a difference after the relative tolerance.
+    needed_atol: float = 0.0
+    # The absolute value of a finite element of the reference.
+    magnitude: float = 0.0
+
+
+def _extremes(got: Array, want: Array, is_compared: Array, limit: Limit, allowance: float) -> _Extremes:
+    """Goes through two flat outputs piece by piece, and keeps the largest difference and related maxima."""
+    is_float = want.dtype.kind == "f"
+    rtol = limit.rtol if is_float else 0.0
+    # Integers must be equal, unless the user has set a tolerance.
+    allowed_for_integers = limit.atol if limit.exact else 0
+    extremes = _Extremes()
     for start in range(0, want.size, _PIECE_ELEMENTS):
-        ours, theirs, counts = (array[start : start + _PIECE_ELEMENTS] for array in flat)
+        piece = slice(start, start + _PIECE_ELEMENTS)
         with np.errstate(all="ignore"):
-            size = np.where(np.isfinite(theirs), np.abs(theirs.astype(np.float64)), 0)
-            deviations = np.where(counts & (ours != theirs), np.abs(ours.astype(np.float64) - theirs), 0)
-            deviations[np.isnan(deviations)] = np.inf
-            excess = deviations - (limit.at(size) + noise if is_float else limit.atol if limit.exact else 0)
+            magnitudes = np.where(np.isfinite(want[piece]), np.abs(want[piece].astype(np.float64)), 0)
+            differences = _differences(got[piece], want[piece], is_compared[piece])
+            allowed = limit.at(magnitudes) + allowance if is_float else allowed_for_integers
+            excess = differences - allowed
             excess[np.isnan(excess)] = np.inf
-        if excess.max() > worst:
-            worst, worst_at = excess.max(), start + int(excess.argmax())
-        largest, magnitude = max(largest, float(deviations.max())), max(magnitude, size.max())
-        needed = max(needed, float((deviations - limit.rtol * size * is_float).max()))
-    if not worst:
-        return Deviation(True, None if noise > _SWAMPED * magnitude else largest)
-    index = tuple(int(i) for i in np.unravel_index(worst_at, want.shape))
-    return Deviation(False, largest, f"is {got[index]!s}, not {want[index]!s}", index, _rounded_up(needed))
+        if excess.max() > extremes.excess:
+            extremes.excess = excess.max()
+            extremes.excess_at = start + int(excess.argmax())
+        extremes.difference = max(extremes.difference, float(differences.max()))
+        extremes.needed_atol = max(extremes.needed_atol, float((differences - rtol * magnitudes).max()))
+        extremes.magnitude = max(extremes.magnitude, magnitudes.max())
+    return extremes
+
+
+def _differences(got: Array, want: Array, is_compared: Array) -> Array:
+    """The absolute difference of each element: 0 where it is not compared, and infinite where `got` is NaN."""
+    differs = is_compared & (got != want)
+    differences: Array = np.where(differs, np.abs(got.astype(np.float64) - want), 0)
+    differences[np.isnan(differences)] = np.inf
+    return differences
 
 
 def comparable(want: Array) -> Array:
-    """A Loop spreads a NaN from a masked step, or from an overflow. An infinity counts, unless it comes of one."""
+    """Flags the elements of a reference's output that the candidate must match.
+
+    A NaN is left out, since a Loop spreads NaN from masked steps and from overflows. An infinity is left out only if
+    it seems to come of an overflow: the output also holds a NaN, or a huge finite value.
+    """
     finite: Array = np.isfinite(want)
     if finite.all() or np.isnan(want).any():
         return finite
     largest = max(want.max(where=finite, initial=0), -want.min(where=finite, initial=0))
-    return finite if largest > np.sqrt(np.finfo(want.dtype).max) else np.ones_like(finite)
+    is_near_overflow = largest > np.sqrt(np.finfo(want.dtype).max)
+    return finite if is_near_overflow else np.ones_like(finite)
 
 
-def _rounded_up(value: float) -> float | None:
-    """To two digits, so that it still passes when it is typed back in."""
-    if not np.isfinite(value) or value <= 0:
+def _rounded_up(tolerance: float) -> float | None:
+    """Rounds a tolerance up to two digits, so that it still passes when typed back in. None if it is of no use."""
+    if not np.isfinite(tolerance) or tolerance <= 0:
         return None
-    unit = 10.0 ** (np.floor(np.log10(value)) - 1)
-    return float(f"{(np.floor(value / unit) + 1) * unit:.2g}")
+    second_digit = 10.0 ** (np.floor(np.log10(tolerance)) - 1)
+    rounded = (np.floor(tolerance / second_digit) + 1) * second_digit
+    return float(f"{rounded:.2g}")

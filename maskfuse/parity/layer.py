@@ -6,8 +6,8 @@ That covers every mask even where the model's own inputs are hard to guess, or t
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import onnx
 from onnx import TensorProto, helper
@@ -32,71 +32,96 @@ _NO_SOURCE = "it was not compared with the cuDNN node, which ONNX Runtime cannot
 
 
 class LayerChecker:
-    """`source` and `rewritten` are the models that the blocks were found in and written into."""
+    """Checks blocks one by one. `source` and `rewritten` are the models that they were found in and written into."""
 
     def __init__(self, runtime: Runtime, source: Model, rewritten: Model, options: Options) -> None:
-        self.runtime, self.source, self.rewritten, self.options = runtime, source, rewritten, options
-        self.opset = self._loadable(rewritten.opset)
-
-    def _loadable(self, opset: int) -> int:
-        """A rewrite can still be checked when the model's opset is newer than the installed runtime."""
-        for candidate in range(min(opset, onnx.defs.onnx_opset_version()), _SETTLED_OPSET, -1):
-            x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
-            graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
-            model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", candidate)])
-            with contextlib.suppress(Rejected), self.runtime.load(Model(model)):
-                return candidate
-        return min(opset, _SETTLED_OPSET)
+        self.runtime = runtime
+        self.source = source
+        self.rewritten = rewritten
+        self.options = options
+        self.opset = _loadable_opset(runtime, rewritten.opset)
 
     def check(self, block: Block, lengths_are_hints: bool = False) -> Comparison:
-        """With `lengths_are_hints`, the new nodes must give the same without their `sequence_lens`."""
-        provider, cut = self.runtime.provider, Excerpt(block, self.source, self.rewritten, self.opset)
-        cases = list(LayerInputs(cut).cases())
+        """Compares a block's new nodes with its old ones, as they are and with each branch of each new If forced.
+
+        With `lengths_are_hints`, the new nodes must also give the same results without their `sequence_lens`.
+        """
+        excerpt = Excerpt(block, self.source, self.rewritten, self.opset)
+        cases = list(LayerInputs(excerpt).cases())
         if not cases:
-            return not_run(provider, f"its inputs would have over {MAX_INPUT_ELEMENTS} elements")
+            return not_run(self.runtime.provider, f"its inputs would have over {MAX_INPUT_ELEMENTS} elements")
         source_runs = all(recurrence.source_runs for recurrence in block.recurrences)
-        # Without a source to run, the variants of the new nodes must still agree with each other.
-        model, label = (cut.source, "the source layer") if source_runs else (cut.shipped, "the rewritten layer")
+        if source_runs:
+            reference = Runner(self.runtime, excerpt.source, "the source layer", answers={})
+        else:
+            # Without a source to run, the variants of the new nodes must still agree with each other.
+            reference = Runner(self.runtime, excerpt.shipped, "the rewritten layer", answers={})
+        result = self._overall_result(self._trials(reference, excerpt, cases, lengths_are_hints))
+        if source_runs or result.parity.status == "failed":
+            return result
+        return not_run(self.runtime.provider, _NO_SOURCE)
+
+    def _overall_result(self, trials: Iterable[tuple[str, Comparison]]) -> Comparison:
+        """The first trial that does not pass, or else the first of all, with the worst verdict of those run."""
         results: list[Comparison] = []
-        for circumstance, result in self._trials(
-            Runner(self.runtime, model, label, answers={}), cut, cases, lengths_are_hints
-        ):
-            if result.parity.status == "failed" or (results and not result.passed):
-                parity = dataclasses.replace(result.parity, detail=f"{circumstance}{result.parity.detail}")
-                result = dataclasses.replace(result, parity=parity)
+        for circumstance, result in trials:
+            if not result.passed:
+                result = replace(result, parity=replace(result.parity, detail=f"{circumstance}{result.parity.detail}"))
             results.append(result)
             if not result.passed or not self.runtime.is_running:
                 break
-        parity = worst([each.parity for each in results])
-        result = dataclasses.replace(results[0] if results[-1].passed else results[-1], parity=parity)
-        return result if source_runs or result.parity.status == "failed" else not_run(provider, _NO_SOURCE)
+        reported = results[0] if results[-1].passed else results[-1]
+        return replace(reported, parity=worst([result.parity for result in results]))
 
     def _trials(
-        self, reference: Runner, cut: Excerpt, cases: list[Case], lengths_are_hints: bool
+        self, reference: Runner, excerpt: Excerpt, cases: list[Case], lengths_are_hints: bool
     ) -> Iterator[tuple[str, Comparison]]:
-        """Each outcome, after words for how the new nodes were run."""
-        tolerance = Tolerance.choose(self.options, reference.model)
-        tolerance = dataclasses.replace(tolerance, may_lose_nans=cut.block.may_forget_nans)
-        if cut.block.dtype == TensorProto.FLOAT16:
-            tolerance = dataclasses.replace(tolerance, in_float16=frozenset(reference.model.outputs))
-        models = {"": cut.shipped}
-        if lengths_are_hints and (blind := without_lengths(cut.shipped, cut.is_new)) is not cut.shipped:
-            models["without sequence_lens, "] = blind
-        for circumstance, model in models.items():
-            shipped = Runner(self.runtime, model, "the rewritten layer")
-            yield circumstance, compare(reference, shipped, cases, tolerance, looks_inside=False)
-            switched, branches = with_switches(model, cut.is_new)
+        """Compares each variant of the new nodes. Yields words that say which variant it was, and the outcome."""
+        tolerance = self._tolerance(reference.model, excerpt.block)
+        variants = {"": excerpt.shipped}
+        if lengths_are_hints:
+            ignoring_lengths = without_lengths(excerpt.shipped, excerpt.is_new)
+            if ignoring_lengths is not excerpt.shipped:
+                variants["without sequence_lens, "] = ignoring_lengths
+        for circumstance, model in variants.items():
+            candidate = Runner(self.runtime, model, "the rewritten layer")
+            yield circumstance, compare(reference, candidate, cases, tolerance, looks_inside=False)
+            switchable, branches = with_switches(model, excerpt.is_new)
             for branch in branches:
-                forced = dataclasses.replace(shipped.with_model(switched), presets=branch.forcing)
+                forced = replace(candidate.with_model(switchable), presets=branch.forcing)
                 result = compare(reference, forced, cases, tolerance, looks_inside=False)
-                if result.passed and not _is_reached(forced, branch, list(reference.answers or ())):
+                cases_run = list(reference.answers or ())
+                if result.passed and not _is_reached(forced, branch, cases_run):
                     result = not_run(self.runtime.provider, "nothing was compared, since no input reached it")
                 yield f"{circumstance}in {branch.title}, ", result
 
+    def _tolerance(self, reference: Model, block: Block) -> Tolerance:
+        tolerance = replace(Tolerance.choose(self.options, reference), may_lose_nans=block.may_forget_nans)
+        if block.dtype == TensorProto.FLOAT16:
+            return replace(tolerance, in_float16=frozenset(reference.outputs))
+        return tolerance
+
+
+def _loadable_opset(runtime: Runtime, wanted: int) -> int:
+    """The newest opset up to `wanted` that the runtime loads, so that a model newer than it can still be checked."""
+    newest = min(wanted, onnx.defs.onnx_opset_version())
+    for opset in range(newest, _SETTLED_OPSET, -1):
+        with contextlib.suppress(Rejected), runtime.load(_identity_model(opset)):
+            return opset
+    return min(wanted, _SETTLED_OPSET)
+
+
+def _identity_model(opset: int) -> Model:
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, [1])
+    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
+    return Model(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)]))
+
 
 def _is_reached(forced: Runner, branch: Branch, cases: list[Case]) -> bool:
+    """Whether any case gets as far as the branch's If. The If is set to raise, so an error shows that one does."""
     try:
-        with dataclasses.replace(forced, presets=branch.tripwire).started(is_reference=True) as run:
+        with replace(forced, presets=branch.tripwire).started(is_reference=True) as run:
             for case in cases:
                 run(case, ())
     except Rejected:

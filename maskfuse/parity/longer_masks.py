@@ -16,7 +16,7 @@ from maskfuse.graph.view import Node
 
 
 def refuses_longer_mask(model: Model, feeds: Mapping[str, Array]) -> bool:
-    """Whether the model has such a Gather, and these inputs make it raise."""
+    """Whether the model tests that a mask is no longer than its data, and these inputs fail that test."""
     for node in model.scope.all_nodes():
         surplus = _surplus_tested_by(node)
         if surplus is None:
@@ -28,6 +28,7 @@ def refuses_longer_mask(model: Model, feeds: Mapping[str, Array]) -> bool:
 
 
 def _surplus_tested_by(node: Node) -> Dim | None:
+    """If the node is `Gather([0], n)` with a dynamic `n`: that `n`, the steps by which the mask is longer."""
     if node.op != "Gather" or node.input(0).shape != (1,) or node.input(0).uniform != 0:
         return None
     index = node.input(1).integer
@@ -35,7 +36,7 @@ def _surplus_tested_by(node: Node) -> Dim | None:
 
 
 def _input_sizes(dim: Dim, feeds: Mapping[str, Array]) -> dict[Symbol, int] | None:
-    """The value of each unknown in the number, if all of them are sizes of inputs."""
+    """The value of each unknown in `dim`, if all of them are sizes of inputs. Otherwise None."""
     sizes = {}
     for symbol in symbols_in([dim]):
         if symbol.tensor is None or symbol.axis is None or symbol.tensor.name not in feeds:

@@ -10,21 +10,24 @@ from maskfuse.graph.protos import all_nodes
 
 
 def without_empty_reversals(model: Model, reference: Model) -> Model:
-    """ReverseSequence leaves garbage in a row of length 0 on release 1.18, and a length of 1 means the same.
+    """The model with each length of 0 in a ReverseSequence raised to 1, which means the same.
 
-    Only nodes that the reference has are changed, so that a fault in the candidate's own still shows.
+    ONNX Runtime 1.18 leaves garbage in a row of length 0. Only nodes that the reference has too are changed, so that a
+    fault in a node of the candidate's own still shows.
     """
-    shaky = {_identity(node) for node in all_nodes(reference.graph) if node.op_type == "ReverseSequence"}
-    if not shaky:
+    in_reference = {_signature(node) for node in all_nodes(reference.graph) if node.op_type == "ReverseSequence"}
+    if not in_reference:
         return model
     root = Patch(model.scope)
     for node in model.scope.all_nodes():
-        if node.op == "ReverseSequence" and _identity(node.proto) in shaky:
-            patch, lengths = root.inside(node.scope), node.input(1)
-            missing = patch.builder.cast(patch.builder.op("Equal", lengths, 0), TensorProto.INT64)
-            patch.edit(node).input[1] = patch.builder.op("Add", lengths, missing)
+        if node.op == "ReverseSequence" and _signature(node.proto) in in_reference:
+            patch = root.inside(node.scope)
+            lengths = node.input(1)
+            one_where_empty = patch.builder.cast(patch.builder.op("Equal", lengths, 0), TensorProto.INT64)
+            patch.edit(node).input[1] = patch.builder.op("Add", lengths, one_where_empty)
     return root.applied_to(model)
 
 
-def _identity(node: NodeProto) -> tuple[str, ...]:
+def _signature(node: NodeProto) -> tuple[str, ...]:
+    """A key that is equal for nodes with the same operator, inputs and outputs."""
     return node.op_type, *node.input, *node.output

@@ -2,42 +2,77 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from maskfuse.graph.model import Model
-from maskfuse.graph.operators import MOVES, NATIVE_OPS
+from maskfuse.graph.operators import MOVES, NATIVE_OPS, SHAPE_READERS
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.parity.runners import counterparts
 
 
-def values_before(reference: Model, candidate: Model, outputs: list[str]) -> dict[str, tuple[str, str]]:
-    """For each output that both models compute by the same last steps: the tensor that goes into them, in each."""
-    first, second = reference.scope.tensors, candidate.scope.tensors
-    theirs = dict(zip(reference.outputs, counterparts(reference.outputs, candidate.outputs), strict=True))
-    pairs = {name: _start_of_tail(first[name], second[theirs[name]]) for name in outputs}
-    return {name: pair for name, pair in pairs.items() if pair}
+class TensorPair(NamedTuple):
+    """The names of two tensors that should hold the same values."""
+
+    in_reference: str
+    in_candidate: str
 
 
-def _start_of_tail(a: Tensor, b: Tensor) -> tuple[str, str] | None:
+def values_before(reference: Model, candidate: Model, outputs: list[str]) -> dict[str, TensorPair]:
+    """For each output that both models compute by the same last nodes: the tensors that go into those nodes."""
+    candidate_name = dict(zip(reference.outputs, counterparts(reference.outputs, candidate.outputs), strict=True))
+    pairs = {}
+    for name in outputs:
+        pair = _start_of_shared_tail(reference.scope.tensors[name], candidate.scope.tensors[candidate_name[name]])
+        if pair:
+            pairs[name] = pair
+    return pairs
+
+
+def _start_of_shared_tail(first: Tensor, second: Tensor) -> TensorPair | None:
+    """Walks back from two tensors while the same operation makes both, and gives the earliest floats on the way."""
     start = None
-    while (nodes := _same_step(a.origin, b.origin)) is not None:
-        a, b = (next(tensor for tensor in node.reads if tensor.varies) for node in nodes)
-        # Two models may slice the same values out of different ones.
-        if nodes[0].op not in MOVES and a.dtype == b.dtype and a.dtype in FLOATS:
-            start = a.name, b.name
+    while _come_of_same_operation(first.origin, second.origin):
+        op = first.origin.op
+        first = _varying_operand(first.origin)
+        second = _varying_operand(second.origin)
+        # Two models may slice the same values out of tensors that differ elsewhere.
+        if op not in MOVES and first.dtype == second.dtype and first.dtype in FLOATS:
+            start = TensorPair(first.name, second.name)
     return start
 
 
-def _same_step(a: Tensor, b: Tensor) -> tuple[Node, Node] | None:
-    """Their nodes, if those apply one operator, with equal constants, to one value each."""
-    x, y = a.node, b.node
-    if not x or not y or x.bodies or x.op in (*NATIVE_OPS, "Shape", "Size") or x.op != y.op:
-        return None
-    if x.attributes != y.attributes or x.outputs.index(a) != y.outputs.index(b):
-        return None
-    varying = [tensor.varies for tensor in x.reads]
-    if sum(varying) != 1 or varying != [tensor.varies for tensor in y.reads]:
-        return None
-    constants = ((p.value, q.value) for p, q in zip(x.reads, y.reads, strict=True) if not p.varies)
-    return (x, y) if all(p is not None and q is not None and np.array_equal(p, q) for p, q in constants) else None
+def _varying_operand(result: Tensor) -> Tensor:
+    """The input of the result's node that depends on the model's inputs."""
+    assert result.node
+    return next(tensor for tensor in result.node.reads if tensor.varies)
+
+
+def _come_of_same_operation(first: Tensor, second: Tensor) -> bool:
+    """Whether the nodes of both tensors apply the same operator, with equal constants, to one varying input each."""
+    first_node = first.node
+    second_node = second.node
+    if not first_node or not second_node:
+        return False
+    if first_node.bodies or first_node.op in NATIVE_OPS or first_node.op in SHAPE_READERS:
+        return False
+    if first_node.op != second_node.op or first_node.attributes != second_node.attributes:
+        return False
+    if first_node.outputs.index(first) != second_node.outputs.index(second):
+        return False
+    return _differ_in_one_varying_input(first_node, second_node)
+
+
+def _differ_in_one_varying_input(first: Node, second: Node) -> bool:
+    """Whether each node has one varying input, at the same position, and all other inputs are equal constants."""
+    varying = [tensor.varies for tensor in first.reads]
+    if varying.count(True) != 1 or varying != [tensor.varies for tensor in second.reads]:
+        return False
+    for in_first, in_second in zip(first.reads, second.reads, strict=True):
+        if in_first.varies:
+            continue
+        if in_first.value is None or in_second.value is None or not np.array_equal(in_first.value, in_second.value):
+            return False
+    return True

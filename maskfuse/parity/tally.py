@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,51 @@ import numpy as np
 from maskfuse.graph.protos import Array
 from maskfuse.parity.deviation import Deviation, as_array, comparable, lost_nan, measure
 from maskfuse.parity.inputs.generator import Case
+from maskfuse.parity.mismatch import Mismatch
 from maskfuse.parity.tolerance import COARSE_SHARE, Spread, Tolerance
 from maskfuse.report import Comparison, Difference, Failure, Parity, QuantisedOutput
 
 
-class Tally:
-    """Call `add`, `skip` or `refuse` for each case, and then `result`. The labels name the two sides in messages.
+@dataclass
+class _Statistics:
+    """What all cases so far have shown of one output."""
 
-    The outputs that are `sampled` come of random numbers, and are not compared.
+    spread: Spread = field(default_factory=Spread)
+    float_values: int = 0
+    # The values that were not compared, since the reference gave NaN or overflowed.
+    uncompared: int = 0
+    # The uncompared values for which the candidate gave a finite number.
+    finite_in_candidate: int = 0
+    labels: int = 0
+    labels_agreeing: int = 0
+
+    def count_values(self, got: Array, want: Array) -> None:
+        """Counts the values of a float output, and those of them that cannot be compared."""
+        if want.dtype.kind != "f" or got.dtype.kind != "f" or got.shape != want.shape:
+            return
+        left_out = ~comparable(want)
+        self.float_values += want.size
+        self.uncompared += int(np.count_nonzero(left_out))
+        self.finite_in_candidate += int(np.count_nonzero(np.isfinite(got[left_out])))
+
+    def count_labels(self, got: Array, want: Array) -> None:
+        """Counts the labels that agree. For a vector of floats, the label is the position of the largest."""
+        if got.shape != want.shape:
+            return
+        if want.dtype.kind != "f":
+            agrees = np.asarray(got == want)
+        elif want.ndim > 1 and want.shape[-1] > 1:
+            agrees = got.argmax(-1) == want.argmax(-1)
+        else:
+            return
+        self.labels += agrees.size
+        self.labels_agreeing += int(np.count_nonzero(agrees))
+
+
+class Tally:
+    """Collects the outcomes of a comparison. Call `add`, `skip` or `refuse` for each case, and then `result`.
+
+    The labels name the two sides in messages. The `sampled` outputs come of random numbers, and are not compared.
     """
 
     def __init__(
@@ -26,182 +64,209 @@ class Tally:
         outputs: Sequence[str],
         tolerance: Tolerance,
         provider: str,
-        reference: str,
-        candidate: str,
+        reference_label: str,
+        candidate_label: str,
         sampled: Collection[str] = (),
     ) -> None:
-        self._every_output = list(outputs)
-        self.outputs = [name for name in outputs if name not in sampled]
-        self.tolerance, self.provider = tolerance, provider
-        self.reference, self.candidate = reference, candidate
-        self.failure: Failure | None = None
+        self.tolerance = tolerance
+        # The first disagreement that was found.
+        self.mismatch: Mismatch | None = None
         self.warnings = [
             f"output {name!r} comes of random numbers, and was not compared" for name in outputs if name in sampled
         ]
-        self._spreads = {name: Spread() for name in outputs}
+        self._provider = provider
+        self._reference_label = reference_label
+        self._candidate_label = candidate_label
+        self._all_outputs = list(outputs)
+        self._compared_outputs = [name for name in outputs if name not in sampled]
+        self._statistics = {name: _Statistics() for name in outputs}
+        # By padding pattern and output.
         self._deviations: dict[tuple[str, str], list[Deviation]] = {}
+        # The reference's reason for each case that it did not take.
         self._rejections: list[str] = []
-        # For each output: its values, those that were not compared, and those of them that the candidate has.
-        self._counts = {name: np.zeros(3, int) for name in outputs}
-        # For each output: its top labels, and those that agree.
-        self._labels = {name: np.zeros(2, int) for name in outputs}
 
     def add(
         self,
         case: Case,
         got: Sequence[Any],
         want: Sequence[Any],
-        noises: Callable[[], Sequence[float]],
+        find_allowances: Callable[[], Sequence[float]],
         is_tie: Callable[[str, float], bool],
     ) -> None:
-        """The last two are asked only after a difference. See `noise_of` and `follows_a_tie`."""
-        allowances: Sequence[float] | None = None
-        may_allow = not self.tolerance.exact and not self.tolerance.is_coarse and not self.failure
-        for position, (name, *pair) in enumerate(zip(self._every_output, got, want, strict=True)):
-            if name not in self.outputs:
+        """Compares the candidate's outputs (`got`) with the reference's (`want`) for one case.
+
+        The two functions tell whether rounding explains a difference: see `rounding_allowances` and `follows_a_tie`.
+        They run the models again, so they are called only when an output is beyond its limit.
+        """
+        allowances = functools.cache(find_allowances)
+        may_excuse = not self.tolerance.exact and not self.tolerance.is_coarse and not self.mismatch
+        for position, name in enumerate(self._all_outputs):
+            if name not in self._compared_outputs:
                 continue
-            ours, theirs = map(as_array, pair)
-            self._spreads[name].add(theirs)
-            if not case.has_nan:
-                self._count(name, ours, theirs)
-            limit = self.tolerance.limit(name, self._spreads[name])
-            deviation = measure(ours, theirs, limit)
-            if not deviation.passed and may_allow:
-                allowances = allowances or noises()
-                deviation = measure(ours, theirs, limit, allowances[position])
+            actual = as_array(got[position])
+            expected = as_array(want[position])
+            self._update_statistics(case, name, actual, expected)
+            limit = self.tolerance.limit(name, self._statistics[name].spread)
+            deviation = measure(actual, expected, limit)
+            if may_excuse and not deviation.passed:
+                deviation = measure(actual, expected, limit, allowances()[position])
                 if deviation.passed:
                     self.warnings.append(f"output {name!r} magnifies rounding, and was allowed its own sensitivity")
-            has_labels = theirs.dtype.kind != "f" and ours.shape == theirs.shape and theirs.size
-            if not deviation.passed and may_allow and is_tie(name, float(np.mean(ours != theirs)) if has_labels else 1):
-                self.warnings.append(f"output {name!r} differed after a near tie between values that agree")
-                deviation = Deviation(True, 0.0)
-            needs_nans = case.has_nan and not self.tolerance.may_lose_nans
-            self._record(case, name, (needs_nans and lost_nan(ours, theirs)) or deviation, theirs.shape)
+                elif is_tie(name, _share_of_wrong_labels(actual, expected)):
+                    self.warnings.append(f"output {name!r} differed after a near tie between values that agree")
+                    deviation = Deviation(passed=True, largest=0.0)
+            if case.has_nan and not self.tolerance.may_lose_nans:
+                deviation = lost_nan(actual, expected) or deviation
+            self._record(case, name, deviation, expected.shape)
 
     def skip(self, case: Case, reason: str) -> None:
-        """The reference does not take the case."""
+        """Notes that the reference does not take the case. For uneven sizes that is expected, and not counted."""
         if not case.uneven:
             self._rejections.append(reason)
 
     def skip_longer_mask(self) -> None:
-        """The candidate refuses the case on purpose. See `refuses_longer_mask`."""
+        """Notes that the candidate refuses a case on purpose. See `refuses_longer_mask`."""
         self.warnings.append(
-            f"{self.candidate} takes fewer shapes than {self.reference}: "
+            f"{self._candidate_label} takes fewer shapes than {self._reference_label}: "
             "the mask of a bidirectional layer must be as long as its data"
         )
 
     def refuse(self, case: Case, reason: str) -> None:
-        """The reference takes the case, and the candidate does not."""
+        """Fails every output, since the candidate does not take a case that the reference takes."""
         if case.uneven:
             shapes = ", ".join(f"{name!r} is {list(array.shape)}" for name, array in case.feeds.items())
-            reason = f"it takes fewer shapes than {self.reference}, and refuses inputs where {shapes}: {reason}"
-        for name in self.outputs:
-            self._record(case, name, Deviation(False, problem=f"was not computed by {self.candidate}: {reason}"), ())
+            reason = f"it takes fewer shapes than {self._reference_label}, and refuses inputs where {shapes}: {reason}"
+        deviation = Deviation(passed=False, problem=f"was not computed by {self._candidate_label}: {reason}")
+        for name in self._compared_outputs:
+            self._record(case, name, deviation, shape=())
 
     def weak_outputs(self) -> list[str]:
-        """Those that the inputs barely moved, so that their agreement proves little."""
-        return [name for name, spread in self._spreads.items() if spread.is_weak(self.tolerance.limit(name, spread))]
+        """The outputs that the inputs barely changed, so that their agreement proves little."""
+        weak = []
+        for name, statistics in self._statistics.items():
+            limit = self.tolerance.limit(name, statistics.spread)
+            if statistics.spread.is_weak(limit):
+                weak.append(name)
+        return weak
 
-    def coarse_outputs(self) -> list[str]:
-        """Labels and other decisions, which hide any difference that does not tip them."""
-        return [name for name, spread in self._spreads.items() if spread.rows and not spread.is_float]
+    def label_outputs(self) -> list[str]:
+        """The outputs that hold labels or other decisions, which hide any difference too small to change them."""
+        return [name for name, seen in self._statistics.items() if seen.spread.rows and not seen.spread.is_float]
 
     def warn_of_weakness(self, outputs: Sequence[str]) -> None:
         self.warnings += [f"the check of output {name!r} was weak: the inputs barely change it" for name in outputs]
 
-    def _count(self, name: str, got: Array, want: Array) -> None:
-        has_classes = want.dtype.kind == "f" and want.ndim > 1 and want.shape[-1] > 1
-        if self.tolerance.is_coarse and got.shape == want.shape and (has_classes or want.dtype.kind != "f"):
-            agree = got.argmax(-1) == want.argmax(-1) if has_classes else np.asarray(got == want)
-            self._labels[name] += agree.size, np.count_nonzero(agree)
-        if want.dtype.kind == got.dtype.kind == "f" and got.shape == want.shape:
-            unknown = ~comparable(want)
-            self._counts[name] += want.size, np.count_nonzero(unknown), np.count_nonzero(np.isfinite(got[unknown]))
+    def result(self) -> Comparison:
+        """The verdict on all cases so far."""
+        grid = []
+        all_deviations = []
+        for (pattern, output), deviations in self._deviations.items():
+            passed = all(deviation.passed for deviation in deviations)
+            grid.append(Difference(pattern, output, _largest(deviations), passed))
+            all_deviations += deviations
+        quantised: tuple[QuantisedOutput, ...] = ()
+        if self.tolerance.is_coarse:
+            quantised = tuple(self._coarse_result(name) for name in self._compared_outputs)
+        failure = None
+        if self.mismatch:
+            failure = _with_passing_atol(self.mismatch.as_failure(), all_deviations)
+        parity = self._verdict(failure, _largest(all_deviations), quantised)
+        warnings = tuple(dict.fromkeys([*self.warnings, *self._warnings_of_uncompared_values()]))
+        return Comparison(self._provider, parity, tuple(grid), failure, warnings, quantised=quantised)
+
+    def _update_statistics(self, case: Case, name: str, got: Array, want: Array) -> None:
+        statistics = self._statistics[name]
+        statistics.spread.add(want)
+        if case.has_nan:
+            return
+        statistics.count_values(got, want)
+        if self.tolerance.is_coarse:
+            statistics.count_labels(got, want)
 
     def _record(self, case: Case, output: str, deviation: Deviation, shape: tuple[int, ...]) -> None:
+        """Stores one outcome, and keeps it as the mismatch to report if it is the first to fail."""
         self._deviations.setdefault((case.pattern, output), []).append(deviation)
-        if not deviation.passed and not self.failure:
-            self.failure = _failure_of(case, output, deviation, shape)
+        if not deviation.passed and not self.mismatch:
+            self.mismatch = Mismatch(case, output, shape, deviation)
 
-    def result(self) -> Comparison:
-        grid = tuple(
-            Difference(pattern, output, _largest(deviations), all(deviation.passed for deviation in deviations))
-            for (pattern, output), deviations in self._deviations.items()
-        )
-        every = [deviation for deviations in self._deviations.values() for deviation in deviations]
-        failure = self.failure
-        largest = _largest(every)
-        label = self.reference
-        outputs = tuple(map(self._coarse_result, self.outputs)) if self.tolerance.is_coarse else ()
+    def _verdict(self, failure: Failure | None, largest: float | None, quantised: Sequence[QuantisedOutput]) -> Parity:
+        """Decides between failed, not run and passed. `largest` is the largest difference that was measured."""
+        reference = self._reference_label
         if failure:
-            failure = _with_passing_atol(failure, every)
-            parity = Parity("failed", largest, failure.message)
-        elif not every and self._rejections:
-            parity = Parity(
-                "not_run", detail=f"{label} rejected the inputs ({self._rejections[0]}); pass --inputs or --shape"
+            return Parity("failed", largest, failure.message)
+        if self._rejections and not self._deviations:
+            detail = f"{reference} rejected the inputs ({self._rejections[0]}); pass --inputs or --shape"
+            return Parity("not_run", detail=detail)
+        if largest is None:
+            return Parity("not_run", detail=f"{reference} gave no finite, stable output to compare; pass --inputs")
+        # A coarse comparison is judged at its end, when the whole spread is known.
+        for output in quantised:
+            problem = _coarse_problem(output)
+            if problem:
+                return Parity("failed", largest, problem)
+        if self._rejections:
+            detail = f"{len(self._rejections)} cases were skipped, since {reference} rejects their sizes"
+            return Parity("passed", largest, detail)
+        return Parity("passed", largest)
+
+    def _warnings_of_uncompared_values(self) -> list[str]:
+        warnings = []
+        for name, seen in self._statistics.items():
+            if not seen.uncompared:
+                continue
+            warning = (
+                f"{seen.uncompared} of {seen.float_values} values of output {name!r} were not compared: "
+                f"{self._reference_label} gives NaN or overflows there"
             )
-        elif largest is None:
-            parity = Parity("not_run", detail=f"{label} gave no finite, stable output to compare; pass --inputs")
-        elif too_far := next(filter(None, map(_too_far, outputs)), None):
-            parity = Parity("failed", largest, too_far)
-        else:
-            skipped = f"{len(self._rejections)} cases were skipped, since {label} rejects their sizes"
-            parity = Parity("passed", largest, skipped if self._rejections else None)
-        uncompared = [
-            f"{unknown} of {total} values of output {name!r} were not compared: {label} gives NaN or overflows there"
-            + (f", and {self.candidate} gives numbers for {numbers} of them" if numbers else "")
-            for name, (total, unknown, numbers) in self._counts.items()
-            if unknown
-        ]
-        warnings = tuple(dict.fromkeys([*self.warnings, *uncompared]))
-        return Comparison(self.provider, parity, grid, failure, warnings, quantised=outputs)
+            if seen.finite_in_candidate:
+                warning += f", and {self._candidate_label} gives numbers for {seen.finite_in_candidate} of them"
+            warnings.append(warning)
+        return warnings
 
     def _coarse_result(self, name: str) -> QuantisedOutput:
-        spread = self._spreads[name]
-        errors = [each for (_, output), own in self._deviations.items() if output == name for each in own]
-        measured = (_largest(errors), float(spread.scale)) if spread.is_float else (None, None)
-        return QuantisedOutput(name, *measured, *self._labels[name].tolist())
+        """Sums up one output over all cases: its agreeing labels, and for floats its largest error and spread."""
+        seen = self._statistics[name]
+        if not seen.spread.is_float:
+            return QuantisedOutput(name, None, None, seen.labels, seen.labels_agreeing)
+        deviations = []
+        for (_, output), of_pattern in self._deviations.items():
+            if output == name:
+                deviations += of_pattern
+        return QuantisedOutput(name, _largest(deviations), float(seen.spread.scale), seen.labels, seen.labels_agreeing)
 
 
-def _too_far(output: QuantisedOutput) -> str | None:
-    """A coarse comparison is judged at its end, when the whole spread is known."""
+def _share_of_wrong_labels(got: Array, want: Array) -> float:
+    """The share of an output's labels that differ. It is 1 for an output that holds no labels."""
+    if want.dtype.kind == "f" or got.shape != want.shape or not want.size:
+        return 1.0
+    return float(np.mean(got != want))
+
+
+def _coarse_problem(output: QuantisedOutput) -> str | None:
+    """Says how an output is too far off even for a coarse comparison. None if it is close enough."""
+    name = output.output
     if output.error is not None and output.spread is not None:
-        is_far = output.error > COARSE_SHARE * output.spread
-        return (
-            f"output {output.output!r} is off by {output.error:.2g}, over a tenth of its spread of {output.spread:.2g}"
-            if is_far
-            else None
-        )
-    is_far = output.labels_agreeing < (1 - COARSE_SHARE) * output.labels
-    return (
-        f"only {output.labels_agreeing} of {output.labels} labels of output {output.output!r} agree" if is_far else None
-    )
+        if output.error > COARSE_SHARE * output.spread:
+            return f"output {name!r} is off by {output.error:.2g}, over a tenth of its spread of {output.spread:.2g}"
+    elif output.labels_agreeing < (1 - COARSE_SHARE) * output.labels:
+        return f"only {output.labels_agreeing} of {output.labels} labels of output {name!r} agree"
+    return None
 
 
 def _largest(deviations: list[Deviation]) -> float | None:
+    """The largest difference that was measured, if any was."""
     return max((deviation.largest for deviation in deviations if deviation.largest is not None), default=None)
 
 
-def _with_passing_atol(failure: Failure, every: list[Deviation]) -> Failure:
-    """The tolerance to report is the one that every case would have passed."""
-    needed = [deviation.passing_atol for deviation in every if not deviation.passed]
-    if None in needed:
-        return dataclasses.replace(failure, passing_atol=None)
-    atol = max(filter(None, [*needed, *(deviation.largest for deviation in every if deviation.passed)]))
-    return dataclasses.replace(
-        failure, passing_atol=atol, message=f"{failure.message}; --atol {atol:g} would have passed"
-    )
-
-
-def _failure_of(case: Case, output: str, deviation: Deviation, shape: tuple[int, ...]) -> Failure:
-    row = step = None
-    if index := deviation.index:
-        if shape[:2] == (case.steps, case.batch) != (case.batch, case.steps):
-            step, row = index[:2]
-        elif shape[0] == case.batch:
-            row = index[0]
-            step = index[1] if shape[1:2] == (case.steps,) else None
-    place = "".join(f", {what} {number}" for what, number in (("row", row), ("step", step)) if number is not None)
-    where = f" at {list(deviation.index)}" if deviation.index else ""
-    message = f"pattern {case.pattern!r}, output {output!r}{place}: the value{where} {deviation.problem}"
-    return Failure(case.pattern, output, message, deviation.index, row, step, deviation.passing_atol, case.feeds)
+def _with_passing_atol(failure: Failure, all_deviations: list[Deviation]) -> Failure:
+    """Adds to a failure the `--atol` under which every case would have passed, if there is such a tolerance."""
+    needed = []
+    for deviation in all_deviations:
+        if deviation.passed:
+            needed.append(deviation.largest or 0.0)
+        elif deviation.passing_atol is None:
+            return replace(failure, passing_atol=None)
+        else:
+            needed.append(deviation.passing_atol)
+    atol = max(needed)
+    return replace(failure, passing_atol=atol, message=f"{failure.message}; --atol {atol:g} would have passed")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,14 +14,20 @@ from maskfuse.graph.operators import NATIVE_OPS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import Array
 from maskfuse.graph.view import Node, Scope
+from maskfuse.parity.nesting import with_inner_nodes
 
+# Says whether a node of the main graph was written by the rewrite.
 IsNew = Callable[[Node], bool]
-# Where each outcome stands in `[False, True, condition]`.
-_CHOICES, _AS_COMPUTED = {"else_branch": 0, "then_branch": 1}, 2
+# A switch is an index into `[False, True, condition]`.
+_SWITCH_FOR_BRANCH = {"else_branch": 0, "then_branch": 1}
+_SWITCH_AS_COMPUTED = 2
 
 
 @dataclass(frozen=True)
 class Branch:
+    """One branch of an If, and how to make a model with switches take it."""
+
+    # What messages call the branch.
     title: str
     # Inputs that lead to the If and make it take this branch.
     forcing: Mapping[str, Array]
@@ -30,10 +36,10 @@ class Branch:
 
 
 def without_lengths(model: Model, is_new: IsNew) -> Model:
-    """As a runtime that ignores `sequence_lens` reads the model."""
+    """The model with `sequence_lens` taken off each new native op, as a runtime that ignores that input reads it."""
     root = Patch(model.scope)
     for top in filter(is_new, model.scope.nodes):
-        for node in (top, *(inner for body in top.bodies.values() for inner in body.all_nodes())):
+        for node in with_inner_nodes(top):
             if node.op in NATIVE_OPS and node.optional(LENGTHS):
                 root.inside(node.scope).edit(node).input[LENGTHS] = ""
     return root.applied_to(model)
@@ -41,28 +47,58 @@ def without_lengths(model: Model, is_new: IsNew) -> Model:
 
 def with_switches(model: Model, is_new: IsNew) -> tuple[Model, list[Branch]]:
     """The model with optional inputs that overrule the condition of each new If, and how to run each branch."""
-    root, defaults = Patch(model.scope), dict[str, int]()
-
-    def visit(scope: Scope, path: dict[str, Array]) -> Iterator[Branch]:
-        for node in (node for node in scope.nodes if scope.parent or is_new(node)):
-            if node.op != "If":
-                yield from (branch for body in node.bodies.values() for branch in visit(body, path))
-                continue
-            patch, choice, size = root.inside(scope), root.names.tensor(), root.names.tensor()
-            defaults.update({choice: _AS_COMPUTED, size: 1})
-            outcomes = patch.builder.concat(
-                [np.array([False, True]), patch.builder.op("Reshape", node.input(0), size)], 0
-            )
-            patch.edit(node).input[0] = patch.builder.op("Gather", outcomes, choice)
-            for name, body in node.bodies.items():
-                forcing = path | {choice: np.array([_CHOICES[name]], np.int64)}
-                title = f"the {name.replace('_', ' ')} of {node.proto.name or node.outputs[0].name!r}"
-                yield Branch(title, forcing, forcing | {size: np.array([2], np.int64)})
-                yield from visit(body, forcing)
-
-    if not (branches := list(visit(model.scope, {}))):
+    switches = _Switches(model.scope)
+    for node in filter(is_new, model.scope.nodes):
+        switches.add_within(node, forcing={})
+    if not switches.branches:
         return model, []
-    graph = root.graph()
-    graph.initializer.extend(numpy_helper.from_array(np.array([n], np.int64), name) for name, n in defaults.items())
-    graph.input.extend(helper.make_tensor_value_info(name, TensorProto.INT64, [1]) for name in defaults)
-    return model.with_graph(graph), branches
+    graph = switches.root.graph()
+    for name, default in switches.defaults.items():
+        graph.initializer.append(numpy_helper.from_array(_vector_of(default), name))
+        graph.input.append(helper.make_tensor_value_info(name, TensorProto.INT64, [1]))
+    return model.with_graph(graph), switches.branches
+
+
+class _Switches:
+    """Puts switches on Ifs, and collects the branches that those can force."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.root = Patch(scope)
+        # For each new input, the value that leaves the model as it was.
+        self.defaults: dict[str, int] = {}
+        self.branches: list[Branch] = []
+
+    def add_within(self, node: Node, forcing: dict[str, Array]) -> None:
+        """Puts a switch on the node if it is an If, and on each If inside it. `forcing` leads a run to the node."""
+        if node.op != "If":
+            for body in node.bodies.values():
+                self._add_in_body(body, forcing)
+            return
+        switch, condition_size = self._overrule_condition(node)
+        for name, body in node.bodies.items():
+            title = f"the {name.replace('_', ' ')} of {node.proto.name or node.outputs[0].name!r}"
+            forcing_branch = forcing | {switch: _vector_of(_SWITCH_FOR_BRANCH[name])}
+            # A condition has one element, so reshaping it to two raises.
+            tripwire = forcing_branch | {condition_size: _vector_of(2)}
+            self.branches.append(Branch(title, forcing_branch, tripwire))
+            self._add_in_body(body, forcing_branch)
+
+    def _add_in_body(self, body: Scope, forcing: dict[str, Array]) -> None:
+        for node in body.nodes:
+            self.add_within(node, forcing)
+
+    def _overrule_condition(self, node: Node) -> tuple[str, str]:
+        """Makes an If's condition `[False, True, Reshape(condition, size)][switch]`. Returns the two new inputs."""
+        patch = self.root.inside(node.scope)
+        switch = self.root.names.tensor()
+        size = self.root.names.tensor()
+        self.defaults[switch] = _SWITCH_AS_COMPUTED
+        self.defaults[size] = 1
+        condition = patch.builder.op("Reshape", node.input(0), size)
+        outcomes = patch.builder.concat([np.array([False, True]), condition], 0)
+        patch.edit(node).input[0] = patch.builder.op("Gather", outcomes, switch)
+        return switch, size
+
+
+def _vector_of(number: int) -> Array:
+    return np.array([number], np.int64)

@@ -23,10 +23,10 @@ from maskfuse.errors import MaskfuseError
 from maskfuse.graph.model import Model
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.options import Options
+from maskfuse.parity.chunks import Chunking
 from maskfuse.parity.compare import on_generated, worst
 from maskfuse.parity.inputs.generator import Generator
 from maskfuse.parity.inputs.given import fits, given_inputs
-from maskfuse.parity.runners import Chunking
 from maskfuse.parity.streams import compare_in_chunks
 from maskfuse.pipeline.confirm import NO_SOURCE
 from maskfuse.prepare.binary import read_as_bool

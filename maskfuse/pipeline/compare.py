@@ -12,12 +12,14 @@ from maskfuse.graph.model import STATE_SUFFIX, Model
 from maskfuse.graph.protos import declared_shape
 from maskfuse.lower.native import has_int8_weights
 from maskfuse.options import Options
+from maskfuse.parity.chunks import Chunking
 from maskfuse.parity.compare import on_generated
 from maskfuse.parity.elsewhere import compare_as_deployed, runtimes_for, with_advice
 from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.given import describe_sizes
-from maskfuse.parity.inputs.usage import InputUsage, input_usages
-from maskfuse.parity.runners import Chunking, Runner, counterparts, feeds_for
+from maskfuse.parity.inputs.tracing import input_usages
+from maskfuse.parity.inputs.usage import InputUsage
+from maskfuse.parity.runners import Runner, counterparts, feeds_for
 from maskfuse.parity.streams import compare_in_chunks
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.pipeline.adapted import Adapted

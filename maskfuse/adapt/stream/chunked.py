@@ -32,7 +32,7 @@ from maskfuse.graph.view import Node, NotKnown, Tensor
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.sequences import in_turn
 from maskfuse.match.timeline import TimeAxes, input_labels
-from maskfuse.parity.runners import Chunking
+from maskfuse.parity.chunks import Chunking
 
 _KEEPS_POSITIONS = RESHAPES | {"Cast", "Identity", "Transpose", "Expand", "Tile"}
 # For each test of `position < lengths` or its opposite, the side that the position is on.

@@ -5,21 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 
-from maskfuse.graph.dims import Symbol, evaluate, symbols_in
+from maskfuse.graph.dims import Shape, Symbol, evaluate, symbols_in
 from maskfuse.graph.view import Scope
 
 # No inputs are generated beyond this.
 MAX_INPUT_ELEMENTS = 2**26
 # Dynamic sizes shrink until no tensor is larger. Two models hold several such tensors at once.
 MAX_TENSOR_ELEMENTS = 2**22
+# Halving leaves a sequence at least this long.
+_FEWEST_STEPS = 3
 
 
-def shrunk(batch: int, steps: int, elements: Callable[[int, int], int]) -> tuple[int, int]:
-    """The sizes, halved until `elements` of them is within the budget, or until that no longer helps."""
-    # A case keeps what it is for as long as it can: many rows, or many steps.
-    while (size := elements(batch, steps)) > MAX_TENSOR_ELEMENTS:
-        smaller = [((batch + 1) // 2, steps), (batch, max(min(steps, 3), steps // 2))][:: 1 if batch < steps else -1]
-        helpful = [sizes for sizes in smaller if elements(*sizes) < size]
+def shrunk(batch: int, steps: int, largest_tensor: Callable[[int, int], int]) -> tuple[int, int]:
+    """Halves the batch or the steps until `largest_tensor(batch, steps)` is within the budget, or no longer falls."""
+    while largest_tensor(batch, steps) > MAX_TENSOR_ELEMENTS:
+        elements = largest_tensor(batch, steps)
+        fewer_rows = ((batch + 1) // 2, steps)
+        fewer_steps = (batch, max(steps // 2, min(steps, _FEWEST_STEPS)))
+        # The smaller size is halved first, since the larger one is what the case is there to test.
+        choices = [fewer_rows, fewer_steps] if batch < steps else [fewer_steps, fewer_rows]
+        helpful = [sizes for sizes in choices if largest_tensor(*sizes) < elements]
         if not helpful:
             break
         batch, steps = helpful[0]
@@ -32,17 +37,19 @@ class Footprint:
     def __init__(self, scope: Scope) -> None:
         self.shapes = {tensor.shape for tensor in scope.tensors.values() if tensor.shape and tensor.varies}
 
-    def elements(self, inputs: Mapping[str, list[int]], positions: int) -> int:
-        """`positions` is batch times steps, which stands for any sizes that do not follow from the inputs' shapes."""
-        largest = 0
-        for shape in self.shapes:
-            values: dict[Symbol, int] = {}
-            symbols = symbols_in(shape)
-            for symbol in symbols:
-                if symbol.tensor and symbol.axis is not None and symbol.tensor.name in inputs:
-                    values[symbol] = inputs[symbol.tensor.name][symbol.axis]
-            if all(symbol in values for symbol in symbols):
-                largest = max(largest, math.prod(evaluate(dim, values) for dim in shape))
-            else:
-                largest = max(largest, positions * math.prod(dim for dim in shape if isinstance(dim, int)))
-        return largest
+    def elements(self, input_shapes: Mapping[str, list[int]], batch_times_steps: int) -> int:
+        """The number of elements in the largest tensor, for inputs of these shapes."""
+        return max((_elements_of(shape, input_shapes, batch_times_steps) for shape in self.shapes), default=0)
+
+
+def _elements_of(shape: Shape, input_shapes: Mapping[str, list[int]], batch_times_steps: int) -> int:
+    """The number of elements in a shape.
+
+    If some size does not follow from the inputs' shapes, the dynamic sizes together count as `batch_times_steps`.
+    """
+    values: dict[Symbol, int] = {}
+    for symbol in symbols_in(shape):
+        if symbol.tensor is None or symbol.axis is None or symbol.tensor.name not in input_shapes:
+            return batch_times_steps * math.prod(dim for dim in shape if isinstance(dim, int))
+        values[symbol] = input_shapes[symbol.tensor.name][symbol.axis]
+    return math.prod(evaluate(dim, values) for dim in shape)

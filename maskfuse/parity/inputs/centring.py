@@ -7,9 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskfuse.graph.operators import MOVES, Trait, has_trait
+from maskfuse.graph.dims import Dim
+from maskfuse.graph.operators import KEEPS_VALUES, SUM_AND_PRODUCT, Trait, has_trait
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Node, NotKnown, Tensor
+
+# Generated features stay within this many standard deviations of their centre.
+_MOST_DEVIATIONS = 8
+# The positions of two inputs of BatchNormalization.
+_MEAN = 3
+_VARIANCE = 4
 
 
 class Centring(NamedTuple):
@@ -19,55 +26,93 @@ class Centring(NamedTuple):
     spread: Array = np.ones(1)
 
     def shifted(self, by: Array) -> Centring:
+        """The centring after the model has also added `by`."""
         return Centring(self.centre - by * self.spread, self.spread)
 
     def scaled(self, by: Array) -> Centring:
+        """The centring after the model has also multiplied by `by`."""
         return Centring(self.centre, self.spread / by)
 
     def spread_out(self, standard: Array) -> Array:
-        """Features that the model turns into these."""
-        if self.centre.size == self.spread.size == 1 and (self.centre[0], self.spread[0]) == (0, 1):
+        """The features that the model's centring turns into the `standard` values."""
+        changes_nothing = self.centre.tolist() == [0] and self.spread.tolist() == [1]
+        if changes_nothing:
             return standard
         features: Array = standard * self.spread.astype(standard.dtype) + self.centre.astype(standard.dtype)
         return features.reshape(standard.shape)
 
 
 def centring_of(features: Tensor) -> Centring:
-    """What is done to a float tensor by constants, before any weights meet it."""
-    known, width = {features: Centring()}, (features.shape or (1,))[-1]
+    """How a model shifts and scales a float tensor by constants, before it first meets weights or other features."""
+    width = features.dim(-1) if features.shape else 1
+    # For each tensor that holds the features, what has been done to them so far.
+    centrings = {features: Centring()}
     for node in features.scope.all_nodes():
         for position, tensor in enumerate(node.inputs):
-            if not tensor or (centring := known.get(tensor) or known.get(tensor.origin)) is None:
+            if tensor is None:
+                continue
+            centring = centrings.get(tensor, centrings.get(tensor.origin))
+            if centring is None:
                 continue
             if has_trait(node.op, Trait.WEIGHS) or node.op == "Concat":
-                reach = np.abs(centring.centre) + 8 * np.abs(centring.spread)
-                largest = np.finfo(numpy_type(features.dtype) if features.dtype else np.float32).max
-                return centring if np.all(reach < min(largest, np.finfo(np.float32).max)) else Centring()
-            for scanned in node.loop.scanned if node.loop else ():
-                known |= {scanned.slice: centring} if scanned.whole is tensor else {}
+                return centring if _fits_type(centring, features.dtype) else Centring()
+            for step_slice in _slices_in_loop(node, tensor):
+                centrings[step_slice] = centring
             with contextlib.suppress(NotKnown), np.errstate(all="ignore"):
-                known |= dict.fromkeys(node.outputs, _after(node, position, centring, width))
+                after = _centring_after(node, position, centring, width)
+                centrings.update(dict.fromkeys(node.outputs, after))
     return Centring()
 
 
-def _after(node: Node, position: int, centring: Centring, width: object) -> Centring:
+def _fits_type(centring: Centring, dtype: int) -> bool:
+    """Whether features generated with this centring are finite in their element type, and in float32."""
+    reach = np.abs(centring.centre) + _MOST_DEVIATIONS * np.abs(centring.spread)
+    largest = np.finfo(numpy_type(dtype) if dtype else np.float32).max
+    return bool(np.all(reach < min(largest, np.finfo(np.float32).max)))
+
+
+def _slices_in_loop(node: Node, sequence: Tensor) -> list[Tensor]:
+    """If the node is a loop that goes through the sequence: the tensors in its body that hold one step of it."""
+    if not node.loop:
+        return []
+    return [scanned.slice for scanned in node.loop.scanned if scanned.whole is sequence]
+
+
+def _centring_after(node: Node, position: int, centring: Centring, width: Dim) -> Centring:
+    """The centring of a node's result, given that of its input at `position`. `width` is the number of features.
+
+    Raises NotKnown if the node does more than keep, shift or scale the features.
+    """
+
     def constant(index: int) -> Array:
         tensor = node.input(index)
         if tensor.size not in (1, width) or tensor.value is None:
             raise NotKnown("no constant for each feature")
         return tensor.value.astype(float).reshape(-1)
 
-    op = node.op
-    # tf2onnx spells Where as a sum of two products.
-    is_masking = (op == "Where" and position > 0) or (op in ("Mul", "Add") and node.input(1 - position).varies)
-    if is_masking or (position == 0 and (op in MOVES or op in ("Cast", "ReverseSequence"))):
+    if _keeps_features(node, position):
         return centring
-    if op in ("Add", "Mul"):
-        return (centring.shifted if op == "Add" else centring.scaled)(constant(1 - position))
-    if op in ("Sub", "Div") and position == 0:
-        return centring.shifted(-constant(1)) if op == "Sub" else centring.scaled(1 / constant(1))
-    if op == "Sub":
+    if node.op == "Add":
+        return centring.shifted(constant(1 - position))
+    if node.op == "Mul":
+        return centring.scaled(constant(1 - position))
+    if node.op == "Sub" and position == 0:
+        return centring.shifted(-constant(1))
+    if node.op == "Sub":
         return centring.scaled(-np.ones(1)).shifted(constant(0))
-    if op == "BatchNormalization" and position == 0:
-        return centring.shifted(-constant(3)).scaled((constant(4) + node.attributes.get("epsilon", 1e-5)) ** -0.5)
+    if node.op == "Div" and position == 0:
+        return centring.scaled(1 / constant(1))
+    if node.op == "BatchNormalization" and position == 0:
+        variance = constant(_VARIANCE) + node.attributes.get("epsilon", 1e-5)
+        return centring.shifted(-constant(_MEAN)).scaled(variance**-0.5)
     raise NotKnown("not a shift or a scale")
+
+
+def _keeps_features(node: Node, position: int) -> bool:
+    """Whether the node only moves, casts or masks its input at `position`."""
+    if node.op == "Where":
+        return position > 0
+    # tf2onnx spells Where as a sum of two products.
+    if node.op in SUM_AND_PRODUCT:
+        return node.input(1 - position).varies
+    return position == 0 and node.op in KEEPS_VALUES

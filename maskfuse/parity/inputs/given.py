@@ -20,34 +20,40 @@ from maskfuse.options import Inputs
 
 
 def given_inputs(inputs: Inputs, graph: GraphProto) -> dict[str, Array]:
-    arrays = dict(inputs) if isinstance(inputs, Mapping) else _read(Path(os.fspath(inputs)))
+    """The user's inputs, from a mapping or an .npz file. Raises unless their names, types and shapes suit the graph."""
+    arrays = dict(inputs) if isinstance(inputs, Mapping) else _read_npz(Path(os.fspath(inputs)))
     declared = {value.name: value for value in graph.input}
     required = [value.name for value in required_inputs(graph)]
-    missing, unknown = (
-        [name for name in required if name not in arrays],
-        [name for name in arrays if name not in declared],
-    )
-    if missing or unknown:
-        faults = [f"{what} {names}" for what, names in (("lack", missing), ("have unknown", unknown)) if names]
+    missing = [name for name in required if name not in arrays]
+    unknown = [name for name in arrays if name not in declared]
+    faults = []
+    if missing:
+        faults.append(f"lack {missing}")
+    if unknown:
+        faults.append(f"have unknown {unknown}")
+    if faults:
         raise MaskfuseError(f"the given inputs {' and '.join(faults)}; the model's inputs are {required}")
-    return {name: _fitted(array, declared[name]) for name, array in arrays.items()}
+    return {name: _as_input(array, declared[name]) for name, array in arrays.items()}
 
 
 def describe_sizes(sizes: Sequence[int | None]) -> str:
+    """A declared shape for a message, such as "[?, 20]"."""
     return "[" + ", ".join(str(size or "?") for size in sizes) + "]"
 
 
 def npz_bytes(feeds: Mapping[str, Array]) -> bytes:
-    """Not `np.savez`, which cannot store an input called `file`, and would pickle strings."""
+    """The feeds as an .npz file. `np.savez` cannot store an input called `file`, and would pickle strings."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in feeds.items():
+            storable = array.astype(str) if array.dtype == object else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.save(entry, array.astype(str) if array.dtype == object else array, allow_pickle=False)
+                np.save(entry, storable, allow_pickle=False)
     return buffer.getvalue()
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_npz(path: Path) -> dict[str, Any]:
+    """The arrays in an .npz file, by name. Anything wrong with the file becomes a MaskfuseError."""
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
@@ -58,22 +64,27 @@ def _read(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise MaskfuseError(f"cannot read {path}: {error.strerror or error}") from error
     except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        # NumPy has no exception of its own for refusing a pickle.
         if "allow_pickle" in str(error):
             raise MaskfuseError(f"{path} holds pickled objects, which are never loaded; save plain arrays") from error
         raise MaskfuseError(f"{path} is damaged: {summary(error)}") from error
 
 
-def _fitted(given: Any, value: ValueInfoProto) -> Array:
-    name, dtype, sizes = value.name, value.type.tensor_type.elem_type, declared_shape(value)
+def _as_input(given: Any, value: ValueInfoProto) -> Array:
+    """Makes what the user gave for one input into an array. Raises if the model takes another type or shape."""
+    name = value.name
+    dtype = value.type.tensor_type.elem_type
+    sizes = declared_shape(value)
     if not dtype:
         raise MaskfuseError(f"input {name!r} is not a tensor, so it cannot be given as an array")
     try:
-        # Lists have no type of their own to get wrong.
-        array = np.asarray(given, numpy_type(dtype) if isinstance(given, (list, tuple, int, float)) else None)
+        # Lists and plain numbers have no element type of their own, so they get the model's.
+        is_untyped = isinstance(given, (list, tuple, int, float))
+        array = np.asarray(given, numpy_type(dtype) if is_untyped else None)
     except (ValueError, TypeError, OverflowError) as error:
         raise MaskfuseError(f"input {name!r} is not an array of {type_name(dtype)}: {summary(error)}") from error
     if dtype == TensorProto.STRING and array.dtype.kind in "SUO":
-        array = (np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array).astype(object)
+        array = _as_strings(array)
     elif array.dtype.newbyteorder("=") != numpy_type(dtype):
         raise MaskfuseError(f"input {name!r} is {array.dtype.name}, but the model takes {type_name(dtype)}")
     if sizes is not None and not fits(array.shape, sizes):
@@ -83,5 +94,13 @@ def _fitted(given: Any, value: ValueInfoProto) -> Array:
     return array.astype(numpy_type(dtype), copy=False)
 
 
+def _as_strings(array: Array) -> Array:
+    """An array of text or of bytes as one of Python strings, which is what runtimes take."""
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8", "replace")
+    return array.astype(object)
+
+
 def fits(shape: Sequence[int], sizes: Sequence[int | None]) -> bool:
+    """Whether an array of this shape suits the declared `sizes`, in which None stands for any size."""
     return len(shape) == len(sizes) and all(size in (None, given) for given, size in zip(shape, sizes, strict=True))

@@ -12,7 +12,7 @@ from maskfuse.graph.dims import Dim, Symbol, evaluate, size_symbols, symbols_in
 from maskfuse.graph.operators import CUDNN_OPS, NATIVE_OPS
 from maskfuse.graph.protos import Array, all_nodes, numpy_type
 from maskfuse.graph.view import Tensor
-from maskfuse.ir.recurrence import InitialState, LengthMask, Mask, StepMask
+from maskfuse.ir.recurrence import InitialState, LengthMask, StepMask
 from maskfuse.parity.excerpt import Excerpt
 from maskfuse.parity.inputs import padding
 from maskfuse.parity.inputs.budget import MAX_INPUT_ELEMENTS, shrunk
@@ -28,44 +28,63 @@ _TALL_SIZE = (260, 3)
 # How much longer the mask is than the data in one case, and the data than the mask in another.
 _EXTRA_STEPS = 3
 
+# A number for each unknown size in a block's shapes.
+_Sizes = dict[Symbol, int]
+
 
 class LayerInputs:
-    def __init__(self, cut: Excerpt) -> None:
-        self.cut, self.block = cut, cut.block
+    """Makes the cases on which the two models of an excerpt are compared."""
+
+    def __init__(self, excerpt: Excerpt) -> None:
+        self.excerpt = excerpt
+        self.block = excerpt.block
         self.input_size = self.block.recurrences[0].cell.input_size
-        rows = (cut.table.shape or [None])[0] if cut.table else None
-        self.table_rows = rows if isinstance(rows, int) else _TABLE_ROWS
-        self.centring = Centring() if cut.table else centring_of(self.block.input.tensor)
+        self.table_rows = _TABLE_ROWS if excerpt.table_rows is None else excerpt.table_rows
+        self.centring = Centring() if excerpt.table else centring_of(self.block.input.tensor)
 
     def cases(self) -> Iterator[Case]:
+        """Cases of several sizes and paddings, and then those in which the mask and the data differ in length."""
         rng = np.random.default_rng(0)
-        for pattern, batch, steps in self._wanted():
-            values = self._bind(*shrunk(batch, steps, self._largest_tensor))
-            if case := self._case(pattern, values, rng):
+        for pattern, batch, steps in self._wanted_cases():
+            case = self._case(pattern, self._sizes_within_budget(batch, steps), rng)
+            if case:
                 yield case
         for longer in self._independent_lengths():
-            values = self._bind(*shrunk(*_SMALL_SIZE, self._largest_tensor))
-            values[longer] += _EXTRA_STEPS
-            if case := self._case(padding.MIXED, values, rng):
+            sizes = self._sizes_within_budget(*_SMALL_SIZE)
+            sizes[longer] += _EXTRA_STEPS
+            case = self._case(padding.MIXED, sizes, rng)
+            if case:
                 yield replace(case, uneven=True)
 
-    def _wanted(self) -> Iterator[tuple[str, int, int]]:
+    def _wanted_cases(self) -> Iterator[tuple[str, int, int]]:
         """The pattern, batch and steps of each case."""
         block = self.block
         yield padding.MIXED, *_SMALL_SIZE
         yield padding.MIXED, *LARGE_SIZE
+        # A small fixed batch has too few rows to hold every pattern in one case.
         if isinstance(block.batch, int) and block.batch < len(padding.PATTERNS):
-            yield from ((pattern, 1, 9) for pattern in padding.PATTERNS)
+            for pattern in padding.PATTERNS:
+                yield pattern, 1, 9
         if not isinstance(block.steps, int):
             yield padding.BUSY, *_LONG_SIZE
         if not isinstance(block.batch, int):
             yield padding.MIXED, *_TALL_SIZE
-        # A native op of the source swallows a NaN, and the rows of an embedding are the model's own.
-        is_fed = block.input.tensor in self.cut.data and not (block.mask and block.mask.tensor is block.input.tensor)
-        has_ops = any(node.op_type in (*NATIVE_OPS, *CUDNN_OPS) for node in all_nodes(self.cut.source.graph))
-        if is_fed and not has_ops and block.finite_embedding is None:
+        if self._can_test_nan():
             yield padding.NAN, *_SMALL_SIZE
         yield "full", 1, 1
+
+    def _can_test_nan(self) -> bool:
+        """Whether a NaN can be put into the block's features, and the source would let it through."""
+        block = self.block
+        features = block.input.tensor
+        # The rows of an embedding are the model's own.
+        if features not in self.excerpt.data or block.finite_embedding is not None:
+            return False
+        if block.mask and block.mask.tensor is features:
+            return False
+        # A native op swallows a NaN.
+        source_ops = {node.op_type for node in all_nodes(self.excerpt.source.graph)}
+        return source_ops.isdisjoint(NATIVE_OPS) and source_ops.isdisjoint(CUDNN_OPS)
 
     def _independent_lengths(self) -> list[Symbol]:
         """The numbers of steps of the data and of the mask, if nothing ties them together."""
@@ -79,85 +98,122 @@ class LayerInputs:
             return []
         return [*of_data, *of_mask]
 
-    def _case(self, pattern: str, values: dict[Symbol, int], rng: np.random.Generator) -> Case | None:
-        """None if it would be empty or too large."""
+    def _case(self, pattern: str, sizes: _Sizes, rng: np.random.Generator) -> Case | None:
+        """Draws values for every input of the excerpt. None if the case would be empty or too large."""
         block = self.block
-        batch = evaluate(block.batch, values)
-        steps = evaluate(block.steps, values)
+        batch = evaluate(block.batch, sizes)
+        steps = evaluate(block.steps, sizes)
         if steps <= 0 or batch * steps * self.input_size > MAX_INPUT_ELEMENTS:
             return None
-        feeds = {
-            name: np.array([evaluate(dim, values) for dim in shape], np.int64)
-            for name, shape in self.cut.shapes.items()
-        }
-        for tensor in (*self.cut.data, *self.cut.known):
-            feed = self._feed(tensor, values, pattern, rng)
-            feeds[tensor.name] = feed.astype(numpy_type(self.cut.dtype(tensor)))
+        feeds = {}
+        for name, shape in self.excerpt.shapes.items():
+            feeds[name] = np.array([evaluate(dim, sizes) for dim in shape], np.int64)
+        for tensor in (*self.excerpt.data, *self.excerpt.known):
+            values = self._values_for(tensor, sizes, pattern, rng)
+            feeds[tensor.name] = values.astype(numpy_type(self.excerpt.dtype(tensor)))
         if pattern == padding.NAN:
-            padding.put_nan(feeds[block.input.tensor.name], int(block.input.batch_major))
+            padding.put_nan(feeds[block.input.tensor.name], block.input.steps_axis)
         label = padding.label(pattern) if block.mask or pattern == padding.NAN else "no mask"
         return Case(label, feeds, batch, steps)
 
+    def _sizes_within_budget(self, batch: int, steps: int) -> _Sizes:
+        batch, steps = shrunk(batch, steps, self._largest_tensor)
+        return self._sizes(batch, steps)
+
     def _largest_tensor(self, batch: int, steps: int) -> int:
-        block, values = self.block, self._bind(batch, steps)
-        widths = [self.input_size, *(recurrence.cell.hidden_size for recurrence in block.recurrences)]
-        widths += [dim for tensor in block.outputs for dim in (tensor.shape or ())[2:] if isinstance(dim, int)]
-        finals = [dim for tensor in block.outputs for dim in (tensor.shape or ())[-1:] if isinstance(dim, int)]
-        return evaluate(block.batch, values) * max([evaluate(block.steps, values) * max(widths), *finals])
+        """An estimate of the elements in the block's largest tensor: its widest sequence, or its widest final value."""
+        block = self.block
+        sizes = self._sizes(batch, steps)
+        step_widths = [self.input_size]
+        step_widths += [recurrence.cell.hidden_size for recurrence in block.recurrences]
+        final_widths = []
+        for tensor in block.outputs:
+            step_widths += [dim for dim in tensor.dims[2:] if isinstance(dim, int)]
+            final_widths += [dim for dim in tensor.dims[-1:] if isinstance(dim, int)]
+        sequence_elements = evaluate(block.steps, sizes) * max(step_widths)
+        elements_in_a_row = max([sequence_elements, *final_widths])
+        return evaluate(block.batch, sizes) * elements_in_a_row
 
-    def _bind(self, batch: int, steps: int) -> dict[Symbol, int]:
-        """Sizes for the unknowns. One that is not a length or a width can only be a batch."""
-        block, mask = self.block, self.block.mask
-        sequences = [block.input, *([mask.sequence] if isinstance(mask, StepMask) else [])]
+    def _sizes(self, batch: int, steps: int) -> _Sizes:
+        """Numbers for the block's unknown sizes. A size that the block fixes overrules the wanted batch or steps."""
+        block = self.block
+        sequences = [block.input]
+        if isinstance(block.mask, StepMask):
+            sequences.append(block.mask.sequence)
         lengths: list[Dim] = [block.steps, *(sequence.length for sequence in sequences)]
-        batches = [block.batch, *(sequence.batch for sequence in sequences)]
         steps = max((dim for dim in lengths if isinstance(dim, int)), default=steps)
-        batch = (
-            block.batch if isinstance(block.batch, int) else max([batch, *(d for d in batches if isinstance(d, int))])
-        )
-        values = collections.defaultdict(lambda: batch, dict.fromkeys(symbols_in(lengths), steps))
-        values.update(
-            dict.fromkeys(symbols_in((block.input.tensor.shape or ())[2:]), block.recurrences[0].cell.input_size)
-        )
-        for recurrence in block.recurrences:
-            for state, width in zip(recurrence.initial, recurrence.cell.state_sizes, strict=True):
-                values.update(dict.fromkeys(symbols_in(_matrix_shape(state)[1:] if state else []), width))
-        return values
+        if isinstance(block.batch, int):
+            batch = block.batch
+        else:
+            fixed_batches = [sequence.batch for sequence in sequences if isinstance(sequence.batch, int)]
+            batch = max([batch, *fixed_batches])
+        # An unknown that is neither a length nor a width can only be a batch.
+        sizes: _Sizes = collections.defaultdict(lambda: batch)
+        sizes.update(dict.fromkeys(symbols_in(lengths), steps))
+        sizes.update(self._widths())
+        return sizes
 
-    def _feed(self, tensor: Tensor, values: dict[Symbol, int], pattern: str, rng: np.random.Generator) -> Array:
-        shape, mask = [evaluate(dim, values) for dim in tensor.shape or ()], self.block.mask
-        if tensor in self.cut.known:
-            if (elements := tensor.elements) is None:
-                return np.zeros(shape)
-            return np.reshape([evaluate(_plain(element), values) for element in elements.flat], shape)
-        if tensor is self.cut.table:
+    def _widths(self) -> _Sizes:
+        """Numbers for the unknown widths of the input and of the initial states, which the cells' weights decide."""
+        widths = dict.fromkeys(symbols_in(self.block.input.tensor.dims[2:]), self.input_size)
+        for recurrence in self.block.recurrences:
+            for state, width in zip(recurrence.initial, recurrence.cell.state_sizes, strict=True):
+                if state:
+                    widths.update(dict.fromkeys(symbols_in(_matrix_shape(state)[1:]), width))
+        return widths
+
+    def _values_for(self, tensor: Tensor, sizes: _Sizes, pattern: str, rng: np.random.Generator) -> Array:
+        """Values for one input of the excerpt, according to what the block uses it for."""
+        shape = [evaluate(dim, sizes) for dim in tensor.dims]
+        mask = self.block.mask
+        if tensor in self.excerpt.known:
+            return _known_values(tensor, shape, sizes)
+        if tensor is self.excerpt.table:
             return rng.standard_normal((self.table_rows, self.input_size))
-        if mask and tensor is mask.tensor:
-            return self._mask(mask, shape, evaluate(self.block.steps, values), pattern, rng)
-        if tensor is self.cut.ids:
+        if isinstance(mask, LengthMask) and tensor is mask.tensor:
+            valid = padding.valid_steps(pattern, shape[0], evaluate(self.block.steps, sizes), rng)
+            return np.reshape(valid.sum(axis=1), shape)
+        if isinstance(mask, StepMask) and tensor is mask.tensor:
+            return self._step_mask_values(mask, shape, pattern, rng)
+        if tensor is self.excerpt.ids:
             return rng.integers(0, self.table_rows, shape)
         standard = np.asarray(rng.standard_normal(shape, np.float32))
-        if numpy_type(self.cut.dtype(tensor)).kind != "f":
+        if numpy_type(self.excerpt.dtype(tensor)).kind != "f":
             return np.ones(shape)
-        return self.centring.spread_out(standard) if tensor is self.block.input.tensor else standard
+        if tensor is self.block.input.tensor:
+            return self.centring.spread_out(standard)
+        return standard
 
-    def _mask(self, mask: Mask, shape: list[int], steps: int, pattern: str, rng: np.random.Generator) -> Array:
-        if isinstance(mask, LengthMask):
-            return np.reshape(padding.valid_steps(pattern, shape[0], steps, rng).sum(axis=1), shape)
-        rows, columns = shape[:2] if mask.sequence.batch_major else shape[1::-1]
-        valid: Array = padding.valid_steps(pattern, rows, columns, rng) != mask.inverted
-        valid = (valid if mask.sequence.batch_major else valid.T).reshape(shape)
+    def _step_mask_values(self, mask: StepMask, shape: list[int], pattern: str, rng: np.random.Generator) -> Array:
+        """Values for a mask with an entry for each step: booleans, or ids among which one value marks padding."""
+        rows = shape[mask.sequence.batch_axis]
+        steps = shape[mask.sequence.steps_axis]
+        flags = padding.valid_steps(pattern, rows, steps, rng)
+        if mask.inverted:
+            flags = ~flags
+        if not mask.sequence.batch_major:
+            flags = flags.T
+        flags = flags.reshape(shape)
         if mask.padding is None:
-            return valid
+            return flags
         # The tensor may be the token ids as well, so its other values must stay within the table.
-        others = rng.integers(0, self.table_rows, shape)
-        return np.where(valid, np.where(others == mask.padding, (others + 1) % self.table_rows, others), mask.padding)
+        ids = rng.integers(0, self.table_rows, shape)
+        other_than_padding = np.where(ids == mask.padding, (ids + 1) % self.table_rows, ids)
+        return np.where(flags, other_than_padding, mask.padding)
+
+
+def _known_values(tensor: Tensor, shape: list[int], sizes: _Sizes) -> Array:
+    """Values for a tensor that the rest of the model would supply: the sizes that it holds, or else zeros."""
+    if tensor.elements is None:
+        return np.zeros(shape)
+    numbers = []
+    for element in tensor.elements.flat:
+        dim = int(element) if isinstance(element, np.generic) else element
+        numbers.append(evaluate(dim, sizes))
+    return np.reshape(numbers, shape)
 
 
 def _matrix_shape(state: InitialState) -> list[Dim]:
-    stacked_on = state.slice_at[0] if state.slice_at else None
-    return [dim for axis, dim in enumerate(state.tensor.shape or ()) if axis != stacked_on]
-
-
-def _plain(element: Dim) -> Dim:
-    return int(element) if isinstance(element, np.generic) else element
+    """The [batch, width] of an initial state, without the axis on which it may be stacked with other states."""
+    stacking_axis = state.slice_at[0] if state.slice_at else None
+    return [dim for axis, dim in enumerate(state.tensor.dims) if axis != stacking_axis]

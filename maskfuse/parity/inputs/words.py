@@ -11,27 +11,31 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from maskfuse.graph.protos import Array
-from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.view import Node, Tensor
 
 # The attributes in which an operator lists its words, and those with the ids that it gives them.
 _WORD_LISTS = ("keys_strings", "keys_tensor", "cats_strings", "pool_strings")
 _ID_LISTS = ("values_int64s", "values_floats", "values_tensor", "cats_int64s")
-# For a model that lists none. It may well cast them to numbers.
+# The words for a model that lists none. Such a model may well cast its strings to numbers.
 _DIGITS = tuple("1234567890")
 _UNKNOWN_WORD = "maskfuse-unknown"
 _MOST_WORDS_IN_A_TEXT = 6
+_MAYBE_STRINGS = (TensorProto.STRING, TensorProto.UNDEFINED)
 
 
 @dataclass(frozen=True)
 class Words:
-    # Those for valid steps.
+    """The words that generated strings are made of."""
+
+    # The words for valid steps.
     known: tuple[str, ...]
-    # The one for padded steps.
+    # The word for padded steps.
     blank: str
     # What stands between words, if the model splits each string.
     separator: str | None
 
     def drawn(self, shape: list[int], rng: np.random.Generator, with_unknown: bool) -> Array:
+        """An array of random words, or of short texts if the model splits them. `with_unknown` adds one unknown."""
         strings = np.empty(shape, object)
         for index in range(strings.size):
             count = 1 if self.separator is None else rng.integers(1, _MOST_WORDS_IN_A_TEXT + 1)
@@ -43,20 +47,26 @@ class Words:
 
 
 def words_for(strings: Tensor, padding_id: float) -> Words:
-    """`padding_id` is the id that the model takes for padding, after it has looked the strings up."""
+    """Collects the words that a model looks an input of strings up among, or compares it with.
+
+    `padding_id` is the id that the model takes for padding, after it has looked the strings up.
+    """
     known: list[str] = []
     blanks: list[str] = []
     separator = None
-    for node in _readers(strings.scope, strings):
+    is_sequence = strings.rank is not None and strings.rank > 1
+    for node in _readers(strings):
         listed = _first_list(node, _WORD_LISTS)
         ids = _first_list(node, _ID_LISTS)
         known += _texts(listed)
-        blanks += _texts([word for word, own_id in zip(listed, ids, strict=False) if own_id == padding_id])
+        blanks += _texts([word for word, word_id in zip(listed, ids, strict=False) if word_id == padding_id])
         if node.op == "Equal":
-            for constant in (tensor.value for tensor in node.reads if tensor.value is not None):
-                known += _texts(list(constant.flat))
-                if constant.size == 1 and strings.rank and strings.rank > 1:
-                    blanks += _texts(list(constant.flat))
+            for constant in _constant_inputs(node):
+                compared_words = _texts(list(constant.flat))
+                known += compared_words
+                # Comparing a sequence with a single word makes a mask.
+                if constant.size == 1 and is_sequence:
+                    blanks += compared_words
         elif node.op == "StringSplit":
             separator = node.attributes.get("delimiter", b"").decode(errors="replace") or " "
     blank = blanks[0] if blanks else ""
@@ -64,13 +74,17 @@ def words_for(strings: Tensor, padding_id: float) -> Words:
     return Words(valid or _DIGITS, blank, separator)
 
 
-def _readers(scope: Scope, strings: Tensor) -> Iterator[Node]:
+def _readers(strings: Tensor) -> Iterator[Node]:
     """The nodes that read the strings, or strings that are made of them."""
     reached = {strings}
-    for node in scope.all_nodes():
+    for node in strings.scope.all_nodes():
         if any(tensor in reached or tensor.origin in reached for tensor in node.reads):
-            reached.update(t for t in node.outputs if t.dtype in (TensorProto.STRING, TensorProto.UNDEFINED))
+            reached.update(output for output in node.outputs if output.dtype in _MAYBE_STRINGS)
             yield node
+
+
+def _constant_inputs(node: Node) -> list[Array]:
+    return [tensor.value for tensor in node.reads if tensor.value is not None]
 
 
 def _first_list(node: Node, names: tuple[str, ...]) -> list[Any]:
@@ -80,13 +94,14 @@ def _first_list(node: Node, names: tuple[str, ...]) -> list[Any]:
         if isinstance(found, list):
             return found
         if isinstance(found, TensorProto):
-            is_text = found.data_type == TensorProto.STRING
-            return list(found.string_data if is_text else numpy_helper.to_array(found).flat)
+            if found.data_type == TensorProto.STRING:
+                return list(found.string_data)
+            return list(numpy_helper.to_array(found).flat)
     return []
 
 
 def _texts(elements: list[Any]) -> list[str]:
-    """Those that are text. ONNX Runtime takes no string that is not UTF-8."""
+    """The elements that are text, as strings. Bytes that are not UTF-8 are left out, as ONNX Runtime refuses them."""
     texts = []
     for element in elements:
         if isinstance(element, str):
