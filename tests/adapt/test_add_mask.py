@@ -63,6 +63,21 @@ def test_pooling_that_leaves_nothing_of_one_step_is_confirmed():
     assert maskfuse.fuse(g.model(*g.native(pooled)[1]), add_mask="lengths").report.confirmed
 
 
+def test_a_packed_export_that_sorts_its_zero_states_too():
+    g = Sketch()
+    x = g.input("x", ["batch", "steps", FEATURES])
+    given = g.input("lengths", ["batch"], INT64)
+    lengths, order = g("TopK", given, g("Shape", given), outputs=2)
+    zeros = g("ConstantOfShape", g("Concat", [1], g("Shape", given), [UNITS], axis=0))
+    states = [g("Gather", zeros, order, axis=1)]
+    y, _ = g.native(g.swap(g("Gather", x, order)), g("Cast", lengths, to=TensorProto.INT32), "GRU", states=states)
+    y = g("Gather", g.swap(y), g("ScatterElements", order, order, g("Range", 0, g("Size", order), 1)))
+    source = g.model(g("ReduceMean", y, axes=[1]))
+    x = feeds_for(source, 2)["x"]
+    (got,) = run(maskfuse.fuse(source, add_mask="lengths").model, {"x": x, "lengths": np.array([2, 6])})
+    assert_close([got[:1]], run(source, {"x": x[:1, :2], "lengths": np.array([2])}))
+
+
 def test_a_layer_that_has_the_lengths_already_is_left_alone():
     source = with_lengths()
     result = maskfuse.fuse(source, add_mask="lengths")

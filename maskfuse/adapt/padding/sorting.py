@@ -13,10 +13,12 @@ from maskfuse.graph.view import Node, Tensor
 
 def without_sorting(model: Model) -> Model:
     """Only a sorting that is undone before every output is taken out."""
-    for node in model.scope.live_nodes():
-        is_sorting = node.op == "TopK" and sorts_a_vector(node) and len(node.outputs) == 2
-        if is_sorting and (patch := _unsorted(model, node)):
-            return without_sorting(patch.applied_to(model))
+    orders = [node.outputs[1].name for node in model.scope.live_nodes() if node.op == "TopK" and sorts_a_vector(node)]
+    for name in orders:
+        order = model.scope.tensors.get(name)
+        patch = _unsorted(model, order.node) if order and order.node else None
+        if patch:
+            model = patch.applied_to(model)
     return model
 
 
