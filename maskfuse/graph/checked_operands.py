@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from maskfuse.graph.native import LENGTHS
-from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.operators import DIVISIONS, GATHERS, NATIVE_OPS
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node
 
@@ -19,22 +19,22 @@ class CheckedOperand(NamedTuple):
     harmless: int
 
 
-_DIVISIONS = ("Div", "Mod")
 _CHECKED = {
-    **dict.fromkeys(("Gather", "GatherElements", "GatherND"), CheckedOperand(1, harmless=0)),
-    **dict.fromkeys((*_DIVISIONS, "ReverseSequence"), CheckedOperand(1, harmless=1)),
+    **dict.fromkeys(GATHERS, CheckedOperand(1, harmless=0)),
+    **dict.fromkeys(DIVISIONS, CheckedOperand(1, harmless=1)),
     **dict.fromkeys(NATIVE_OPS, CheckedOperand(LENGTHS, harmless=1)),
+    "ReverseSequence": CheckedOperand(1, harmless=1),
 }
 
 
 def checked_operand(node: Node) -> CheckedOperand | None:
-    """None if the node has no such operand, or if that is a constant."""
+    """The node's operand whose values a runtime checks. None if it has none, or if that operand is a constant."""
     checked = _CHECKED.get(node.op)
     if checked is None:
         return None
     tensor = node.optional(checked.position)
     if tensor is None or tensor.is_constant:
         return None
-    if node.op in _DIVISIONS and (not tensor.dtype or tensor.dtype in FLOATS):
+    if node.op in DIVISIONS and (not tensor.dtype or tensor.dtype in FLOATS):
         return None
     return checked

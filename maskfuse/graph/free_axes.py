@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from maskfuse.graph.axes import links_of
-from maskfuse.graph.dims import Dim, Shape, size_symbols
-from maskfuse.graph.operators import operator_of
+from maskfuse.graph.dims import Dim, Shape, Symbol, size_symbols
+from maskfuse.graph.operators import MERGING_RESHAPES, operator_of
 from maskfuse.graph.view import Node, NotKnown, Tensor
+from maskfuse.graph.walk import walk
 
 
 class FreeAxis(NamedTuple):
@@ -18,20 +19,22 @@ class FreeAxis(NamedTuple):
 
 
 def free_axis_behind(size: Dim) -> FreeAxis | None:
-    """The axis that the size grows with."""
-    pending = size_symbols(size)[::-1]
-    seen = set()
-    while pending:
-        symbol = pending.pop()
-        if symbol in seen or symbol.tensor is None or symbol.axis is None:
-            continue
-        seen.add(symbol)
+    """The dynamic axis of a model's input that the size grows with. None if no such axis is found."""
+    for symbol in walk(reversed(size_symbols(size)), _earlier_symbols):
         tensor = symbol.tensor
-        if tensor.node is None and tensor.scope.parent is None:
+        if tensor and symbol.axis is not None and tensor.node is None and tensor.scope.parent is None:
             return FreeAxis(tensor.name, symbol.axis)
-        for earlier in _sizes_before(tensor, symbol.axis):
-            pending += size_symbols(earlier)
     return None
+
+
+def _earlier_symbols(symbol: Symbol) -> list[Symbol]:
+    """The symbols of the sizes, one node upstream, that the size with this symbol grows with."""
+    if symbol.tensor is None or symbol.axis is None:
+        return []
+    earlier = []
+    for size in _sizes_before(symbol.tensor, symbol.axis):
+        earlier += size_symbols(size)
+    return earlier
 
 
 def _sizes_before(tensor: Tensor, axis: int) -> list[Dim]:
@@ -45,7 +48,7 @@ def _sizes_before(tensor: Tensor, axis: int) -> list[Dim]:
         return list(data.shape[axis : axis + 1])
     if rule == "concat":
         return [part.shape[axis] for part in node.reads if part.shape]
-    if node.op in ("Reshape", "Flatten"):
+    if node.op in MERGING_RESHAPES:
         return _regrouped_sizes(data.shape, tensor.shape, axis)
     try:
         return _linked_sizes(node, node.outputs.index(tensor), axis)
@@ -54,7 +57,7 @@ def _sizes_before(tensor: Tensor, axis: int) -> list[Dim]:
 
 
 def _regrouped_sizes(before: Shape, after: Shape, axis: int) -> list[Dim]:
-    """If every other axis of a Reshape is accounted for, this one takes up the sizes that are left."""
+    """The old sizes that one axis of a Reshape's result takes up. Empty unless every other axis is explained."""
     left = list(before)
     for size in (*after[:axis], *after[axis + 1 :]):
         if size in left:
@@ -65,9 +68,10 @@ def _regrouped_sizes(before: Shape, after: Shape, axis: int) -> list[Dim]:
 
 
 def _linked_sizes(node: Node, output: int, axis: int) -> list[Dim]:
+    """The sizes of all the input axes that go to this axis of the node's output."""
     sizes = []
     for position, links in links_of(node, output).items():
-        for size, link in zip(node.input(position).shape or (), links, strict=False):
+        for size, link in zip(node.input(position).dims, links, strict=False):
             if link and link.axis == axis:
                 sizes.append(size)
     return sizes

@@ -23,6 +23,7 @@ from maskfuse.graph.view import Node, Tensor
 class Guard(NamedTuple):
     """An operator that makes a lone 1 of a lone 1, given these other inputs and attributes."""
 
+    # The runtimes that do not have the operator.
     lacked_by: tuple[str, ...]
     first_opset: int
     inputs: tuple[Array, ...] = ()
@@ -41,7 +42,7 @@ GUARDS = {
 
 
 def guards_against(runtimes: Collection[str], opset: int) -> list[str]:
-    """The operators that stop these runtimes."""
+    """Guard operators of this opset, such that each of the runtimes lacks at least one of them."""
     chosen = []
     waiting = set(runtimes)
     for op, guard in GUARDS.items():
@@ -52,13 +53,13 @@ def guards_against(runtimes: Collection[str], opset: int) -> list[str]:
 
 
 def hidden_one(builder: Builder, number: str, dtype: int) -> str:
-    """A 1 in the shape of `number`, which has one element."""
+    """Writes a 1 that no optimiser can fold, in the shape of `number`, which has one element."""
     never = builder.op("Less", number, number)
     return builder.cast(builder.op("Not", never), dtype)
 
 
 def guarded(builder: Builder, data: str, dtype: int, operators: Collection[str]) -> str:
-    """The data, which has three axes and is not empty, times a 1 that these operators make."""
+    """Multiplies the data by a hidden 1 that passes through these operators. The data has three axes, none empty."""
     corner = builder.op("Gather", builder.flat(data), np.zeros((1, 1, 1), np.int64))
     one = hidden_one(builder, corner, TensorProto.FLOAT)
     for op in operators:
@@ -69,14 +70,14 @@ def guarded(builder: Builder, data: str, dtype: int, operators: Collection[str])
 
 
 def narrowest_output(outputs: Iterable[Tensor]) -> Tensor | None:
-    """The output that costs least to multiply by a 1, if any can be."""
+    """The computed, numeric output with the fewest axes and elements, which costs least to multiply by a 1."""
     numbers = [tensor for tensor in outputs if tensor.dtype in FLOATS | INDEX_TYPES]
     computed = [tensor for tensor in numbers if tensor.node and tensor.rank is not None]
     return min(computed, key=lambda tensor: (tensor.rank, math.prod(tensor.fixed_shape)), default=None)
 
 
 def guards_on(data: Tensor) -> set[str]:
-    """The operators with which `guarded` made a tensor."""
+    """The guard operators that `guarded` put on this tensor. Empty if `guarded` did not make the tensor."""
     found: set[str] = set()
     if data.node is None or data.op != "Mul":
         return found
@@ -88,7 +89,7 @@ def guards_on(data: Tensor) -> set[str]:
 
 
 def shape_of_one(node: Node) -> list[int] | None:
-    """The shape of the result, if the node ends a hidden 1 or is a guard operator on a 1."""
+    """The shape of the node's result, if that is proved to be a hidden 1, before or after a guard operator."""
     if node.op != "Cast" and node.op not in GUARDS:
         return None
     data = node.input(0)
@@ -103,7 +104,7 @@ def shape_of_one(node: Node) -> list[int] | None:
 
 
 def _is_never_less(flag: Tensor) -> bool:
-    """Whether it is `Not(Less(x, x))`."""
+    """Whether the flag is `Not(Less(x, x))`, which is always true."""
     if flag.node is None or flag.op != "Not":
         return False
     less = flag.node.input(0).node
@@ -111,6 +112,7 @@ def _is_never_less(flag: Tensor) -> bool:
 
 
 def _has_settings(node: Node, guard: Guard) -> bool:
+    """Whether the node has exactly the guard's attributes and further inputs."""
     given = [tensor.elements for tensor in node.reads[1:]]
     if node.attributes != guard.attributes or len(given) != len(guard.inputs):
         return False

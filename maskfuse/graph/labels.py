@@ -24,72 +24,105 @@ class Label:
     trail: int = 0
 
     def after(self, link: AxisLink) -> Label:
-        lead, trail = self.lead + link.front - link.reach, self.trail + link.end
-        return (
-            Label(self.name, not self.mirrored, trail, lead) if link.mirrored else replace(self, lead=lead, trail=trail)
-        )
+        """The label that the axis has after a node has padded, cut or mirrored it as the link says."""
+        lead = self.lead + link.front - link.reach
+        trail = self.trail + link.end
+        if link.mirrored:
+            return Label(self.name, not self.mirrored, lead=trail, trail=lead)
+        return replace(self, lead=lead, trail=trail)
 
 
-STEPS, BATCH = Label("steps"), Label("batch")
+STEPS = Label("steps")
+BATCH = Label("batch")
+# A labelled axis, or the plain size of one without a label.
 Factor = Label | Dim
-# What an axis is the product of, outermost first.
+# What an axis is the product of, outermost first. An axis that merges the batch and the steps has two factors.
 Axis = tuple[Factor, ...]
+# Gives the size of a factor, if that is a number.
+FixedSize = Callable[[Factor], int | None]
 
 
 def labels_in(axes: Iterable[Axis]) -> list[Label]:
+    """All the labels among the factors of the axes, in order."""
     return [factor for axis in axes for factor in axis if isinstance(factor, Label)]
 
 
 def holds(axes: Iterable[Axis], label: Label) -> bool:
+    """Whether any of the axes has the label, however that is mirrored or padded."""
     return any(other.name == label.name for other in labels_in(axes))
 
 
-def regrouped(
-    factors: Sequence[Factor], target: Sequence[Axis | None], fixed: Callable[[Factor], int | None]
-) -> list[Axis]:
-    """The factors that a Reshape puts into each new axis, of which one may be unknown. Raises if it cuts a label up.
+def regrouped(factors: Sequence[Factor], target: Sequence[Axis | None], fixed: FixedSize) -> list[Axis]:
+    """Shares the factors of a Reshape's input out among its new axes. Raises NotKnown if a label would be cut up.
 
-    `fixed` gives the size of a factor, if that is a number.
+    `target` has the wanted size of each new axis. One may be None, and gets what the axes on either side leave.
     """
     pending = [factor for factor in factors if factor != 1]
-    cut = list(target).index(None) if None in target else len(target)
-    left = [_take(pending, target[index:], fixed) for index in range(cut)]
+    open_axis = list(target).index(None) if None in target else len(target)
+    front = [_take_axis(pending, target[axis], target[axis + 1 :], fixed) for axis in range(open_axis)]
+    if open_axis == len(target):
+        if pending:
+            raise NotKnown("the sizes do not add up")
+        return front
+
+    # The axes after the open one are filled from the back, so everything is reversed meanwhile.
     pending.reverse()
-    backwards = list(target[:cut:-1])
-    right = [_take(pending, [*backwards[index:], None], fixed)[::-1] for index in range(len(backwards))]
-    if cut == len(target) and pending:
-        raise NotKnown("the sizes do not add up")
-    return [*left, *([tuple(pending[::-1])] if cut < len(target) else []), *right[::-1]]
+    back: list[Axis] = []
+    for axis in range(len(target) - 1, open_axis, -1):
+        taken = _take_axis(pending, target[axis], target[open_axis:axis], fixed)
+        back.insert(0, taken[::-1])
+    return [*front, tuple(reversed(pending)), *back]
 
 
-def _take(pending: list[Factor], wanted: Sequence[Axis | None], fixed: Callable[[Factor], int | None]) -> Axis:
-    """Removes the factors of the first wanted axis from the pending ones."""
-    if wanted[0] is None:
+def _take_axis(pending: list[Factor], wanted: Axis | None, to_come: Sequence[Axis | None], fixed: FixedSize) -> Axis:
+    """Removes the factors of one new axis from the front of `pending`. `to_come` has the axes still to be filled."""
+    if wanted is None:
         raise NotKnown("several sizes are not known")
-    number = math.prod(size for factor in wanted[0] if (size := fixed(factor)) is not None)
-    unknowns = Counter(_by_size(factor) for factor in wanted[0] if fixed(factor) is None)
-    taken: list[Factor] = []
-    while number > 1 or unknowns.total():
-        factor = pending.pop(0) if pending else 0
-        size = fixed(factor)
-        part = math.gcd(size or 0, number)
-        if size is None and unknowns[_by_size(factor)]:
-            unknowns[_by_size(factor)] -= 1
-        elif size and (part == size or (part > 1 and isinstance(factor, int))):
-            number //= part
-            if part < size:
-                pending.insert(0, size // part)
-                factor = part
-        else:
-            raise NotKnown("an axis is cut up")
-        taken.append(factor)
+    taken = _take_size(pending, wanted, fixed)
     # A label of size 1 takes an axis of its own if one is to come, and otherwise joins the label before it.
+    has_axis_to_come = any(axis in (None, (1,)) for axis in to_come)
     while pending and isinstance(pending[0], Label) and fixed(pending[0]) == 1:
-        if taken and (not labels_in([tuple(taken)]) or any(later in (None, (1,)) for later in wanted[1:])):
+        has_label = any(isinstance(factor, Label) for factor in taken)
+        if taken and (has_axis_to_come or not has_label):
             break
         taken.append(pending.pop(0))
     return tuple(taken)
 
 
-def _by_size(factor: Factor) -> object:
-    return (factor.name, factor.lead + factor.trail) if isinstance(factor, Label) else factor
+def _take_size(pending: list[Factor], wanted: Axis, fixed: FixedSize) -> list[Factor]:
+    """Removes factors from the front of `pending` until their product is that of `wanted`, and returns them.
+
+    A plain number may be divided, and its rest stays pending. A label may not.
+    """
+    # What is still missing: a number, and some sizes that are only known at run time.
+    number = math.prod(size for size in map(fixed, wanted) if size is not None)
+    unknowns = Counter(_size_key(factor) for factor in wanted if fixed(factor) is None)
+    taken: list[Factor] = []
+    while number > 1 or unknowns.total() > 0:
+        if not pending:
+            raise NotKnown("an axis is cut up")
+        factor = pending.pop(0)
+        size = fixed(factor)
+        if size is None and unknowns[_size_key(factor)] > 0:
+            unknowns[_size_key(factor)] -= 1
+            taken.append(factor)
+            continue
+        if not size:
+            raise NotKnown("an axis is cut up")
+        part = math.gcd(size, number)
+        if part == size:
+            taken.append(factor)
+        elif part > 1 and isinstance(factor, int):
+            taken.append(part)
+            pending.insert(0, size // part)
+        else:
+            raise NotKnown("an axis is cut up")
+        number //= part
+    return taken
+
+
+def _size_key(factor: Factor) -> object:
+    """A key that is equal for factors of equal size, whether or not a label is mirrored."""
+    if isinstance(factor, Label):
+        return factor.name, factor.lead + factor.trail
+    return factor

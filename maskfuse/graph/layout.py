@@ -1,18 +1,21 @@
-"""Nodes that only cut, swap or reverse the first two axes of a tensor, or add and drop axes of size 1."""
+"""Recognises nodes that only change how data is laid out: cuts, joins, swaps, reversals and axes of size 1."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from maskfuse.graph.axes import AxisLink, links_of
-from maskfuse.graph.dims import Dim, Linear, is_at_least, terms_of, without_ones
+from maskfuse.graph.dims import Dim, Linear, Shape, is_at_least, terms_of, without_ones
 from maskfuse.graph.fold import axis_among, slice_ranges, split_start
-from maskfuse.graph.operators import MOVES, RESHAPES
+from maskfuse.graph.operators import MOVES, REORDERINGS, RESHAPES, SLICES
 from maskfuse.graph.shapes import ENDLESS, takes_all
 from maskfuse.graph.view import Node, NotKnown, Scope, Tensor, before
 
 
 class StepSlice(NamedTuple):
+    """One position along an axis of a tensor, such as `sequence[:, position]`."""
+
     sequence: Tensor
     axis: int
     position: Dim
@@ -22,7 +25,9 @@ class LayoutChange(NamedTuple):
     """One node that rearranges time and batch, or leaves them alone."""
 
     source: Tensor
+    # Whether the first two axes change places.
     swaps: bool = False
+    # The axis that is reversed, if any.
     flips: int | None = None
 
 
@@ -36,79 +41,147 @@ _LAYOUT_CHANGES: dict[tuple[AxisLink | None, AxisLink | None], tuple[bool, int |
 
 
 def step_slice_of(tensor: Tensor) -> StepSlice | None:
-    """The position along one of the first two axes that the tensor is cut from."""
+    """Where the tensor is cut from, if it is one position along one of the first two axes of a sequence."""
     try:
         cut = cut_of(tensor)
     except NotKnown:
         return None
-    return cut if cut and cut.axis < 2 and (cut.sequence.rank in (2, 3) or tensor.op == "SequenceAt") else None
+    if cut is None or cut.axis > 1:
+        return None
+    return cut if cut.sequence.rank in (2, 3) or tensor.op == "SequenceAt" else None
 
 
 def cut_of(tensor: Tensor) -> StepSlice | None:
-    """The same along any axis of any tensor. It raises if the node's bounds are not known."""
+    """Where the tensor is cut from, if it is one position along any axis of another tensor.
+
+    Raises NotKnown if the bounds of the cut are not known.
+    """
     node = tensor.node
-    if node is None or node.op not in ("Gather", "Slice", "Split", "SequenceAt"):
+    if node is None or node.op not in _CUT_READERS:
         return None
+    is_from_list = node.op == "SequenceAt"
+    if not is_from_list and (not node.input(0).origin.shape or tensor.shape is None):
+        return None
+    cut = _CUT_READERS[node.op](node, tensor)
+    if cut is None or not _counts_from_end(cut.position):
+        return cut
+    return cut._replace(position=cut.position + cut.sequence.dim(cut.axis))
+
+
+def _counts_from_end(position: Dim) -> bool:
+    """Whether a position is negative for certain, as -1 and `-1 - i` are."""
+    constant = position.constant if isinstance(position, Linear) else position
+    return constant < 0 and all(factor < 0 for _, factor in terms_of(position))
+
+
+def _cut_by_sequence_at(node: Node, result: Tensor) -> StepSlice | None:
+    """The cut that an item of a list of slices is."""
+    parts = node.input(0).origin.parts
+    if parts is None:
+        return None
+    whole, axis = parts
+    position = node.input(1).integer
+    return None if position is None else StepSlice(whole, axis, position)
+
+
+def _cut_by_gather(node: Node, result: Tensor) -> StepSlice | None:
     source = node.input(0).origin
-    if node.op == "SequenceAt" and source.parts and (position := node.input(1).integer) is not None:
-        source, axis = source.parts
-    elif not source.shape or tensor.shape is None:
-        return None
-    elif node.op == "Gather":
-        axis = axis_among(source.rank, node.attributes.get("axis", 0))
-        position = node.input(1).integer
-    elif node.op == "Split":
-        axis = axis_among(source.rank, node.attributes.get("axis", 0))
-        position = split_start(node, node.outputs.index(tensor))[1] if tensor.shape[axis] == 1 else None
-    else:
-        axis, position = _sliced_position(node, source.shape)
-    if position is None or source.shape is None:
-        return None
-    # A negative position counts from the end, and so does -1 - i.
-    factors = [factor for _, factor in terms_of(position)]
-    from_end = (position.constant if isinstance(position, Linear) else position) < 0 and max(factors, default=-1) < 0
-    return StepSlice(source, axis, position + source.shape[axis] if from_end else position)
+    axis = axis_among(source.rank, node.attributes.get("axis", 0))
+    position = node.input(1).integer
+    return None if position is None else StepSlice(source, axis, position)
 
 
-def _sliced_position(node: Node, shape: tuple[Dim, ...]) -> tuple[int, Dim | None]:
-    cuts = [(axis, *r) for axis, r in slice_ranges(node).items() if r[2] != 1 or not takes_all(shape[axis], *r)]
-    if len(cuts) == 1 and is_at_least(cuts[0][2], ENDLESS) and is_at_least(cuts[0][3], ENDLESS):
-        return cuts[0][:2]  # a stride longer than any axis takes the first position alone
-    if len(cuts) != 1 or cuts[0][3] != 1:
-        return 0, None
-    axis, start, end, _ = cuts[0]
-    if isinstance(size := shape[axis], int) and isinstance(start, int) and isinstance(end, int):
+def _cut_by_split(node: Node, result: Tensor) -> StepSlice | None:
+    source = node.input(0).origin
+    axis = axis_among(source.rank, node.attributes.get("axis", 0))
+    if result.dim(axis) != 1:
+        return None
+    _, position = split_start(node, node.outputs.index(result))
+    return StepSlice(source, axis, position)
+
+
+def _cut_by_slice(node: Node, result: Tensor) -> StepSlice | None:
+    """The cut of a Slice that takes one position of one axis, and all of every other axis."""
+    source = node.input(0).origin
+    cuts = []
+    for axis, (start, end, step) in slice_ranges(node).items():
+        if step != 1 or not takes_all(source.dim(axis), start, end, step):
+            cuts.append((axis, start, end, step))
+    if len(cuts) != 1:
+        return None
+    [(axis, start, end, step)] = cuts
+    position = _only_position(source.dim(axis), start, end, step)
+    return None if position is None else StepSlice(source, axis, position)
+
+
+def _only_position(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim | None:
+    """The position that a slice takes from an axis of this size, if it takes exactly one."""
+    if is_at_least(end, ENDLESS) and is_at_least(step, ENDLESS):
+        return start  # a stride longer than any axis takes the first position alone
+    if step != 1:
+        return None
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         taken = range(size)[start:end]
-        return axis, taken[0] if len(taken) == 1 else None
-    last = start == -1 and (end == size or (isinstance(end, int) and end >= ENDLESS))
-    return axis, start if last or (end - start == 1 and end != 0) else None
+        return taken[0] if len(taken) == 1 else None
+    if start == -1:
+        goes_to_the_end = end == size or is_at_least(end, ENDLESS)
+        return start if goes_to_the_end else None
+    return start if end - start == 1 else None
+
+
+_CUT_READERS: dict[str, Callable[[Node, Tensor], StepSlice | None]] = {
+    "SequenceAt": _cut_by_sequence_at,
+    "Gather": _cut_by_gather,
+    "Split": _cut_by_split,
+    "Slice": _cut_by_slice,
+}
 
 
 def layout_change_of(tensor: Tensor) -> LayoutChange | None:
-    """For tensors of rank 2 or 3. A trailing axis of size 1 may come or go."""
-    node, shape = tensor.node, tensor.shape
+    """How the tensor's node rearranges time and batch, if it does nothing else.
+
+    The tensor and its source must have rank 2 or 3. A trailing axis of size 1 may come or go.
+    """
     if tensor.alias:
         return LayoutChange(tensor.alias)
-    source = node and node.optional(0)
-    if not node or not source or not shape or not source.shape or not {len(shape), len(source.shape)} <= {2, 3}:
+    node = tensor.node
+    source = node.optional(0) if node else None
+    if node is None or source is None or tensor.rank not in (2, 3) or source.rank not in (2, 3):
         return None
-    if node.op in ("Transpose", "ReverseSequence", "Slice", "Gather") and len(shape) == len(source.shape):
-        try:
-            first, second, *others = links_of(node)[0]
-        except NotKnown:
-            return None
-        change = _LAYOUT_CHANGES.get((first, second))
-        return LayoutChange(source, *change) if change and others in ([], [AxisLink(2)]) else None
-    if node.op in RESHAPES and without_ones(shape[2:]) == without_ones(source.shape[2:]):
-        if shape[:2] == source.shape[:2]:
-            return LayoutChange(source)
-        if shape[:2] == source.shape[1::-1] and 1 in shape[:2]:  # optimisers write such a Transpose as a Reshape
-            return LayoutChange(source, swaps=True)
+    if node.op in REORDERINGS and tensor.rank == source.rank:
+        return _change_by_reordering(node, source)
+    if node.op in RESHAPES:
+        return _change_by_reshape(source, tensor.dims)
+    return None
+
+
+def _change_by_reordering(node: Node, source: Tensor) -> LayoutChange | None:
+    """The change of a node that swaps the first two axes or reverses one of them, and keeps a third as it is."""
+    try:
+        first, second, *others = links_of(node)[0]
+    except NotKnown:
+        return None
+    keeps_features = others in ([], [AxisLink(2)])
+    if not keeps_features or (first, second) not in _LAYOUT_CHANGES:
+        return None
+    swaps, flips = _LAYOUT_CHANGES[first, second]
+    return LayoutChange(source, swaps, flips)
+
+
+def _change_by_reshape(source: Tensor, new: Shape) -> LayoutChange | None:
+    """The change of a reshape that keeps the first two axes, or swaps them where one has size 1."""
+    old = source.dims
+    if without_ones(new[2:]) != without_ones(old[2:]):
+        return None
+    if new[:2] == old[:2]:
+        return LayoutChange(source)
+    if new[:2] == (old[1], old[0]) and 1 in new[:2]:  # optimisers write such a Transpose as a Reshape
+        return LayoutChange(source, swaps=True)
     return None
 
 
 def joined_parts(tensor: Tensor) -> list[Tensor]:
-    """The tensors that lie side by side in this one, as `[x, h]` does before a single product."""
+    """The matrices that a Concat lays side by side in this one, as in `[x, h]`. Otherwise the tensor alone."""
     node = tensor.node
     if node and node.op == "Concat" and tensor.rank == 2 and node.attributes.get("axis") in (1, -1):
         return node.reads
@@ -116,7 +189,7 @@ def joined_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def innermost_parts(tensor: Tensor) -> list[Tensor]:
-    """As `joined_parts`, through Concats of Concats."""
+    """The matrices that lie side by side in this one, from left to right, through Concats of Concats."""
     found = []
     pending = [tensor]
     while pending:
@@ -131,27 +204,43 @@ def innermost_parts(tensor: Tensor) -> list[Tensor]:
 
 def returned_matrices(scope: Scope) -> list[Tensor]:
     """A graph's outputs before they were reshaped or laid side by side, as streamed states are."""
-    return [before_reshapes(part) for output in scope.outputs for part in innermost_parts(before_reshapes(output))]
+    matrices = []
+    for output in scope.outputs:
+        for part in innermost_parts(before_reshapes(output)):
+            matrices.append(before_reshapes(part))
+    return matrices
 
 
 def column_cut_of(tensor: Tensor) -> tuple[Tensor, int] | None:
-    """For adjacent columns of a matrix, with all their rows: the matrix, and the first of them."""
+    """If the tensor is a run of whole columns that was cut from a matrix: that matrix, and the run's first column."""
     node = tensor.node
-    if not node or node.op not in ("Split", "Slice") or not (shape := node.input(0).shape) or len(shape) != 2:
+    if node is None or node.op not in SLICES or node.input(0).rank != 2:
         return None
-    if not tensor.shape or tensor.shape[0] != shape[0] or not isinstance(shape[1], int):
+    matrix = node.input(0)
+    rows, columns = matrix.dims
+    if tensor.dims[:1] != (rows,) or not isinstance(columns, int):
         return None
     try:
-        if node.op == "Split":
-            axis, start = split_start(node, node.outputs.index(tensor))
-            return (node.input(0).origin, start) if axis == 1 else None
-        ranges = slice_ranges(node)
+        start = _first_column(node, tensor, columns)
     except NotKnown:
         return None
-    start = ranges.get(1, (0,))[0]
-    if not isinstance(start, int) or any(step != 1 for *_, step in ranges.values()):
+    return None if start is None else (matrix.origin, start)
+
+
+def _first_column(node: Node, result: Tensor, columns: int) -> int | None:
+    """The column at which the result of a Split or a Slice of a matrix begins, if it takes adjacent columns."""
+    if node.op == "Split":
+        axis, start = split_start(node, node.outputs.index(result))
+        return start if axis == 1 else None
+    ranges = slice_ranges(node)
+    if any(step != 1 for _, _, step in ranges.values()):
         return None
-    return node.input(0).origin, range(shape[1])[start:].start
+    if 1 not in ranges:
+        return 0
+    start, _, _ = ranges[1]
+    if not isinstance(start, int):
+        return None
+    return range(columns)[start:].start  # the start counted from the front, and clamped
 
 
 def before_reshapes(tensor: Tensor) -> Tensor:
@@ -161,10 +250,11 @@ def before_reshapes(tensor: Tensor) -> Tensor:
 
 def matrix_behind(step: Tensor, axis: int) -> Tensor | None:
     """For one step of a sequence, with its time axis of size 1: the [batch, units] tensor that it was made from."""
-    shape, tensor = step.shape or (), step.origin
-    if len(shape) != 3 or shape[axis] != 1:
+    if step.rank != 3 or step.dim(axis) != 1:
         return None
-    while tensor.shape != shape[:axis] + shape[axis + 1 :]:
+    matrix_shape = step.dims[:axis] + step.dims[axis + 1 :]
+    tensor = step.origin
+    while tensor.shape != matrix_shape:
         if not tensor.node or not only_moves_unit_axes(tensor):
             return None
         tensor = tensor.node.input(0).origin
@@ -172,27 +262,33 @@ def matrix_behind(step: Tensor, axis: int) -> Tensor | None:
 
 
 def is_fed(tensor: Tensor) -> bool:
-    """Whether it is an input of the model, or a part of one."""
+    """Whether the tensor is a required input of the model, or is only cut or rearranged from one."""
     tensor = before(tensor, lambda node: node.op in MOVES)
     return tensor.node is None and tensor.varies and tensor.scope.parent is None
 
 
 def takes_only_entry(tensor: Tensor) -> bool:
-    """Whether it is `x[0]` along an axis of size 1, as a native op's state is unwrapped."""
+    """Whether the tensor is `x[0]` along an axis of size 1, as a native op's state is unwrapped."""
     node = tensor.node
-    if not node or node.op != "Gather" or not (shape := node.input(0).shape):
+    if node is None or node.op != "Gather" or not node.input(0).shape:
         return False
-    return shape[node.attributes.get("axis", 0)] == 1 and node.input(1).integer in (0, -1)
+    size = node.input(0).dim(node.attributes.get("axis", 0))
+    return size == 1 and node.input(1).integer in (0, -1)
 
 
 def only_moves_unit_axes(tensor: Tensor) -> bool:
-    if tensor.node is None or (tensor.op not in RESHAPES and tensor.op != "Transpose"):
+    """Whether the tensor's node only adds, drops or moves axes of size 1, so that the elements keep their order."""
+    node = tensor.node
+    if node is None or (node.op not in RESHAPES and node.op != "Transpose"):
         return False
-    old = tensor.node.input(0).shape
+    if node.op == "Squeeze":
+        return True
+    old = node.input(0).shape
     new = tensor.shape
-    if tensor.op == "Transpose":
-        order = tensor.node.attributes.get("perm", range(len(old or ()))[::-1])
-        moved = [axis for axis in order if old and old[axis] != 1]
-        return old is not None and new is not None and moved == sorted(moved)
-    same = old is not None and new is not None and without_ones(old) == without_ones(new)
-    return same or tensor.op == "Squeeze"
+    if old is None or new is None:
+        return False
+    if node.op == "Transpose":
+        order = node.attributes.get("perm", reversed(range(len(old))))
+        longer_axes = [axis for axis in order if old[axis] != 1]
+        return longer_axes == sorted(longer_axes)
+    return without_ones(old) == without_ones(new)

@@ -26,20 +26,22 @@ _PLAIN_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, Tens
 
 # Before this IR version, every initializer was a constant, and had to be listed as an input too.
 _IR_WITH_DEFAULTS = 4
-# Two models may be spilled into one folder.
-_files = itertools.count()
+# Each large initializer gets a file name of its own, because two models may be spilled into one folder.
+_file_numbers = itertools.count()
 
 
 def has_plain_bytes(tensor: TensorProto) -> bool:
+    """Whether the tensor's data is in memory, in a form that `plain_bytes` can give."""
     return tensor.HasField("raw_data") or (tensor.data_type in _PLAIN_TYPES and not tensor.external_data)
 
 
 def plain_bytes(tensor: TensorProto) -> bytes:
+    """The tensor's data as a file of external data holds it."""
     return bytes(tensor.raw_data if tensor.HasField("raw_data") else numpy_helper.to_array(tensor).tobytes())
 
 
 def stub(tensor: TensorProto, **where: object) -> TensorProto:
-    """The tensor's description, with its data said to be elsewhere."""
+    """A copy of the tensor without data, which points at external data. `where` has the location and so on."""
     made = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
     made.data_location = TensorProto.EXTERNAL
     for key, value in where.items():
@@ -62,22 +64,25 @@ class Model:
 
     @staticmethod
     def of(proto: ModelProto) -> Model:
-        """The large initializers are not copied, and the argument is not changed."""
-        skeleton, large_weights = without_initializers(proto), {}
+        """Splits a model into a skeleton and its large initializers. Those are not copied, and `proto` is unchanged."""
+        skeleton = without_initializers(proto)
+        large_weights = {}
         for tensor in proto.graph.initializer:
             if math.prod(tensor.dims) >= LARGE_ELEMENTS and has_plain_bytes(tensor):
-                skeleton.graph.initializer.append(stub(tensor, location=f"weights{next(_files)}.bin"))
+                skeleton.graph.initializer.append(stub(tensor, location=f"weights{next(_file_numbers)}.bin"))
                 large_weights[tensor.name] = tensor
             else:
                 skeleton.graph.initializer.append(tensor)
         if proto.ir_version >= _IR_WITH_DEFAULTS:
             return Model(skeleton, large_weights)
+        # An old model lists its constants as inputs. The skeleton does not, so that they are known to be constants.
         skeleton.ir_version = _IR_WITH_DEFAULTS
         for graph in all_graphs(skeleton.graph):
             set_inputs(graph, required_inputs(graph))
         return Model(skeleton, large_weights, proto.ir_version)
 
     def whole(self) -> ModelProto:
+        """The complete model, with all its data, in the IR version of the source."""
         proto = without_initializers(self.skeleton)
         for tensor in self.skeleton.graph.initializer:
             proto.graph.initializer.add().CopyFrom(self.stored(tensor))
@@ -87,11 +92,12 @@ class Model:
         return proto
 
     def stored(self, tensor: TensorProto) -> TensorProto:
-        """An initializer of the skeleton with its data."""
+        """The initializer of the skeleton with its data: the large weight for a stub, and otherwise itself."""
         return self.large_weights.get(tensor.name, tensor) if tensor.external_data else tensor
 
     @cached_property
     def scope(self) -> Scope:
+        """The view of the main graph, built on first use. The skeleton must not change afterwards."""
         return analyse(self.skeleton, self.large_weights)
 
     @property
@@ -104,7 +110,7 @@ class Model:
 
     @property
     def inputs(self) -> dict[str, ValueInfoProto]:
-        """Those that have no default."""
+        """The inputs that a caller must feed, by name. An input with a default is left out."""
         return {value.name: value for value in required_inputs(self.graph)}
 
     @property
@@ -118,10 +124,11 @@ class Model:
 
     @property
     def has_fixed_sizes(self) -> bool:
+        """Whether every required input declares a number for each of its axes."""
         return all(shape is not None and None not in shape for shape in map(declared_shape, self.inputs.values()))
 
     def copy(self) -> Model:
-        """One whose skeleton may be changed, until its scope is asked for."""
+        """A copy whose skeleton may be changed, until its `scope` is asked for. The large weights are shared."""
         return replace(self, skeleton=copy_without(self.skeleton))
 
     def with_graph(self, graph: GraphProto) -> Model:
@@ -130,39 +137,50 @@ class Model:
         return replace(self, skeleton=skeleton)
 
     def showing(self, names: Iterable[str]) -> Model:
-        """The model with these tensors as its outputs."""
+        """A copy of the model that has the tensors of these names as its only outputs."""
         model = self.copy()
         del model.graph.output[:]
         model.graph.output.extend(ValueInfoProto(name=name) for name in names)
         return model
 
     def with_outputs_first(self, names: Iterable[str]) -> Model:
-        model, by_name = self.copy(), {value.name: value for value in self.graph.output}
+        """A copy of the model whose outputs begin with these, in this order. The other outputs follow."""
+        by_name = {value.name: value for value in self.graph.output}
+        order = dict.fromkeys([*names, *by_name])
+        model = self.copy()
         del model.graph.output[:]
-        model.graph.output.extend(by_name[name] for name in dict.fromkeys([*names, *by_name]))
+        model.graph.output.extend(by_name[name] for name in order)
         return model
 
     def spill(self, folder: Path) -> int:
-        """Writes the data that the stubs point at, unless it is there already, and returns its size."""
+        """Writes the files that the stubs point at, unless the folder has them already. Returns their size in bytes."""
         size = 0
         for tensor in self.graph.initializer:
-            if tensor.name in self.large_weights and tensor.external_data:
-                if not (path := folder / tensor.external_data[0].value).exists():
-                    path.write_bytes(plain_bytes(self.large_weights[tensor.name]))
-                size += path.stat().st_size
+            if tensor.name not in self.large_weights or not tensor.external_data:
+                continue
+            path = folder / tensor.external_data[0].value
+            if not path.exists():
+                path.write_bytes(plain_bytes(self.large_weights[tensor.name]))
+            size += path.stat().st_size
         return size
 
 
 def set_inputs(graph: GraphProto, inputs: Iterable[ValueInfoProto]) -> None:
+    """Replaces the graph's inputs. The new ones are copied first, since they may be among the old ones."""
     copies = [copy_without(value) for value in inputs]
     del graph.input[:]
     graph.input.extend(copies)
 
 
 def _list_initializers(graph: GraphProto) -> None:
-    """A subgraph's inputs cannot be added to, so its initializers become nodes."""
-    for inner in list(all_graphs(graph))[:0:-1]:
+    """Lists every initializer as an input, as old IR versions require.
+
+    A subgraph cannot be given more inputs, so its initializers become Constant nodes.
+    """
+    _, *inner_graphs = all_graphs(graph)
+    for inner in reversed(inner_graphs):
         for tensor in inner.initializer:
             inner.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
         del inner.initializer[:]
-    graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)
+    for tensor in graph.initializer:
+        graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))

@@ -12,7 +12,7 @@ NEW_PREFIX = "mf."
 
 
 class Names:
-    """Names that the model does not have yet. Nodes are named after their layer, which errors then show."""
+    """Makes names that the model does not have yet. Nodes are named after their layer, which errors then show."""
 
     def __init__(self, list_taken: Callable[[], set[str]]) -> None:
         self.layer = "maskfuse"
@@ -21,23 +21,29 @@ class Names:
 
     @functools.cached_property
     def _taken(self) -> set[str]:
-        """Many a patch stays empty, so these are listed only when a name is needed."""
+        """The names that the model has. They are only listed on first use, as many patches never need a name."""
         return self._list_taken()
 
     @functools.cached_property
-    def _tensors(self) -> Iterator[int]:
-        """Numbers only rise, so a name that one change has dropped means nothing else after the next."""
-        found = (re.fullmatch(re.escape(NEW_PREFIX) + "([0-9]{1,18})", name) for name in self._taken)
-        return itertools.count(max((int(match[1]) + 1 for match in found if match), default=0))
+    def _tensor_numbers(self) -> Iterator[int]:
+        """Counts on from the highest number in use, so that a name which one patch has dropped is not given again."""
+        pattern = re.compile(re.escape(NEW_PREFIX) + "([0-9]{1,18})")
+        used = [int(match[1]) for match in map(pattern.fullmatch, self._taken) if match]
+        return itertools.count(max(used, default=-1) + 1)
 
     def follow(self, node_name: str) -> None:
         """Names the next nodes after the layer of this node."""
         self.layer = node_name.rpartition("/")[0] or "maskfuse"
 
     def tensor(self) -> str:
-        return f"{NEW_PREFIX}{next(self._tensors)}"
+        """A new name for a tensor, such as "mf.12"."""
+        return f"{NEW_PREFIX}{next(self._tensor_numbers)}"
 
     def node(self, op: str, layer: str = "") -> str:
+        """A new name for a node: "layer/Op" at first, and then "layer/Op_1" and so on."""
         plain = f"{layer or self.layer}/{op}"
-        candidates = (f"{plain}_{number}" if number else plain for number in self._numbers[plain])
-        return next(name for name in candidates if name not in self._taken)
+        while True:
+            number = next(self._numbers[plain])
+            name = f"{plain}_{number}" if number else plain
+            if name not in self._taken:
+                return name

@@ -16,6 +16,8 @@ X, KERNEL, RECURRENT, BIAS, LENGTHS, INITIAL_HIDDEN, INITIAL_CELL, PEEPHOLES = r
 
 @dataclass(frozen=True)
 class Native:
+    """A view of an LSTM, GRU or RNN node."""
+
     node: Node
 
     @property
@@ -24,7 +26,7 @@ class Native:
 
     @property
     def dtype(self) -> int:
-        """The view may not know that of its input, if a custom operator makes it."""
+        """The type that the node computes in. If a custom operator hides that of the input, the weights show it."""
         return next((tensor.dtype for tensor in self.node.reads[:BIAS] if tensor.dtype), TensorProto.FLOAT)
 
     @property
@@ -33,7 +35,7 @@ class Native:
 
     @property
     def initial(self) -> tuple[Tensor | None, ...]:
-        """One for each state that the cell has."""
+        """The initial states: the hidden state and, for an LSTM, the cell state. None for one that is left out."""
         positions = (INITIAL_HIDDEN, INITIAL_CELL) if self.node.op.endswith("LSTM") else (INITIAL_HIDDEN,)
         return tuple(map(self.node.optional, positions))
 
@@ -48,14 +50,16 @@ class Native:
 
     @property
     def is_one_step(self) -> bool:
-        """Whether it takes one step forward for every row."""
+        """Whether the node takes exactly one step, forwards, for every row."""
         is_plain = self.direction == "forward" and not self.is_batch_major and not self.lengths
-        return is_plain and (self.x.shape or ())[:1] == (1,)
+        return is_plain and self.x.dims[:1] == (1,)
 
 
 def natives_in(scope: Scope) -> Iterator[Native]:
+    """The LSTM, GRU and RNN nodes that the graph's outputs depend on. Subgraphs are not searched."""
     return (Native(node) for node in scope.live_nodes() if node.op in NATIVE_OPS)
 
 
 def is_native_step(node: Node) -> bool:
+    """Whether the node is an LSTM, GRU or RNN that takes exactly one step."""
     return node.op in NATIVE_OPS and Native(node).is_one_step

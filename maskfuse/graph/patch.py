@@ -17,8 +17,10 @@ class Patch:
     """The changes to one graph, and through `inside` to its subgraphs. The graph itself is never touched."""
 
     def __init__(self, scope: Scope, names: Names | None = None) -> None:
-        self.scope, self.names = scope, names or Names(lambda: all_names(scope.graph))
+        self.scope = scope
+        self.names = names or Names(lambda: all_names(scope.graph))
         self.builder = Builder(scope.opset, self.names, scope)
+        # For each name that is defined anew: the name of its new value, and the name that its old value gets.
         self._values: dict[str, str] = {}
         self._old_names: dict[str, str] = {}
         self._edited: dict[Node, NodeProto] = {}
@@ -29,11 +31,14 @@ class Patch:
         if scope is self.scope or scope.parent is None:
             return self
         bodies = self.inside(scope.parent)._bodies
-        return bodies.get(scope) or bodies.setdefault(scope, Patch(scope, self.names))
+        if scope not in bodies:
+            bodies[scope] = Patch(scope, self.names)
+        return bodies[scope]
 
     def define(self, tensor: Tensor | str, value: Operand) -> None:
-        """From now on the tensor, or the new name, has this value. So has it for new nodes that read it."""
-        if name := tensor if isinstance(tensor, str) else tensor.name:
+        """Gives a tensor, or a new name, this value. Every node that reads the name gets that value, new nodes too."""
+        name = tensor if isinstance(tensor, str) else tensor.name
+        if name:  # an optional output that is left out has no name
             self._values[name] = self.builder.name(value)
 
     def defines(self, name: str) -> bool:
@@ -41,7 +46,9 @@ class Patch:
 
     def former(self, tensor: Tensor) -> str:
         """A name for the value that a node's output had before it was defined anew."""
-        return self._old_names.get(tensor.name) or self._old_names.setdefault(tensor.name, self.names.tensor())
+        if tensor.name not in self._old_names:
+            self._old_names[tensor.name] = self.names.tensor()
+        return self._old_names[tensor.name]
 
     def edit(self, node: Node) -> NodeProto:
         """The copy of a node that will take its place, for the caller to change."""
@@ -60,13 +67,17 @@ class Patch:
         return not self._values and not self._edited and all(body.is_empty for body in self._bodies.values())
 
     def applied_to(self, model: Model) -> Model:
-        """The model itself, if nothing was changed."""
+        """The model with the changed graph. If nothing was changed, that is the same object."""
         return model if self.is_empty else model.with_graph(self.graph())
 
     def graph(
         self, inputs: Sequence[ValueInfoProto] | None = None, outputs: Sequence[ValueInfoProto] | None = None
     ) -> GraphProto:
-        """Without what the changes leave dead. Unless the interface is new, a node that was dead before stays."""
+        """The changed graph, with other inputs or outputs if those are given.
+
+        Nodes that the changes leave unused are dropped. Nodes that were unused before stay, unless the inputs or the
+        outputs are new.
+        """
         source = self.scope.graph
         graph = copy_without(source, ["node", "input", "output", "initializer", "value_info"])
         graph.value_info.extend(value for value in source.value_info if value.name not in self._values)
@@ -78,23 +89,39 @@ class Patch:
         nodes = in_order(self._with_definitions(graph, nodes))
         wanted = reachable(nodes, (value.name for value in graph.output))
         if inputs is None and outputs is None:
-            self._keep_unused(wanted)
+            wanted = self._with_unused(wanted)
         return with_nodes(graph, nodes, wanted)
 
     def _old_node(self, node: Node) -> NodeProto:
-        bodies = {name: self._bodies[body] for name, body in node.bodies.items() if body in self._bodies}
-        if not bodies and self._values.keys().isdisjoint(node.proto.output):
-            return copy_without(self._edited[node]) if node in self._edited else node.proto
+        """A node of the source as it goes into the changed graph: with its edits, and with its subgraphs patched.
+
+        An output that was defined anew is renamed, so that the new value can have its name.
+        """
+        patches = {name: self._bodies[body] for name, body in node.bodies.items() if body in self._bodies}
+        if not patches and self._is_untouched(node):
+            return node.proto
         proto = copy_without(self._edited.get(node, node.proto))
         for attribute in proto.attribute:
-            if attribute.name in bodies and not bodies[attribute.name].is_empty:
-                attribute.g.CopyFrom(bodies[attribute.name].graph())
-        pairs = zip(proto.output, node.outputs, strict=False)
-        proto.output[:] = [self.former(tensor) if name in self._values else name for name, tensor in pairs]
+            if attribute.name in patches and not patches[attribute.name].is_empty:
+                attribute.g.CopyFrom(patches[attribute.name].graph())
+        if self._has_new_output(node):
+            pairs = zip(proto.output, node.outputs, strict=False)
+            proto.output[:] = [self.former(tensor) if name in self._values else name for name, tensor in pairs]
         return proto
 
+    def _has_new_output(self, node: Node) -> bool:
+        """Whether one of the node's outputs was defined anew."""
+        return not self._values.keys().isdisjoint(node.proto.output)
+
+    def _is_untouched(self, node: Node) -> bool:
+        return node not in self._edited and not self._has_new_output(node)
+
     def _with_definitions(self, graph: GraphProto, nodes: list[NodeProto]) -> list[NodeProto]:
-        """A new value takes the name that it stands for. If it cannot, it is copied to that name."""
+        """Gives each new value the name that it was defined for, and returns the nodes.
+
+        A new node's output is renamed. A new initializer is added to `graph` again, under that name. Any other value is
+        copied to the name by an Identity node.
+        """
         made = {name for node in self.builder.nodes for name in node.output}
         stored = {tensor.name: tensor for tensor in self.builder.initializers}
         interface = {value.name for value in graph.output}
@@ -110,16 +137,22 @@ class Patch:
         rename(nodes, new_names)
         return nodes
 
-    def _keep_unused(self, wanted: set[str]) -> None:
-        """Adds what nothing needed before the changes, unless it reads something that they left dead."""
-        scope = self.scope
-        wanted |= {value.name for value in scope.graph.input}
-        wanted |= {tensor.name for tensor in scope.tensors.values() if tensor.node is None and not tensor.users}
+    def _with_unused(self, needed: set[str]) -> set[str]:
+        """The needed names, and those that nothing needed before the changes either, so that they stay.
 
-        def is_there(tensor: Tensor) -> bool:
-            return tensor.scope is not scope or tensor.name in wanted or not (tensor.node or tensor in scope.live)
+        An unused node does not stay if it was changed, or if it reads something that the changes have left unused.
+        """
+        scope = self.scope
+        kept = needed | {value.name for value in scope.graph.input}
+        kept |= {tensor.name for tensor in scope.tensors.values() if tensor.node is None and not tensor.users}
+
+        def is_available(tensor: Tensor) -> bool:
+            was_unused_constant = tensor.node is None and tensor not in scope.live
+            return tensor.scope is not scope or tensor.name in kept or was_unused_constant
 
         for node in scope.nodes:
-            is_untouched = self._values.keys().isdisjoint(node.proto.output) and node not in self._edited
-            if scope.live.isdisjoint(node.outputs) and is_untouched and all(map(is_there, node.reads)):
-                wanted.update(filter(None, node.proto.output), names_read(node.proto))
+            was_unused = scope.live.isdisjoint(node.outputs)
+            if was_unused and self._is_untouched(node) and all(map(is_available, node.reads)):
+                kept.update(name for name in node.proto.output if name)
+                kept.update(names_read(node.proto))
+        return kept

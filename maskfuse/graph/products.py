@@ -10,23 +10,24 @@ from maskfuse.graph.view import Node, Tensor
 
 
 def is_product(node: Node) -> bool:
-    """Whether it multiplies two tensors as matrices, or convolves one with the other."""
+    """Whether the node multiplies two tensors as matrices, or convolves one with the other."""
     if node.op == "Einsum":
         return len(node.reads) == 2
     return node.op in PRODUCTS | CONVOLUTIONS and len(node.reads) >= 2
 
 
 def has_weights(node: Node) -> bool:
-    """Whether it is a product with an operand that no input of the model reaches."""
+    """Whether the node is a product with an operand that no input of the model reaches."""
     return is_product(node) and not weights_operand(node).varies
 
 
 def data_operand(product: Node) -> Tensor:
+    """The operand of a product that is not its weights."""
     return product.reads[1] if _has_weights_first(product) else product.reads[0]
 
 
 def weights_operand(product: Node) -> Tensor:
-    """The second operand, unless only the first is free of the model's inputs."""
+    """The weights of a product: its second operand, unless only the first is free of the model's inputs."""
     return product.reads[0] if _has_weights_first(product) else product.reads[1]
 
 

@@ -8,21 +8,25 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from maskfuse.graph.axes import BROADCASTING_NORMS, operands_of, window_pads, with_explicit_pads
+from maskfuse.graph.axes import operands_of, window_pads, with_explicit_pads
 from maskfuse.graph.builder import END, Builder, Operand
 from maskfuse.graph.dims import Dim, symbols_in
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import Axis, Factor, Label
-from maskfuse.graph.operators import operator_of
+from maskfuse.graph.operators import BROADCASTING_NORMS, operator_of
 from maskfuse.graph.tracking import Tracker
 from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.walk import walk
 
 _BROADCASTING_RULES = ("elementwise", "matmul", "gemm")
 
 
 @dataclass
 class Respeller:
-    """For nodes that the tracker has followed. The new tensors never have a label's trail."""
+    """Writes nodes that the tracker has followed again, for new sizes of the labelled axes.
+
+    The new tensors keep any padding in front of a labelled axis (the label's `lead`), and have none after it.
+    """
 
     tracker: Tracker
     builder: Builder
@@ -32,30 +36,39 @@ class Respeller:
     names: dict[Tensor, str] = field(default_factory=dict)
 
     def name_of(self, tensor: Tensor) -> str:
-        if tensor in self.names or tensor.origin in self.names:
-            return self.names.get(tensor) or self.names[tensor.origin]
-        if tensor.symbolic and self.tracker.is_sizes(tensor):
-            sizes = self.builder.concat([self.size(self.tracker.factors(dim)) for dim in tensor.symbolic], 0)
-            return self.builder.cast(self.builder.op("Reshape", sizes, list(tensor.fixed_shape)), tensor.dtype)
-        return self.builder.name(tensor)
+        """The name to read in place of a tensor: its new copy, its sizes computed anew, or else the tensor itself."""
+        for candidate in (tensor, tensor.origin):
+            if candidate in self.names:
+                return self.names[candidate]
+        if not tensor.symbolic or not self.tracker.is_sizes(tensor):
+            return self.builder.name(tensor)
+        sizes = [self.size(self.tracker.factors(dim)) for dim in tensor.symbolic]
+        shaped = self.builder.op("Reshape", self.builder.concat(sizes, 0), list(tensor.fixed_shape))
+        return self.builder.cast(shaped, tensor.dtype)
+
+    def _input_names(self, node: Node) -> list[str | None]:
+        """`name_of` for each input of the node, and None for one that is left out."""
+        return [self.name_of(tensor) if tensor else None for tensor in node.inputs]
 
     def write(self, node: Node) -> None:
-        """Writes a copy that reads the new tensors."""
-        results = self.respelled(node) or self.builder.copy(node, [t and self.name_of(t) for t in node.inputs])
-        self.names |= dict(zip(node.outputs, results, strict=True))
+        """Writes the node for the new sizes, reading the new tensors, and remembers the names of its results."""
+        results = self.respelled(node) or self.builder.copy(node, self._input_names(node))
+        self.names.update(zip(node.outputs, results, strict=True))
 
     def respelled(self, node: Node) -> list[str] | None:
-        """The node's results for the new sizes, or None if the node is right for them as it is."""
+        """Writes the node for the new sizes and returns its results. None if the node is right for them as it is."""
         tracker = self.tracker
         builder = self.builder
         result = node.outputs[0]
         if node.op == "CastLike" and result.dtype:
             return [builder.cast(self.name_of(node.input(0)), result.dtype)]
-        if not (layout := tracker.labelled(result)):
+        layout = tracker.labelled(result)
+        if layout is None:
             return None
-        if name := self._without_old_sizes(node):
-            return [name]
-        inputs = [tensor and self.name_of(tensor) for tensor in node.inputs]
+        rewritten = self._without_old_sizes(node)
+        if rewritten:
+            return [rewritten]
+        inputs = self._input_names(node)
         if node.op == "Resize" and node.optional(3):
             return builder.copy(node, [*inputs[:3], builder.name(self.shape(result))])
         fitted = list(inputs)
@@ -64,16 +77,20 @@ class Respeller:
         return None if fitted == inputs else builder.copy(node, fitted)
 
     def _without_old_sizes(self, node: Node) -> str | None:
-        """The result of a node whose settings spell out the size of a labelled axis. None for any other node."""
+        """Writes a node whose settings hold the old size of a labelled axis without that size. None for others."""
         tracker = self.tracker
         result = node.outputs[0]
         if result.fill is not None and not any(map(tracker.labelled, operands_of(node).values())):
             return self._filled(result, result.fill)
         if tracker.regroups(node):
             data = self.name_of(node.input(0))
-            return self.builder.swap(data, result.rank or 0) if tracker.swaps(node) else self.reshaped(data, result)
-        if node.op in ("Expand", "Tile"):
-            return self._repeated(node)
+            if tracker.swaps(node):
+                return self.builder.swap(data, len(result.dims))
+            return self.reshaped(data, result)
+        if node.op == "Expand":
+            return self.builder.op("Expand", self.name_of(node.input(0)), self.shape(result))
+        if node.op == "Tile":
+            return self._tiled(node)
         if node.op == "Slice":
             return self._sliced(node)
         if node.op == "Gather" and tracker.layout(node.input(0)).axes[node.attributes.get("axis", 0)]:
@@ -85,6 +102,7 @@ class Respeller:
         return None
 
     def _filled(self, tensor: Tensor, fill: Dim | float) -> str:
+        """Writes a tensor that holds `fill` throughout, in the new shape of `tensor`."""
         builder = self.builder
         if isinstance(fill, (int, float)):
             return builder.full(self.shape(tensor), fill, tensor.dtype)
@@ -92,8 +110,11 @@ class Respeller:
         return builder.op("Expand", value, self.shape(tensor))
 
     def _fitted(self, node: Node, name: str, position: int, index: int, axis: Axis) -> str:
-        """An operand whose slices along the axis are alike, and as many as the source had."""
-        shape = node.input(position).shape or ()
+        """Fits an unlabelled operand, whose slices along axis `index` are all equal, to the label's new size.
+
+        It keeps one slice. If the node does not broadcast, that slice is repeated to the new size of `axis`.
+        """
+        shape = node.input(position).dims
         if shape[index] != 1:
             name = self.builder.slice(name, [0], [1], [index])
         if operator_of(node.op).rule in _BROADCASTING_RULES or node.op in BROADCASTING_NORMS:
@@ -102,68 +123,84 @@ class Respeller:
         return self.builder.op("Expand", name, self.builder.concat(sizes, 0))
 
     def _number(self, factor: Factor) -> int | None:
+        """The new size of a factor, if that is a number."""
         size = self.sizes[factor.name] if isinstance(factor, Label) else factor
-        return size + (factor.lead if isinstance(factor, Label) else 0) if isinstance(size, int) else None
+        if not isinstance(size, int):
+            return None
+        return size + factor.lead if isinstance(factor, Label) else size
 
     def size(self, axis: Axis) -> Operand:
-        """As a one-element vector."""
-        builder = self.builder
-        numbers = [self._number(factor) for factor in axis]
-        number = math.prod(each for each in numbers if each is not None)
-        parts: list[Operand] = [[number]] if number != 1 or None not in numbers else []
-        for factor in (factor for factor, known in zip(axis, numbers, strict=True) if known is None):
-            if isinstance(factor, Label):
-                size = self.sizes[factor.name]
-                parts.append(builder.op("Add", size, factor.lead) if factor.lead else size)
-            else:
-                parts.append(builder.sizes(factor, renamed=self.names))
-        return functools.reduce(functools.partial(builder.op, "Mul"), parts)
+        """The new size of an axis, as a one-element vector: the product of its factors."""
+        number = math.prod(size for size in map(self._number, axis) if size is not None)
+        dynamic = [self._dynamic_size(factor) for factor in axis if self._number(factor) is None]
+        if not dynamic:
+            return [number]
+        parts: list[Operand] = dynamic if number == 1 else [[number], *dynamic]
+        return functools.reduce(functools.partial(self.builder.op, "Mul"), parts)
+
+    def _dynamic_size(self, factor: Factor) -> Operand:
+        """The new size of a factor that is only known at run time, as a one-element vector."""
+        if not isinstance(factor, Label):
+            return self.builder.sizes(factor, renamed=self.names)
+        size = self.sizes[factor.name]
+        return self.builder.op("Add", size, factor.lead) if factor.lead else size
 
     def axes(self, tensor: Tensor) -> list[Axis]:
-        pairs = zip(self.tracker.layout(tensor).axes, tensor.shape or (), strict=True)
+        """The factors of each axis of a tensor, whether or not the axis has a label."""
+        pairs = zip(self.tracker.layout(tensor).axes, tensor.dims, strict=True)
         return [axis or self.tracker.factors(size) for axis, size in pairs]
 
     def shape(self, tensor: Tensor) -> Operand:
-        return self.builder.concat([*map(self.size, self.axes(tensor))] or [[]], 0)
+        """The new shape of a tensor, as a vector."""
+        return self._vector([self.size(axis) for axis in self.axes(tensor)])
+
+    def _vector(self, sizes: list[Operand]) -> str:
+        """Joins one-element vectors. No sizes give the empty vector, which is the shape of a scalar."""
+        if not sizes:
+            return self.builder.name([])
+        return self.builder.concat(sizes, 0)
 
     def reshaped(self, data: str, like: Tensor) -> str:
-        """Data that has the elements of a tensor, in its shape. A lone unknown size is left to the Reshape."""
+        """Reshapes the data to the new shape of `like`. If only one size is dynamic, it is written as -1."""
         axes = self.axes(like)
-        unknown = [axis for axis in axes if None in map(self._number, axis)]
-        # A size that only the tensor itself shows cannot be read before the tensor exists.
-        own = [axis for axis in unknown if _is_size_of(like, axis)]
-        if len(own) == 1:
-            unknown = own
-        sizes = [[-1] if unknown == [axis] else self.size(axis) for axis in axes]
-        return self.builder.op("Reshape", data, self.builder.concat(sizes or [[]], 0))
+        dynamic = [axis for axis in axes if None in map(self._number, axis)]
+        # A size that only the tensor itself shows cannot be read before the tensor exists, so that one gets the -1.
+        unreadable = [axis for axis in dynamic if _is_size_of(like, axis)]
+        open_axes = unreadable if len(unreadable) == 1 else dynamic
+        sizes = [[-1] if open_axes == [axis] else self.size(axis) for axis in axes]
+        return self.builder.op("Reshape", data, self._vector(sizes))
 
-    def _repeated(self, node: Node) -> str:
+    def _tiled(self, node: Node) -> str:
+        """Writes a Tile again. Each repeated axis gets the count that brings it to its new size."""
         data = node.input(0)
-        result = node.outputs[0]
-        if node.op == "Expand":
-            return self.builder.op("Expand", self.name_of(data), self.shape(result))
+        links = self.tracker.links(node)[0]
         counts: list[Operand] = []
-        for link, old, axis in zip(self.tracker.links(node)[0], self.axes(data), self.axes(result), strict=True):
-            counts.append([1] if link else self.builder.op("Div", self.size(axis), self.size(old)))
+        for link, before, after in zip(links, self.axes(data), self.axes(node.outputs[0]), strict=True):
+            counts.append([1] if link else self.builder.op("Div", self.size(after), self.size(before)))
         return self.builder.op("Tile", self.name_of(data), self.builder.concat(counts, 0))
 
     def _sliced(self, node: Node) -> str:
-        axes = self.tracker.layout(node.input(0)).axes
+        """Writes a Slice again. Along a labelled axis, it cuts amounts off the ends that hold for any size."""
+        data = node.input(0)
+        axes = self.tracker.layout(data).axes
         links = self.tracker.links(node)[0]
-        bounds = list[Any]()
+        bounds: list[tuple[Any, Any, int, int]] = []
         for axis, (start, end, step) in slice_ranges(node).items():
+            link = links[axis]
             if not axes[axis]:
                 bounds.append((start, end, axis, step))
-            elif (link := links[axis]) and (link.front or link.reach):
-                bounds.append((-link.front, -link.reach or END, axis, 1))
+            elif link and (link.front or link.reach):
+                new_end = -link.reach if link.reach else END
+                bounds.append((-link.front, new_end, axis, 1))
         if not bounds:
-            return self.name_of(node.input(0))
-        starts, ends, sliced, steps = zip(*bounds, strict=True)
-        sizes = self.builder.sizes
-        return self.builder.slice(self.name_of(node.input(0)), sizes(*starts), sizes(*ends), sliced, steps)
+            return self.name_of(data)
+        starts, ends, sliced_axes, steps = zip(*bounds, strict=True)
+        builder = self.builder
+        return builder.slice(self.name_of(data), builder.sizes(*starts), builder.sizes(*ends), sliced_axes, steps)
 
 
 def _is_size_of(tensor: Tensor, axis: Axis) -> bool:
+    """Whether one of the axis' factors is a size that can only be measured on this tensor."""
     sizes = (factor for factor in axis if not isinstance(factor, Label))
     return any(symbol.tensor is tensor for symbol in symbols_in(sizes))
 
@@ -177,35 +214,49 @@ class RowWise:
     same: Mapping[Tensor, Tensor] = field(default_factory=dict)
 
     def resolved(self, tensor: Tensor) -> Tensor:
+        """The tensor that stands for this one: the one that it is known to equal, or else its origin."""
         return self.same.get(tensor) or self.same.get(tensor.origin) or tensor.origin
 
     def parts(self, results: Iterable[Tensor], given: Iterable[Tensor]) -> tuple[list[Node], list[Tensor]]:
         """The nodes that lead from the given tensors to the results, in order, and the other tensors that they read."""
-        seen = set(given)
-        pending = [self.resolved(tensor) for tensor in results]
+        given = set(given)
+
+        def operands(tensor: Tensor) -> list[Tensor]:
+            if tensor in given or tensor.node is None or tensor not in self.tracker.layouts:
+                return []
+            return [self.resolved(operand) for operand in self._operands_needed(tensor.node, tensor)]
+
         nodes: set[Node] = set()
         others: list[Tensor] = []
-        while pending:
-            if (tensor := pending.pop()) in seen:
+        for tensor in walk(map(self.resolved, results), operands):
+            if tensor in given:
                 continue
-            seen.add(tensor)
             if tensor.node and tensor in self.tracker.layouts:
                 nodes.add(tensor.node)
-                is_filled = tensor.fill is not None and self.tracker.labelled(tensor)
-                operands = operands_of(tensor.node).values() if self.tracker.labelled(tensor) else tensor.node.reads
-                pending += [self.resolved(t) for t in operands if not is_filled or self.tracker.labelled(t)]
             elif not tensor.symbolic or not self.tracker.is_sizes(tensor):
                 others.append(tensor)
         return sorted(nodes, key=lambda node: node.position), others
 
+    def _operands_needed(self, node: Node, result: Tensor) -> list[Tensor]:
+        """The inputs that a new copy of the node reads. For a labelled result, sizes and fills are written anew."""
+        if not self.tracker.labelled(result):
+            return node.reads
+        operands = list(operands_of(node).values())
+        if result.fill is not None:
+            return [operand for operand in operands if self.tracker.labelled(operand)]
+        return operands
+
     def write(self, speller: Respeller, results: Iterable[Tensor]) -> list[str]:
-        """The speller has the names of what is given, and of what was written before."""
+        """Writes the nodes that compute the results from the tensors that `speller` has, and returns the new names."""
         results = list(results)
-        for node in self.parts(results, speller.names)[0]:
-            speller.names |= {t: speller.name_of(self.resolved(t)) for t in node.reads if self._is_renamed(t, speller)}
+        nodes, _ = self.parts(results, speller.names)
+        for node in nodes:
+            replaced = [tensor for tensor in node.reads if self._is_replaced(tensor, speller)]
+            speller.names |= {tensor: speller.name_of(self.resolved(tensor)) for tensor in replaced}
             speller.write(node)
         return [speller.name_of(self.resolved(tensor)) for tensor in results]
 
-    def _is_renamed(self, tensor: Tensor, speller: Respeller) -> bool:
+    def _is_replaced(self, tensor: Tensor, speller: Respeller) -> bool:
+        """Whether the tensor is known to equal another one that is a constant, or has been written already."""
         same = self.resolved(tensor)
         return same is not tensor.origin and (same in speller.names or same.is_constant)
