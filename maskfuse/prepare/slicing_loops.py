@@ -140,13 +140,11 @@ def _unchanged_operand(node: Node) -> Tensor | None:
     """The operand whose numbers a node passes on unchanged, provided that they are 0, 1, 2 and so on.
 
     TensorFlow reads a sequence at `where(length > 1, i, 0)`, so that a lone slice can stand for all. That equals i,
-    since the only position of a lone slice is 0. tf2onnx writes it as a Where, or as `i * (length > 1) + 0`.
+    since the only position of a lone slice is 0. tf2onnx writes it as `i * (length > 1) + 0`.
     """
-    result = node.outputs[0]
-    if node.op == "Where" and _tests_for_several(node.input(0), result) and node.input(2).uniform == 0:
-        return node.input(1)
     if node.op not in SUM_AND_PRODUCT:
         return None
+    result = node.outputs[0]
     left, right = node.reads
     for operand, other in ((left, right), (right, left)):
         changes_nothing = other.uniform == 0 if node.op == "Add" else _tests_for_several(other, result)
