@@ -103,6 +103,60 @@ class NativeSteps(Module):  # type: ignore[misc]
         return h
 
 
+class SqueezedSlices(Module):  # type: ignore[misc]
+    """A simple RNN on `x[:, t:t + 1].squeeze(1)`. The exporter puts the Squeeze in an If that tests the size for 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernel = nn.Linear(FEATURES, UNITS)
+        self.recurrent = nn.Linear(UNITS, UNITS)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        h = x.new_zeros((x.size(0), self.recurrent.in_features))
+        for t in range(x.size(1)):
+            step = x[:, t : t + 1].squeeze(1)
+            h = torch.where(mask[:, t : t + 1], torch.tanh(self.kernel(step) + self.recurrent(h)), h)
+        return h
+
+
+class EinsumProducts(Module):  # type: ignore[misc]
+    """A simple RNN whose products are written with `torch.einsum`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernel = nn.Parameter(torch.randn(UNITS, FEATURES) / 2)
+        self.recurrent = nn.Parameter(torch.randn(UNITS, UNITS) / 2)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        h = x.new_zeros((x.size(0), self.recurrent.size(0)))
+        for t in range(x.size(1)):
+            from_input = torch.einsum("uf,bf->bu", self.kernel, x[:, t])
+            from_state = torch.einsum("uv,bv->bu", self.recurrent, h)
+            h = torch.where(mask[:, t, None], torch.tanh(from_input + from_state), h)
+        return h
+
+
+class WeightsOnTheLeft(Module):  # type: ignore[misc]
+    """An LSTM as textbooks write it: `W @ x + U @ h + b`, with a column for each sequence."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernel = nn.Parameter(torch.randn(4 * UNITS, FEATURES) / 2)
+        self.recurrent = nn.Parameter(torch.randn(4 * UNITS, UNITS) / 2)
+        self.bias = nn.Parameter(torch.randn(4 * UNITS, 1) / 2)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        h = c = x.new_zeros((x.size(0), self.recurrent.size(1)))
+        for t in range(x.size(1)):
+            gates = self.kernel @ x[:, t].t() + self.recurrent @ h.t() + self.bias
+            i, f, g, o = gates.t().chunk(4, 1)
+            new_c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
+            new_h = torch.sigmoid(o) * torch.tanh(new_c)
+            h = torch.where(mask[:, t, None], new_h, h)
+            c = torch.where(mask[:, t, None], new_c, c)
+        return h
+
+
 class NotRecurrent(Module):  # type: ignore[misc]
     """Gates, and weights that are used again and again, without any steps."""
 
@@ -158,6 +212,9 @@ TORCH_DEFINITIONS = {
     "traced_unbound": TorchDefinition(Unbound, masked(), "traced", opset=13),
     "traced_native_steps": TorchDefinition(NativeSteps, masked(), "traced"),
     "traced_native_steps_batch1": TorchDefinition(NativeSteps, masked(rows=ONE_ROW), "traced", fixed_batch=True),
+    "scripted_squeezed_slices": TorchDefinition(SqueezedSlices, masked(), "scripted"),
+    "scripted_einsum": TorchDefinition(EinsumProducts, masked(), "scripted"),
+    "traced_weights_on_the_left": TorchDefinition(WeightsOnTheLeft, masked(), "traced"),
     "binary_traced_float": TorchDefinition(Blend, masked("float32"), "traced"),
     "binary_scripted_int64": TorchDefinition(Blend, masked("int64"), "scripted"),
     "binary_dynamo_int64": TorchDefinition(Blend, masked("int64"), "dynamo", opset=18),
