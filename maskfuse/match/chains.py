@@ -7,226 +7,253 @@ step needs no special pattern: its prediction is made from a zero state, and fol
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from maskfuse.graph import layout
+from maskfuse.graph.dims import Dim
 from maskfuse.graph.view import Tensor
-from maskfuse.ir.recurrence import Cell, Emit
+from maskfuse.ir.recurrence import Cell
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match import cells
 from maskfuse.match.algebra import Atom, Value
 from maskfuse.match.branches import Branches
+from maskfuse.match.chain_steps import ChainStep
 from maskfuse.match.flat_step import FlatStep, Landmarks
 from maskfuse.match.reads import Read
 
-EMITS: tuple[Emit, ...] = ("state", "previous", "zero")
+# A chain may run forward or backward through a sequence.
+_EITHER_WAY = (1, -1)
 
 
-@dataclass
-class Link:
-    """One step that does what the cell predicts. States are tensors, and None is zero."""
+class Chain(NamedTuple):
+    """The steps that repeat one cell, in the order that they run."""
 
-    index: int
-    step: FlatStep
-    h: Tensor | None
-    c: Tensor | None
-    new_h: Value
-    new_c: Value | None
-    mask: Read | None = None
-    inverted: bool = False
-    # Tensors that hold the step's output, with what each would be right for at a masked step.
-    outputs: dict[Tensor, set[Emit]] = field(default_factory=dict)
-    cell_states: list[Tensor] = field(default_factory=list)
+    cell: Cell
+    steps: list[ChainStep]
 
 
-class Steps:
+class _Seed(NamedTuple):
+    """A cell that was recognised in one step, from which a chain may grow."""
+
+    cell: Cell
+    # The index of the step before, and the hidden state which that step gives.
+    previous_index: int
+    hidden: Tensor
+    # 1 if the chain runs forward, and -1 if it runs backward.
+    stride: int
+
+
+class UnrolledSteps:
     """The steps over one input sequence, by their index in it."""
 
     def __init__(self, source: Read, landmarks: Landmarks) -> None:
-        self.source, self.landmarks = source, landmarks
+        self.source = source
+        self.landmarks = landmarks
         self.steps: dict[int, FlatStep] = {}
+        # For each step, the leaf that stands for its input.
         self.inputs: dict[int, Atom] = {}
+        # The tensors that belong to a chain already.
         self.claimed: set[Tensor] = set()
+        # Why the first value that is passed from step to step, as a state is, comes from no known cell.
         self.refusal: Refusal | None = None
 
     def add(self, index: int, step: FlatStep, seeds: dict[Tensor, Branches]) -> None:
+        """Evaluates a step, starting from `seeds`, the tensors that hold its input. The step's first leaf is that."""
         self.inputs[index] = step.atoms.known[0]
         step.explore(seeds)
         self.steps[index] = step
 
-    def chains(self) -> Iterator[tuple[Cell, list[Link]]]:
+    def chains(self) -> Iterator[Chain]:
+        """Each chain of two or more steps."""
         for index, step in sorted(self.steps.items()):
             for tensor, found in reversed(step.computed.items()):
-                if tensor not in self.claimed and (seed := self._discover(index, tensor, found)):
-                    cell, before, h, stride = seed
-                    if links := self._chain(cell, before, h, stride):
-                        self.claimed.update(t for link in links for t in (*link.outputs, *inner_tensors(link)))
-                        self.claimed.update(t for link in links[1:] for t in _dependents(link))
-                        if len(links) > 1:
-                            yield cell, links
+                if tensor in self.claimed:
+                    continue
+                seed = self._seed_at(index, tensor, found)
+                if seed is None:
+                    continue
+                chain_steps = self._grow(seed)
+                self._claim(chain_steps)
+                if len(chain_steps) > 1:
+                    yield Chain(seed.cell, chain_steps)
 
-    def lone_steps(self) -> Iterator[tuple[Cell, list[Link]]]:
+    def lone_steps(self) -> Iterator[Chain]:
         """The cells over a sequence of one step, whose states come from elsewhere."""
         ((index, step),) = self.steps.items()
         for tensor, found in reversed(step.computed.items()):
-            for value in (found.true, found.false)[: 1 + bool(found.mask)]:
-                with contextlib.suppress(Refusal):
-                    cell = None if tensor in self.claimed else cells.recognise(value, self.inputs[index]).cell
-                    if cell and (link := self._explain(cell, index, tensor)):
-                        _classify(link, None)
-                        is_new = link.outputs and self.claimed.isdisjoint(link.outputs)
-                        self.claimed.update([*link.outputs, *inner_tensors(link)])
-                        if is_new and (cell.kind != "RNN" or _streams(link)):
-                            yield cell, [link]
+            values = [found.true, found.false] if found.mask else [found.true]
+            for value in values:
+                chain = self._lone_step(index, tensor, value)
+                if chain:
+                    yield chain
 
-    def _discover(self, index: int, tensor: Tensor, found: Branches) -> tuple[Cell, int, Tensor, int] | None:
-        """A cell whose hidden state comes from a neighbouring step: that step, the state, and the direction."""
-        for value, stride in itertools.product({id(v): v for v in (found.true, found.false)}.values(), (1, -1)):
-            before = self.steps.get(index - stride)
-            states = [leaf.tag for leaf in value.leaves() if isinstance(leaf.tag, Tensor)]
-            if before and states and all(state in before.computed for state in states):
-                try:
-                    match = cells.recognise(value, self.inputs[index])
-                except Refusal as refusal:
-                    after = self.steps.get(index + stride)
-                    if after and tensor in after.states and not self.refusal:
-                        self.refusal = refusal
-                    continue
-                if isinstance(match.h.tag, Tensor):
-                    return match.cell, index - stride, match.h.tag, stride
+    def _lone_step(self, index: int, tensor: Tensor, value: Value) -> Chain | None:
+        """The chain of one step whose output is a tensor with this value, if that is a layer not yet found."""
+        if tensor in self.claimed:
+            return None
+        try:
+            cell = cells.recognise(value, self.inputs[index]).cell
+            step = self._step_that_gives(cell, index, tensor)
+        except Refusal:
+            return None
+        if step is None:
+            return None
+        step = step.with_results(previous=None)
+        is_new = step.outputs and self.claimed.isdisjoint(step.outputs)
+        self._claim([step])
+        # One step of a simple RNN is a dense layer with two inputs, unless the caller carries its state.
+        if is_new and (cell.kind != "RNN" or _caller_carries_state(step)):
+            return Chain(cell, [step])
         return None
 
-    def _chain(self, cell: Cell, index: int, hidden: Tensor, stride: int) -> list[Link]:
-        """Walks back to the first step, and from there forward."""
-        first: Link | None = None
-        while hidden not in self.claimed and (link := self._explain(cell, index, hidden)):
-            if first and not _continues(link, first, (1, -1)):
-                break
-            first = link
-            if link.h is None:
-                break
-            index, hidden = index - stride, link.h
-        if first is None:
-            return []
-        _classify(first, None)
-        links = [first]
-        while link := self._next(cell, links, stride):
-            links.append(link)
-        return links
+    def _claim(self, chain_steps: list[ChainStep]) -> None:
+        for step in chain_steps:
+            self.claimed.update(step.outputs)
+            self.claimed.update(step.inner_tensors())
+        # Other layers may start from the same state as the first step.
+        for step in chain_steps[1:]:
+            self.claimed.update(step.dependents())
 
-    def _predict(self, cell: Cell, index: int, h: Tensor | None, c: Tensor | None) -> Link | None:
+    def _seed_at(self, index: int, tensor: Tensor, found: Branches) -> _Seed | None:
+        """The cell that computes a tensor from this step's input and from the states of a neighbouring step."""
+        values = [found.true] if found.true is found.false else [found.true, found.false]
+        for value, stride in itertools.product(values, _EITHER_WAY):
+            previous = self.steps.get(index - stride)
+            states = _states_in(value)
+            if not previous or not states or not all(state in previous.computed for state in states):
+                continue
+            try:
+                match = cells.recognise(value, self.inputs[index])
+            except Refusal as refusal:
+                following = self.steps.get(index + stride)
+                if following and tensor in following.states and not self.refusal:
+                    self.refusal = refusal
+                continue
+            if isinstance(match.h.tag, Tensor):
+                return _Seed(match.cell, index - stride, match.h.tag, stride)
+        return None
+
+    def _grow(self, seed: _Seed) -> list[ChainStep]:
+        """The steps of a seed's chain, found by walking back to the first step and from there forward."""
+        first = self._first_step(seed)
+        chain_steps: list[ChainStep] = []
+        step = first.with_results(previous=None) if first else None
+        while step:
+            chain_steps.append(step)
+            step = self._next_step(seed.cell, chain_steps, seed.stride)
+        return chain_steps
+
+    def _first_step(self, seed: _Seed) -> ChainStep | None:
+        """The earliest step that is reached by following the hidden state back from a seed."""
+        first = None
+        index = seed.previous_index
+        hidden: Tensor | None = seed.hidden
+        while hidden is not None and hidden not in self.claimed:
+            step = self._step_that_gives(seed.cell, index, hidden)
+            if step is None or (first and not _masks_continue(step, first, _EITHER_WAY)):
+                break
+            first = step
+            index -= seed.stride
+            hidden = step.h
+        return first
+
+    def _next_step(self, cell: Cell, chain_steps: list[ChainStep], stride: int) -> ChainStep | None:
+        """The step that continues a chain from the states of its last one, if there is such a step."""
+        last = chain_steps[-1]
+        index = last.index + stride
+        step = self.steps.get(index)
+        if step is None:
+            return None
+        hidden_states = [tensor for tensor, emits in last.outputs.items() if "state" in emits and tensor in step.states]
+        cell_states = [tensor for tensor in last.cell_states if tensor in step.states]
+        for h, c in _pairs_of_states(cell, hidden_states, cell_states):
+            predicted = self._predict(cell, index, h, c)
+            masked = _under_next_mask(predicted, chain_steps) if predicted else None
+            if masked:
+                return masked
+        return None
+
+    def _predict(self, cell: Cell, index: int, h: Tensor | None, c: Tensor | None) -> ChainStep | None:
+        """What the cell computes at a step from these states. None if they are not as wide as the cell's."""
         step = self.steps[index]
-        old_h, old_c = (step.states[t].value if t else Value(cell.hidden_size, {}) for t in (h, c))
+        zeros = Value(cell.hidden_size, {})
+        old_h = step.states[h].value if h else zeros
+        old_c = step.states[c].value if c else zeros
         if old_h.width != cell.hidden_size or old_c.width != cell.hidden_size:
             return None
-        return Link(index, step, h, c, *cells.advance(cell, self.inputs[index].value, old_h, old_c))
+        new_h, new_c = cells.advance(cell, self.inputs[index].value, old_h, old_c)
+        return ChainStep(index, step, h, c, new_h, new_c)
 
-    def _explain(self, cell: Cell, index: int, hidden: Tensor) -> Link | None:
-        """The step that makes a tensor its new hidden state."""
+    def _step_that_gives(self, cell: Cell, index: int, hidden: Tensor) -> ChainStep | None:
+        """The step at this index, if the cell's equations make the tensor `hidden` its new hidden state."""
         step = self.steps.get(index)
-        if step is None or (found := step.computed.get(hidden)) is None:
+        if step is None or hidden not in step.computed:
             return None
-        for inverted in (False, True)[: 1 + bool(found.mask)]:
-            valid = found.oriented(inverted)[0]
-            states = [leaf.tag for leaf in valid.leaves() if isinstance(leaf.tag, Tensor)]
+        found = step.computed[hidden]
+        readings = (False, True) if found.mask else (False,)
+        for inverted in readings:
+            valid = found.at_valid_step(inverted)
+            states = _states_in(valid)
+            # The first step may start from zeros, which the exporter has folded away.
             choices = [*states, None]
-            for h, c in itertools.product(choices, choices if cell.kind == "LSTM" else [None]):
-                link = self._predict(cell, index, h, c) if {h, c} >= set(states) else None
-                if link and link.new_h.equals(valid):
-                    return replace(link, mask=found.mask, inverted=inverted)
-        return None
-
-    def _next(self, cell: Cell, links: list[Link], stride: int) -> Link | None:
-        last = links[-1]
-        if (step := self.steps.get(last.index + stride)) is None:
-            return None
-        hidden = [tensor for tensor, emits in last.outputs.items() if "state" in emits and tensor in step.states]
-        held = [tensor for tensor in last.cell_states if tensor in step.states]
-        mask_strides = (
-            (1, -1)
-            if len(links) == 1 or not last.mask or not links[-2].mask
-            else (last.mask.index - links[-2].mask.index,)
-        )
-        for h, c in itertools.product(hidden, held if cell.kind == "LSTM" else [None]):
-            if (predicted := self._predict(cell, last.index + stride, h, c)) is None:
-                continue
-            for mask in dict.fromkeys(found.mask for found in step.computed.values()):
-                link = replace(predicted, mask=mask, inverted=last.inverted, outputs={}, cell_states=[])
-                if _continues(last, link, mask_strides):
-                    _classify(link, last)
-                    if link.outputs:
-                        return link
+            for h, c in _pairs_of_states(cell, choices, choices):
+                if not {h, c}.issuperset(states):
+                    continue
+                predicted = self._predict(cell, index, h, c)
+                if predicted and predicted.new_h.equals(valid):
+                    return replace(predicted, mask=found.mask, inverted=inverted)
         return None
 
 
-def _streams(link: Link) -> bool:
-    """One step of a simple RNN is a dense layer with two inputs, unless the model takes its state and returns it."""
-    returned = {matrix for tensor in link.outputs for matrix in layout.returned_matrices(tensor.scope)}
-    return link.h is not None and layout.is_fed(link.h) and not returned.isdisjoint(link.outputs)
+def _states_in(value: Value) -> list[Tensor]:
+    """The earlier tensors that a value is computed from."""
+    return [leaf.tag for leaf in value.leaves() if isinstance(leaf.tag, Tensor)]
 
 
-def _continues(before: Link, after: Link, strides: tuple[object, ...]) -> bool:
-    """Whether two steps read neighbouring positions of one mask, or none."""
-    if before.mask is None or after.mask is None:
-        return before.mask is after.mask
-    same = replace(after.mask, index=before.mask.index) == before.mask and before.inverted == after.inverted
-    return same and after.mask.index - before.mask.index in strides
+def _pairs_of_states(
+    cell: Cell, hidden_states: Sequence[Tensor | None], cell_states: Sequence[Tensor | None]
+) -> list[tuple[Tensor | None, Tensor | None]]:
+    """Each way to choose a hidden state and a cell state. For any cell but an LSTM, the second is always None."""
+    if cell.kind == "LSTM":
+        return list(itertools.product(hidden_states, cell_states))
+    return [(hidden, None) for hidden in hidden_states]
 
 
-def _held_tensor(value: Value) -> Tensor | None:
-    atoms = value.atoms()
-    return (
-        atoms[0].tag if len(atoms) == 1 and isinstance(atoms[0].tag, Tensor) and value.equals(atoms[0].value) else None
-    )
+def _under_next_mask(predicted: ChainStep, chain_steps: list[ChainStep]) -> ChainStep | None:
+    """A predicted step with its results, under the step of the mask that follows the chain's. None if it has none."""
+    last = chain_steps[-1]
+    strides = _mask_strides(chain_steps)
+    for mask in dict.fromkeys(found.mask for found in predicted.step.computed.values()):
+        step = replace(predicted, mask=mask, inverted=last.inverted)
+        if _masks_continue(last, step, strides):
+            step = step.with_results(previous=last)
+            if step.outputs:
+                return step
+    return None
 
 
-def _classify(link: Link, before: Link | None) -> None:
-    """Finds the step's tensors that hold its output or its cell state."""
-    for tensor, found in link.step.computed.items():
-        valid, masked = found.oriented(link.inverted)
-        if found.mask != link.mask or (tensor.shape or ())[1:] != (valid.width,) or tensor.dtype != link.step.dtype:
-            continue
-        if valid.equals(link.new_h):
-            if emits := _emits(link, before, masked):
-                link.outputs[tensor] = emits
-        elif link.new_c and valid.equals(link.new_c):
-            is_held = _held_tensor(masked) is link.c if link.c else not masked.terms
-            if is_held or not link.mask:
-                link.cell_states.append(tensor)
+def _mask_strides(chain_steps: list[ChainStep]) -> Collection[Dim]:
+    """The ways in which a chain may go on through its mask. Its last two steps settle that."""
+    if len(chain_steps) > 1:
+        earlier, later = chain_steps[-2:]
+        if earlier.mask and later.mask:
+            return (later.mask.index - earlier.mask.index,)
+    return _EITHER_WAY
 
 
-def _emits(link: Link, before: Link | None, masked: Value) -> set[Emit]:
-    """The kinds of output that a tensor is right for, given what it is at a masked step."""
-    if not link.mask:
-        return set(EMITS)
-    if not masked.terms:
-        if before:
-            return {"zero"}
-        # At the first step the previous output is zero, and so is a state that was not given.
-        return {"zero", "previous"} if link.h else set(EMITS)
-    if (held := _held_tensor(masked)) is None:
-        return set()
-    if before:
-        return before.outputs.get(held, set()) - {"zero"}
-    return {"state"} if held is link.h else set()
+def _masks_continue(earlier: ChainStep, later: ChainStep, strides: Collection[Dim]) -> bool:
+    """Whether two steps read positions of one mask that are one of `strides` apart, or both read no mask."""
+    if earlier.mask is None or later.mask is None:
+        return earlier.mask is later.mask
+    is_same_mask = replace(later.mask, index=earlier.mask.index) == earlier.mask
+    return is_same_mask and earlier.inverted == later.inverted and later.mask.index - earlier.mask.index in strides
 
 
-def _dependents(link: Link) -> Iterator[Tensor]:
-    """What else the step computes from the chain's own state, which no other chain can be made of."""
-    state = link.step.states[link.h] if link.h else None
-    return (t for t, found in link.step.computed.items() if state in found.oriented(link.inverted)[0].leaves())
-
-
-def inner_tensors(link: Link) -> set[Tensor]:
-    """What the step computes on the way to its outputs, beyond reshaping its input."""
-    inner: set[Tensor] = set()
-    pending = [*link.outputs, *link.cell_states]
-    while pending:
-        tensor = pending.pop().origin
-        if tensor not in inner and tensor.node and (tensor in link.step.computed or tensor.op == "Concat"):
-            inner.add(tensor)
-            pending.extend(tensor.node.reads)
-    return {tensor for tensor in inner if tensor in link.step.computed and not layout.only_moves_unit_axes(tensor)}
+def _caller_carries_state(step: ChainStep) -> bool:
+    """Whether the model takes the step's hidden state as an input, and returns the new one."""
+    if step.h is None or not layout.is_fed(step.h):
+        return False
+    return any(tensor in layout.returned_matrices(tensor.scope) for tensor in step.outputs)

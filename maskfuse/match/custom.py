@@ -5,187 +5,188 @@ Two things are proved, and they make compaction exact: a masked step holds every
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from maskfuse.graph.axes import operands_of
 from maskfuse.graph.labels import BATCH
-from maskfuse.graph.layout import before_reshapes
 from maskfuse.graph.respelling import RowWise
-from maskfuse.graph.tracking import Obstacle, Tracker
+from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node, NotKnown, Slot, Tensor
-from maskfuse.ir.recurrence import CustomCell, Emit, Output, Recurrence
+from maskfuse.ir.recurrence import CustomCell, InitialState, Output, Recurrence
 from maskfuse.ir.refusal import Refusal, mention
-from maskfuse.match import reads
-from maskfuse.match.blends import Blends
+from maskfuse.match.custom_body import CustomBody
+from maskfuse.match.emits import LoopOutputs
 from maskfuse.match.inputs import mask_from, sequence_from
-from maskfuse.match.loop_cells import Body, initial_of, step_slice_in
+from maskfuse.match.loop_cells import Body, initial_of
 from maskfuse.match.reads import Read
 
 
 def custom_recurrence(node: Node, body: Body, refusal: Refusal) -> Recurrence:
-    """`refusal` is why no native op computes it. That is raised, if the step cannot be taken as it is either."""
+    """The loop as a layer with a custom cell.
+
+    `refusal` says why no native op computes the step. It is raised if the step cannot be taken as it is either.
+    """
     try:
-        step = _CustomStep(body)
-        obstacles = []
-        for inverted in (False, True)[: 2 if step.mask else 1]:
-            try:
-                return step.recurrence(node, inverted, refusal)
-            except Obstacle as obstacle:
-                obstacles.append(obstacle)
-        raise obstacles[0]
-    except (Obstacle, NotKnown, Refusal) as error:
+        return _with_either_mask(node, CustomBody(body), refusal)
+    except Obstacle as obstacle:
         # A step that mixes rows can be no layer under any target, which says more than the way its cell differs.
-        if isinstance(error, Obstacle) and error.label and refusal.code in ("activation", "equation", "operator"):
-            raise Refusal(refusal.code, f"{refusal.reason}; and its rows depend on each other, since {error}") from None
+        if obstacle.label and refusal.code in ("activation", "equation", "operator"):
+            reason = f"{refusal.reason}; and its rows depend on each other, since {obstacle}"
+            raise Refusal(refusal.code, reason) from None
+        raise refusal from None
+    except (NotKnown, Refusal):
         raise refusal from None
 
 
-class _CustomStep:
-    def __init__(self, body: Body) -> None:
-        self.body, self.loop, self.tracker = body, body.loop, Tracker()
-        self.true, self.false = Blends(), Blends()
-        self.mask: Read | None = None
-        self.inputs: dict[Tensor, Read] = {}
-        self.contexts: list[Tensor] = []
-        # A buffer that is filled step by step is another way to stack the outputs.
-        filled = {entry.whole for entry in self.loop.stacked}
-        self.slots = [slot for slot in body.states.values() if slot.final not in filled]
-        for slot in self.slots:
-            if slot.before.rank != 2 or slot.before.dtype != body.dtype or slot.initial.rank != 2:
-                raise Obstacle("has a state that is no matrix")
-            self.tracker.start(slot.before, {0: BATCH})
-        for entry in self.loop.scanned:
-            self._start(entry.slice)
-        for node in self.loop.body.live_nodes():
-            if not self._start(node.outputs[0]) and not node.outputs[0].alias:
-                self._follow(node)
+def _with_either_mask(node: Node, walked: CustomBody, refusal: Refusal) -> Recurrence:
+    """Reads the mask as true at valid steps, and else as true at padding. If both fail, raises the first obstacle."""
+    try:
+        return _CustomLayer(node, walked, inverted=False).recurrence(refusal)
+    except Obstacle as first_obstacle:
+        if not walked.mask:
+            raise
+        try:
+            return _CustomLayer(node, walked, inverted=True).recurrence(refusal)
+        except Obstacle:
+            raise first_obstacle from None
 
-    def _start(self, tensor: Tensor) -> bool:
-        """Labels the tensor if it is this step of the input or of the mask."""
-        cut_out = before_reshapes(tensor)
-        cut = step_slice_in(self.loop, cut_out)
-        keeps_time_first = cut and tensor is cut_out and tensor.op in ("Slice", "Split") and cut.axis == 0
-        if cut and any(cut.sequence is slot.before for slot in self.loop.slots):
-            return False
-        if tensor.alias or tensor.rank not in (1, 2) or keeps_time_first or cut_out in self.tracker.layouts:
-            return False
-        read = reads.read_of(cut) if cut and self.body.is_step(cut.position) else None
-        flag = self.body.value(cut_out) if read and read.kind == "mask" else self.body.flag(cut_out)
-        if flag and flag.true.scalar is not None and flag.false.scalar is not None:
-            if self.mask not in (None, flag.mask):
-                raise Obstacle("reads several masks")
-            self.mask, self.true.numbers[tensor], self.false.numbers[tensor] = (
-                flag.mask,
-                flag.true.scalar,
-                flag.false.scalar,
-            )
-        elif read and tensor.shape and tensor.shape[1:] == (read.tensor.shape or ())[2:]:
-            self.inputs[tensor] = read
-        else:
-            return False
-        self.tracker.start(tensor, {0: BATCH})
-        return True
 
-    def _follow(self, node: Node) -> None:
-        is_cut = step_slice_in(self.loop, node.outputs[0]) and node.input(0).origin.scope is not self.loop.body
-        for tensor in () if is_cut or self.tracker.is_sizes(node.outputs[0]) else operands_of(node).values():
-            outer = tensor.origin
-            is_given = outer.scope is not self.loop.body and outer.varies and not self.tracker.is_sizes(outer)
-            if is_given and outer.shape and outer not in self.tracker.layouts:
-                self.contexts.append(outer)
-                self.tracker.start(outer, {0: BATCH})
-        self.tracker.follow(node)
-        self.true.follow(node)
-        self.false.follow(node)
+class _CustomLayer:
+    """A loop's step under one reading of its mask, with its slots sorted into states. It is an `emits.MaskedStep`."""
 
-    def recurrence(self, node: Node, inverted: bool, refusal: Refusal) -> Recurrence:
-        valid, masked = (self.false, self.true) if inverted else (self.true, self.false)
-        if len(set(self.inputs.values())) != 1 or not isinstance((next(iter(self.inputs)).shape or ())[1], int):
-            raise Obstacle("does not read one sequence of a fixed width")
-        (x, read), *_ = self.inputs.items()
-        step = RowWise(self.tracker, valid.same | {tensor: x for tensor in self.inputs if tensor is not x})
-        slots, live = self.slots, node.scope.live
-        returned = [entry.slice for entry in self.loop.stacked if entry.whole in live]
-        returned += [slot.after for slot in slots if slot.final in live]
-        if not returned:
-            raise Obstacle("returns nothing")
-        output = returned[0]
+    def __init__(self, node: Node, walked: CustomBody, inverted: bool) -> None:
+        self.node = node
+        self.walked = walked
+        self.inverted = inverted
+        self.valid = walked.where_false if inverted else walked.where_true
+        self.masked = walked.where_true if inverted else walked.where_false
+        self.x, self.read = _only_input(walked)
+        copies_of_x = {tensor: self.x for tensor in walked.inputs if tensor is not self.x}
+        self.step = RowWise(walked.tracker, self.valid.same | copies_of_x)
+        self.returned = _returned_tensors(node, walked)
+        self.output = self.returned[0]
+        self.states = self._states()
+        # The state that is the output. There is none if no later step reads the output.
+        self.hidden = next((slot for slot in self.states if self.is_output(slot.after)), None)
+        self.other_states = [slot for slot in self.states if slot is not self.hidden]
 
-        def is_output(tensor: Tensor) -> bool:
-            return valid.source(tensor) == valid.source(output) and tensor.shape == output.shape
+    @property
+    def has_mask(self) -> bool:
+        return self.walked.mask is not None
 
-        # A slot that no valid step reads only remembers the output for masked ones.
-        read_tensors = set(step.parts([*returned, *(slot.after for slot in slots)], [x, *self.contexts])[1])
-        states = [s for s in slots if s.before in read_tensors or (s.final in live and not is_output(s.after))]
-        first = next((slot for slot in states if is_output(slot.after)), None)
-        others = [slot for slot in states if slot is not first]
-        if self.mask and not all(masked.source(slot.after) == (slot.before, ()) for slot in states):
+    def is_output(self, tensor: Tensor) -> bool:
+        return self.valid.source(tensor) == self.valid.source(self.output) and tensor.shape == self.output.shape
+
+    def is_zeroed(self, tensor: Tensor) -> bool:
+        return self.masked.number(self.masked.source(tensor).tensor) == 0
+
+    def repeats(self, tensor: Tensor, slot: Slot) -> bool:
+        return self.masked.is_copy(slot.after, slot.before) and self.masked.is_copy(tensor, slot.before)
+
+    def recurrence(self, refusal: Refusal) -> Recurrence:
+        """The layer. Raises an Obstacle if something that makes a rewrite exact cannot be proved."""
+        body = self.walked.body
+        mask = self.walked.mask
+        if mask and not all(self.masked.is_copy(slot.after, slot.before) for slot in self.states):
             raise Obstacle("changes a state at a masked step")
-        updates = (output, *(slot.after for slot in others))
-        given = [x, *self.contexts, *(slot.before for slot in states)]
-        nodes, weights = step.parts(updates, given)
-        self._require_rows_apart([*returned, *(slot.after for slot in states)], weights)
-        reads_of_step = [*updates, *(tensor for inner in nodes for tensor in inner.reads)]
-        used = {step.resolved(tensor) for tensor in reads_of_step}
-        cell = CustomCell(
-            step=step,
-            x=x,
-            states=(first.before if first else None, *(slot.before for slot in others)),
+        cell = self._cell(refusal)
+        if self.read.tensor.dtype not in (0, body.dtype) or 0 in cell.state_sizes:
+            raise Obstacle("has an input of another type, or a state of no fixed width")
+        outputs = self._outputs()
+        with_every_row = self.states[0].after if self.states else self.x
+        return Recurrence(
+            form=self.node.op.lower(),
+            node=self.node,
+            cell=cell,
+            dtype=body.dtype,
+            input=sequence_from(self.read, *body.course(self.read)),
+            steps=body.trips,
+            batch=with_every_row.dim(0),
+            mask=mask_from(mask, *body.course(mask), self.inverted) if mask else None,
+            initial=(self._initial_hidden(), *map(initial_of, self.other_states)),
+            outputs=tuple(outputs),
+            interior=frozenset(self.node.outputs),
+        )
+
+    def _states(self) -> list[Slot]:
+        """The slots that a valid step reads, and those whose final value is used and is not the layer's output.
+
+        Any other slot only remembers the output for masked steps.
+        """
+        slots = self.walked.slots
+        results = [*self.returned, *(slot.after for slot in slots)]
+        _, sources = self.step.parts(results, [self.x, *self.walked.contexts])
+        states = []
+        for slot in slots:
+            is_returned = slot.final in self.node.scope.live
+            if slot.before in sources or (is_returned and not self.is_output(slot.after)):
+                states.append(slot)
+        return states
+
+    def _initial_hidden(self) -> InitialState | None:
+        return initial_of(self.hidden) if self.hidden else None
+
+    def _cell(self, refusal: Refusal) -> CustomCell:
+        """The nodes of a valid step, with all that they read. Raises an Obstacle unless they keep the rows apart."""
+        contexts = self.walked.contexts
+        updates = (self.output, *(slot.after for slot in self.other_states))
+        given = [self.x, *contexts, *(slot.before for slot in self.states)]
+        nodes, weights = self.step.parts(updates, given)
+        self._require_rows_apart(weights)
+        used = {self.step.resolved(update) for update in updates}
+        for node in nodes:
+            used.update(map(self.step.resolved, node.reads))
+        hidden_before = self.hidden.before if self.hidden else None
+        return CustomCell(
+            step=self.step,
+            x=self.x,
+            states=(hidden_before, *(slot.before for slot in self.other_states)),
             updates=updates,
-            contexts=tuple(tensor for tensor in self.contexts if tensor in used),
-            weights=tuple(tensor for tensor in weights if tensor.scope is not self.loop.body),
+            contexts=tuple(tensor for tensor in contexts if tensor in used),
+            weights=tuple(tensor for tensor in weights if tensor.scope is not self.walked.loop.body),
             refusal=refusal,
         )
-        if read.tensor.dtype not in (0, self.body.dtype) or 0 in cell.state_sizes:
-            raise Obstacle("has an input of another type, or a state of no fixed width")
-        showing = [slot for slot in slots if is_output(slot.after)]
-        outputs = [Output(slot.final, "state", state=at) for at, slot in enumerate(others, 1) if slot.final]
-        outputs += self._shown(masked, first, showing, [e.slice for e in self.loop.stacked if is_output(e.slice)])
-        # TorchScript gives its steps as a list, which has no element type, and stacks that after the loop.
-        results = {*(tensor for tensor in node.outputs if tensor.dtype), *(entry.whole for entry in self.loop.stacked)}
-        if not results & live <= {each.tensor for each in outputs}:
-            raise Obstacle("returns more than its output and its states")
-        return Recurrence(
-            form=node.op.lower(),
-            node=node,
-            cell=cell,
-            dtype=self.body.dtype,
-            input=sequence_from(read, *self.body.course(read)),
-            steps=self.body.trips,
-            batch=(states[0].after.shape or ())[0] if states else (x.shape or ())[0],
-            mask=mask_from(self.mask, *self.body.course(self.mask), inverted) if self.mask else None,
-            initial=(initial_of(first) if first else None, *map(initial_of, others)),
-            outputs=tuple(outputs),
-            interior=frozenset(node.outputs),
-        )
 
-    def _require_rows_apart(self, results: list[Tensor], weights: list[Tensor]) -> None:
-        """The results include the blends, so this also proves that each row is masked by its own flag."""
-        for tensor in results:
-            if self.tracker.layout(tensor).axes != ((BATCH,), ()) or tensor.dtype != self.body.dtype:
+    def _require_rows_apart(self, weights: list[Tensor]) -> None:
+        """Raises unless each row of a result comes from the same row of the inputs, and from constant `weights`.
+
+        The results include the blends, so this also proves that each row is masked by its own flag.
+        """
+        walked = self.walked
+        for tensor in (*self.returned, *(slot.after for slot in self.states)):
+            if walked.tracker.layout(tensor).axes != ((BATCH,), ()) or tensor.dtype != walked.body.dtype:
                 raise Obstacle(f"{mention(tensor)} is not one row for each sequence")
-        if any(tensor.scope is self.loop.body and tensor.value is None for tensor in weights):
+        if any(tensor.scope is walked.loop.body and tensor.value is None for tensor in weights):
             raise Obstacle("computes with its mask, or with the number of the step")
 
-    def _shown(self, masked: Blends, first: Slot | None, slots: list[Slot], slices: list[Tensor]) -> Iterator[Output]:
-        """For the slots and the stacked slices that are the output at a valid step."""
+    def _outputs(self) -> list[Output]:
+        """The layer's states and outputs among the loop's results. Raises an Obstacle if any other one is used."""
+        loop = self.walked.loop
+        outputs = []
+        for index, slot in enumerate(self.other_states, start=1):
+            if slot.final:
+                outputs.append(Output(slot.final, "state", state=index))
+        outputs.extend(LoopOutputs(self, loop, self.walked.slots, self._initial_hidden()))
+        # TorchScript gives its steps as a list, which has no element type, and stacks that after the loop.
+        results = {tensor for tensor in self.node.outputs if tensor.dtype}
+        results.update(entry.whole for entry in loop.stacked)
+        unexplained = results - {output.tensor for output in outputs}
+        if unexplained & self.node.scope.live:
+            raise Obstacle("returns more than its output and its states")
+        return outputs
 
-        def start(slot: Slot) -> Emit | None:
-            initial = initial_of(slot)
-            return "state" if initial == (first and initial_of(first)) else None if initial else "previous"
 
-        def emit(tensor: Tensor) -> Emit | None:
-            if not self.mask:
-                return "state"
-            source = masked.source(tensor)
-            held = (slot for slot in slots if masked.source(slot.after) == source == (slot.before, ()))
-            return "zero" if masked.number(source[0]) == 0 else next(map(start, held), None)
+def _only_input(walked: CustomBody) -> tuple[Tensor, Read]:
+    """The first tensor that holds this step of the input, and what it reads. Raises unless there is one sequence."""
+    if len(set(walked.inputs.values())) == 1:
+        x, read = next(iter(walked.inputs.items()))
+        if isinstance(x.dim(1), int):
+            return x, read
+    raise Obstacle("does not read one sequence of a fixed width")
 
-        for slot in slots:
-            if slot.final and (begins := start(slot)) and (not self.mask or emit(slot.after) == begins):
-                yield Output(slot.final, "step", begins)
-            elif slot.final and emit(slot.after) == "zero" and slot.initial.uniform == 0:
-                yield Output(slot.final, "step", "zero")
-        for entry in self.loop.stacked:
-            if entry.slice in slices and entry.axis < 2 and (emits := emit(entry.slice)):
-                yield Output(entry.whole, "sequence", emits, batch_major=entry.axis == 1, reverse=entry.reverse)
+
+def _returned_tensors(node: Node, walked: CustomBody) -> list[Tensor]:
+    """The tensors of the body that are used after the loop, stacked or as final values. The first is the output."""
+    live = node.scope.live
+    returned = [entry.slice for entry in walked.loop.stacked if entry.whole in live]
+    returned += [slot.after for slot in walked.slots if slot.final in live]
+    if not returned:
+        raise Obstacle("returns nothing")
+    return returned

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from onnx import TensorProto
 
@@ -18,148 +18,233 @@ from maskfuse.graph.layout import (
     only_moves_unit_axes,
     step_slice_of,
 )
-from maskfuse.graph.operators import MOVES
+from maskfuse.graph.operators import MOVES, REPEATS
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, Array
 from maskfuse.graph.view import Node, Tensor, before
+
+ReadKind = Literal["input", "mask", "length"]
 
 
 @dataclass(frozen=True)
 class Read:
     """Step `index` of an input sequence or of a mask, or the test `index < tensor` on lengths."""
 
-    kind: Literal["input", "mask", "length"]
+    kind: ReadKind
     tensor: Tensor
     index: Dim
     batch_major: bool = False
     # For a mask that is not boolean: the value that marks padding.
     padding: float | None = None
 
+    @property
+    def steps_axis(self) -> int:
+        return 1 if self.batch_major else 0
+
+
+class PaddingTest(NamedTuple):
+    """A comparison of one step of a sequence with the value that marks padding."""
+
+    step_slice: StepSlice
+    padding: float
+    is_true_at_padding: bool
+
+
+class Projection(NamedTuple):
+    """A sequence that is `inputs @ kernel + bias`, computed for all steps at once."""
+
+    inputs: Read
+    kernel: Array
+    bias: Array | None
+
+
+def _read(kind: ReadKind, step_slice: StepSlice, padding: float | None = None) -> Read:
+    return Read(kind, step_slice.sequence, step_slice.position, batch_major=step_slice.axis == 1, padding=padding)
+
 
 def _mask_layout_change(tensor: Tensor) -> LayoutChange | None:
-    """A mask also keeps its meaning through casts, and when it is repeated across the units."""
-    if (change := layout_change_of(tensor)) or not tensor.node or tensor.op not in ("Cast", "Tile", "Expand"):
+    """As `layout_change_of`, for a mask. That also keeps its meaning through a cast, or repeated across the units."""
+    change = layout_change_of(tensor)
+    if change or not tensor.node:
         return change
-    source = tensor.node.input(0)
-    repeated = source.shape and tensor.shape and source.shape == (*tensor.shape[:2], 1) and tensor.rank == 3
-    return LayoutChange(source) if tensor.op == "Cast" or repeated else None
+    if tensor.op == "Cast":
+        return LayoutChange(tensor.node.input(0))
+    if tensor.op in REPEATS and tensor.rank == 3:
+        source = tensor.node.input(0)
+        if source.shape == (*tensor.dims[:2], 1):
+            return LayoutChange(source)
+    return None
 
 
-def _upstream(step_slice: StepSlice, as_mask: bool) -> Iterator[StepSlice]:
+def _traced_back(step_slice: StepSlice, change_of: Callable[[Tensor], LayoutChange | None]) -> list[StepSlice]:
+    """A step, and then the same step in each tensor further upstream that `change_of` says has the same data."""
+    traced = []
     while True:
-        yield step_slice
+        traced.append(step_slice)
         sequence, axis, position = step_slice
-        change = (_mask_layout_change if as_mask else layout_change_of)(sequence)
+        change = change_of(sequence)
         if change is None or change.flips not in (None, axis) or sequence.shape is None:
-            return
+            return traced
         if change.flips is not None:
             position = sequence.shape[axis] - 1 - position
-        step_slice = StepSlice(change.source, 1 - axis if change.swaps else axis, position)
+        if change.swaps:
+            axis = 1 - axis
+        step_slice = StepSlice(change.source, axis, position)
 
 
-def _is_one_wide(tensor: Tensor) -> bool:
-    return tensor.shape is not None and tensor.shape[2:] in ((), (1,))
+def _is_one_wide(sequence: Tensor) -> bool:
+    """Whether a sequence has one number for each step and row, as a mask has."""
+    return sequence.shape is not None and sequence.shape[2:] in ((), (1,))
 
 
 def read_of(step_slice: StepSlice) -> Read | None:
-    """A step of a mask if the data is boolean at heart, and otherwise of an input if it has features."""
-    masks = [
-        p for p in _upstream(step_slice, True) if p.sequence.dtype == TensorProto.BOOL and _is_one_wide(p.sequence)
-    ]
-    if masks:
-        return Read("mask", masks[-1].sequence, masks[-1].position, masks[-1].axis == 1)
-    if step_slice.sequence.rank != 3 or step_slice.sequence.dtype not in FLOATS | {0}:
+    """A step as the read of the tensor furthest upstream that has its data.
+
+    It is the read of a mask if the data comes from booleans, and else of an input if it has floating-point features.
+    """
+    for traced in reversed(_traced_back(step_slice, _mask_layout_change)):
+        if traced.sequence.dtype == TensorProto.BOOL and _is_one_wide(traced.sequence):
+            return _read("mask", traced)
+    sequence = step_slice.sequence
+    may_be_floats = sequence.dtype in FLOATS or sequence.dtype == TensorProto.UNDEFINED
+    if sequence.rank != 3 or not may_be_floats:
         return None
-    furthest = [p for p in _upstream(step_slice, False) if p.sequence.rank == 3][-1]
-    return Read("input", furthest.sequence, furthest.position, furthest.axis == 1)
+    with_features = [traced for traced in _traced_back(step_slice, layout_change_of) if traced.sequence.rank == 3]
+    return _read("input", with_features[-1])
 
 
 def complement_of(step_slice: StepSlice) -> Read | None:
-    """The step of a mask, if the sequence is `1 - mask`."""
-    *_, (sequence, axis, position) = _upstream(step_slice, True)
+    """The read of a mask, if the sequence that the step is taken from is `1 - mask`."""
+    sequence, axis, position = _traced_back(step_slice, _mask_layout_change)[-1]
     node = sequence.node
     if not node or node.op != "Sub" or node.input(0).size != 1 or node.input(0).uniform != 1:
         return None
-    is_same_shape = _is_one_wide(step_slice.sequence) and node.input(1).shape == sequence.shape
-    read = read_of(StepSlice(node.input(1), axis, position)) if is_same_shape else None
+    mask = node.input(1)
+    if not _is_one_wide(step_slice.sequence) or mask.shape != sequence.shape:
+        return None
+    read = read_of(StepSlice(mask, axis, position))
     return read if read and read.kind == "mask" else None
 
 
-def padding_test(tensor: Tensor) -> tuple[StepSlice, float, bool] | None:
-    """For `step != padding` or a cast to bool: the step, the padding value, and whether the test is the opposite."""
+def _data_and_constant(node: Node) -> tuple[Tensor, Tensor]:
+    """The two operands of a node. If only one is a constant, that one comes second."""
+    left = node.input(0)
+    right = node.input(1)
+    if left.is_constant and not right.is_constant:
+        return right, left
+    return left, right
+
+
+def padding_test(tensor: Tensor) -> PaddingTest | None:
+    """The test that a tensor is, if it is `step == padding`, or a cast of a step to bool, which is `step != 0`."""
     node = tensor.node
     if node and node.op == "Cast" and tensor.dtype == TensorProto.BOOL:
-        data, padding = node.input(0), 0
+        data = node.input(0)
+        padding = 0
     elif node and node.op == "Equal":
-        data, other = sorted((node.input(0), node.input(1)), key=lambda operand: operand.is_constant)
-        if other.size != 1 or other.value is None or other.value.dtype.kind not in "iuf":
+        data, constant = _data_and_constant(node)
+        if constant.size != 1 or constant.value is None or constant.value.dtype.kind not in "iuf":
             return None
-        padding = other.value.item()
+        padding = constant.value.item()
     else:
         return None
     step_slice = step_slice_of(before_reshapes(data))
-    return (step_slice, padding, node.op == "Equal") if step_slice and _is_one_wide(step_slice.sequence) else None
+    if step_slice is None or not _is_one_wide(step_slice.sequence):
+        return None
+    return PaddingTest(step_slice, padding, is_true_at_padding=node.op == "Equal")
 
 
 def padded_read(step_slice: StepSlice, padding: float) -> Read:
-    furthest = list(_upstream(step_slice, False))[-1]
-    return Read("mask", furthest.sequence, furthest.position, furthest.axis == 1, padding)
+    """The read of a sequence as a mask that is false where the sequence holds `padding`."""
+    furthest = _traced_back(step_slice, layout_change_of)[-1]
+    return _read("mask", furthest, padding)
 
 
 def length_tests(tensor: Tensor) -> Iterator[tuple[Read, bool]]:
-    """The ways to read a comparison as `counter < lengths`, each with whether the test is the opposite."""
+    """The ways to read a comparison as `counter < lengths`, each with whether the tensor is the opposite of that."""
     node = tensor.node
     if node is None or node.op not in ORDERINGS:
         return
-    for side in (0, 1):
-        counter, lengths = node.input(side).integer, _lengths(node.input(1 - side))
-        sign, slack = ORDERINGS[node.op]
-        below = (sign == 1) == (side == 0)
-        shift = -slack if below else slack - 1
-        if counter is not None and lengths and (not shift or lengths.dtype in INDEX_TYPES):
-            yield Read("length", lengths, counter + shift), not below
+    # The sign is 1 for < and <=, and the slack is 1 for <= and >=.
+    sign, slack = ORDERINGS[node.op]
+    for counter_side in (0, 1):
+        counter = node.input(counter_side).integer
+        lengths = _lengths(node.input(1 - counter_side))
+        if counter is None or lengths is None:
+            continue
+        is_true_below = sign == 1 if counter_side == 0 else sign != 1
+        # `i <= n` is `i - 1 < n`, and `i > n` is the opposite of that. Both hold for whole numbers only.
+        shift = -slack if is_true_below else slack - 1
+        if shift == 0 or lengths.dtype in INDEX_TYPES:
+            yield Read("length", lengths, counter + shift), not is_true_below
 
 
 def _lengths(tensor: Tensor) -> Tensor | None:
-    def is_column(candidate: Tensor) -> bool:
-        return candidate.shape is not None and len(candidate.shape) >= 1 and candidate.shape[1:] in ((), (1,))
-
+    """The lengths that a tensor holds, before reshapes and casts from integers. None unless it is a number a row."""
     tensor = tensor.origin
-    while tensor.node and is_column(tensor):
+    if not _is_column(tensor):
+        return None
+    while tensor.node and _is_column(tensor):
         source = tensor.node.optional(0)
-        widens = tensor.op == "Cast" and source and source.dtype in INDEX_TYPES and tensor.dtype in INDEX_TYPES | FLOATS
-        if not source or not is_column(source) or not (widens or only_moves_unit_axes(tensor)):
+        if not source or not _is_column(source):
+            break
+        casts_integers = tensor.op == "Cast" and source.dtype in INDEX_TYPES and tensor.dtype in INDEX_TYPES | FLOATS
+        if not casts_integers and not only_moves_unit_axes(tensor):
             break
         tensor = source.origin
-    return tensor if is_column(tensor) and not _holds_booleans(tensor) else None
+    return tensor if _is_column(tensor) and not _holds_booleans(tensor) else None
+
+
+def _is_column(tensor: Tensor) -> bool:
+    """Whether a tensor has the shape [rows] or [rows, 1]."""
+    return bool(tensor.shape) and tensor.dims[1:] in ((), (1,))
 
 
 def _holds_booleans(tensor: Tensor) -> bool:
+    """Whether a tensor is boolean, or is made from a boolean one by casts and by moving elements."""
+
     def passes(node: Node) -> bool:
         return node.outputs[0].dtype != TensorProto.BOOL and (node.op in MOVES or node.op == "Cast")
 
     return before(tensor, passes).dtype == TensorProto.BOOL
 
 
-def hoisted_projection(read: Read) -> tuple[Read, Array, Array | None] | None:
-    """If the sequence is `inputs @ kernel + bias`, computed for all steps at once: the read of those inputs."""
-    tensor, bias = before_flattening(read.tensor), None
-    if tensor.node and tensor.op == "Add":
-        data, offset = sorted((tensor.node.input(0), tensor.node.input(1)), key=lambda t: t.is_constant)
-        if offset.value is None or offset.value.shape[:-1] not in ((), (1,), (1, 1)):
+def hoisted_projection(read: Read) -> Projection | None:
+    """If the sequence that is read is `inputs @ kernel + bias`: the read of those inputs, and the two constants."""
+    product = before_flattening(read.tensor)
+    bias = None
+    if product.node and product.op == "Add":
+        data, constant = _data_and_constant(product.node)
+        if constant.value is None or constant.value.shape[:-1] not in ((), (1,), (1, 1)):
             return None
-        tensor, bias = before_flattening(data), offset.value.reshape(-1)
-    if not tensor.node or tensor.op != "MatMul" or (kernel := tensor.node.input(1).value) is None or kernel.ndim != 2:
+        product = before_flattening(data)
+        bias = constant.value.reshape(-1)
+    if not product.node or product.op != "MatMul":
         return None
-    source = before_flattening(tensor.node.input(0))
-    if not source.shape or not read.tensor.shape or source.shape != (*read.tensor.shape[:2], kernel.shape[0]):
+    kernel = product.node.input(1).value
+    source = before_flattening(product.node.input(0))
+    if kernel is None or not _is_projection(source, kernel, bias, read.tensor):
         return None
-    inputs = read_of(StepSlice(source, int(read.batch_major), read.index))
-    fits = read.tensor.shape[2] == kernel.shape[1] and (bias is None or bias.size in (1, kernel.shape[1]))
-    return (inputs, kernel, bias) if inputs and inputs.kind == "input" and fits else None
+    inputs = read_of(StepSlice(source, read.steps_axis, read.index))
+    if inputs is None or inputs.kind != "input":
+        return None
+    return Projection(inputs, kernel, bias)
+
+
+def _is_projection(source: Tensor, kernel: Array, bias: Array | None, result: Tensor) -> bool:
+    """Whether the shapes fit `result = source @ kernel + bias`, for sequences with the same steps and rows."""
+    if kernel.ndim != 2 or result.rank != 3:
+        return False
+    features, columns = kernel.shape
+    if source.shape != (*result.dims[:2], features) or result.dim(2) != columns:
+        return False
+    return bias is None or bias.size in (1, columns)
 
 
 def before_flattening(tensor: Tensor) -> Tensor:
-    """TensorFlow multiplies a sequence by a matrix as rows, between two Reshapes that keep the last axis."""
+    """The tensor before a Reshape between [steps, batch, width] and [rows, width], or else the tensor itself.
+
+    TensorFlow multiplies a sequence by a matrix as rows, between two such Reshapes.
+    """
     tensor = tensor.origin
     if tensor.node and tensor.op == "Reshape" and tensor.shape:
         source = tensor.node.input(0).origin
