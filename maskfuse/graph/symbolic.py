@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -113,14 +114,22 @@ def _is_greater(a: Dim, b: Dim) -> bool:
     return margin > 0
 
 
+def _larger(a: Dim, b: Dim) -> Dim:
+    return a if _is_greater(a, b) else b
+
+
+def _smaller(a: Dim, b: Dim) -> Dim:
+    return b if _is_greater(a, b) else a
+
+
 _ON_DIMS: dict[str, Callable[..., Dim]] = {
     "Add": lambda a, b: a + b,
     "Sub": size_difference,
     "Neg": lambda a: -a,
     "Mul": _times,
     "Equal": _equal,
-    "Max": lambda a, b: a if _is_greater(a, b) else b,
-    "Min": lambda a, b: b if _is_greater(a, b) else a,
+    "Max": lambda *numbers: functools.reduce(_larger, numbers),
+    "Min": lambda *numbers: functools.reduce(_smaller, numbers),
 }
 _RULES: dict[str, Callable[[Node, list[Array]], Array | None]] = {
     **dict.fromkeys(_ON_DIMS, _element_by_element),
