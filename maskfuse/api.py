@@ -1,9 +1,9 @@
-"""The functions that users call. docs/api.md describes their arguments."""
+"""The functions that users call. docs/api.md describes their arguments, and options.py declares the options."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from onnx import ModelProto
@@ -13,119 +13,103 @@ from maskfuse.files.load import Source, load
 from maskfuse.keras import export_saved
 from maskfuse.keras.load import is_saved
 from maskfuse.keras.reference import check_saved
-from maskfuse.options import Inputs, MaskedSteps, Options, Progress, Shapes
-from maskfuse.pipeline.bench import Workload, bench_models, bench_targets
+from maskfuse.options import BenchOptions, CheckOptions, ConvertOptions, InspectOptions, Options
+from maskfuse.pipeline.bench import bench_models, bench_targets
 from maskfuse.pipeline.compare import check_models
 from maskfuse.pipeline.fuse import fuse_model, inspect_model
 from maskfuse.report import Benchmark, Comparison, Inspection, Result
+from maskfuse.signatures import takes_fields_of
 
 
-def fuse(
-    model: Source,
-    check: bool = True,
-    *,
-    target: str | None = None,
-    provider: str = "cpu",
-    inputs: Inputs | None = None,
-    shapes: Shapes | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
-    progress: Progress | None = None,
-    runtime: str = "onnxruntime",
-    fix: Shapes | None = None,
-    assume_binary: Sequence[str] = (),
-    repair: bool = False,
-    stream: bool = False,
-    tune: bool = False,
-    batch: int | None = None,
-    threads: int | None = None,
-    traced_on: str | None = None,
-    add_mask: str | Sequence[str] | None = None,
-    int8: bool = False,
-    time_axis: Mapping[str, int] | None = None,
-    masked_steps: MaskedSteps | None = None,
-) -> Result:
+@dataclass(frozen=True)
+class _ModelArgument:
+    model: Source
+
+
+@dataclass(frozen=True)
+class _FuseArguments(ConvertOptions, _ModelArgument):
+    # Named again since, unlike the other options, it may be given by position.
+    check: bool = True
+
+
+@takes_fields_of(_FuseArguments)
+def fuse(arguments: _FuseArguments) -> Result:
     """Rewrites the recurrent layers of a model, or of the file at a path, as native operators.
 
     The argument is not changed. Raises ParityError if the result disagrees with it, and MaskfuseError on bad input.
     """
-    options = Options.among(locals())
-    return fuse_model(load(model).model, options)
+    options = Options.of(arguments)
+    return fuse_model(load(arguments.model).model, options)
 
 
-def inspect(
-    model: Source,
-    *,
-    target: str = "generic",
-    fix: Shapes | None = None,
-    assume_binary: Sequence[str] = (),
-    traced_on: str | None = None,
-) -> Inspection:
+@dataclass(frozen=True)
+class _InspectArguments(InspectOptions, _ModelArgument):
+    pass
+
+
+@takes_fields_of(_InspectArguments)
+def inspect(arguments: _InspectArguments) -> Inspection:
     """Lists each recurrent layer, and whether it would fuse. Nothing is run or written.
 
     `model` may also be the path of a Keras file or of a SavedModel.
     """
-    options = Options.among(locals())
-    return inspect_model(*_as_onnx(model, options))
+    model, options = _as_onnx(arguments.model, Options.of(arguments))
+    return inspect_model(model, options)
 
 
-def check(
-    a: Source,
-    b: Source,
-    *,
-    provider: str = "cpu",
-    inputs: Inputs | None = None,
-    shapes: Shapes | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
-    progress: Progress | None = None,
-    runtime: str = "onnxruntime",
-) -> Comparison:
+@dataclass(frozen=True)
+class _CheckArguments(CheckOptions):
+    a: Source
+    b: Source
+
+
+@takes_fields_of(_CheckArguments)
+def check(arguments: _CheckArguments) -> Comparison:
     """Compares model `b` with the reference `a` on padded inputs. A disagreement is returned, not raised.
 
     `a` may also be the path of a Keras file or of a SavedModel.
     """
-    options = Options.among(locals())
+    options = Options.of(arguments)
     with contained():
-        if isinstance(a, (str, os.PathLike)) and is_saved(Path(a)):
-            return check_saved(Path(a), load(b).model, options)
-        return check_models(load(a).model, load(b).model, options)
+        keras_path = _keras_path(arguments.a)
+        if keras_path is not None:
+            return check_saved(keras_path, load(arguments.b).model, options)
+        return check_models(load(arguments.a).model, load(arguments.b).model, options)
 
 
-def bench(
-    a: Source,
-    b: Source | None = None,
-    *,
-    batches: Sequence[int] = (1, 32, 256),
-    steps: int | None = None,
-    padding: str = "end",
-    threads: int = 1,
-    seconds: float = 1.0,
-    provider: str = "cpu",
-    inputs: Inputs | None = None,
-    shapes: Shapes | None = None,
-    progress: Progress | None = None,
-    runtime: str = "onnxruntime",
-    fix: Shapes | None = None,
-    assume_binary: Sequence[str] = (),
-    traced_on: str | None = None,
-) -> Benchmark:
+@dataclass(frozen=True)
+class _BenchArguments(BenchOptions):
+    a: Source
+    b: Source | None = None
+
+
+@takes_fields_of(_BenchArguments)
+def bench(arguments: _BenchArguments) -> Benchmark:
     """Times two models in turns on the same padded inputs, for at least `seconds` at each batch size.
 
-    Without `b`, it times `a` beside what each target makes of it. The last three arguments are for that.
+    Without `b`, it times `a` beside what each target makes of it. `fix`, `assume_binary` and `traced_on` are for that.
     """
-    workload = Workload(batches, steps, padding, threads, seconds)
-    options = Options.among(locals())
+    options = Options.of(arguments)
     with contained():
-        if b is None:
-            name = "model.onnx" if isinstance(a, ModelProto) else str(a)
-            return bench_targets(*_as_onnx(a, options), name, workload)
-        if fix or assume_binary or traced_on:
+        if arguments.b is None:
+            name = "model.onnx" if isinstance(arguments.a, ModelProto) else str(arguments.a)
+            model, options = _as_onnx(arguments.a, options)
+            return bench_targets(model, options, name, workload=arguments)
+        if options.fix or options.assume_binary or options.traced_on:
             raise MaskfuseError("fix, assume_binary and traced_on are for timing one model under each target")
-        return bench_models(load(a).model, load(b).model, options, workload)
+        return bench_models(load(arguments.a).model, load(arguments.b).model, options, workload=arguments)
+
+
+def _keras_path(model: Source) -> Path | None:
+    """The argument as a path, if it names a Keras file or a SavedModel."""
+    if isinstance(model, (str, os.PathLike)) and is_saved(Path(model)):
+        return Path(model)
+    return None
 
 
 def _as_onnx(model: Source, options: Options) -> tuple[ModelProto, Options]:
-    if isinstance(model, (str, os.PathLike)) and is_saved(Path(model)):
-        return export_saved(Path(model), options)
+    """Loads an ONNX model, or exports a Keras one. An export adds to the options what tracing has shown."""
+    keras_path = _keras_path(model)
+    if keras_path is not None:
+        return export_saved(keras_path, options)
     return load(model).model, options

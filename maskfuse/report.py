@@ -21,21 +21,29 @@ def envelope(kind: str) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "kind": kind, "maskfuse_version": __version__}
 
 
-def _plain(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
+    """The value as dicts, lists and numbers. A field that `repr` hides is left out."""
     if dataclasses.is_dataclass(value):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.repr}
+        names = [each.name for each in dataclasses.fields(value) if each.repr]
+        return {name: _for_json(getattr(value, name)) for name in names}
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
+        return [_for_json(item) for item in value]
     # JSON has no NaN or infinity.
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 class _Document:
+    """A report that can be written as JSON."""
+
     _kind: ClassVar[str]
+    # The properties that the JSON has beside the fields.
     _derived: ClassVar[tuple[str, ...]] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return {**envelope(self._kind), **{name: getattr(self, name) for name in self._derived}, **_plain(self)}
+        derived = {name: getattr(self, name) for name in self._derived}
+        return {**envelope(self._kind), **derived, **_for_json(self)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
@@ -155,19 +163,25 @@ class Report(_Document):
     def confirmed(self) -> bool:
         """True only if every rewrite and the whole model were checked and passed."""
         checks = [self.parity, *(layer.parity for layer in self.layers if layer.status == "fused")]
-        checks += [self.int8] if self.int8 else []
-        passed = all(check is not None and check.status == "passed" for check in checks)
-        return passed and not (self.keras and self.keras.status == "failed")
+        if self.int8:
+            checks.append(self.int8)
+        if self.keras and self.keras.status == "failed":
+            return False
+        return all(check is not None and check.status == "passed" for check in checks)
 
 
 @dataclass(frozen=True)
 class Result:
+    """A converted model, and what was done to it."""
+
     model: onnx.ModelProto = field(repr=False)
     report: Report
 
 
 @dataclass(frozen=True)
 class Inspection(_Document):
+    """The layers of a model, with what a conversion would do to each."""
+
     _kind = "inspect"
 
     target: str
@@ -205,6 +219,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Comparison(_Document):
+    """Whether two models agree. `grid` has an entry for each padding pattern and each output."""
+
     _kind = "check"
     _derived = ("passed",)
 
@@ -239,6 +255,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Benchmark(_Document):
+    """The times of two models, or of one model under each target."""
+
     _kind = "bench"
 
     provider: str

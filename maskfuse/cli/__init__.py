@@ -16,13 +16,14 @@ from maskfuse.runtime.child import started_early
 
 
 def _clean_up_on_signals() -> None:
-    """As after Ctrl-C, drafts and scratch files are removed. A signal that is ignored, as under nohup, stays so."""
+    """Makes SIGTERM and SIGHUP act as Ctrl-C, so that scratch files are removed. An ignored signal stays ignored."""
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit code. Without `argv`, the arguments are those of the process."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -35,9 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
+    """Parses and runs a command, and turns any error into one line and an exit code."""
     try:
         args = parser().parse_args(argv)
         runs_models = args.command != "inspect" and getattr(args, "check", True)
+        # The process that runs models starts up while this one imports onnx.
         with started_early() if runs_models else contextlib.nullcontext():
             from maskfuse.cli import commands  # most of a conversion's time is this import of onnx
 

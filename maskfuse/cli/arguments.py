@@ -1,21 +1,24 @@
-"""The command line's grammar."""
+"""The command line's grammar. The flags that Python callers have too are declared in options.py."""
 
 from __future__ import annotations
 
 import argparse
 import os
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from maskfuse._version import __version__
 from maskfuse.errors import MaskfuseError
-from maskfuse.options import BUILDS, MASKED_STEPS, PADDINGS, PROVIDERS
-from maskfuse.runtime import REFERENCE, RUNTIMES
-from maskfuse.targets import TARGETS
+from maskfuse.flags import Section, flags_of
+from maskfuse.options import BenchOptions, CheckOptions, ConvertOptions, InspectOptions
 
 _ANY_MODEL = "an .onnx, .keras or .h5 file, or a Keras or SavedModel folder"
-# A parser, or a group of its options.
-_Options = argparse._ActionsContainer
+_OPTIONS_OF_COMMAND: dict[str, type[Any]] = {
+    "convert": ConvertOptions,
+    "inspect": InspectOptions,
+    "check": CheckOptions,
+    "bench": BenchOptions,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,177 +26,114 @@ class _Parser(argparse.ArgumentParser):
         raise MaskfuseError(f"{message} (see `{self.prog} --help`)")
 
 
-def _sizes(text: str) -> list[int]:
-    try:
-        return [int(size) for size in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected whole numbers between commas, not {text!r}") from None
+class _Command:
+    """The parser of one command. It starts with `--json` and the flags of the command's options."""
+
+    def __init__(self, commands: argparse._SubParsersAction[_Parser], name: str, summary: str) -> None:
+        sentence = f"{summary[0].upper()}{summary[1:]}."
+        self.parser = commands.add_parser(name, help=summary, description=sentence, allow_abbrev=False)
+        self.parser.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
+        self.parser.set_defaults(imports=[], verbose=False)
+        self.sections = {section: self.parser.add_argument_group(section.value) for section in Section}
+        for option, flag in flags_of(_OPTIONS_OF_COMMAND[name]).items():
+            spelling = flag.name or "--" + option.replace("_", "-")
+            # A flag that is not given stays out of the namespace, so that the option keeps its own default.
+            self.sections[flag.section].add_argument(spelling, dest=option, default=argparse.SUPPRESS, **flag.settings)
+
+    def add_import_flag(self) -> None:
+        self.sections[Section.KERAS].add_argument(
+            "--import",
+            dest="imports",
+            type=_read_name,
+            action="append",
+            metavar="MODULE_OR_FILE",
+            help="run your own Python code that defines a Keras model's custom layers",
+        )
+
+    def add_verbose_flag(self) -> None:
+        self.sections[Section.DEBUGGING].add_argument(
+            "--verbose", action="store_true", help="log what each pass did, and why a result was dropped"
+        )
 
 
-def _shape(text: str) -> tuple[str, list[int]]:
-    name, _, sizes = text.rpartition(":")  # a name may hold colons itself, as in input:0
-    if not name:
-        raise argparse.ArgumentTypeError(f"expected NAME:D,D,..., not {text!r}")
-    return name, _sizes(sizes)
+def parser() -> argparse.ArgumentParser:
+    root = _Parser(
+        prog="maskfuse",
+        description="Rewrite masked LSTM, GRU and RNN loops in ONNX models as native ops, exact for every mask.",
+        epilog="exit codes: 0 done, 1 parity failed, 2 bad input or usage, 3 not accepted under --strict",
+        # Abbreviations would turn every prefix of a flag into a promise.
+        allow_abbrev=False,
+    )
+    root.add_argument("--version", action="version", version=f"maskfuse {__version__}")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _set_up_convert(_Command(commands, "convert", "fuse models, confirm them and write them"))
+    _set_up_inspect(_Command(commands, "inspect", "list a model's recurrent layers and whether they would fuse"))
+    _set_up_check(_Command(commands, "check", "compare two models on padded inputs"))
+    _set_up_bench(_Command(commands, "bench", "time two models, or one under each target"))
+    return root
 
 
-def _axis(text: str) -> tuple[str, int]:
-    name, _, axis = text.rpartition(":")
-    if not name or not axis.removeprefix("-").isdecimal():
-        raise argparse.ArgumentTypeError(f"expected NAME:N, not {text!r}")
-    return name, int(axis)
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given to a command, as keyword arguments for its Python function."""
+    given = {}
+    for option, flag in flags_of(_OPTIONS_OF_COMMAND[args.command]).items():
+        if option in args:
+            value = getattr(args, option)
+            given[option] = flag.collect(value) if flag.collect else value
+    return given
 
 
-def _name(text: str) -> str:
+def _set_up_convert(command: _Command) -> None:
+    command.parser.add_argument("models", type=Path, nargs="+", metavar="MODEL", help=_ANY_MODEL)
+    command.parser.add_argument(
+        "-o",
+        "--output",
+        type=_read_name,
+        metavar="OUT",
+        help="a file or a folder (default: a.fused.onnx beside a.onnx)",
+    )
+    command.sections[Section.RUNNING].add_argument(
+        "--strict", action="store_true", help="exit 3 if a layer is kept, a check cannot run or the source has a fault"
+    )
+    command.sections[Section.KERAS].add_argument("--opset", type=int, metavar="N", help="the opset to export at")
+    command.sections[Section.KERAS].add_argument(
+        "--expose-states",
+        action=argparse.BooleanOptionalAction,
+        help="make a stateful model's states inputs and outputs, as is done unless this is turned off",
+    )
+    command.add_import_flag()
+    command.add_verbose_flag()
+
+
+def _set_up_inspect(command: _Command) -> None:
+    command.parser.add_argument("model", type=Path, metavar="MODEL", help=_ANY_MODEL)
+    command.add_import_flag()
+    command.add_verbose_flag()
+
+
+def _set_up_check(command: _Command) -> None:
+    command.parser.add_argument(
+        "a", type=Path, metavar="A", help="the reference: an .onnx, .keras or .h5 file, or a SavedModel"
+    )
+    command.parser.add_argument("b", type=Path, metavar="B", help="the model to test")
+    command.parser.add_argument(
+        "--save-inputs", type=_read_file_path, metavar="FILE.npz", help="on failure, save the inputs for --inputs"
+    )
+    command.add_import_flag()
+
+
+def _set_up_bench(command: _Command) -> None:
+    command.parser.add_argument("a", type=Path, metavar="A", help="the baseline, or the one model")
+    command.parser.add_argument("b", type=Path, nargs="?", metavar="B", help="the model to time")
+
+
+def _read_name(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError(f"expected the name of a file, not {text!r}")
     return text
 
 
-def _file(text: str) -> Path:
+def _read_file_path(text: str) -> Path:
     if not text or text.endswith(("/", os.sep)):
         raise argparse.ArgumentTypeError(f"expected the name of a file, not {text!r}")
     return Path(text)
-
-
-def _add_shapes(parser: _Options, flag: str, meaning: str) -> None:
-    parser.add_argument(flag, type=_shape, action="append", default=[], metavar="NAME:D,D,...", help=meaning)
-
-
-def _add_target(parser: _Options) -> None:
-    parser.add_argument("--target", choices=TARGETS, help="what to write for (default: generic)")
-
-
-def _add_facts(parser: _Options) -> None:
-    _add_shapes(parser, "--fix", "pin an input's sizes in the model; -1 leaves an axis as it is")
-    parser.add_argument(
-        "--assume-binary", action="append", default=[], metavar="NAME", help="promise that an input holds only 0 and 1"
-    )
-    parser.add_argument("--traced-on", choices=BUILDS, help="the build of TensorFlow that traced a model's cuDNN nodes")
-
-
-def _add_running(parser: _Options) -> None:
-    parser.add_argument("--inputs", type=Path, metavar="FILE.npz", help="use these inputs in place of generated ones")
-    _add_shapes(parser, "--shape", "set a generated input's shape")
-    parser.add_argument("--provider", choices=PROVIDERS, default="cpu", help="where ONNX Runtime runs (default: cpu)")
-    parser.add_argument("--runtime", choices=RUNTIMES, default=REFERENCE, help="where to run (default: onnxruntime)")
-
-
-def _add_tolerances(parser: _Options) -> None:
-    parser.add_argument("--atol", type=float, metavar="X", help="absolute tolerance (default: 1e-5 for float32)")
-    parser.add_argument("--rtol", type=float, metavar="X", help="relative tolerance (default: 1e-4 for float32)")
-
-
-def _add_imports(parser: _Options) -> None:
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        type=_name,
-        action="append",
-        default=[],
-        metavar="MODULE_OR_FILE",
-        help="run your own Python code that defines a Keras model's custom layers",
-    )
-
-
-def _add_converting(convert: argparse.ArgumentParser) -> None:
-    convert.add_argument("models", type=Path, nargs="+", metavar="MODEL", help=_ANY_MODEL)
-    convert.add_argument(
-        "-o", "--output", type=_name, metavar="OUT", help="a file or a folder (default: a.fused.onnx beside a.onnx)"
-    )
-    group = convert.add_argument_group("to make it fast or small where it will run")
-    _add_target(group)
-    group.add_argument("--threads", type=int, metavar="N", help="the threads that it will run on (default: all cores)")
-    group.add_argument(
-        "--int8", action="store_true", help="store the weights as int8, and compute so if that is faster"
-    )
-    group.add_argument("--tune", action="store_true", help="time each lowering on this machine, and write the fastest")
-    group.add_argument("--batch", type=int, metavar="N", help="the batch size to tune for (default: 32)")
-
-    _add_facts(convert.add_argument_group("to say what the file does not show"))
-
-    group = convert.add_argument_group("to change what it computes")
-    group.add_argument("--repair", action="store_true", help="mend an exporter's fault, as sequence_lens = sum(mask)")
-    group.add_argument("--masked-steps", choices=MASKED_STEPS, help="for --repair: what a layer emits at a masked step")
-    group.add_argument(
-        "--add-mask",
-        action="append",
-        metavar="NAME[=INPUT]",
-        help="ignore the padding that this input marks: lengths, booleans or ids; repeat it for each sequence",
-    )
-    group.add_argument("--stream", action="store_true", help="make the states inputs and outputs, to run in chunks")
-    group.add_argument(
-        "--time-axis",
-        type=_axis,
-        action="append",
-        default=[],
-        metavar="NAME:N",
-        help="for --stream and --add-mask: the axis of time of an input, where the graph does not show it",
-    )
-
-    group = convert.add_argument_group("to control the check")
-    group.add_argument(
-        "--strict", action="store_true", help="exit 3 if a layer is kept, a check cannot run or the source has a fault"
-    )
-    group.add_argument("--no-check", dest="check", action="store_false", help="do not confirm the result")
-    _add_running(group)
-    _add_tolerances(group)
-
-    group = convert.add_argument_group("to export a Keras model")
-    group.add_argument("--opset", type=int, metavar="N", help="the opset to export at")
-    group.add_argument(
-        "--expose-states",
-        action=argparse.BooleanOptionalAction,
-        help="make a stateful model's states inputs and outputs, as is done unless this is turned off",
-    )
-    _add_imports(group)
-
-
-def parser() -> argparse.ArgumentParser:
-    # Abbreviations would turn every prefix of a flag into a promise.
-    root = _Parser(
-        prog="maskfuse",
-        description="Rewrite masked LSTM, GRU and RNN loops in ONNX models as native ops, exact for every mask.",
-        epilog="exit codes: 0 done, 1 parity failed, 2 bad input or usage, 3 not accepted under --strict",
-        allow_abbrev=False,
-    )
-    root.add_argument("--version", action="version", version=f"maskfuse {__version__}")
-    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str, *models: tuple[str, str]) -> argparse.ArgumentParser:
-        made = commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
-        )
-        for model, meaning in models:
-            made.add_argument(model, type=Path, metavar=model.upper(), help=meaning)
-        made.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
-        return made
-
-    _add_converting(command("convert", "fuse models, confirm them and write them"))
-
-    inspect = command("inspect", "list a model's recurrent layers and whether they would fuse", ("model", _ANY_MODEL))
-    _add_target(inspect)
-    _add_facts(inspect)
-    _add_imports(inspect)
-
-    check = command(
-        "check",
-        "compare two models on padded inputs",
-        ("a", "the reference: an .onnx, .keras or .h5 file, or a SavedModel"),
-        ("b", "the model to test"),
-    )
-    _add_running(check)
-    _add_tolerances(check)
-    _add_imports(check)
-    check.add_argument("--save-inputs", type=_file, metavar="FILE.npz", help="on failure, save the inputs for --inputs")
-
-    bench = command("bench", "time two models, or one under each target", ("a", "the baseline, or the one model"))
-    bench.add_argument("b", type=Path, nargs="?", metavar="B", help="the model to time")
-    bench.add_argument("--batch", type=_sizes, nargs="+", default=[[1, 32, 256]], metavar="N", help="default: 1 32 256")
-    bench.add_argument("--steps", type=int, metavar="N", help="if dynamic (default: 64, or 1 for a streamed model)")
-    bench.add_argument("--padding", choices=PADDINGS, default="end", help="where the padding is (default: end)")
-    bench.add_argument("--threads", type=int, default=1, metavar="N", help="default: 1")
-    bench.add_argument("--seconds", type=float, default=1.0, metavar="X", help="least time for each batch (default: 1)")
-    _add_running(bench)
-    _add_facts(bench.add_argument_group("to convert the one model"))
-    return root

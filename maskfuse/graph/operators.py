@@ -259,3 +259,9 @@ PLAIN_CELL_PARTS = (
 QUANTISED_STEP_OPS = frozenset({"MatMulInteger", "DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul"})
 # Operators by which an unrolled layer writes one step into a buffer.
 STEP_WRITES = frozenset({"ScatterND", "ScatterElements"})
+# Operators whose first output has the values of their first input, in another order or of another type.
+MOVES_CASTS_AND_SORTS = MOVES | {"Cast", "ReverseSequence", "TopK"}
+# Operators by which exporters turn a comparison or an input into a mask, or into lengths.
+MASK_MAKERS = MOVES_CASTS_AND_SORTS | EXTREME_REDUCTIONS | {"Not", "Greater", "ReduceSum", "ReduceProd"}
+# Operators that come from layers to which Keras gives a mask. It gives none to a maximum or a convolution.
+MASKED_BY_KERAS = frozenset({"ReduceMean", "GlobalAveragePool", "Softmax"})

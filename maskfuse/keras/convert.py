@@ -1,13 +1,13 @@
-"""trace -> export -> fuse -> compare with Keras."""
+"""Converts a Keras model: traces it, exports it, fuses the export, and compares the result with Keras."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
@@ -19,41 +19,35 @@ from maskfuse.keras.frameworks import silence
 from maskfuse.keras.gate_order import with_build_of
 from maskfuse.keras.load import require_saved, trace_saved
 from maskfuse.keras.trace import Arrays, Traced, trace_model
-from maskfuse.options import Inputs, MaskedSteps, Options, Progress, Shapes
+from maskfuse.options import ConvertOptions, Options
 from maskfuse.pipeline.fuse import fuse_model
 from maskfuse.report import Parity, Result
+from maskfuse.signatures import takes_fields_of
 
-Surroundings = Callable[[], contextlib.AbstractContextManager[None]]
+# Makes the context that TensorFlow's code runs in. The command line uses one that silences TensorFlow.
+TensorFlowContext = Callable[[], contextlib.AbstractContextManager[None]]
+
+# A warning points at the caller of `from_keras`, above `trace`, `_export`, `from_keras` and its decorator.
+_LEVEL_OF_CALLER = 5
 
 
-def from_keras(
-    model: Any,
-    input_signature: Any = None,
-    opset: int | None = None,
-    *,
-    expose_states: bool | None = None,
-    check: bool = True,
-    target: str | None = None,
-    provider: str = "cpu",
-    inputs: Inputs | None = None,
-    shapes: Shapes | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
-    progress: Progress | None = None,
-    runtime: str = "onnxruntime",
-    fix: Shapes | None = None,
-    assume_binary: Sequence[str] = (),
-    repair: bool = False,
-    stream: bool = False,
-    tune: bool = False,
-    batch: int | None = None,
-    threads: int | None = None,
-    traced_on: str | None = None,
-    add_mask: str | Sequence[str] | None = None,
-    int8: bool = False,
-    time_axis: Mapping[str, int] | None = None,
-    masked_steps: MaskedSteps | None = None,
-) -> Result:
+class _Export(NamedTuple):
+    traced: Traced
+    model: ModelProto
+    # The user's options, with what tracing has shown.
+    options: Options
+
+
+@dataclass(frozen=True)
+class _FromKerasArguments(ConvertOptions):
+    model: Any
+    input_signature: Any = None
+    opset: int | None = None
+    expose_states: bool | None = field(default=None, kw_only=True)
+
+
+@takes_fields_of(_FromKerasArguments)
+def from_keras(arguments: _FromKerasArguments) -> Result:
     """Export a Keras model, fuse its recurrent layers, and compare the result with Keras on padded inputs.
 
     `input_signature` holds a `tf.TensorSpec` for each input, and defaults to the inputs that the model declares.
@@ -63,61 +57,70 @@ def from_keras(
     Raises `ParityError` if a check fails, saying whether the export or the rewrite is at fault, and
     `MaskfuseError` if the model cannot be exported.
     """
-    options = Options.among(locals())
+    options = Options.of(arguments)
 
     def trace() -> Traced:
-        traced = trace_model(model, input_signature, expose_states, stream)
+        traced = trace_model(arguments.model, arguments.input_signature, arguments.expose_states, options.stream)
         for warning in traced.warnings:
-            warnings.warn(one_line(warning), stacklevel=5)
+            warnings.warn(one_line(warning), stacklevel=_LEVEL_OF_CALLER)
         return traced
 
-    return _convert(trace, opset, options, contextlib.nullcontext)
+    exported = _export(trace, arguments.opset, options, contextlib.nullcontext)
+    return _fuse_and_compare(exported, contextlib.nullcontext)
 
 
 def convert_saved(path: Path, opset: int | None, expose_states: bool | None, options: Options) -> Result:
     """The command line's `from_keras`, for a .keras file, an .h5 file or a SavedModel folder. It prints nothing."""
     require_saved(path, expose_states)
-    return _convert(lambda: trace_saved(path, expose_states, options.stream), opset, options, silence)
+    exported = _export(lambda: trace_saved(path, expose_states, options.stream), opset, options, silence)
+    return _fuse_and_compare(exported, silence)
 
 
 def export_saved(path: Path, options: Options) -> tuple[ModelProto, Options]:
-    """The plain export, and the options with what tracing it has shown."""
+    """The plain export of a saved Keras model, and the options with what tracing the model has shown."""
     require_saved(path, None)
-    return _export(lambda: trace_saved(path, None), None, options, silence)[1:]
+    exported = _export(lambda: trace_saved(path, None), None, options, silence)
+    return exported.model, exported.options
 
 
-def _export(
-    trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: Surroundings
-) -> tuple[Traced, ModelProto, Options]:
+def _export(trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: TensorFlowContext) -> _Export:
     options.announce("exporting with tf2onnx")
     with around_tf():
         require_usable_opset(opset)
         traced = trace()
-        exported = export(traced, opset)
-    if has_cudnn(exported):
+        model = export(traced, opset)
+    if has_cudnn(model):
         options = with_build_of(traced.function, options)
-    options = options.for_inputs([value.name for value in exported.graph.input])
-    return traced, exported, dataclasses.replace(options, may_raise_opset=False)
+    options = options.for_inputs([value.name for value in model.graph.input])
+    return _Export(traced, model, replace(options, may_raise_opset=False))
 
 
-def _convert(trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: Surroundings) -> Result:
-    traced, exported, options = _export(trace, opset, options, around_tf)
-    result = fuse_model(exported, options)
+def _fuse_and_compare(exported: _Export, around_tf: TensorFlowContext) -> Result:
+    """Fuses the export, and adds the comparison with Keras and the warnings of tracing to the report."""
+    result = fuse_model(exported.model, exported.options)
     require_no_cudnn(result)
-
-    def run_keras(feeds: Arrays, eagerly: bool) -> list[Any]:
-        with around_tf():
-            return traced.run(feeds, eagerly)
-
-    parity = Parity("not_run", detail="the check was turned off")
-    if options.check:
-        options.announce("comparing with Keras")
-        # These change the model on purpose, and it was compared with the export.
-        differs = options.stream or bool(options.masks) or options.int8
-        parity = compare_with_keras(run_keras, exported, None if differs else result.model, options)
-    notes = (*result.report.warnings, *map(one_line, traced.warnings))
-    faults = (*result.report.faults, *traced.faults)
-    report = dataclasses.replace(result.report, keras=parity, warnings=notes, faults=faults)
+    parity = _parity_with_keras(exported, result.model, around_tf)
+    report = replace(
+        result.report,
+        keras=parity,
+        warnings=(*result.report.warnings, *map(one_line, exported.traced.warnings)),
+        faults=(*result.report.faults, *exported.traced.faults),
+    )
     if parity.status == "failed":
         raise ParityError(str(parity.detail), report)
     return Result(result.model, report)
+
+
+def _parity_with_keras(exported: _Export, fused: ModelProto, around_tf: TensorFlowContext) -> Parity:
+    options = exported.options
+    if not options.check:
+        return Parity("not_run", detail="the check was turned off")
+
+    def run_keras(feeds: Arrays, eagerly: bool) -> list[Any]:
+        with around_tf():
+            return exported.traced.run(feeds, eagerly)
+
+    options.announce("comparing with Keras")
+    # A model that was changed on purpose has been compared with the export, so only the export is compared with Keras.
+    differs_on_purpose = options.stream or bool(options.masks) or options.int8
+    return compare_with_keras(run_keras, exported.model, None if differs_on_purpose else fused, options)

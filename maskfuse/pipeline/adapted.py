@@ -1,4 +1,4 @@
-"""What changes a model on purpose: mending a `TimeDistributed`, and the options `repair`, `add_mask` and `stream`.
+"""The passes that change a model on purpose: mending a `TimeDistributed`, `repair`, `add_mask` and `stream`.
 
 Each makes a new source model, and confirms it against the one before.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from maskfuse.adapt import time_distributed
 from maskfuse.adapt.padding.add_mask import add_mask
@@ -22,18 +23,18 @@ from maskfuse.adapt.stream.rolling import rolled_up
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.model import Model
 from maskfuse.ir.recurrence import Recurrence
-from maskfuse.options import Options
+from maskfuse.options import Options, Shapes
 from maskfuse.parity.chunks import Chunking
 from maskfuse.parity.compare import on_generated, worst
-from maskfuse.parity.inputs.generator import Generator
+from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.given import fits, given_inputs
 from maskfuse.parity.streams import compare_in_chunks
+from maskfuse.passes import keep_or_drop, run_pass
 from maskfuse.pipeline.confirm import NO_SOURCE
 from maskfuse.prepare.binary import read_as_bool
-from maskfuse.prepare.driver import prepare
+from maskfuse.prepare.driver import at_masked_opset, prepare
 from maskfuse.prepare.findings import Findings
-from maskfuse.prepare.whole_model import with_opset
-from maskfuse.report import NOTHING_REWRITTEN, Layer, Parity, Report
+from maskfuse.report import NOTHING_REWRITTEN, Comparison, Layer, Parity, Report
 from maskfuse.targets import target_named
 from maskfuse.targets.base import MASKED_OPSET
 from maskfuse.targets.cpu import Cpu
@@ -47,31 +48,39 @@ class _EveryCell(Cpu):
 
 @dataclass
 class Adapted:
-    """The model to rewrite and the options for that, with what the report has to say of how it came about."""
+    """The model to rewrite and the options for that, with what the report has to say of how the model came about.
+
+    Each pass is a method that replaces `model`, and returns the new one.
+    """
 
     model: Model
     options: Options
-    # The source form of each layer that has become a Loop.
+    # The source form of each layer that has become a Loop, by the layer's name.
     forms: dict[str, str] = field(default_factory=dict)
+    # The outcome of each pass's own check.
     checks: list[Parity] = field(default_factory=list)
+    # The rest goes into the fields of `Report` that have the same names.
     repaired: list[str] = field(default_factory=list)
     masked: list[str] = field(default_factory=list)
     states: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     time_axes: dict[str, int] = field(default_factory=dict)
 
-    def told_in(self, report: Report) -> Report:
-        def as_in_source(layer: Layer) -> Layer:
-            return replace(layer, form=self.forms.get(layer.name, layer.form))
-
-        # Where the new source had nothing to rewrite, its own check and its trial run are all that there is to confirm.
-        is_final = self.checks and report.trial_run and report.parity == NOTHING_REWRITTEN
+    def added_to(self, report: Report) -> Report:
+        """The report of the rewrite of `model`, with the checks and the changes that led to that model."""
+        rewrite_parity = report.parity
+        trial_run = report.trial_run
+        if self.checks:
+            # Where the changed model had nothing to rewrite, its trial run stands in for the check of the rewrite.
+            if trial_run and rewrite_parity == NOTHING_REWRITTEN:
+                rewrite_parity = trial_run
+            trial_run = None
         return replace(
             report,
-            layers=tuple(map(as_in_source, report.layers)),
-            other_layers=tuple(map(as_in_source, report.other_layers)),
-            parity=worst([*self.checks, (is_final and report.trial_run) or report.parity]),
-            trial_run=None if self.checks else report.trial_run,
+            layers=self._with_source_forms(report.layers),
+            other_layers=self._with_source_forms(report.other_layers),
+            parity=worst([*self.checks, rewrite_parity]),
+            trial_run=trial_run,
             warnings=tuple(dict.fromkeys([*self.warnings, *report.warnings])),
             repaired=tuple(self.repaired),
             masked=tuple(self.masked),
@@ -79,112 +88,163 @@ class Adapted:
             time_axes=self.time_axes,
         )
 
-    def _found(self, model: Model) -> Findings:
-        """At an opset in which a Loop with a mask can be written."""
-        findings = prepare(model, self.options, _EveryCell())
-        if findings.model.opset < MASKED_OPSET:
-            if not self.options.may_raise_opset:
-                raise MaskfuseError(f"the rewrite needs opset {MASKED_OPSET}, and the model has {findings.model.opset}")
-            findings = findings.of(*with_opset(findings.model, MASKED_OPSET))
-        return findings
+    def _with_source_forms(self, layers: Iterable[Layer]) -> tuple[Layer, ...]:
+        return tuple(replace(layer, form=self.forms.get(layer.name, layer.form)) for layer in layers)
 
-    def _become(self, model: Model, findings: Findings, layers: Iterable[Recurrence]) -> None:
-        self.model, self.forms = model, {layer.name: layer.form for layer in layers} | self.forms
-        self.warnings += findings.notes
-
-    def mend_time_distributed(self) -> None:
+    def mend_time_distributed(self) -> Model:
+        """Makes each `TimeDistributed` that was exported to run over the batch run over the steps."""
         mended = time_distributed.mended(self.model, with_fixed_counts=self.options.repair)
-        if not mended.names:
-            return
-        if self.options.check:
-            self.checks.append(time_distributed.check(self.model, mended, self.options))
-        self.model = mended.model
-        self.repaired += mended.names
+        if mended.names:
+            if self.options.check:
+                self.checks.append(time_distributed.check(self.model, mended, self.options))
+            self.model = mended.model
+            self.repaired += mended.names
+        return self.model
 
-    def repair(self) -> None:
-        unsorted = without_sorting(self.model)
+    def repair(self) -> Model:
+        """Rewrites each native op whose `sequence_lens` is the sum of a mask, so that it follows the mask itself."""
+        unsorted = _without_sorting(self.model)
         if summed_lengths(prepare(unsorted, self.options, target_named("generic"))):
-            findings = read_as_bool(self._found(unsorted), self.options)
-            findings = findings.of(without_sorting(findings.model))
-            self.repaired += self._take(repair_lengths(findings, self.options.masked_steps), findings, "--repair")
+            findings = _found_for_masking(unsorted, self.options)
+            findings = run_pass("read masks as booleans", findings, partial(read_as_bool, findings, self.options))
+            findings = findings.of(_without_sorting(findings.model))
+            repaired = repair_lengths(findings, self.options.masked_steps)
+            self.repaired += self._accept_masked(repaired, findings, "--repair")
+        else:
+            keep_or_drop("remove sorting by length", self.model, unsorted, "no sequence_lens is the sum of a mask")
         if not self.repaired:
             self.warnings.append("there was nothing to repair: no native op has the sum of a mask as its sequence_lens")
+        return self.model
 
-    def add_mask(self) -> None:
-        findings = self._found(self.model)
+    def add_mask(self) -> Model:
+        """Makes the model ignore the padding that the inputs named in the options mark."""
+        findings = _found_for_masking(self.model, self.options)
         masked = add_mask(findings, self.options.masks, self.options.time_axis or {})
-        self.masked += self._take(masked, findings, "--add-mask")
+        self.masked += self._accept_masked(masked, findings, "--add-mask")
+        return self.model
 
-    def _take(self, masked: Masked, findings: Findings, option: str) -> list[str]:
-        """Goes on with a masked model. Returns the names of the layers that it has changed."""
+    def stream(self) -> Model:
+        """Makes the model run in chunks, with its states as inputs and outputs."""
+        source = self.model
+        whole_run_options = self.options
+        streamed, findings = streamed_model(source, whole_run_options)
+        self._go_on_with(streamed.model, findings, streamed.layers)
+        self.states = list(streamed.chunking.states)
+        self.options = _options_for_one_chunk(whole_run_options, source, streamed)
+        self.warnings += streamed.warnings
+        self.time_axes |= streamed.chunking.time_axes
+        if whole_run_options.check:
+            self._record_check(_check_chunks(source, streamed, whole_run_options), "--stream")
+        return self.model
+
+    def _accept_masked(self, masked: Masked, findings: Findings, flag: str) -> list[str]:
+        """Checks a masked model and goes on with it. Returns the names of the layers that were changed."""
         layers = masked.walk.layers.rewritten
         if self.options.check:
             self.options.announce("checking each row's valid steps alone")
-            self._record_check(check_rows_alone(self.model, masked, self.options), option)
+            self._record_check(check_rows_alone(self.model, masked, self.options), flag)
         if masked.model is not findings.model:
-            self._become(masked.model, findings, layers)
+            self._go_on_with(masked.model, findings, layers)
         for sequence in masked.walk.masking.sequences:
             self.time_axes |= {tensor.name: axis for tensor, axis in sequence.time_axes.items()}
         return list(dict.fromkeys(layer.name for layer in layers))
 
-    def _record_check(self, parity: Parity, option: str) -> None:
-        """A change on purpose has nothing but its own check to confirm it, so it is not written without one."""
+    def _go_on_with(self, model: Model, findings: Findings, layers: Iterable[Recurrence]) -> None:
+        """Takes a model that was made from `findings`, in which `layers` have become Loops."""
+        self.model = model
+        # After an earlier pass a layer is a Loop already, so the form that was recorded first is the source's.
+        self.forms = {layer.name: layer.form for layer in layers} | self.forms
+        self.warnings += findings.notes
+
+    def _record_check(self, parity: Parity, flag: str) -> None:
+        """Raises if the check could not run: nothing else can confirm a change that was made on purpose."""
         if parity.status == "not_run":
             raise MaskfuseError(
-                f"the result of {option} cannot be checked: {parity.detail}. "
+                f"the result of {flag} cannot be checked: {parity.detail}. "
                 "Pass --inputs that the model takes, or --no-check to write it unchecked"
             )
         self.checks.append(parity)
 
-    def streamed(self) -> tuple[Stream, Findings]:
-        if loops := time_distributed.over_the_batch(self.model):
-            fault = time_distributed.describe(loops[0], self.model)
-            raise MaskfuseError(f"cannot stream the model: {loops[0].name!r}: {fault}")
-        findings = self._found(rolled_up(self.model))
-        return stream(findings, self.options.time_axis or {}), findings
-
-    def stream(self) -> None:
-        source, options, (made, findings) = self.model, self.options, self.streamed()
-        self._become(made.model, findings, made.layers)
-        self.states, self.options = list(made.chunking.states), _for_chunks(options, source, made.model, made.chunking)
-        self.warnings += made.warnings
-        self.time_axes |= made.chunking.time_axes
-        if not options.check:
-            return
-        options.announce("checking chunks against one whole run")
-        if not all(layer.source_runs for layer in made.layers):
-            raise MaskfuseError(
-                f"the result of --stream cannot be checked: {NO_SOURCE}. Pass --no-check to write it unchecked"
-            )
-        parity = on_generated(
-            Generator(source, options),
-            lambda cases: compare_in_chunks(source, made.model, made.chunking, cases, options),
-        ).parity
-        if parity.status == "failed":
-            parity = replace(parity, detail=f"in chunks, {parity.detail}")
-        self._record_check(parity, "--stream")
-
 
 def adapted(model: Model, options: Options) -> Adapted:
+    """Runs the passes that the options ask for. A `TimeDistributed` is mended without being asked."""
     result = Adapted(model, options)
-    result.mend_time_distributed()
+    run_pass("mend TimeDistributed", result.model, result.mend_time_distributed)
     if options.repair:
-        result.repair()
+        run_pass("repair", result.model, result.repair)
     if options.masks:
-        result.add_mask()
+        run_pass("add mask", result.model, result.add_mask)
     if options.stream:
-        result.stream()
+        run_pass("stream", result.model, result.stream)
     return result
 
 
-def _for_chunks(options: Options, source: Model, streamed: Model, chunking: Chunking) -> Options:
-    """The user's inputs and shapes are those of a whole run of the source. Here they become one chunk's."""
+def streamed_model(model: Model, options: Options) -> tuple[Stream, Findings]:
+    """The model as one that runs in chunks, unchecked, and the findings that it was written from."""
+    faulty_loops = time_distributed.over_the_batch(model)
+    if faulty_loops:
+        loop = faulty_loops[0]
+        raise MaskfuseError(f"cannot stream the model: {loop.name!r}: {time_distributed.describe(loop, model)}")
+    rolled = run_pass("roll up steps", model, partial(rolled_up, model))
+    findings = _found_for_masking(rolled, options)
+    return stream(findings, options.time_axis or {}), findings
+
+
+def _without_sorting(model: Model) -> Model:
+    return run_pass("remove sorting by length", model, partial(without_sorting, model))
+
+
+def _found_for_masking(model: Model, options: Options) -> Findings:
+    """Finds layers of any cell, at an opset in which a Loop with a mask can be written."""
+    findings = prepare(model, options, _EveryCell())
+    if findings.model.opset >= MASKED_OPSET:
+        return findings
+    if not options.may_raise_opset:
+        raise MaskfuseError(f"the rewrite needs opset {MASKED_OPSET}, and the model has {findings.model.opset}")
+    return at_masked_opset(findings)
+
+
+def _check_chunks(source: Model, streamed: Stream, options: Options) -> Parity:
+    """Compares the streamed model, fed in chunks, with one whole run of the source."""
+    options.announce("checking chunks against one whole run")
+    if not all(layer.source_runs for layer in streamed.layers):
+        raise MaskfuseError(
+            f"the result of --stream cannot be checked: {NO_SOURCE}. Pass --no-check to write it unchecked"
+        )
+
+    def compare(cases: list[Case]) -> Comparison:
+        return compare_in_chunks(source, streamed.model, streamed.chunking, cases, options)
+
+    parity = on_generated(Generator(source, options), compare).parity
+    if parity.status == "failed":
+        return replace(parity, detail=f"in chunks, {parity.detail}")
+    return parity
+
+
+def _options_for_one_chunk(options: Options, source: Model, streamed: Stream) -> Options:
+    """Turns the user's inputs and shapes, which are those of a whole run of the source, into those of one chunk.
+
+    Inputs or shapes that do not suit the sizes of `--fix` are left out, so that the later checks generate their own.
+    """
     fix = options.fix or {}
     if options.inputs is None:
         return replace(options, shapes=None if fix else options.shapes)
-    steps = [size for name, axis in chunking.time_axes.items() for size in fix.get(name, ())[axis:][:1] if size > 0]
-    feeds = chunking.with_zero_states(streamed, given_inputs(options.inputs, source.graph))
-    feeds = chunking.chunk(feeds, 0, steps[0]) if steps else feeds
-    wanted = ((name, [size if size > 0 else None for size in sizes]) for name, sizes in fix.items())
-    suits = all(name in feeds and fits(feeds[name].shape, sizes) for name, sizes in wanted)
-    return replace(options, inputs=feeds if suits else None)
+    chunking = streamed.chunking
+    feeds = chunking.with_zero_states(streamed.model, given_inputs(options.inputs, source.graph))
+    steps = _fixed_chunk_steps(chunking, fix)
+    if steps is not None:
+        feeds = chunking.chunk(feeds, 0, steps)
+    for name, sizes in fix.items():
+        wanted = [size if size > 0 else None for size in sizes]
+        if name not in feeds or not fits(feeds[name].shape, wanted):
+            return replace(options, inputs=None)
+    return replace(options, inputs=feeds)
+
+
+def _fixed_chunk_steps(chunking: Chunking, fix: Shapes) -> int | None:
+    """The number of steps in a chunk, if `--fix` pins an axis of time."""
+    for name, axis in chunking.time_axes.items():
+        sizes = fix.get(name, ())
+        if axis < len(sizes) and sizes[axis] > 0:
+            return sizes[axis]
+    return None

@@ -25,30 +25,37 @@ NO_SOURCE = "the source model has cuDNN nodes, which ONNX Runtime cannot run"
 
 @dataclass
 class Checks:
+    """The outcomes of checking one rewrite."""
+
     whole: Comparison
     blocks: dict[Block, Comparison] = field(default_factory=dict)
+    # For a model with nothing to rewrite: whether ONNX Runtime loads and runs it.
     trial_run: Parity | None = None
 
     @staticmethod
     def skipped(rewrite: Rewrite, options: Options, reason: str) -> Checks:
+        """Checks that all have the status `not_run`, for this reason."""
         nothing = not_run(options.provider, reason)
         return Checks(nothing, dict.fromkeys(rewrite.findings.blocks, nothing))
 
     @property
     def warnings(self) -> list[str]:
-        """Where the whole model ran, its warnings are the ones about tensors that the user knows."""
-        telling = [self.whole] if self.whole.grid else self.blocks.values()
-        return list(dict.fromkeys(warning for comparison in telling for warning in comparison.warnings))
+        """The whole model's warnings, which name tensors that the user knows. If it did not run, the blocks'."""
+        comparisons = [self.whole] if self.whole.grid else self.blocks.values()
+        return list(dict.fromkeys(warning for comparison in comparisons for warning in comparison.warnings))
 
 
 def confirm(source: Model, rewrite: Rewrite, options: Options) -> Checks:
-    findings, generator = rewrite.findings, Generator(source, options)
+    """Checks each block and then the whole model, and stops at the first failure."""
+    findings = rewrite.findings
+    generator = Generator(source, options)
     with runtimes_for(options) as (reference_runtime, user_runtime):
         reference = Runner(reference_runtime, source, "the source model")
         fused = Runner(user_runtime, rewrite.model, "the fused model")
-        checks = Checks.skipped(rewrite, options, "an earlier check failed")
-        if not findings.blocks and not findings.replaced:
-            checks = Checks(Comparison(options.provider, NOTHING_REWRITTEN), {}, _trial_run(reference, generator))
+        if findings.blocks or findings.replaced:
+            checks = Checks.skipped(rewrite, options, "an earlier check failed")
+        else:
+            checks = Checks(Comparison(options.provider, NOTHING_REWRITTEN), trial_run=_trial_run(reference, generator))
             if rewrite.model is source and user_runtime is reference_runtime:
                 return checks
         checker = LayerChecker(reference_runtime, findings.model, rewrite.with_plain_outputs, options)
@@ -61,40 +68,51 @@ def confirm(source: Model, rewrite: Rewrite, options: Options) -> Checks:
     return replace(checks, whole=with_advice(whole, rewrite.model, options, source))
 
 
-def _check_whole(source: Runner, fused: Runner, generator: Generator, options: Options, found: Findings) -> Comparison:
-    runs, forgets = all(layer.source_runs for layer in found.fused), any(b.may_forget_nans for b in found.blocks)
-    tolerance = replace(Tolerance.choose(options, source.model), may_lose_nans=forgets)
+def _check_whole(
+    source: Runner, fused: Runner, generator: Generator, options: Options, findings: Findings
+) -> Comparison:
+    """Compares the fused model with the source.
+
+    If the source cannot run, nothing can be confirmed. Another runtime can still be caught out: it must load the fused
+    model, and agree with what ONNX Runtime computes for that same model.
+    """
+    may_lose_nans = any(block.may_forget_nans for block in findings.blocks)
+    tolerance = replace(Tolerance.choose(options, source.model), may_lose_nans=may_lose_nans)
 
     def announce(text: str) -> None:
         options.announce(f"checking the whole model, {text}")
 
-    def against(reference: Runner) -> Comparison:
+    def compare_with(reference: Runner) -> Comparison:
         return on_generated(generator, lambda cases: compare_as_deployed(reference, fused, cases, tolerance, announce))
 
-    result = against(source) if runs else not_run(options.provider, NO_SOURCE)
+    source_runs = all(layer.source_runs for layer in findings.fused)
+    result = compare_with(source) if source_runs else not_run(options.provider, NO_SOURCE)
     if fused.runtime is source.runtime or result.parity.status != "not_run":
         return result
-    # With no source to go by nothing can be confirmed, but the user's runtime can still refuse or misread the result.
     try:
         with fused.started():
             pass
     except (Rejected, Crashed) as error:
         return failed(options.provider, f"cannot load {fused.label}: {error}")
-    itself = against(replace(fused, runtime=source.runtime))
-    return itself if itself.parity.status == "failed" else result
+    between_runtimes = compare_with(replace(fused, runtime=source.runtime))
+    if between_runtimes.parity.status == "failed":
+        return between_runtimes
+    return result
 
 
-def require_sizes_taken(free: Model, pinned: Model, options: Options) -> None:
-    """If a model runs until its sizes are pinned, those are at fault."""
+def require_sizes_taken(unpinned: Model, pinned: Model, options: Options) -> None:
+    """Raises if a model runs until the sizes of `--fix` are pinned, and says whether the sizes or the pinning fail."""
     with Runtime(options.provider) as runtime:
-        after = _trial_run(Runner(runtime, pinned, ""), Generator(pinned, options), with_hint=False)
-        if after.status == "passed" or not runtime.is_running:
+        pinned_run = _trial_run(Runner(runtime, pinned, ""), Generator(pinned, options), with_hint=False)
+        if pinned_run.status == "passed" or not runtime.is_running:
             return
-        runner = Runner(runtime, free, "")
-        cause = after.detail
-        if _trial_run(runner, Generator(pinned, options)).status == "passed":
+        cause = pinned_run.detail
+        runner = Runner(runtime, unpinned, "")
+        with_those_sizes = _trial_run(runner, Generator(pinned, options))
+        if with_those_sizes.status == "passed":
             raise MaskfuseError(f"the model takes the sizes given to --fix, but once they are pinned, {cause}")
-        if _trial_run(runner, Generator(free, Options())).status == "passed":
+        with_other_sizes = _trial_run(runner, Generator(unpinned, Options()))
+        if with_other_sizes.status == "passed":
             raise MaskfuseError(f"the sizes given to --fix contradict each other or the model: with them, {cause}")
 
 
@@ -103,26 +121,27 @@ def _trial_run(model: Runner, generator: Generator, with_hint: bool = True) -> P
 
     With `with_hint`, a failure on generated inputs also tells the user how to supply other inputs.
     """
-    provider, errors = model.runtime.provider, list[Rejected]()
+    provider = model.runtime.provider
+    rejections: list[Rejected] = []
 
-    def attempt(cases: list[Case]) -> Comparison:
+    def run_until_one_is_taken(cases: list[Case]) -> Comparison:
         for case in cases:
             try:
                 run(case, ())
                 return Comparison(provider, Parity("passed"))
             except Rejected as error:
-                errors.append(error)
+                rejections.append(error)
         return not_run(provider, "")
 
     try:
         with model.started() as run:
-            parity = on_generated(generator, attempt).parity
+            parity = on_generated(generator, run_until_one_is_taken).parity
     except (Rejected, Crashed) as error:
         verb = "run" if isinstance(error, Crashed) else "load"
         return Parity("failed", detail=f"ONNX Runtime cannot {verb} the model: {error}")
-    if parity.status == "passed" or not errors:
+    if parity.status == "passed" or not rejections:
         return parity
-    detail = f"ONNX Runtime cannot run the model: {errors[0]}"
+    detail = f"ONNX Runtime cannot run the model: {rejections[0]}"
     if with_hint and not generator.given:
         detail += "; if no generated input suits it, pass --inputs or --shape"
     return Parity("failed", detail=detail)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from onnx import ModelProto
 
@@ -12,6 +14,7 @@ from maskfuse.graph.protos import copy_without, count_nodes, opset_of
 from maskfuse.match.forms.cudnn import UNKNOWN_ORDER
 from maskfuse.options import Options
 from maskfuse.parity.elsewhere import fix_flags
+from maskfuse.passes import dumping, run_pass
 from maskfuse.pipeline.adapted import adapted
 from maskfuse.pipeline.confirm import Checks, confirm, require_sizes_taken
 from maskfuse.pipeline.describe import UNTOUCHED, layers_and_faults
@@ -25,16 +28,17 @@ from maskfuse.prepare.driver import prepare
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.fixed_sizes import pinned
 from maskfuse.prepare.listed_weights import relisted
-from maskfuse.report import Inspection, Report, Result
+from maskfuse.report import Inspection, Report, Result, Trial
 from maskfuse.targets import target_named
 from maskfuse.targets.base import NATIVE
 
 
 def inspect_model(proto: ModelProto, options: Options) -> Inspection:
+    """Lists the layers and the faults of a model. It is rewritten too, since only lowering shows some refusals."""
     with contained():
-        source = pinned(Model.of(proto), options.fix)
+        source = _with_sizes_pinned(Model.of(proto), options)
         findings = rewrite(prepare(source, options), options).findings
-        layers, faults = layers_and_faults(findings, hazards_of(source, findings, options), None)
+        layers, faults = layers_and_faults(findings, hazards_of(source, findings, options), checks=None)
     return Inspection(
         target=options.target_name,
         layers=tuple(layers),
@@ -46,63 +50,104 @@ def inspect_model(proto: ModelProto, options: Options) -> Inspection:
 
 
 def fuse_model(proto: ModelProto, options: Options) -> Result:
+    """Converts a model. Raises ParityError if a check fails, and MaskfuseError for anything else."""
+    dump_folder = None if options.dump is None else Path(options.dump)
     with contained():
         original = Model.of(proto)
-        changed = adapted(original, options)
-        source, options = pinned(changed.model, options.fix), changed.options
-        result = rewrite(prepare(source, options), options)
-        _require_writable(result.findings)
-        result, trials = tuned(source, result, options) if options.tune else (result, ())
-        result = _with_listed_inputs(result, source, options)
-        if options.check:
-            checks = confirm(source, result, options)
-            if options.fix and checks.whole.parity.status == "not_run":
-                require_sizes_taken(changed.model, source, options)
-        else:
-            checks = Checks.skipped(result, options, "the check was turned off")
-        model, report = result.model, replace(_report(proto, source, result, checks, options), tuning=trials)
-        report = changed.told_in(report)
+        with dumping(dump_folder, original):
+            model, report = _convert(proto, original, options)
+        if model is original:
+            return Result(copy_without(proto), report)
+        return Result(model.whole(), report)
+
+
+def _convert(proto: ModelProto, original: Model, options: Options) -> tuple[Model, Report]:
+    """Runs all passes and all checks, in their order."""
+    adaptation = adapted(original, options)
+    options = adaptation.options
+    source = _with_sizes_pinned(adaptation.model, options)
+
+    result = rewrite(prepare(source, options), options)
+    _require_useful(result.findings)
+    trials: tuple[Trial, ...] = ()
+    if options.tune:
+        result, trials = tuned(source, result, options)
+    result = _with_listed_inputs(result, source, options)
+
+    checks = _run_checks(adaptation.model, source, result, options)
+    report = replace(_report(proto, source, result, checks, options), tuning=trials)
+    report = adaptation.added_to(report)
+    _require_no_failure(report)
+
+    model = result.model
+    if options.int8:
+        model, report = _with_int8(model, report, options)
         _require_no_failure(report)
-        if options.int8:
-            model, int8 = quantised(model, options)
-            report = replace(
-                report, int8=int8.parity, quantised=int8.quantised, nodes_after=count_nodes(model.skeleton)
-            )
-            report = replace(report, warnings=(*report.warnings, *int8.warnings))
-            _require_no_failure(report)
-        require_loading(model, original, source, report, options)
-        return Result(copy_without(proto) if model is original else model.whole(), report)
+    require_loading(model, original, source, report, options)
+    return model, report
 
 
-def _with_listed_inputs(result: Rewrite, source: Model, options: Options) -> Rewrite:
-    """Gives back the inputs that were built in, unless the model is meant to be small, or for other runtimes."""
-    findings = result.findings
-    if not findings.frozen or options.int8 or not findings.target.allows_source:
-        return result
-    return Rewrite(findings, relisted(result.model, source, findings.frozen), untied=result.with_plain_outputs)
+def _with_sizes_pinned(model: Model, options: Options) -> Model:
+    if not options.fix:
+        return model
+    return run_pass("pin sizes", model, partial(pinned, model, options.fix))
 
 
-def _require_writable(findings: Findings) -> None:
+def _require_useful(findings: Findings) -> None:
     """Raises where the result would be of no use, and an option would mend that."""
     if any(kept.refusal is UNKNOWN_ORDER for kept in findings.kept):
         raise MaskfuseError(UNKNOWN_ORDER.reason)
     dynamic = [kept for kept in findings.kept if kept.has_dynamic_steps]
-    if dynamic and not findings.target.has_recurrent_ops and (flags := fix_flags(findings.model)):
+    if not dynamic or findings.target.has_recurrent_ops:
+        return
+    flags = fix_flags(findings.model)
+    if flags:
         raise MaskfuseError(
             f"--target unrolled needs a fixed number of steps, and {dynamic[0].name!r} has none; pin it, as in {flags}"
         )
 
 
+def _with_listed_inputs(result: Rewrite, source: Model, options: Options) -> Rewrite:
+    """Lists the built-in weights as inputs again, unless the model is meant to be small, or for other runtimes."""
+    findings = result.findings
+    if not findings.frozen or options.int8 or not findings.target.allows_source:
+        return result
+    model = run_pass("list weights as inputs", result, partial(relisted, result.model, source, findings.frozen))
+    return Rewrite(findings, model, untied=result.with_plain_outputs)
+
+
+def _run_checks(unpinned: Model, source: Model, result: Rewrite, options: Options) -> Checks:
+    """Confirms the result against `source`. `unpinned` is that source without the sizes of `--fix`."""
+    if not options.check:
+        return Checks.skipped(result, options, "the check was turned off")
+    checks = confirm(source, result, options)
+    if options.fix and checks.whole.parity.status == "not_run":
+        require_sizes_taken(unpinned, source, options)
+    return checks
+
+
+def _with_int8(model: Model, report: Report, options: Options) -> tuple[Model, Report]:
+    """The quantised model, and the report with its comparison against float32."""
+    small, comparison = quantised(model, options)
+    return small, replace(
+        report,
+        int8=comparison.parity,
+        quantised=comparison.quantised,
+        nodes_after=count_nodes(small.skeleton),
+        warnings=(*report.warnings, *comparison.warnings),
+    )
+
+
 def _report(proto: ModelProto, source: Model, result: Rewrite, checks: Checks, options: Options) -> Report:
     findings = result.findings
     layers, faults = layers_and_faults(findings, hazards_of(source, findings, options), checks)
-    others = tuple(layer for layer in layers if layer.status in UNTOUCHED)
+    untouched = tuple(layer for layer in layers if layer.status in UNTOUCHED)
     warnings = list(findings.notes)
     if findings.kept:
         warnings += findings.setbacks
     warnings += checks.warnings
     warnings += [fault.warning for fault in faults]
-    warnings += [f"{layer.name}: {text}" for layer in others for text in layer.warnings]
+    warnings += [f"{layer.name}: {text}" for layer in untouched for text in layer.warnings]
     return Report(
         target=options.target_name,
         provider=options.provider,
@@ -114,7 +159,7 @@ def _report(proto: ModelProto, source: Model, result: Rewrite, checks: Checks, o
         parity=checks.whole.parity,
         warnings=tuple(dict.fromkeys(warnings)),
         runtime=options.runtime,
-        other_layers=others,
+        other_layers=untouched,
         assumed_binary=tuple(options.assume_binary),
         trial_run=checks.trial_run,
         advice=_advice(findings, options),
@@ -123,18 +168,25 @@ def _report(proto: ModelProto, source: Model, result: Rewrite, checks: Checks, o
 
 
 def _advice(findings: Findings, options: Options) -> tuple[str, ...]:
-    if options.target is not None or options.target_name != "generic" or options.provider != "cpu" or options.stream:
+    """Suggests `--target cpu` to a user who chose no target, if that target would write something faster."""
+    has_default_target = options.target is None and options.target_name == "generic"
+    if not has_default_target or options.provider != "cpu" or options.stream:
         return ()
-    gains = any(target_named("cpu").lowerings(block) != [NATIVE] for block in findings.blocks)
-    # Its RNN kernel is so slow that the op can lose to the source.
-    loses = any(layer.cell.kind == "RNN" for layer in findings.fused)
-    return (
-        "batches on a CPU are faster with --target cpu" + ", and a plain RNN op can be slower than the source" * loses,
-    ) * gains
+    cpu = target_named("cpu")
+    if all(cpu.lowerings(block) == [NATIVE] for block in findings.blocks):
+        return ()
+    advice = "batches on a CPU are faster with --target cpu"
+    # ONNX Runtime's RNN kernel is so slow that the op can lose to the source's Loop.
+    if any(layer.cell.kind == "RNN" for layer in findings.fused):
+        advice += ", and a plain RNN op can be slower than the source"
+    return (advice,)
 
 
 def _require_no_failure(report: Report) -> None:
-    by_layer = ((f"layer {layer.name!r}", layer.parity) for layer in report.layers if layer.parity != report.parity)
-    for name, parity in (*by_layer, ("the whole model", report.parity), ("int8", report.int8)):
+    """Raises ParityError for the first failed check. A layer that has no check of its own is not named."""
+    checks = [(f"layer {layer.name!r}", layer.parity) for layer in report.layers if layer.parity != report.parity]
+    checks.append(("the whole model", report.parity))
+    checks.append(("int8", report.int8))
+    for subject, parity in checks:
         if parity and parity.status == "failed":
-            raise ParityError(f"parity failed for {name}: {parity.detail}", report)
+            raise ParityError(f"parity failed for {subject}: {parity.detail}", report)

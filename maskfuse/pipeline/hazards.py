@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from onnx import TensorProto
 
@@ -11,10 +10,10 @@ from maskfuse.adapt import time_distributed
 from maskfuse.adapt.padding.summed_lengths import summed_lengths
 from maskfuse.graph.labels import STEPS
 from maskfuse.graph.model import Model
-from maskfuse.graph.operators import Trait, has_trait
+from maskfuse.graph.operators import MASKED_BY_KERAS, Trait, has_trait
 from maskfuse.graph.protos import INDEX_TYPES
-from maskfuse.graph.tracking import Mixed
-from maskfuse.graph.view import Node, Tensor, upstream
+from maskfuse.graph.tracking import AxisLabels, Mixed
+from maskfuse.graph.view import Node, Scope, Tensor, upstream
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.lengths import Count
 from maskfuse.match.sequences import Sequences
@@ -26,10 +25,10 @@ from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.loops import origin_of
 from maskfuse.report import Fault
 
-# Keras gives a mask to the layers that these come from. It gives none to a maximum or a convolution.
-_WOULD_TAKE_A_MASK = ("ReduceMean", "GlobalAveragePool", "Softmax")
-# A warning, and the layer that it is about, if there is one.
+# The node of the layer that a warning is about, if there is one, and the warning.
 _Hazard = tuple[Node | None, str]
+# For each sequence that a masked layer puts out, that layer.
+_MaskedSequences = Mapping[Tensor, Recurrence]
 
 
 def hazards_of(source: Model, findings: Findings, options: Options) -> dict[str, list[Fault]]:
@@ -41,83 +40,142 @@ def hazards_of(source: Model, findings: Findings, options: Options) -> dict[str,
         "traced-steps": traced_steps(source, findings),
         "lost-mask": _lost_masks(findings),
     }
-    found = collections.defaultdict[str, list[Fault]](list)
+    by_origin: dict[str, list[Fault]] = {}
     for code, hazards in by_code.items():
         for node, message in dict.fromkeys(hazards):
             origin = origin_of(node) if node else ""
-            found[origin].append(Fault(code, message))
-    return dict(found)
+            by_origin.setdefault(origin, []).append(Fault(code, message))
+    return by_origin
 
 
 def _steps_over_the_batch(source: Model) -> Iterator[_Hazard]:
+    """Warns of each `TimeDistributed` whose loop runs over the batch in place of the steps."""
     for loop in time_distributed.over_the_batch(source):
         yield loop.node, time_distributed.describe(loop, source)
 
 
 def _summed_lengths(findings: Findings, options: Options) -> Iterator[_Hazard]:
+    """Warns of each native op whose `sequence_lens` is the sum of a mask, which loses where the padding is."""
     sums = summed_lengths(findings)
-    for node, count in (
-        summed_lengths(read_as_bool(findings, options)) if sums and options.assume_binary else sums
-    ).items():
+    if sums and options.assume_binary:
+        sums = summed_lengths(read_as_bool(findings, options))
+    for node, count in sums.items():
         if isinstance(count, Count):
-            text = "is wrong unless all padding is at the end; --repair rewrites it to what Keras computes"
-            yield node, f"sequence_lens is the sum of a mask, which {text}"
-        elif count.is_of_mask:
-            yield (
-                node,
-                f"sequence_lens comes from a sum, which is right only if the valid steps come first, and {count}",
+            message = (
+                "sequence_lens is the sum of a mask, which is wrong unless all padding is at the end; "
+                "--repair rewrites it to what Keras computes"
             )
+            yield node, message
+        elif count.is_of_mask:
+            message = f"sequence_lens comes from a sum, which is right only if the valid steps come first, and {count}"
+            yield node, message
 
 
 def _unread_lengths(findings: Findings) -> Iterator[_Hazard]:
+    """Warns of each unread input that may be lengths or a mask, if some layer has no mask."""
+    unmasked = [layer for layer in findings.layers if not layer.mask]
+    if not unmasked:
+        return
     scope = findings.model.scope
-    for tensor in (scope.tensors[name] for name in findings.model.inputs):
-        is_read = tensor in scope.live and (tensor in scope.outputs or any(u.op != "Shape" for u in tensor.users))
-        may_be_mask = tensor.dtype in INDEX_TYPES | {TensorProto.BOOL} and tensor.rank in (1, 2)
-        if may_be_mask and not is_read and (unmasked := [layer for layer in findings.layers if not layer.mask]):
-            yield (
-                None,
-                f"nothing reads the input {tensor.name!r}, and {unmasked[0].name} runs on any padding; "
-                f"if the exporter dropped its lengths or its mask, --add-mask {tensor.name} puts that back",
+    for name in findings.model.inputs:
+        tensor = scope.tensors[name]
+        has_type_of_mask = tensor.dtype in INDEX_TYPES or tensor.dtype == TensorProto.BOOL
+        if has_type_of_mask and tensor.rank in (1, 2) and not _are_values_read(tensor, scope):
+            message = (
+                f"nothing reads the input {name!r}, and {unmasked[0].name} runs on any padding; "
+                f"if the exporter dropped its lengths or its mask, --add-mask {name} puts that back"
             )
+            yield None, message
+
+
+def _are_values_read(tensor: Tensor, scope: Scope) -> bool:
+    if tensor not in scope.live:
+        return False
+    return tensor in scope.outputs or any(user.op != "Shape" for user in tensor.users)
 
 
 def _lost_masks(findings: Findings) -> Iterator[_Hazard]:
-    scope, layers = findings.model.scope, findings.layers_in(findings.model.scope)
-    masked = {o.tensor: layer for layer in layers if layer.mask for o in layer.outputs if o.part == "sequence"}
+    """Warns of each layer, mean or Softmax that reads the padded steps of a masked layer without a mask."""
+    scope = findings.model.scope
+    layers = findings.layers_in(scope)
+    masked = _masked_sequences(layers)
     if scope.live.isdisjoint(masked):
         return
     readings = time_readings(Sequences(scope, layers), layers)
     if not readings:
         return
-    line = Timeline(scope, layers, readings[0])
+    timeline = Timeline(scope, layers, readings[0])
+    yield from _layers_without_their_mask(layers, timeline, masked)
+    yield from _nodes_without_their_mask(scope, timeline, masked)
 
-    def below(tensor: Tensor) -> Recurrence | None:
-        """The masked layer that the tensor comes from, unless a mask has a part in it again."""
-        sources = list(upstream([tensor], lambda node: node.op != "Shape" and masked.keys().isdisjoint(node.outputs)))
-        is_told = any(t.varies and t not in masked and (t.dtype == TensorProto.BOOL or not t.node) for t in sources)
-        return None if is_told else next((masked[t] for t in sources if t in masked), None)
 
-    for layer in (layer for layer in layers if not layer.mask):
-        layout = line.labelled(layer.input.tensor)
-        if layout and not layout.mixed_by and (lower := below(layer.input.tensor)):
-            yield (
-                layer.node,
-                f"the mask is lost: it reads the sequence of the masked layer {lower.name}, and runs on its padding "
-                "too. Keras 3.16 does this to stacked layers; convert the .keras file, or pass the mask to each layer",
+def _masked_sequences(layers: list[Recurrence]) -> _MaskedSequences:
+    sequences: dict[Tensor, Recurrence] = {}
+    for layer in layers:
+        if layer.mask:
+            sequences |= {output.tensor: layer for output in layer.outputs if output.part == "sequence"}
+    return sequences
+
+
+def _layers_without_their_mask(
+    layers: list[Recurrence], timeline: Timeline, masked: _MaskedSequences
+) -> Iterator[_Hazard]:
+    for layer in layers:
+        if layer.mask:
+            continue
+        layout = timeline.labelled(layer.input.tensor)
+        if not layout or layout.mixed_by:
+            continue
+        masked_layer = _layer_whose_mask_is_lost(layer.input.tensor, masked)
+        if masked_layer:
+            message = (
+                f"the mask is lost: it reads the sequence of the masked layer {masked_layer.name}, and runs on its "
+                "padding too. Keras 3.16 does this to stacked layers; convert the .keras file, or pass the mask to "
+                "each layer"
             )
-    for node in (node for node in scope.live_nodes() if node.op in _WOULD_TAKE_A_MASK and _mixes_steps(line, node)):
-        # A mean over zeros at the masked steps is right once it is scaled by the share of valid ones.
-        is_rescaled = any(user.op == "Mul" and not below(user.outputs[0]) for user in node.outputs[0].users)
-        if not is_rescaled and (lower := below(node.input(0))):
-            yield None, f"the mask is lost: {node.mention} reads the padded steps of the masked layer {lower.name} too"
+            yield layer.node, message
 
 
-def _mixes_steps(line: Timeline, node: Node) -> bool:
-    before, after = line.layouts.get(node.input(0)), line.layouts.get(node.outputs[0])
+def _nodes_without_their_mask(scope: Scope, timeline: Timeline, masked: _MaskedSequences) -> Iterator[_Hazard]:
+    for node in scope.live_nodes():
+        if node.op not in MASKED_BY_KERAS or not _mixes_steps(timeline, node):
+            continue
+        # A mean over zeros at the masked steps is right once it is scaled by the share of valid steps.
+        products = [user.outputs[0] for user in node.outputs[0].users if user.op == "Mul"]
+        if any(_layer_whose_mask_is_lost(product, masked) is None for product in products):
+            continue
+        layer = _layer_whose_mask_is_lost(node.input(0), masked)
+        if layer:
+            yield None, f"the mask is lost: {node.mention} reads the padded steps of the masked layer {layer.name} too"
+
+
+def _layer_whose_mask_is_lost(tensor: Tensor, masked: _MaskedSequences) -> Recurrence | None:
+    """The masked layer that the tensor is computed from, unless a mask may have a part in the tensor again.
+
+    Any boolean, and any input of the model, that joins in after the layer is taken for such a mask.
+    """
+
+    def is_after_the_layers(node: Node) -> bool:
+        return node.op != "Shape" and masked.keys().isdisjoint(node.outputs)
+
+    sources = list(upstream([tensor], is_after_the_layers))
+    for source in sources:
+        may_be_mask = source.dtype == TensorProto.BOOL or not source.node
+        if may_be_mask and source.varies and source not in masked:
+            return None
+    return next((masked[source] for source in sources if source in masked), None)
+
+
+def _mixes_steps(timeline: Timeline, node: Node) -> bool:
+    """Whether the node combines values of different steps of its first input."""
+    before = timeline.layouts.get(node.input(0))
     if isinstance(before, Mixed):
         # Attention: a product of the steps with themselves, and its Softmax.
         return node.op == "Softmax" and before.node is not None and has_trait(before.node.op, Trait.WEIGHS)
-    layout = line.labelled(node.input(0))
-    mixer = after.node if isinstance(after, Mixed) else getattr(after, "mixed_by", None)
-    return layout is not None and not layout.mixed_by and layout.axis_of(STEPS) is not None and mixer is node
+    layout = timeline.labelled(node.input(0))
+    if layout is None or layout.mixed_by or layout.axis_of(STEPS) is None:
+        return False
+    after = timeline.layouts.get(node.outputs[0])
+    if isinstance(after, Mixed):
+        return after.node is node
+    return isinstance(after, AxisLabels) and after.mixed_by is node

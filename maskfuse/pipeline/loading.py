@@ -14,7 +14,7 @@ from maskfuse.runtime.session import Rejected, Runtime
 
 
 def require_loading(result: Model, original: Model, pinned: Model, report: Report, options: Options) -> None:
-    """`pinned` is the model that was rewritten, with the sizes of `--fix`."""
+    """Raises if ONNX Runtime loads the original but not the result. `pinned` is the source with `--fix` applied."""
     if not options.check or result is original or _has_run_in_onnx_runtime(report):
         return
     reason = _why_not_loaded(result, options)
@@ -34,7 +34,7 @@ def _has_run_in_onnx_runtime(report: Report) -> bool:
 
 
 def _why_not_loaded(model: Model, options: Options) -> str | None:
-    """Each model gets a process of its own, since loading one may crash it."""
+    """ONNX Runtime's error, or None if the model loads. Each model gets a new process, since loading may crash it."""
     with Runtime(options.provider) as runtime:
         try:
             with runtime.load(model):

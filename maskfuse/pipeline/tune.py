@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.model import Model
@@ -11,67 +12,110 @@ from maskfuse.ir.refusal import Refusal
 from maskfuse.options import Options
 from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.values import NoInputs
+from maskfuse.passes import keep_or_drop, run_pass
 from maskfuse.pipeline.lower import Rewrite
 from maskfuse.pipeline.rewrite import rewrite
-from maskfuse.pipeline.timing import Entrant, race, timing_cases
+from maskfuse.pipeline.timing import Entrant, Pace, race, timing_cases
 from maskfuse.prepare.driver import prepare
 from maskfuse.report import Trial
+from maskfuse.targets.base import Target
 
 SOURCE = "the source"
-# Keras' own default batch, and its default padding.
-_BATCH, _STEPS, _PADDING = 32, 64, "front"
+# The batch and the padding are Keras' own defaults.
+_BATCH = 32
+_PADDING = "front"
+_STEPS = 64
 _SECONDS_EACH = 0.4
+_SOURCE_IS_FASTEST = Refusal(
+    "slower", "the source was the fastest when tuning; convert without --tune to fuse it all the same"
+)
 
 
 def tuned(source: Model, usual: Rewrite, options: Options) -> tuple[Rewrite, tuple[Trial, ...]]:
-    """The fastest rewrite. `usual` is the target's own choice."""
+    """The fastest rewrite, and the time of each that was tried. `usual` is the target's own choice."""
     candidates = _candidates(source, usual, options)
     if len(candidates) == 1:
-        return _noting(usual, "nothing was tuned, since there is only one way to write it"), ()
+        return _with_note(usual, "nothing was tuned, since there is only one way to write it"), ()
     case = _case(source, options)
-    entrants = {name: Entrant(each.model, [case.feeds]) for name, each in candidates.items()}
+    paces = _paces(candidates, case, options)
+    fastest = min(paces, key=lambda name: paces[name])
+    trials = tuple(Trial(name, pace.ms, chosen=name == fastest) for name, pace in paces.items())
+
+    winner = candidates[fastest]
+    for name, candidate in candidates.items():
+        if name != fastest:
+            objection = f"{fastest} is faster" if name in paces else "it does not run"
+            winner = keep_or_drop(f"tune {name}", winner, candidate, objection)
+    winner = run_pass("take the fastest", usual, lambda: winner)
+    if options.inputs is None:
+        winner = _with_note(winner, _note_on_generated_inputs(case))
+    return winner, trials
+
+
+def _paces(candidates: dict[str, Rewrite], case: Case, options: Options) -> dict[str, Pace]:
+    """The time of each candidate that the runtime can run."""
+    entrants = {name: Entrant(candidate.model, [case.feeds]) for name, candidate in candidates.items()}
+    threads = options.threads or 0  # 0 is the runtime's own default
     try:
-        (paces,) = race(entrants, options, options.threads or 0, _SECONDS_EACH * len(entrants), [SOURCE])
+        races = race(entrants, options, threads, _SECONDS_EACH * len(entrants), baselines=[SOURCE])
     except MaskfuseError as error:
         raise MaskfuseError(f"cannot tune: {error}") from error
-    fastest = min(paces, key=paces.__getitem__)
-    sizes = f"a batch of {case.batch} with {case.steps} steps" if case.batch and case.steps else "generated inputs"
-    notes = [f"tuned on {sizes}, of random lengths; --inputs tunes on your own data"] * (options.inputs is None)
-    trials = tuple(Trial(name, pace.ms, name == fastest) for name, pace in paces.items())
-    return _noting(candidates[fastest], *notes), trials
+    return races[0]
 
 
-def _noting(result: Rewrite, *notes: str) -> Rewrite:
-    return replace(result, findings=replace(result.findings, notes=(*result.findings.notes, *notes)))
+def _note_on_generated_inputs(case: Case) -> str:
+    inputs = f"a batch of {case.batch} with {case.steps} steps" if case.batch and case.steps else "generated inputs"
+    return f"tuned on {inputs}, of random lengths; --inputs tunes on your own data"
+
+
+def _with_note(result: Rewrite, note: str) -> Rewrite:
+    findings = replace(result.findings, notes=(*result.findings.notes, note))
+    return replace(result, findings=findings)
 
 
 def _candidates(source: Model, usual: Rewrite, options: Options) -> dict[str, Rewrite]:
-    """Each distinct model once. A variant that leaves more layers unfused is no candidate."""
-    target, candidates = usual.findings.target, dict[str, Rewrite]()
+    """The rewrites to time, by name, with each distinct model once. One that keeps more layers is no candidate."""
+    target = usual.findings.target
+    rewrites: dict[str, Rewrite] = {}
     for name, variant in target.variants().items():
         options.announce(f"writing it as {name}")
-        candidates[name] = rewrite(prepare(source, options, variant), options)
-    # Where the usual choice is one of the variants, that name says more.
-    candidates[f"{options.target_name}, untuned"] = usual
-    distinct = {SOURCE: _undone(usual, source)} if target.allows_source else {}
-    for name, candidate in candidates.items():
-        is_new = all(candidate.model.skeleton != other.model.skeleton for other in distinct.values())
-        if is_new and len(candidate.findings.kept) <= len(usual.findings.kept):
-            distinct[name] = candidate
-    return distinct
+        rewrites[name] = run_pass(f"tune {name}", source, partial(_rewrite_for, variant, source, options))
+    # The usual choice goes last: where it equals a variant, the variant's name says more.
+    rewrites[f"{options.target_name}, untuned"] = usual
+
+    candidates = {}
+    if target.allows_source:
+        candidates[SOURCE] = _source_as_rewrite(source, usual)
+    for name, result in rewrites.items():
+        is_new = all(result.model.skeleton != other.model.skeleton for other in candidates.values())
+        if is_new and len(result.findings.kept) <= len(usual.findings.kept):
+            candidates[name] = result
+    return candidates
 
 
-def _undone(result: Rewrite, source: Model) -> Rewrite:
-    found = result.findings
-    slower = Refusal("slower", "the source was the fastest when tuning; convert without --tune to fuse it all the same")
+def _rewrite_for(variant: Target, source: Model, options: Options) -> Rewrite:
+    return rewrite(prepare(source, options, variant), options)
+
+
+def _source_as_rewrite(source: Model, usual: Rewrite) -> Rewrite:
+    """The unchanged source, with findings that report each layer of the usual rewrite as left alone."""
+    found = usual.findings
     natives = [layer for block in found.blocks if block.is_native for layer in block.recurrences]
-    kept = [*found.kept, *(Kept.despite(layer, slower) for layer in found.fused if layer not in natives)]
-    plans = {scope: replace(plan, blocks=[]) for scope, plan in found.plans.items()}
-    found = replace(found, plans=plans, kept=kept, as_wanted=[*found.as_wanted, *natives])
-    return Rewrite(replace(found, replaced=(), notes=(), frozen=()), source)
+    slower = [Kept.despite(layer, _SOURCE_IS_FASTEST) for layer in found.fused if layer not in natives]
+    untouched = replace(
+        found,
+        plans={scope: replace(plan, blocks=[]) for scope, plan in found.plans.items()},
+        kept=[*found.kept, *slower],
+        as_wanted=[*found.as_wanted, *natives],
+        replaced=(),
+        notes=(),
+        frozen=(),
+    )
+    return Rewrite(untouched, source)
 
 
 def _case(source: Model, options: Options) -> Case:
+    """The inputs to time on: the user's, or generated ones of the batch size that was asked for."""
     try:
         (case,) = timing_cases(Generator(source, options), [options.batch or _BATCH], _STEPS, _PADDING)
     except NoInputs as error:
