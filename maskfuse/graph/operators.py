@@ -155,6 +155,14 @@ WORD_LOOKUPS = frozenset({"ai.onnx.ml.LabelEncoder", "ai.onnx.ml.CategoryMapper"
 REPEATS = frozenset({"Expand", "Tile"})
 # Operators that cut runs of positions out of their first input.
 SLICES = frozenset({"Slice", "Split"})
+# Operators that cut a part out of their first input, by bounds or by indices.
+CUTS = SLICES | {"Gather"}
+# Operators by which exporters take one step out of a sequence.
+STEP_PICKERS = frozenset({"Gather", "Slice", "Squeeze"})
+# Operators that the numbers of the steps go through on their way to a comparison with lengths.
+POSITION_CARRIERS = RESHAPES | REPEATS | {"Cast", "Identity", "Transpose"}
+# Operators that pad with their third input. For ConvInteger, that is the zero point of its data.
+PADS_WITH_THIRD_INPUT = frozenset({"Pad", "ConvInteger"})
 # Operators whose second input holds indices into the first.
 GATHERS = frozenset({"Gather", "GatherElements", "GatherND"})
 # ScatterElements, and its name before opset 11.
