@@ -43,9 +43,27 @@ class PerStep:
         """The nodes, and the constants that they read."""
         return self.nodes.parts([self.result], [self.source])
 
+    def width_of(self, tensor: Tensor) -> int | None:
+        """How many values one step of one row has in a tensor of these nodes, if that is fixed."""
+        return self.nodes.tracker.width(tensor)
+
+    def first_readers(self, width: int) -> list[Node]:
+        """The nodes that compute with the source, directly or after Reshapes that keep its `width`."""
+        nodes, _ = self.parts
+        copies = {self.source}
+        readers = []
+        for node in nodes:
+            if node.op == "Reshape" and node.input(0).origin in copies and self.width_of(node.outputs[0]) == width:
+                copies.add(node.outputs[0])
+            elif any(tensor.origin in copies for tensor in node.reads):
+                readers.append(node)
+        return readers
+
 
 @dataclass(eq=False)
 class Stage:
+    """One layer of a block: a recurrence, or a forward and a backward one over the same input."""
+
     # The forward one first.
     recurrences: list[Recurrence]
     # The earlier stage's sequence that this one reads, unless it reads the block's input.
@@ -74,49 +92,50 @@ class BlockOutput:
 
     @property
     def is_final(self) -> bool:
+        """Whether this is a last output or a final state, for which no earlier step needs to be kept."""
         return self.part != "sequence" and self.step < 0
 
     @property
     def width(self) -> int:
-        """Of the merged sequence."""
-        return self.members[0].cell.hidden_size * (len(self.members) if self.merge == "Concat" else 1)
+        """The number of features after the directions are merged, and before any per-step nodes."""
+        units = self.members[0].cell.hidden_size
+        return units * len(self.members) if self.merge == "Concat" else units
 
     @property
     def constants(self) -> list[Tensor]:
         """What the per-step nodes read besides the sequence."""
-        return self.per_step.parts[1] if self.per_step else []
+        if self.per_step is None:
+            return []
+        _, constants = self.per_step.parts
+        return constants
 
     @cached_property
     def narrowing(self) -> Narrowing | None:
         """The MatMul with which the per-step nodes begin, if it leaves few columns and nothing goes around it."""
-        if not self.per_step:
+        if not self.per_step or not (len(self.members) == 1 or self.is_side_by_side):
             return None
-        wide, readers, width = {self.per_step.source}, [], self.per_step.nodes.tracker.width
-        for node in self.per_step.parts[0]:
-            if node.op == "Reshape" and node.input(0).origin in wide and width(node.outputs[0]) == self.width:
-                wide.add(node.outputs[0])
-            elif not wide.isdisjoint(tensor.origin for tensor in node.reads):
-                readers.append(node)
-        if [node.op for node in readers] != ["MatMul"] or not (len(self.members) == 1 or self.is_side_by_side):
+        readers = self.per_step.first_readers(self.width)
+        if len(readers) != 1 or readers[0].op != "MatMul":
             return None
-        columns = (readers[0].outputs[0].shape or ())[-1]
-        is_dense = readers[0].input(1).is_constant and readers[0].input(1).rank == 2
-        if (
-            is_dense
-            and width(readers[0].input(0)) == self.width
-            and isinstance(columns, int)
-            and 2 * columns <= self.members[0].cell.hidden_size
-        ):
-            return Narrowing(readers[0], columns)
+        (product,) = readers
+        matrix = product.input(1)
+        if not matrix.is_constant or matrix.rank != 2 or self.per_step.width_of(product.input(0)) != self.width:
+            return None
+        columns = product.outputs[0].dim(-1)
+        if isinstance(columns, int) and 2 * columns <= self.members[0].cell.hidden_size:
+            return Narrowing(product, columns)
         return None
 
     @property
     def is_side_by_side(self) -> bool:
+        """Whether this is two directions that are concatenated, and nothing more."""
         return len(self.members) == 2 and self.merge == "Concat" and not self.scale
 
 
 @dataclass(eq=False)
 class Block:
+    """A stack of layers under one mask, with the tensors that it reads and those that it is to produce."""
+
     stages: list[Stage]
     input: Sequence
     mask: Mask | None
@@ -144,27 +163,33 @@ class Block:
 
     @property
     def is_native(self) -> bool:
-        """Whether the source has it as native ops already."""
+        """Whether the source graph has the whole block as native ops already."""
         return all(recurrence.form == NATIVE_FORM for recurrence in self.recurrences)
 
     @property
     def has_native_ops(self) -> bool:
-        """Whether native ops can compute its cells. A block never mixes those that have one with those that do not."""
+        """Whether native ops can compute the block's cells. That is the same for all the cells of a block."""
         return self.stages[0].recurrences[0].cell.why_not_native is None
 
     @property
     def may_forget_nans(self) -> bool:
-        """Whether a state may lose a NaN where the source's blends keep it. A plain cell's never does."""
+        """Whether a state may lose a NaN that the source's blends keep. Only that of a masked custom cell may."""
         return self.mask is not None and any(isinstance(each.cell, CustomCell) for each in self.recurrences)
 
     @cached_property
     def finite_embedding(self) -> float | None:
-        """If the input is looked up in a constant table without NaN or infinity: the largest magnitude in that."""
+        """The largest magnitude in the constant table that the input is looked up in. None unless all is finite."""
         node = self.input.tensor.node
-        table = node.input(0) if node and node.op == "Gather" else None
-        # Its value is not kept, since the table may be most of the model.
-        values = table.evaluate() if table and table.evaluate and table.size else None
-        largest = math.nan if values is None else max(float(values.max()), -float(values.min()))
+        if node is None or node.op != "Gather":
+            return None
+        table = node.input(0)
+        if table.evaluate is None or not table.size:
+            return None
+        # Unlike `value`, this keeps no copy of the table, which may be most of the model.
+        values = table.evaluate()
+        if values is None:
+            return None
+        largest = max(float(values.max()), -float(values.min()))
         return largest if math.isfinite(largest) else None
 
     @property
@@ -178,10 +203,17 @@ class Block:
 
     @property
     def data_inputs(self) -> list[Tensor]:
-        states = [state.tensor for recurrence in self.recurrences for state in recurrence.given_states]
-        constants = [tensor for recurrence in self.recurrences for tensor in recurrence.cell.reads]
-        constants += [tensor for output in self.outputs.values() for tensor in output.constants]
-        return [*(self.lookup or [self.input.tensor]), *([self.mask.tensor] if self.mask else []), *states, *constants]
+        """The tensors whose values the lowering reads: the input or its table and ids, the mask, states and weights."""
+        tensors = list(self.lookup) if self.lookup else [self.input.tensor]
+        if self.mask:
+            tensors.append(self.mask.tensor)
+        for recurrence in self.recurrences:
+            tensors.extend(state.tensor for state in recurrence.given_states)
+        for recurrence in self.recurrences:
+            tensors.extend(recurrence.cell.reads)
+        for output in self.outputs.values():
+            tensors.extend(output.constants)
+        return tensors
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -189,10 +221,11 @@ class Block:
         dims = [self.steps, self.batch, self.input.first]
         if self.mask:
             dims.append(self.mask.sequence.first if isinstance(self.mask, StepMask) else self.mask.first)
-        return [*self.data_inputs, *(symbol.tensor for symbol in symbols_in(dims) if symbol.tensor)]
+        read_for_sizes = [symbol.tensor for symbol in symbols_in(dims) if symbol.tensor]
+        return self.data_inputs + read_for_sizes
 
     def reads_sequence_of(self, stage: Stage, ignoring: Collection[Stage] = ()) -> bool:
-        """`ignoring` are later stages that are handed this one's steps directly."""
+        """Whether an output or a later stage needs a stage's steps. The stages in `ignoring` do not count."""
         return not all(output.is_final for output in self._asked_of(stage, ignoring))
 
     def only_sequence_of(self, stage: Stage) -> BlockOutput | None:
@@ -201,8 +234,13 @@ class Block:
         return sequences[0] if len(sequences) == 1 else None
 
     def _asked_of(self, stage: Stage, ignoring: Collection[Stage]) -> list[BlockOutput]:
-        readers = (later.source for later in self.stages if later.source and later not in ignoring)
-        return [output for output in (*self.outputs.values(), *readers) if output.stage is stage]
+        """The results of a stage that the block gives or later stages read. The stages in `ignoring` do not count."""
+        asked = list(self.outputs.values())
+        for later in self.stages:
+            if later.source and later not in ignoring:
+                asked.append(later.source)
+        return [output for output in asked if output.stage is stage]
 
     def returns_cell(self, recurrence: Recurrence) -> bool:
+        """Whether the block gives a final state of the recurrence beside its output, such as an LSTM's cell state."""
         return any(output.part == "state" and recurrence in output.members for output in self.outputs.values())

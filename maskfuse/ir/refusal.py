@@ -34,7 +34,8 @@ class Refusal(Exception):
 
     def __init__(self, code: Code, reason: str) -> None:
         super().__init__(reason)
-        self.code, self.reason = code, reason
+        self.code = code
+        self.reason = reason
 
 
 def mention(tensor: Tensor) -> str:
@@ -43,11 +44,14 @@ def mention(tensor: Tensor) -> str:
     if tensor.is_constant:
         return f"the constant {tensor.name!r}"
     if node:
-        return f"the output {tensor.name!r} of {'an' if node.op[:1] in 'AEIOU' else 'a'} {node.op} node"
-    return f"the {'loop' if tensor.scope.parent else 'model'} input {tensor.name!r}"
+        article = "an" if node.op[:1] in "AEIOU" else "a"
+        return f"the output {tensor.name!r} of {article} {node.op} node"
+    graph = "loop" if tensor.scope.parent else "model"
+    return f"the {graph} input {tensor.name!r}"
 
 
 def internal_fault(error: Exception) -> Refusal:
+    """The refusal for an exception that maskfuse did not expect: a lack of memory, or a fault of its own."""
     if isinstance(error, MemoryError):
         return Refusal("limit", "there is not enough memory to rewrite it")
     return Refusal("internal", f"it met {describe_fault(error)}")

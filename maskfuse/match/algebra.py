@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from maskfuse.graph.operators import SIGMOIDS
 from maskfuse.graph.protos import Array
 from maskfuse.ir.refusal import Refusal
 
@@ -21,12 +22,17 @@ ROUNDING = 3e-7
 # Biases beyond this are switches rather than learned values, and lend their neighbours no slack.
 LARGEST_BIAS = 16.0
 # An LSTM with peepholes and coupled gates has five terms of degree three.
-MAX_TERMS, MAX_DEGREE = 32, 6
-LEAF, LINEAR = "leaf", "linear"
+MAX_TERMS = 32
+MAX_DEGREE = 6
+# The kinds of atom that are no activation: an input or a state, and an affine map that is kept whole.
+LEAF = "leaf"
+LINEAR = "linear"
 
 
 @dataclass(eq=False, repr=False)
 class Atom:
+    """A factor that the algebra does not take apart: a leaf, an activation of `argument`, or `argument` itself."""
+
     table: Atoms
     serial: int
     kind: str
@@ -34,11 +40,12 @@ class Atom:
     argument: Value | None = None
     # What a leaf stands for, or an activation's parameter.
     tag: Hashable = None
-    # How many atoms lie one inside the other in it, itself included.
+    # The length of the longest chain of atoms, one inside the other, that starts with this one.
     depth: int = 1
 
     @property
     def value(self) -> Value:
+        """This atom as a value. An affine map is unwrapped again."""
         if self.kind == LINEAR and self.argument:
             return self.argument
         return Value(self.width, {(self,): np.ones(self.width)})
@@ -54,25 +61,35 @@ class Atoms:
     known: list[Atom] = field(default_factory=list)
 
     def find(self, kind: str, argument: Value | None, tag: Hashable = None) -> Atom | None:
+        """The known atom of this kind and tag whose argument equals the given one, if there is one."""
         for atom in self.known:
-            same = atom.kind == kind and atom.tag == tag
-            if same and (argument is None or (atom.argument is not None and atom.argument.equals(argument))):
+            if atom.kind != kind or atom.tag != tag:
+                continue
+            if argument is None or (atom.argument is not None and atom.argument.equals(argument)):
                 return atom
         return None
 
     def atom(self, kind: str, width: int, argument: Value | None, tag: Hashable = None) -> Atom:
-        if not (atom := self.find(kind, argument, tag)):
+        """The atom with these parts. It is made only if no equal one is known."""
+        atom = self.find(kind, argument, tag)
+        if atom is None:
             depth = 1 + argument.depth if argument else 1
             atom = Atom(self, len(self.known), kind, width, argument, tag, depth)
             self.known.append(atom)
         return atom
 
     def leaf(self, tag: Hashable, width: int) -> Atom:
+        """The atom for an input or a state, which `tag` tells from the others."""
         return self.atom(LEAF, width, None, tag)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
+    """A sum of terms. Each maps a product of atoms to its weight: a vector that scales it, or a matrix to multiply by.
+
+    The empty product holds the constant offset. A value without terms is zero.
+    """
+
     width: int
     terms: dict[Product, Array]
     # Set if the value is `clip(argument, low, high)`, so that a Min after a Max reads as one clip.
@@ -85,14 +102,17 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
+        """Whether no term has an atom."""
         return not any(self.terms)
 
     @property
     def offset(self) -> Array:
+        """The constant term, with one number for each column."""
         return self.terms[()] if () in self.terms else np.zeros(self.width)
 
     @property
     def scalar(self) -> float | None:
+        """The one number that a constant value is in every column. None for any other value."""
         return uniform(self.offset) if self.is_constant else None
 
     @property
@@ -100,9 +120,12 @@ class Value:
         return max((atom.depth for atom in self.atoms()), default=0)
 
     def __add__(self, other: Value | float) -> Value:
-        other = other if isinstance(other, Value) else Value.constant(other, self.width)
-        if not other.terms or not self.terms:
-            return self if self.terms else other
+        if not isinstance(other, Value):
+            other = Value.constant(other, self.width)
+        if not self.terms:
+            return other
+        if not other.terms:
+            return self
         return _sum(self.width, [*self.terms.items(), *other.terms.items()])
 
     def __neg__(self) -> Value:
@@ -116,30 +139,49 @@ class Value:
 
     def __mul__(self, other: Value | float | Array) -> Value:
         if not isinstance(other, Value):
-            if (other == 1).all() if isinstance(other, np.ndarray) else other == 1:
-                return self
-            return _sum(self.width, [(product, weight * other) for product, weight in self.terms.items()])
-        if not other.terms or not self.terms:
-            return other if self.terms else self
-        if other.is_constant or self.is_constant:
-            return self * other.offset if other.is_constant else other * self.offset
-        pairs = itertools.product(self._factors(), other._factors())
-        return from_products(self.width, [((*p, *q), v * w) for (p, v), (q, w) in pairs])
+            return self._scaled(other)
+        if not self.terms:
+            return self
+        if not other.terms:
+            return other
+        if other.is_constant:
+            return self._scaled(other.offset)
+        if self.is_constant:
+            return other._scaled(self.offset)
+        terms = []
+        for (left, left_weight), (right, right_weight) in itertools.product(self._factors(), other._factors()):
+            terms.append((left + right, left_weight * right_weight))
+        return from_products(self.width, terms)
+
+    def _scaled(self, factor: float | Array) -> Value:
+        """This value times a number, or times one number for each column."""
+        is_one = (factor == 1).all() if isinstance(factor, np.ndarray) else factor == 1
+        if is_one:
+            return self
+        return _sum(self.width, [(product, weight * factor) for product, weight in self.terms.items()])
 
     def __matmul__(self, matrix: Array) -> Value:
-        terms = [(p, w @ matrix if w.ndim == 2 or not p else _rows_scaled(matrix, w)) for p, w in self.terms.items()]
+        terms = []
+        for product, weight in self.terms.items():
+            if weight.ndim == 2 or not product:
+                terms.append((product, weight @ matrix))
+            else:
+                terms.append((product, _rows_scaled(matrix, weight)))
         return _sum(matrix.shape[1], terms)
 
     def _factors(self) -> list[tuple[Product, Array]]:
         """The terms with vector weights only: all matrix terms and the offset are wrapped as one atom."""
-        affine = {p: w for p, w in self.terms.items() if w.ndim == 2 or not p}
-        if not any(affine):
+        affine = {product: weight for product, weight in self.terms.items() if weight.ndim == 2 or not product}
+        has_matrix = any(affine)
+        if not has_matrix:
             return list(self.terms.items())
         whole = self.table.atom(LINEAR, self.width, Value(self.width, affine))
-        return [((whole,), np.ones(self.width)), *((p, w) for p, w in self.terms.items() if p not in affine)]
+        others = [(product, weight) for product, weight in self.terms.items() if product not in affine]
+        return [((whole,), np.ones(self.width)), *others]
 
     @property
     def table(self) -> Atoms:
+        """The table that this value's atoms are in. Raises for a constant, which has none."""
         if self.is_constant:
             raise Refusal("equation", "a gate of the cell depends on neither the input nor the state")
         return next(product for product in self.terms if product)[0].table
@@ -147,13 +189,14 @@ class Value:
     def through(self, kind: str, parameter: float | None = None) -> Value:
         """This value after an activation. HardSigmoid here is `clip(x, 0, 1)`: its slope is part of the argument."""
         # The complement of a gate is a gate too. Coupled LSTM gates and flipped GRU updates rely on that.
-        if kind in ("Sigmoid", "HardSigmoid") and not self.table.find(kind, self):
+        if kind in SIGMOIDS and not self.table.find(kind, self):
             complement = self.table.find(kind, -self if kind == "Sigmoid" else 1 - self)
             if complement:
                 return 1 - complement.value
         return self.table.atom(kind, self.width, self, parameter).value
 
     def clip(self, low: float, high: float) -> Value:
+        """This value clipped to the range, written as a Relu if one end is open, and else as a HardSigmoid."""
         argument = self
         if self.clipped:
             argument, inner_low, inner_high = self.clipped
@@ -170,6 +213,7 @@ class Value:
         return Value(self.width, result.terms, (argument, low, high))
 
     def columns(self, chosen: slice) -> Value:
+        """The chosen columns of this value. The cut goes through activations and products, down to the matrices."""
         cuts: dict[Atom, Value] = {}
         for atom in self._nested(past_matrices=False):
             if atom.argument is None:
@@ -183,7 +227,7 @@ class Value:
         return self._columns_from(cuts, chosen)
 
     def _columns_from(self, cuts: dict[Atom, Value], chosen: slice) -> Value:
-        """`cuts` has the chosen columns of each atom that no matrix multiplies."""
+        """The chosen columns of this value, given in `cuts` those of each atom that no matrix multiplies."""
         width = len(range(self.width)[chosen])
         result = Value(width, {})
         for product, weight in self.terms.items():
@@ -198,10 +242,14 @@ class Value:
 
     def rounded(self, dtype: np.dtype[np.generic]) -> Value:
         """With coefficients that round to 1 made exactly 1, as in `6 * clip(...) * (1 / 6)`."""
-        ones = {p: np.sign(w) for p, w in self.terms.items() if p and w.ndim == 1 and (abs(w.astype(dtype)) == 1).all()}
-        return Value(self.width, self.terms | ones, self.clipped)
+        terms = dict(self.terms)
+        for product, weight in self.terms.items():
+            if product and weight.ndim == 1 and (abs(weight.astype(dtype)) == 1).all():
+                terms[product] = np.sign(weight)
+        return Value(self.width, terms, self.clipped)
 
     def equals(self, other: Value) -> bool:
+        """Whether two values have the same terms, with weights that differ by no more than rounding."""
         if self is other:
             return True
         products = self.terms.keys() - {()}
@@ -212,9 +260,14 @@ class Value:
 
     def divided_by(self, atom: Atom) -> tuple[Value, Value]:
         """`(quotient, rest)` such that this is `quotient * atom + rest`."""
-        inside = {p: w for p, w in self.terms.items() if atom in p and w.ndim == 1}
-        quotient = [(p[: p.index(atom)] + p[p.index(atom) + 1 :], w) for p, w in inside.items()]
-        rest = {p: w for p, w in self.terms.items() if p not in inside}
+        quotient = []
+        rest = {}
+        for product, weight in self.terms.items():
+            if atom in product and weight.ndim == 1:
+                at = product.index(atom)
+                quotient.append((product[:at] + product[at + 1 :], weight))
+            else:
+                rest[product] = weight
         return from_products(self.width, quotient), Value(self.width, rest)
 
     def matrix_of(self, atom: Atom) -> Array:
@@ -226,10 +279,11 @@ class Value:
         return list(dict.fromkeys(atom for product in self.terms for atom in product))
 
     def leaves(self) -> list[Atom]:
+        """The inputs and states that this value is computed from, at any depth."""
         return [atom for atom in self._nested(past_matrices=True) if atom.kind == LEAF]
 
     def _nested(self, past_matrices: bool) -> list[Atom]:
-        """Its atoms at any depth, each once, and each after those inside it."""
+        """The atoms at any depth, each after those inside it. Those that a matrix multiplies need `past_matrices`."""
         found: set[Atom] = set()
         pending = [self]
         while pending:
@@ -243,7 +297,10 @@ class Value:
 
 
 def uniform(weight: Array) -> float | None:
-    return float(weight[0]) if weight.ndim == 1 and weight.size and (weight == weight[0]).all() else None
+    """The one number in a vector whose elements are all equal. None for any other array."""
+    if weight.ndim == 1 and weight.size and (weight == weight[0]).all():
+        return float(weight[0])
+    return None
 
 
 def from_products(width: int, terms: list[tuple[Product, Array]]) -> Value:
@@ -258,21 +315,27 @@ def from_products(width: int, terms: list[tuple[Product, Array]]) -> Value:
 
 
 def _sum(width: int, terms: list[tuple[Product, Array]]) -> Value:
+    """Adds up like terms, and drops those that come to zero. Raises if the sum is larger than any known cell's."""
     total: dict[Product, Array] = {}
     for product, weight in terms:
         if len(product) > 1:
             product, weight = _absorbed(product, weight)
-        if (other := total.get(product)) is not None:
+        other = total.get(product)
+        if other is not None:
             weight = weight + other if weight.ndim == other.ndim else _as_matrix(weight) + _as_matrix(other)
         total[product] = weight
     if len(total) > MAX_TERMS or max(map(len, total), default=0) > MAX_DEGREE:
         raise Refusal("equation", "the cell computes more than an LSTM, a GRU or a simple RNN does")
+    return Value(width, {product: weight for product, weight in total.items() if not _is_zero(weight)})
+
+
+def _is_zero(weight: Array) -> bool:
     # Looking at one element first spares a pass over a matrix.
-    return Value(width, {p: w for p, w in total.items() if w.size and (w.flat[0] or w.any())})
+    return weight.size == 0 or (weight.flat[0] == 0 and not weight.any())
 
 
 def _absorbed(product: Product, weight: Array) -> tuple[Product, Array]:
-    """An affine factor takes the product's coefficient, so that `2 * r * (h @ R)` equals `r * (h @ 2R)`."""
+    """Moves a term's coefficient into its affine factor, so that `2 * r * (h @ R)` equals `r * (h @ 2R)`."""
     linear = next((atom for atom in product if atom.kind == LINEAR), None)
     if linear is None or weight.ndim == 2 or (weight == 1).all() or not weight.any():
         return product, weight
@@ -282,19 +345,25 @@ def _absorbed(product: Product, weight: Array) -> tuple[Product, Array]:
 
 
 def _ordered(product: Product) -> Product:
+    """A product with its atoms in the order that they were made, so that equal products are equal tuples."""
     return tuple(sorted(product, key=lambda atom: atom.serial))
 
 
 def _as_matrix(weight: Array) -> Array:
+    """A weight as a matrix. A vector that scales each column is a diagonal one."""
     return weight if weight.ndim == 2 else np.diag(weight)
 
 
 def _rows_scaled(matrix: Array, scale: Array) -> Array:
+    """`diag(scale) @ matrix`, without a copy if the scale is all ones."""
     return matrix if (scale == 1).all() else scale[:, None] * matrix
 
 
 def _close(a: Array, b: Array, floor: bool = False) -> bool:
-    """With `floor`, small elements may also differ by the rounding of large ones: sums of biases cancel."""
+    """Whether two weights differ by no more than rounding.
+
+    With `floor`, small elements may also differ by the rounding of large ones, since sums of biases cancel.
+    """
     if a.ndim != b.ndim:
         a = _as_matrix(a)
         b = _as_matrix(b)

@@ -21,7 +21,8 @@ from maskfuse.match import cells
 from maskfuse.match.algebra import Atom, Value
 from maskfuse.match.branches import Branches
 from maskfuse.match.chain_steps import ChainStep
-from maskfuse.match.flat_step import FlatStep, Landmarks
+from maskfuse.match.flat_step import FlatStep
+from maskfuse.match.landmarks import Landmarks
 from maskfuse.match.reads import Read
 
 # A chain may run forward or backward through a sequence.

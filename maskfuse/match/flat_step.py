@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import heapq
 
-from onnx import TensorProto
-
 from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.layout import joined_parts
-from maskfuse.graph.native import Native, is_native_step
-from maskfuse.graph.operators import NATIVE_OPS, PLAIN_PRODUCTS, RESHAPES
+from maskfuse.graph.operators import GATE_SUMS, NATIVE_OPS, PLAIN_PRODUCTS
 from maskfuse.graph.protos import FLOATS
-from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.algebra import LEAF, Atom
 from maskfuse.match.branches import Branches
+from maskfuse.match.landmarks import Landmarks
 from maskfuse.match.step import Step
 
 # Eight layers on one input have about 400. The limit keeps matching linear when a step runs into the next ones.
@@ -23,156 +21,140 @@ MAX_NODES = 2000
 # The next step's gates lie within this many operators of its input. Unmarked, they would be taken for states.
 GATE_DEPTH = 10
 
-_SUMS = ("Add", "Sum", "Sub", "Gemm")
-_AFFINE = RESHAPES | {"Transpose", "Add", "Sub", "Mul", "Div", "Neg", "Split", "Slice", "Cast"}
-_ON_FLAGS = _AFFINE | {"Gather", "Tile", "Expand", "ReduceMin", "ReduceMax"}
-
-
-class Landmarks:
-    """What tells a state from the work that the next step has begun on it, which has no input in it either."""
-
-    def __init__(self, scope: Scope) -> None:
-        self.flags: set[Tensor] = set()
-        # `h @ R` and affine functions of it, each with its h.
-        self.projections: dict[Tensor, Tensor] = {}
-        # Initial states that are constants, and what the first step makes of them. They must not be folded away.
-        self.starts = _constant_states(scope)
-        for node in scope.nodes:
-            if not self.starts.isdisjoint(tensor.origin for tensor in node.reads) and node.op != "Shape":
-                self.starts.update(filter(_is_constant, node.outputs))
-            operands = node.reads[:1] if node.op in _ON_FLAGS - {"Add", "Sub", "Mul", "Div"} else node.reads
-            data = [tensor.origin for tensor in operands if not tensor.is_constant or tensor.origin in self.starts]
-            self.flags.update(tensor for tensor in data if tensor.dtype == TensorProto.BOOL)
-            for output in node.outputs:
-                if output.dtype == TensorProto.BOOL or (node.op in _ON_FLAGS and data and self.flags.issuperset(data)):
-                    self.flags.add(output)
-                elif node.op in PLAIN_PRODUCTS and len(data) == 1:
-                    self.projections[output] = data[0]
-                elif node.op in _AFFINE and len(data) == 1 and data[0] in self.projections:
-                    self.projections[output] = self.projections[data[0]]
-
-
-def _constant_states(scope: Scope) -> set[Tensor]:
-    """Constant matrices that stand where the later steps have a state: before the weights, or in `f * c + i * g`."""
-    matrices = {node.input(1).origin for node in scope.nodes if node.op in PLAIN_PRODUCTS and node.input(0).varies}
-    found: list[Tensor] = []
-    for node in scope.nodes:
-        if node.op in PLAIN_PRODUCTS and node.input(1).origin in matrices:
-            found += joined_parts(node.input(0).origin)
-        elif node.op == "Add" and all(map(_is_gated, node.reads)):
-            found += [factor for term in node.reads if term.node for factor in term.node.reads if factor.size != 1]
-        elif is_native_step(node):
-            found += filter(None, (layout.matrix_behind(state, 0) for state in Native(node).initial if state))
-    return {t.origin for t in found if _is_constant(t) and t.rank == 2 and t.uniform != 0}
-
-
-def _is_constant(tensor: Tensor) -> bool:
-    """A state that is filled with one number is a constant too, although its batch may be dynamic."""
-    return tensor.is_constant or isinstance(tensor.fill, (int, float))
-
-
-def _is_gated(tensor: Tensor) -> bool:
-    factors = tensor.node.reads if tensor.node and tensor.op == "Mul" else ()
-    return any(factor.op in ("Sigmoid", "HardSigmoid") for factor in factors)
-
 
 class FlatStep(Step):
-    """Any earlier tensor that is not a mask or a projection is taken for a state, and becomes a leaf."""
+    """A step that no loop encloses. An earlier tensor that is no mask or projection is taken for one of its states."""
 
     def __init__(self, dtype: int, landmarks: Landmarks) -> None:
         super().__init__(dtype)
         self.landmarks = landmarks
-        # What depends on the input slice, in order.
+        # The step's tensors that depend on its input, in the order of the graph.
         self.computed: dict[Tensor, Branches] = {}
+        # The earlier tensors that are taken for states, each with its leaf.
         self.states: dict[Tensor, Atom] = {}
         self.refusals: list[Refusal] = []
+        # Tensors that depend on the step's input, whether or not they belong to the step. None of them is a state.
         self._downstream: set[Tensor] = set()
 
     def explore(self, seeds: dict[Tensor, Branches]) -> None:
+        """Evaluates what depends on the `seeds`, the tensors of the step's input, up to where the step ends."""
         self.values.update(seeds)
         self._downstream.update(seeds)
+        # The nodes that are still to be looked at, by their position in the graph.
         queue: list[tuple[int, Node]] = []
-        # For each queued node, how many operators it lies beyond a tensor that is no part of this step.
+        # For each queued node, how many operators it lies beyond the end of the step. That is 0 inside the step.
         beyond: dict[Node, int] = {}
 
-        def visit(tensor: Tensor, distance: int) -> None:
+        def queue_users(tensor: Tensor, distance: int) -> None:
             for user in tensor.users:
                 if user not in beyond:
                     heapq.heappush(queue, (user.position, user))
                 beyond[user] = max(distance, beyond.get(user, 0))
 
         for seed in seeds:
-            visit(seed, 0)
+            queue_users(seed, 0)
         while queue and len(beyond) < MAX_NODES:
-            node = heapq.heappop(queue)[1]
-            for output in node.outputs:
-                if output.dtype in FLOATS and output.fill is None and output in output.scope.live:
-                    self._downstream.add(output)
-                    if not beyond[node] and self._follow(output):
-                        visit(output, 0)
-                    elif beyond[node] < GATE_DEPTH:
-                        visit(output, beyond[node] + 1)
+            _, node = heapq.heappop(queue)
+            for output in filter(_is_live_data, node.outputs):
+                self._downstream.add(output)
+                if beyond[node] == 0 and self._take_in(output):
+                    queue_users(output, 0)
+                elif beyond[node] < GATE_DEPTH:
+                    queue_users(output, beyond[node] + 1)
 
-    def _follow(self, tensor: Tensor) -> bool:
+    def _take_in(self, tensor: Tensor) -> bool:
+        """Evaluates a tensor as a part of this step. Returns False if the step ends before it."""
+        # A copy and a concatenation are evaluated by the node that reads them.
         if tensor.alias or joined_parts(tensor) != [tensor]:
             return True
-        if (
-            tensor.node
-            and tensor.op in PLAIN_PRODUCTS
-            and any(map(self._is_output, joined_parts(tensor.node.input(0).origin)))
-        ):
-            return False  # the next step, or the next layer, begins here
-        if tensor.node and tensor.op in NATIVE_OPS and any(map(self._is_output, tensor.node.reads)):
+        if tensor.node and self._begins_another_step(tensor.node):
             return False
         try:
-            found = self.value(tensor)
+            self.computed[tensor] = self.value(tensor)
         except Refusal as refusal:
             self.refusals.append(refusal)
             return False
-        self.computed[tensor] = found
         return True
 
+    def _begins_another_step(self, node: Node) -> bool:
+        """Whether a node multiplies this step's output by weights, as the next step or the next layer does."""
+        if node.op in PLAIN_PRODUCTS:
+            return any(self._is_output(part) for part in joined_parts(node.input(0).origin))
+        if node.op in NATIVE_OPS:
+            return any(self._is_output(operand) for operand in node.reads)
+        return False
+
     def _is_output(self, tensor: Tensor) -> bool:
-        """Within a cell, only the input and a gated state go into a product."""
+        """Whether a tensor has a term that is made of activations alone, as a cell's output has.
+
+        What a cell multiplies by weights within one step is its input, its state or a gated state, which have none.
+        """
         found = self.computed.get(tensor.origin)
-        products = (*found.true.terms, *found.false.terms) if found else ()
-        return any(product and all(atom.kind != LEAF for atom in product) for product in products)
+        if found is None:
+            return False
+        for product in (*found.true.terms, *found.false.terms):
+            if product and all(atom.kind != LEAF for atom in product):
+                return True
+        return False
 
     def constant(self, tensor: Tensor) -> Branches | None:
-        return None if tensor in self.landmarks.starts else super().constant(tensor)
+        if tensor in self.landmarks.starts:
+            return None
+        return super().constant(tensor)
 
     def is_step(self, position: Dim) -> bool:
         return isinstance(position, int)
 
     def given(self, tensor: Tensor, consumer: Node | None) -> Branches | None:
+        """The value of a step of the mask, or a leaf for a state. None for a tensor that this step computes."""
         if tensor in self._downstream:
+            # The step's own tensors are evaluated in order, so an operand without a value lies outside the step.
             if consumer:
                 raise Refusal("equation", "a step uses a value that is not part of a cell")
             return None
         if tensor in self.landmarks.flags:
             return self.flag(tensor)
-        if consumer and self._is_begun_work(tensor, consumer):
+        if consumer and self._is_work_on_state(tensor, consumer):
             return None
-        if tensor.rank != 2 or not tensor.shape or tensor.dtype != self.dtype:
+        if tensor.rank != 2 or tensor.dtype != self.dtype:
             raise Refusal("shape", "a state is not a matrix of batch by units")
-        found = self.leaf(tensor, tensor.shape[1])
+        found = self.leaf(tensor, tensor.dim(1))
         self.states[tensor] = found.true.atoms()[0]
         return found
 
-    def _is_begun_work(self, tensor: Tensor, consumer: Node) -> bool:
-        node, projections = tensor.node, self.landmarks.projections
-        if node is None:
+    def _is_work_on_state(self, tensor: Tensor, consumer: Node) -> bool:
+        """Whether a tensor without the input in it is something that this step makes of a state, and no state."""
+        if tensor.node is None:
             return False
+        is_projection = tensor in self.landmarks.projections
         if tensor.rank != 2:
-            return layout.only_moves_unit_axes(tensor) or tensor in projections
-        is_summed = consumer.op in _SUMS and (consumer.op != "Gemm" or consumer.input(0).origin is not tensor)
-        if tensor in projections:
-            # Under a product it is a GRU's reset if the gates have used its state already, and else a state itself.
-            state, result = projections[tensor], consumer.outputs[0]
-            continues = result in projections and consumer.op not in PLAIN_PRODUCTS and result not in self._downstream
-            return is_summed or continues or state in self.states or state.fill == 0
+            return layout.only_moves_unit_axes(tensor) or is_projection
+        if is_projection:
+            return _is_summand(tensor, consumer) or self._projects_own_state(tensor, consumer)
+        if tensor.op != "Mul" or not _is_summand(tensor, consumer):
+            return False
         # A state times the mask is the held half of a blend, and a state times a constant is a peephole.
-        scaled = node.op == "Mul" and any(
-            read.is_constant or read.origin in self.landmarks.flags for read in node.reads
-        )
-        return is_summed and scaled
+        return any(factor.is_constant or factor.origin in self.landmarks.flags for factor in tensor.node.reads)
+
+    def _projects_own_state(self, projection: Tensor, consumer: Node) -> bool:
+        """Whether an `h @ R` that is not summed into a gate still belongs to this step. Else it is a state itself."""
+        projections = self.landmarks.projections
+        result = consumer.outputs[0]
+        if result in projections and consumer.op not in PLAIN_PRODUCTS and result not in self._downstream:
+            # The consumer only cuts or shifts the projection, on its way to the gates.
+            return True
+        # A GRU multiplies a projection by its reset gate, after the gates have used the same state.
+        state = projections[projection]
+        return state in self.states or state.fill == 0
+
+
+def _is_live_data(tensor: Tensor) -> bool:
+    """Whether a tensor holds floating-point values that are used, and is not just filled with one number."""
+    return tensor.dtype in FLOATS and tensor.fill is None and tensor in tensor.scope.live
+
+
+def _is_summand(tensor: Tensor, consumer: Node) -> bool:
+    """Whether a node adds or subtracts the tensor. A Gemm multiplies its first input, and adds only its bias."""
+    if consumer.op == "Gemm":
+        return consumer.input(0).origin is not tensor
+    return consumer.op in GATE_SUMS

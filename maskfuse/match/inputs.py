@@ -8,7 +8,7 @@ from maskfuse.graph import layout
 from maskfuse.graph.dims import Dim, Shape
 from maskfuse.graph.operators import CELL_ENTRIES, PLAIN_PRODUCTS
 from maskfuse.graph.view import Node, Scope, Tensor
-from maskfuse.ir.recurrence import LengthMask, Mask, Output, Sequence, StepMask
+from maskfuse.ir.recurrence import InitialState, LengthMask, Mask, Output, Sequence, StepMask
 from maskfuse.match import reads
 from maskfuse.match.algebra import Value
 from maskfuse.match.branches import Branches
@@ -88,3 +88,18 @@ def hand_over(scope: Scope, dtype: int, shape: Shape, reverse: bool) -> tuple[Ou
     first = shape[0] - 1 if reverse else 0
     output = Output(tensor, "sequence", reverse=reverse)
     return output, Sequence(tensor, batch_major=False, first=first, reverse=reverse)
+
+
+def mask_of_lengths(lengths: Tensor | None, steps: Dim, reverse: bool) -> LengthMask | None:
+    """The mask of one direction of a native or cuDNN node. None if it has no lengths, or every row is full."""
+    if lengths is None or lengths.uniform == steps:
+        return None
+    mask = LengthMask(lengths.origin)
+    return mask.mirrored(steps) if reverse else mask
+
+
+def stacked_state(states: Tensor | None, axis: int, direction: int) -> InitialState | None:
+    """One direction's initial state, in a tensor that stacks the directions along an axis. None stands for zeros."""
+    if states is None or states.uniform == 0:
+        return None
+    return InitialState(states.origin, slice_at=(axis, direction))

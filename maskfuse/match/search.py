@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from maskfuse.graph.view import Node, NotKnown
+from maskfuse.graph.view import Node, NotKnown, Scope
 from maskfuse.ir.recurrence import Form, Kept, Recurrence
 from maskfuse.ir.refusal import Refusal, internal_fault
 
@@ -16,14 +16,14 @@ Finding = Recurrence | Kept
 
 @dataclass(frozen=True)
 class Search:
-    """`attempt` gives the layers at a node, or raises a Refusal."""
+    """A place where a layer may be. `attempt` gives the layers at the node, or raises a Refusal."""
 
     form: Form
     node: Node
     attempt: Callable[[], Iterable[Finding]]
 
     def run(self) -> list[Finding]:
-        """A refusal, an invalid node and a fault of ours each keep this one layer, and the others go on."""
+        """Makes the attempt. A refusal, an invalid node and a fault in maskfuse each keep only this one layer."""
         try:
             with np.errstate(all="ignore"):
                 return list(self.attempt())
@@ -36,12 +36,18 @@ class Search:
         return [Kept(self.form, self.node, reason)]
 
     def _malformed(self) -> Refusal | None:
-        for node in self._nodes():
+        """A refusal that names the first invalid node among the layer's node and those in its bodies, if any."""
+        nodes = [self.node]
+        for body in self.node.bodies.values():
+            nodes.extend(body.all_nodes())
+        for node in nodes:
             if node.defect:
                 return Refusal("malformed", f"{node.mention} {node.defect}")
         return None
 
-    def _nodes(self) -> Iterator[Node]:
-        yield self.node
-        for body in self.node.bodies.values():
-            yield from body.all_nodes()
+
+def is_loop_body(scope: Scope) -> bool:
+    """Whether a graph is the body of a Loop or Scan, whose own search covers the nodes in it."""
+    if scope.parent is None:
+        return False
+    return any(node.loop and node.loop.body is scope for node in scope.parent.nodes)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from maskfuse.graph.axes import AxisLink, AxisLinks, links_of
-from maskfuse.graph.dims import size_symbols
+from maskfuse.graph.dims import Dim, size_symbols
 from maskfuse.graph.operators import operator_of
 from maskfuse.graph.protos import required_inputs
 from maskfuse.graph.view import Node, NotKnown, Scope, Tensor
@@ -24,6 +24,10 @@ class Place(NamedTuple):
     tensor: Tensor
     axis: int
 
+    @property
+    def size(self) -> Dim:
+        return self.tensor.dim(self.axis)
+
 
 class _Origin(NamedTuple):
     """Where an axis first appears, and how many positions padding and cutting have added since."""
@@ -33,10 +37,12 @@ class _Origin(NamedTuple):
 
 
 def steps_place(sequence: Sequence) -> Place:
+    """The axis of a sequence's steps."""
     return Place(sequence.tensor, sequence.steps_axis)
 
 
 def rows_place(sequence: Sequence) -> Place:
+    """The axis of a sequence's batch."""
     return Place(sequence.tensor, sequence.batch_axis)
 
 
@@ -46,6 +52,7 @@ def in_turn(scope: Scope, layers: Iterable[Recurrence]) -> Iterator[Node | Recur
     made_at: dict[Tensor, int] = {}
 
     def position_after(tensor: Tensor) -> int:
+        """The position of the first node that can read the tensor."""
         if tensor in made_at:
             return made_at[tensor]
         if tensor.node and tensor.scope is scope:
@@ -89,8 +96,11 @@ class Sequences:
     def is_in_an_output(self, place: Place) -> bool:
         """Whether an output of the model has this axis."""
         root = self._root(self._origin(place).place)
-        places = (Place(tensor, axis) for tensor in self._outputs for axis in range(tensor.rank or 0))
-        return any(self._root(self._origin(each).place) == root for each in places)
+        for tensor in self._outputs:
+            for axis in range(len(tensor.dims)):
+                if self._root(self._origin(Place(tensor, axis)).place) == root:
+                    return True
+        return False
 
     def is_repetition(self, place: Place) -> bool:
         """Whether the model makes the axis itself, by repeating something, so that it is no axis of an input."""
@@ -98,6 +108,7 @@ class Sequences:
         return operator_of(first.op).rule == "repeat" and not self.inputs_along(place)
 
     def _start(self, scope: Scope) -> None:
+        """Lists the axes of the graph's inputs, and joins those that are declared with one name."""
         by_name = collections.defaultdict[str, list[Place]](list)
         for value in required_inputs(scope.graph):
             tensor = scope.tensors[value.name]
@@ -111,6 +122,7 @@ class Sequences:
                 self._join(map(_Origin, places))
 
     def _root(self, place: Place) -> Place:
+        """The axis that stands for the whole set of equally long axes which this one is in."""
         root = place
         while root in self._parents:
             root = self._parents[root]
@@ -119,21 +131,24 @@ class Sequences:
         return root
 
     def _origin(self, place: Place) -> _Origin:
+        """Where an axis first appears. One that continues no other is its own origin."""
         place = Place(place.tensor.origin, place.axis)
         return self._origins.get(place, _Origin(place))
 
     def _join(self, origins: Iterable[_Origin]) -> None:
         """Records that these axes are equally long where they meet."""
+        # Axes were equally long at their origins only if as many positions have been added to each.
         roots: dict[int, Place] = {}
         for origin in origins:
             root = self._root(origin.place)
-            if roots.setdefault(origin.added, root) != root:
-                self._parents[root] = roots[origin.added]
+            first_root = roots.setdefault(origin.added, root)
+            if first_root != root:
+                self._parents[root] = first_root
 
-    def _record(self, place: Place, origins: list[_Origin]) -> None:
-        """An axis continues the axes that meet in it, and those whose size the view proves it to have."""
-        size = (place.tensor.shape or ())[place.axis]
-        for symbol in size_symbols(size):
+    def _record(self, place: Place, meeting: list[_Origin]) -> None:
+        """Joins the axes that meet in an axis with those whose size it has, and makes it continue the first of them."""
+        origins = list(meeting)
+        for symbol in size_symbols(place.size):
             if symbol.tensor and symbol.axis is not None and symbol.tensor is not place.tensor:
                 origins.append(self._origin(Place(symbol.tensor, symbol.axis)))
         self._join(origins)
@@ -141,24 +156,28 @@ class Sequences:
             self._origins.setdefault(Place(place.tensor.origin, place.axis), origins[0])
 
     def _follow_node(self, node: Node) -> None:
+        """Records which axes of a node's inputs each axis of its outputs continues."""
         for index, result in enumerate(node.outputs):
             if result.alias or not result.varies or not result.shape:
                 continue
             meeting: list[list[_Origin]] = [[] for _ in result.shape]
             for place, link in _linked_axes(node, index):
                 origin = self._origin(place)
-                meeting[link.axis].append(_Origin(origin.place, origin.added + link.front + link.end - link.reach))
+                added = origin.added + link.front + link.end - link.reach
+                meeting[link.axis].append(_Origin(origin.place, added))
             for axis, origins in enumerate(meeting):
                 self._record(Place(result, axis), origins)
         if node.op == "MatMul":
             self._join_summed_axes(node.input(0), node.input(1))
 
     def _join_summed_axes(self, left: Tensor, right: Tensor) -> None:
+        """Joins the two axes that a MatMul sums over, if neither operand is a constant."""
         if left.varies and right.varies and left.rank and right.rank:
             summed = [Place(left, left.rank - 1), Place(right, max(right.rank - 2, 0))]
             self._join(map(self._origin, summed))
 
     def _follow_layer(self, layer: Recurrence) -> None:
+        """Joins the steps of a layer's input and mask, and their rows with the states'. The outputs continue those."""
         steps = [steps_place(layer.input)]
         rows = [rows_place(layer.input)]
         if isinstance(layer.mask, LengthMask):
@@ -198,7 +217,7 @@ def output_axes(output: Output) -> tuple[int | None, int]:
 
 
 def _meets(place: Place, other: Place) -> bool:
-    """False for an axis of a constant, which many inputs may share, and for one of size 1 that is broadcast."""
+    """Whether an axis must be as long as the other that it meets. One of a constant or of size 1 need not be."""
     if not place.tensor.varies or place.tensor.shape is None:
         return False
     if place.tensor.shape[place.axis] != 1:
@@ -215,10 +234,10 @@ def _linked_axes(node: Node, output: int) -> Iterator[tuple[Place, AxisLink]]:
     if node.op == "ReverseSequence":  # it moves steps within each row, and keeps their number
         links[0] = [AxisLink(axis) for axis in range(len(links[0]))]
     result = node.outputs[output]
-    for position, own in links.items():
+    for position, links_of_input in links.items():
         tensor = node.input(position)
-        for axis, link in enumerate(own[: tensor.rank]):
-            if link is None or link.axis >= (result.rank or 0):
+        for axis, link in enumerate(links_of_input[: tensor.rank]):
+            if link is None or link.axis >= len(result.dims):
                 continue
             place = Place(tensor, axis)
             if _meets(place, Place(result, link.axis)) or (tensor.varies and not link.is_kept):

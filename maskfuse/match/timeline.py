@@ -8,7 +8,7 @@ from dataclasses import replace
 from maskfuse.graph.axes import AxisLink
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.labels import BATCH, STEPS, Axis, Label
-from maskfuse.graph.operators import MOVES, NATIVE_OPS
+from maskfuse.graph.operators import MOVES, NATIVE_OPS, SLICES
 from maskfuse.graph.protos import FLOATS, required_inputs
 from maskfuse.graph.tracking import AxisLabels, Mixed, Obstacle, Tracker
 from maskfuse.graph.view import Node, Scope, Tensor, upstream
@@ -20,10 +20,10 @@ TimeAxes = Mapping[Tensor, int]
 
 
 def axes_of(output: Output, steps: Axis, rows: Axis) -> tuple[Axis, ...]:
-    """What each axis of a layer's output holds."""
+    """What each axis of a layer's output holds, given what the axes of the layer's steps and rows hold."""
     axes = [rows, ()]
     if output.part == "sequence":
-        axes.insert(int(output.batch_major), steps)
+        axes.insert(1 if output.batch_major else 0, steps)
     if output.stack_axis is not None:
         axes.insert(output.stack_axis, ())
     return tuple(axes)
@@ -53,20 +53,25 @@ class Timeline(Tracker):
                 self.follow(item)
 
     def passed(self, label: Label, link: AxisLink) -> Label:
+        """A label after a node. A window that gives as many steps as it takes counts as standing at each of them."""
         moved = label.after(link)
-        # A window that gives as many steps as it takes counts as standing at each of them.
-        return replace(moved, lead=0, trail=0) if moved.lead < 0 and moved.lead + moved.trail == 0 else moved
+        if moved.lead < 0 and moved.lead + moved.trail == 0:
+            return replace(moved, lead=0, trail=0)
+        return moved
 
     def meets_values(self, tensor: Tensor, label: Label) -> None:
-        return
+        """Allows values that differ from step to step, since they leave each step in its place."""
 
     def follow(self, node: Node) -> None:
+        """Labels a node's outputs. One of the `mirrors` that works along the steps reverses them."""
         found = self.labelled(node.input(0)) if node in self._mirrors else None
-        time = node.attributes.get("time_axis", 0)
-        if not found or found.axis_of(STEPS) != time:
-            return super().follow(node)
-        turned = (self.passed(found.labels[0], AxisLink(time, mirrored=True)),)
-        return self.record(node.outputs[0], replace(found, axes=(*found.axes[:time], turned, *found.axes[time + 1 :])))
+        time_axis = node.attributes.get("time_axis", 0)
+        if not found or found.axis_of(STEPS) != time_axis:
+            super().follow(node)
+            return
+        axes = list(found.axes)
+        axes[time_axis] = (self.passed(found.labels[0], AxisLink(time_axis, mirrored=True)),)
+        self.record(node.outputs[0], replace(found, axes=tuple(axes)))
 
     def steps_of(self, tensor: Tensor, axis: int) -> Label | None:
         """The steps along an axis, if it holds them and nothing else. Raises what stands in the way of the tensor."""
@@ -74,91 +79,110 @@ class Timeline(Tracker):
         return layout.labels[0] if layout.axis_of(STEPS) == axis else None
 
     def _follow_layer(self, layer: Recurrence) -> None:
-        """Whatever its lengths and its states come from, a layer leaves each step in its place."""
-        source = layer.input
+        """Labels a layer's outputs. Whatever its lengths and states come from, it leaves each step in its place."""
         try:
-            layout = self.layout(source.tensor)
-            steps, rows = layout.axes[source.batch_major], layout.axes[not source.batch_major]
-            if layout.labels and (any(layout.axes[2:]) or (steps and not runs_whole(self, layer))):
-                raise Mixed(layout.labels[0])
+            layout = self._input_layout(layer)
         except Obstacle as obstacle:
-            self.layouts |= dict.fromkeys((output.tensor for output in layer.outputs), obstacle.at(layer.node))
+            located = obstacle.at(layer.node)
+            for output in layer.outputs:
+                self.layouts[output.tensor] = located
             return
+        source = layer.input
+        rows = layout.axes[source.batch_axis]
         mixed_by = self.mixing_at(layer, layout)
         for output in layer.outputs:
-            is_turned = output.reverse != source.reverse
-            own = tuple(f.after(AxisLink(0, mirrored=True)) if is_turned and isinstance(f, Label) else f for f in steps)
-            self.record(output.tensor, AxisLabels(axes_of(output, own, rows), mixed_by))
+            steps = layout.axes[source.steps_axis]
+            if output.reverse != source.reverse:
+                steps = _mirrored(steps)
+            self.record(output.tensor, AxisLabels(axes_of(output, steps, rows), mixed_by))
+
+    def _input_layout(self, layer: Recurrence) -> AxisLabels:
+        """The labels of a layer's input. Raises if the layer has some among its features, or skips labelled steps."""
+        layout = self.layout(layer.input.tensor)
+        if not layout.labels:
+            return layout
+        steps = layout.axes[layer.input.steps_axis]
+        if any(layout.axes[2:]) or (steps and not runs_whole(self, layer)):
+            raise Mixed(layout.labels[0])
+        return layout
 
     def mixing_at(self, layer: Recurrence, layout: AxisLabels) -> Node | None:
-        """What has mixed the padding into a layer's results. A layer without a mask does so itself."""
-        return layout.mixed_by or (layer.node if layout.axes[layer.input.batch_major] and not layer.mask else None)
+        """The node that has mixed the padding into a layer's results. A layer without a mask does so itself."""
+        if layout.mixed_by:
+            return layout.mixed_by
+        if layout.axes[layer.input.steps_axis] and not layer.mask:
+            return layer.node
+        return None
+
+
+def _mirrored(axis: Axis) -> Axis:
+    """What an axis holds after it is reversed."""
+    reversal = AxisLink(0, mirrored=True)
+    return tuple(factor.after(reversal) if isinstance(factor, Label) else factor for factor in axis)
 
 
 def runs_whole(tracker: Tracker, layer: Recurrence, sequence: Sequence | None = None) -> bool:
     """Whether a layer reads all the steps of its input, or of another sequence such as its mask."""
     sequence = sequence or layer.input
-    own = tracker.layout(sequence.tensor).axes[sequence.batch_major]
-    is_as_long = sequence.length == layer.steps or tracker.factors(layer.steps) == own
+    steps = tracker.layout(sequence.tensor).axes[sequence.steps_axis]
+    is_as_long = sequence.length == layer.steps or tracker.factors(layer.steps) == steps
     starts = (sequence.length - 1, layer.steps - 1) if sequence.reverse else (0,)
-    return len(own) <= 1 and is_as_long and sequence.first in starts
+    return len(steps) <= 1 and is_as_long and sequence.first in starts
 
 
 def input_labels(
     inputs: list[Tensor], time_axes: Mapping[Tensor, int], with_batch: bool
 ) -> dict[Tensor, dict[int, Label]]:
-    """The batch is the first other axis of the first sequence, and in each input the first axis that may be as long."""
+    """Labels the inputs' axes of time and, if asked, of the batch. The batch is the leading input's first other one."""
     labels = {tensor: {axis: STEPS} for tensor, axis in time_axes.items()}
-    lead, time = next(iter(time_axes.items()))
-    batch = (lead.shape or ())[time == 0]
-    for tensor in (lead, *inputs) if with_batch else ():
-        own, shape = labels.setdefault(tensor, {}), tensor.shape or ()
-        fitting = [axis for axis, size in enumerate(shape[:2]) if axis not in own and is_like(size, batch)]
-        # PyTorch has its states as [layers, batch, units].
-        is_stacked = (
-            len(fitting) == 2
-            and len(shape) == 3
-            and any(user.op in ("Slice", "Split", *NATIVE_OPS) for user in tensor.users)
-        )
-        named = [axis for axis in _axes_named_like(tensor, lead, 1 if time == 0 else 0) if axis not in own]
-        if len(named) == 1 and BATCH not in own.values():
-            own[named[0]] = BATCH
-        elif fitting and BATCH not in own.values():
-            own[fitting[is_stacked]] = BATCH
+    if not with_batch:
+        return labels
+    lead, lead_time_axis = next(iter(time_axes.items()))
+    batch = Place(lead, 1 if lead_time_axis == 0 else 0)
+    for tensor in dict.fromkeys((lead, *inputs)):
+        by_axis = labels.setdefault(tensor, {})
+        batch_axis = _batch_axis_of(tensor, time_axes.get(tensor), batch)
+        if batch_axis is not None:
+            by_axis[batch_axis] = BATCH
     return labels
 
 
-def _axes_named_like(tensor: Tensor, other: Tensor, other_axis: int) -> list[int]:
-    """The axes of an input that are declared with the same name as this axis of another input."""
-    declared = {value.name: value.type.tensor_type.shape.dim for value in tensor.scope.graph.input}
-    name = declared[other.name][other_axis].dim_param
-    return [axis for axis, dim in enumerate(declared[tensor.name]) if name and dim.dim_param == name]
+def _batch_axis_of(tensor: Tensor, time_axis: int | None, batch: Place) -> int | None:
+    """An input's axis of the batch: the only one with the batch's name, or else the first that may be as long."""
+    named = [axis for axis in _axes_named_like(tensor, batch) if axis != time_axis]
+    if len(named) == 1:
+        return named[0]
+    rows = batch.tensor.dim(batch.axis)
+    fitting = [axis for axis, size in enumerate(tensor.dims[:2]) if axis != time_axis and is_like(size, rows)]
+    if len(fitting) == 2 and _may_be_stacked_states(tensor):
+        return 1
+    return fitting[0] if fitting else None
+
+
+def _may_be_stacked_states(tensor: Tensor) -> bool:
+    """Whether an input is used as PyTorch uses its states, which are [layers, batch, units]."""
+    return tensor.rank == 3 and any(user.op in SLICES or user.op in NATIVE_OPS for user in tensor.users)
+
+
+def _axes_named_like(tensor: Tensor, other: Place) -> list[int]:
+    """The axes of an input that are declared with the same name as an axis of another input."""
+    name = declared_names(other.tensor)[other.axis]
+    if not name:
+        return []
+    return [axis for axis, own_name in enumerate(declared_names(tensor)) if own_name == name]
+
+
+def declared_names(model_input: Tensor) -> list[str]:
+    """The name that the graph declares for each axis of an input. It is empty for an axis without one."""
+    declarations = {value.name: value for value in model_input.scope.graph.input}
+    return [dim.dim_param for dim in declarations[model_input.name].type.tensor_type.shape.dim]
 
 
 def time_readings(sequences: Sequences, layers: list[Recurrence]) -> list[TimeAxes]:
     """Each set of the inputs' axes that may be time, the likeliest first. The axes of one set are proved equal."""
-    lengths = {layer.steps for layer in layers}
-    given_states = [state.tensor for layer in layers for state in layer.given_states]
-    states = set(upstream(given_states, lambda node: node.op in MOVES))
-    along_layers = [sequences.inputs_along(steps_place(layer.input)) for layer in layers]
-    stepped = {place for places in along_layers for place in places}
-    # A layer may start from one step of its own input, which is a sequence all the same.
-    states -= {place.tensor for place in stepped}
-
-    def unlikelihood(place: Place) -> tuple[bool, ...]:
-        tensor, axis = place
-        size = (tensor.shape or ())[axis]
-        is_features = tensor.dtype in FLOATS and axis == (tensor.rank or 0) - 1
-        return place not in stepped, size not in lengths, axis == 0, isinstance(size, int), is_features, axis != 1
-
-    places = [place for place in sequences.input_axes if (place.tensor.rank or 0) > 1 and place.tensor not in states]
-    if along_layers and all(along_layers):
-        # Every layer is accounted for, so only another axis of the same inputs is left to consider.
-        leads = {places[0].tensor for places in along_layers}
-        places = [place for place in places if place in stepped or place.tensor in leads]
     readings: list[TimeAxes] = []
     taken: set[Place] = set()
-    for lead in sorted(places, key=unlikelihood):
+    for lead in _candidates_for_time(sequences, layers):
         if lead in taken:
             continue
         reading = {lead.tensor: lead.axis}
@@ -169,5 +193,38 @@ def time_readings(sequences: Sequences, layers: list[Recurrence]) -> list[TimeAx
     return readings
 
 
+def _candidates_for_time(sequences: Sequences, layers: list[Recurrence]) -> list[Place]:
+    """The axes of the model's inputs that may be time, the likeliest first."""
+    # For each layer, the axes of inputs that it is proved to step along.
+    along_layers = [sequences.inputs_along(steps_place(layer.input)) for layer in layers]
+    stepped = {place for places in along_layers for place in places}
+    # A layer may start from one step of its own input, which is a sequence all the same.
+    states = _sources_of_states(layers) - {place.tensor for place in stepped}
+    places = [place for place in sequences.input_axes if len(place.tensor.dims) > 1 and place.tensor not in states]
+    if along_layers and all(along_layers):
+        # Every layer is accounted for, so only another axis of the same inputs is left to consider.
+        leads = {along[0].tensor for along in along_layers}
+        places = [place for place in places if place in stepped or place.tensor in leads]
+    step_counts = {layer.steps for layer in layers}
+    return sorted(places, key=lambda place: _doubts(place, stepped, step_counts))
+
+
+def _sources_of_states(layers: list[Recurrence]) -> set[Tensor]:
+    """The layers' initial states, and the tensors that those are moved or cut out of."""
+    states = [state.tensor for layer in layers for state in layer.given_states]
+    return set(upstream(states, lambda node: node.op in MOVES))
+
+
+def _doubts(place: Place, stepped: set[Place], step_counts: set[Dim]) -> tuple[bool, ...]:
+    """What speaks against an axis being time, from the weightiest reason to the lightest. It is a sort key."""
+    tensor, axis = place
+    size = tensor.dim(axis)
+    is_features = tensor.dtype in FLOATS and axis == len(tensor.dims) - 1
+    is_fixed = isinstance(size, int)
+    return place not in stepped, size not in step_counts, axis == 0, is_fixed, is_features, axis != 1
+
+
 def is_like(size: Dim, other: Dim) -> bool:
-    return size == other or not (isinstance(size, int) or isinstance(other, int))
+    """Whether two sizes may be one axis: they are equal, or both are dynamic."""
+    both_dynamic = not isinstance(size, int) and not isinstance(other, int)
+    return size == other or both_dynamic

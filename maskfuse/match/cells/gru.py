@@ -19,9 +19,11 @@ from maskfuse.match.cells.parts import activate, apply, guess_activation, guess_
 
 
 def advance(cell: Cell, x: Value, h: Value) -> Value:
+    """The hidden state after one step, by the equations above."""
     update, reset, candidate = cell.gates
     gate, squash = cell.activations
-    z, r = activate(gate, apply(update, x, h)), activate(gate, apply(reset, x, h))
+    z = activate(gate, apply(update, x, h))
+    r = activate(gate, apply(reset, x, h))
     if cell.reset_bias is None:
         remembered = (r * h) @ candidate.recurrent
     else:
@@ -31,11 +33,14 @@ def advance(cell: Cell, x: Value, h: Value) -> Value:
 
 
 def guesses(new_h: Value, x: Atom, h: Atom) -> Iterator[Cell]:
+    """The GRU cells that may turn the input `x` and the state `h` into `new_h`. The caller proves or drops each."""
+    # new_h = z * h + renewed, where renewed = (1 - z) * n
     z, renewed = new_h.divided_by(h)
     if z.is_constant:
         return
     gate, update = guess_activation(z)
-    for n in itertools.chain((signal for _, signal in guess_factors(renewed)), guess_complemented(renewed, z)):
+    signals = (signal for _, signal in guess_factors(renewed))
+    for n in itertools.chain(signals, guess_complemented(renewed, z)):
         squash, argument = guess_activation(n)
         for r, recurrent, reset_bias in _resets(argument, h):
             gate_r, reset = guess_activation(r)
@@ -46,9 +51,11 @@ def guesses(new_h: Value, x: Atom, h: Atom) -> Iterator[Cell]:
 
 
 def _resets(argument: Value, h: Atom) -> Iterator[tuple[Value, Array, Array | None]]:
-    """The reset gate, the matrix that it applies to, and the bias inside it if it comes after the product."""
+    """Guesses, from the candidate's argument: the reset gate, its matrix, and its bias if it follows the product."""
     for product, weight in argument.terms.items():
-        for r, other in itertools.permutations(product) if len(product) == 2 else ():
+        if len(product) != 2:
+            continue
+        for r, other in itertools.permutations(product):
             if weight.ndim == 2 and other is h:
                 yield r.value, weight, None
             elif weight.ndim == 1:

@@ -6,10 +6,10 @@ import functools
 import re
 from collections.abc import Iterator
 
-from maskfuse.graph.view import Node, Scope
+from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.ir.recurrence import Kept
 from maskfuse.ir.refusal import Refusal
-from maskfuse.match.search import Search
+from maskfuse.match.search import Search, is_loop_body
 
 _RECURRENT_OPS = re.compile(
     r"BlockLSTM(V2)?|(LSTM|GRU)BlockCell|TFL_\w*(LSTM|RNN)|(Uni|Bi)directionalSequence(LSTM|RNN)", re.IGNORECASE
@@ -29,14 +29,15 @@ def refusal_for(op_type: str) -> Refusal:
 
 
 def searches(scope: Scope) -> Iterator[Search]:
-    """A loop speaks for the op in its body, and the steps of an unrolled layer share their weights."""
-    if scope.parent and any(node.loop and node.loop.body is scope for node in scope.parent.nodes):
+    """A search for each layer that is made of such ops. Skips the ops inside a loop, since the loop is reported."""
+    if is_loop_body(scope):
         return
-    layers: dict[object, Node] = {}
+    # The steps of an unrolled layer share their weights, so only the first op with each matrix is listed.
+    layers: dict[Tensor | Node, Node] = {}
     for node in scope.live_nodes():
         if is_recurrent_op(node.proto.op_type):
-            weights = tuple(tensor.origin for tensor in node.reads if tensor.is_constant and tensor.rank == 2)
-            layers.setdefault(weights[-1:] or node, node)
+            matrices = [tensor.origin for tensor in node.reads if tensor.is_constant and tensor.rank == 2]
+            layers.setdefault(matrices[-1] if matrices else node, node)
     for node in layers.values():
         yield Search("tensorflow", node, functools.partial(_keep, node))
 

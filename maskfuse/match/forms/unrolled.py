@@ -17,8 +17,9 @@ from maskfuse.match import reads
 from maskfuse.match.chain_outputs import outputs_of
 from maskfuse.match.chain_steps import ChainStep
 from maskfuse.match.chains import Chain, UnrolledSteps
-from maskfuse.match.flat_step import FlatStep, Landmarks
+from maskfuse.match.flat_step import FlatStep
 from maskfuse.match.inputs import InputStep, consumers, hand_over, mask_from, sequence_from
+from maskfuse.match.landmarks import Landmarks
 from maskfuse.match.reads import Read
 from maskfuse.match.reasons import require_kernel
 from maskfuse.match.search import Finding, Search

@@ -7,12 +7,10 @@ are each multiplied by weights, `sigmoid(x W + h R)` or `sigmoid([x, h] W)`, wit
 from __future__ import annotations
 
 from maskfuse.graph.layout import joined_parts
-from maskfuse.graph.operators import MOVES
+from maskfuse.graph.operators import GATE_ACTIVATIONS, MOVES, PLAIN_SUMS
 from maskfuse.graph.products import data_operand
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.match.leftovers.lineage import Lineage, Weights, affine_nodes, union, users_of
-
-_GATES = ("Sigmoid", "HardSigmoid", "Tanh")
 
 
 def decoder_weights(lineage: Lineage, matrix: Weights) -> Weights:
@@ -21,6 +19,7 @@ def decoder_weights(lineage: Lineage, matrix: Weights) -> Weights:
     steps = [products for products in steps if len(_operands(products)) > 1]
     if len(steps) < 2:
         return 0
+    # A cell gets a new input and a new state at every step.
     new_operands = _operands(steps[-1]) - _operands(steps[-2])
     if len(new_operands) < 2:
         return 0
@@ -28,11 +27,11 @@ def decoder_weights(lineage: Lineage, matrix: Weights) -> Weights:
 
 
 def _gate_products(lineage: Lineage, product: Node) -> set[Node]:
-    """The products that are summed with this one into a gate, and itself. Empty if it feeds no gate."""
+    """A product and the others that are summed with it into a gate. Empty if the product feeds no gate."""
     if data_operand(product).rank != 2:
         return set()
     affine = affine_nodes(product)
-    if not any(user.op in _GATES for node in affine for user in users_of(node)):
+    if not any(user.op in GATE_ACTIVATIONS for node in affine for user in users_of(node)):
         return set()
     makers = [_maker_of(term) for node in affine for term in _terms(node)]
     return {product, *(maker for maker in makers if maker and maker in lineage.products)}
@@ -42,7 +41,7 @@ def _terms(node: Node) -> list[Tensor]:
     """What a node adds up."""
     if node.op == "Gemm":
         return node.reads[2:]
-    return node.reads if node.op in ("Add", "Sum") else []
+    return node.reads if node.op in PLAIN_SUMS else []
 
 
 def _maker_of(term: Tensor) -> Node | None:
@@ -57,5 +56,9 @@ def _maker_of(term: Tensor) -> Node | None:
 
 
 def _operands(products: set[Node]) -> set[Tensor]:
-    parts = (part for product in products for part in joined_parts(data_operand(product).origin))
-    return {part.origin for part in parts if part.varies}
+    """The varying tensors that the products multiply, with concatenated ones taken apart."""
+    operands: set[Tensor] = set()
+    for product in products:
+        parts = joined_parts(data_operand(product).origin)
+        operands.update(part.origin for part in parts if part.varies)
+    return operands

@@ -1,0 +1,50 @@
+"""Finds the likeliest reason why steps that look recurrent were not matched."""
+
+from __future__ import annotations
+
+from maskfuse.graph.operators import CONVOLUTIONS, PLAIN_CELL_PARTS
+from maskfuse.graph.products import data_operand, weights_operand
+from maskfuse.graph.protos import FLOATS
+from maskfuse.graph.view import Node
+from maskfuse.ir.refusal import Refusal
+from maskfuse.match.leftovers.lineage import Lineage, Weights
+from maskfuse.match.reasons import unsupported
+from maskfuse.match.weights import not_constant
+
+
+def why_unmatched(lineage: Lineage, weights: Weights) -> Refusal:
+    """The refusal for the steps that multiply by these weights."""
+    products = lineage.products_of(weights)
+    if len({product.scope for product in products}) > 1:
+        return Refusal(
+            "masking",
+            "each step runs under an If of its own, as static_rnn with sequence_length writes it; "
+            "export with dynamic_rnn, or without the lengths",
+        )
+    if products[0].op in CONVOLUTIONS:
+        return Refusal("operator", "the cell is convolutional, and ONNX has no native ConvLSTM")
+    if products[0].op == "MatMulInteger":
+        return Refusal("operator", "the steps are quantised; convert the model before that is done, and pass --int8")
+    for matrix in map(weights_operand, products):
+        if not matrix.is_constant:
+            return not_constant(matrix)
+    foreign = [node for node in _between_steps(lineage, weights) if node.op not in PLAIN_CELL_PARTS]
+    if foreign:
+        return unsupported(min(foreign, key=lambda node: node.position))
+    if not lineage.feeds(weights, weights):
+        return Refusal("equation", "it is one step whose state the exporter folded away, or that no native op computes")
+    return Refusal("sequence", "the repeated steps are not one LSTM, GRU or RNN cell that reads one input in turn")
+
+
+def _between_steps(lineage: Lineage, weights: Weights) -> set[Node]:
+    """The nodes on the way from one step's products to the next one's."""
+    found = set()
+    pending = [data_operand(product) for product in lineage.products_of(weights)]
+    while pending:
+        tensor = pending.pop().origin
+        if tensor.node is None or tensor.node in found:
+            continue
+        if tensor.dtype in FLOATS and lineage.upstream(tensor) & weights:
+            found.add(tensor.node)
+            pending += tensor.node.reads
+    return found
