@@ -101,8 +101,6 @@ class CustomCell:
     """The nodes of a valid step, as the source has them. All that is known is that they keep the rows apart."""
 
     kind: ClassVar[str] = "custom"
-    is_usual: ClassVar[bool] = False
-    gates: ClassVar[tuple[Gate, ...]] = ()
 
     step: RowWise
     x: Tensor
@@ -127,6 +125,11 @@ class CustomCell:
     def state_sizes(self) -> tuple[int, ...]:
         """The width of each state, or 0 where it is not fixed. The first state is the cell's output."""
         return tuple(self.step.tracker.width(update) or 0 for update in self.updates)
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether the cell is one of cuDNN's, which a custom cell never is."""
+        return False
 
     @property
     def why_not_native(self) -> Refusal:
