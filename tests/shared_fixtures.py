@@ -1,5 +1,6 @@
 """Fixtures that the tests of several folders share."""
 
+import contextlib
 import shutil
 
 import pytest
@@ -56,23 +57,50 @@ def swapped_gates(monkeypatch):
     monkeypatch.setattr(native, "_arrays", wrong)
 
 
+class ReusedChild(Child):
+    """A process of ONNX Runtime that joins the idle ones when it is stopped, unless it has died or is still busy."""
+
+    def __init__(self, idle):
+        super().__init__(REFERENCE)
+        self.idle = idle
+        self.is_busy = False
+
+    def ask(self, request, seconds):
+        self.is_busy = True
+        reply = super().ask(request, seconds)
+        self.is_busy = False
+        return reply
+
+    def stop(self):
+        if self.is_running and not self.is_busy:
+            self.idle.append(self)
+        else:
+            super().stop()
+
+
 @pytest.fixture(scope="session")
-def spares():
-    waiting = []
-    yield waiting
-    for child in waiting:
-        child.stop()
+def idle_children():
+    idle = []
+    yield idle
+    for child in idle:
+        Child.stop(child)
 
 
-@pytest.fixture
-def warm_runtime(spares, monkeypatch):
-    """Starts ONNX Runtime's next child process while the last one works. That start is half of a small check's time."""
+@pytest.fixture(autouse=True)
+def warm_runtime(request, idle_children, monkeypatch):
+    """Uses ONNX Runtime's process again, since starting one takes most of a small check's time.
+
+    A test of how that process starts, or of whether it does, opts out with the marker `fresh_runtime`.
+    """
+    if request.node.get_closest_marker("fresh_runtime"):
+        return
 
     def take(runtime):
         if runtime != REFERENCE:
             return Child(runtime)
-        while len(spares) < 2:
-            spares.append(Child(runtime))
-        return spares.pop(0)
+        if idle_children:
+            return idle_children.pop()
+        return ReusedChild(idle_children)
 
     monkeypatch.setattr(Child, "take", take)
+    monkeypatch.setattr("maskfuse.cli.started_early", contextlib.nullcontext)

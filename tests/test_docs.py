@@ -57,6 +57,7 @@ def causal_convolution_and_gru():
     return g.model(g.swap(g.native(g("Transpose", frames, perm=[2, 0, 1]), op="GRU", linear_before_reset=1)[0]))
 
 
+@pytest.mark.thorough
 def test_recipes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     windows = causal_convolution_and_gru()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import feeds_for
-from natives import FEATURES, UNITS, Sketch, with_lengths
+from natives import FEATURES, INT64, UNITS, Sketch, with_lengths
 from onnx import TensorProto, helper
 from samples import unmasked
 from support import TARGETS, assert_close, assert_same, run, said, session
@@ -11,8 +11,6 @@ from support import TARGETS, assert_close, assert_same, run, said, session
 import maskfuse
 from maskfuse.adapt.padding.masking import Masking
 from maskfuse.lower import plain_loop
-
-pytestmark = pytest.mark.usefixtures("warm_runtime")
 
 ONES = [np.ones(2 * UNITS)] * 2
 
@@ -35,6 +33,7 @@ def assert_masked(source, name, **options):
     [({"extra": "lengths"}, "lengths"), ({"extra": "mask"}, "mask"), ({"ids": True}, "x"), ({}, "lengths")],
     ids=["lengths", "booleans", "ids", "a new input"],
 )
+@pytest.mark.quick("booleans", "ids", "a new input")
 def test_each_kind_of_input(source, name):
     report = assert_masked(unmasked(**source), name)
     assert report.confirmed and len(report.masked) == 2 and "padding" not in said(report)
@@ -42,6 +41,7 @@ def test_each_kind_of_input(source, name):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("op", "direction"), [("GRU", "forward"), ("RNN", "reverse")])
+@pytest.mark.quick("GRU-forward-generic", "GRU-forward-cpu", "RNN-reverse-cuda", "RNN-reverse-portable")
 def test_cells_and_targets(op, direction, target):
     assert_masked(unmasked("mask", op=op, direction=direction), "mask", target=target, check=False)
 
@@ -96,6 +96,7 @@ def test_the_check_sees_a_mask_that_is_turned_round(monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [None, (3, 6)], ids=["dynamic", "fixed"])
+@pytest.mark.quick("dynamic")
 def test_the_check_sees_a_head_that_reads_the_padding(sizes, monkeypatch):
     monkeypatch.setattr(Masking, "neutralise", lambda *_: None)
     source = unmasked(head=lambda g, y: g("ReduceMax", y, axes=[1]), sizes=sizes)

@@ -131,6 +131,7 @@ def stream_or_refuse(seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.quick("0", "1")
 def test_streams_give_in_ragged_chunks_what_the_source_gives_whole(seed):
     assert sum(stream_or_refuse(12 * seed + each) for each in range(12))
 
@@ -183,5 +184,6 @@ def is_mirrored(g):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.quick("0", "1")
 def test_repairs_run_each_rows_valid_steps_alone(seed):
     assert sum(repair_or_refuse(12 * seed + each) for each in range(12))

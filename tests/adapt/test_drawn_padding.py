@@ -199,11 +199,12 @@ def inputs_of(model, x, ids, valid):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.quick("0", "1")
 def test_each_row_gives_what_its_valid_steps_give_alone(seed):
     assert sum(is_right_or_refused(8 * seed + each) for each in range(8)) >= 4
 
 
-@pytest.mark.usefixtures("warm_runtime")
 @pytest.mark.parametrize("seed", range(1000, 1016))
+@pytest.mark.quick("1000")
 def test_the_check_confirms_what_is_right(seed):
     assert any(is_right_or_refused(seed + 100 * attempt, check=True) for attempt in range(4))

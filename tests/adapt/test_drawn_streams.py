@@ -42,6 +42,7 @@ def outcome(seed):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 240, 20))
+@pytest.mark.quick("0")
 def test_a_drawn_model_is_right_or_refused(first_seed):
     outcomes = [outcome(seed) for seed in range(first_seed, first_seed + 20)]
     assert "right" in outcomes

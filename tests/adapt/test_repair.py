@@ -11,8 +11,6 @@ import maskfuse
 from maskfuse.cli import main
 from maskfuse.lower import plain_loop
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 
 def as_keras(model, ids, emit, reverse=False):
     """The sequence and the final states, with `emit` at masked steps."""
@@ -42,6 +40,7 @@ def assert_repaired(model, emit, reverse=False, dynamic=None, **options):
 @pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.quick("1-forward-LSTM", "1-reverse-RNN", "2-bidirectional-GRU")
 def test_gives_what_keras_computes(op, direction, layers):
     emit = "zero" if direction == "bidirectional" else "previous"
     result = assert_repaired(summed(op, direction, layers), emit, reverse=direction == "reverse")
@@ -94,6 +93,7 @@ def pair_of_nodes(backward):
 
 
 @pytest.mark.parametrize("backward", ["attribute", "within lengths", "whole"])
+@pytest.mark.quick("within lengths")
 def test_two_nodes_are_a_bidirectional_layer(backward):
     assert assert_repaired(pair_of_nodes(backward), "zero", check=backward != "attribute").report.warnings == ()
 
@@ -166,6 +166,7 @@ def with_head(head):
 
 
 @pytest.mark.parametrize("head", RIGHT_AT_THE_END)
+@pytest.mark.quick("y[length - 1]", "attention")
 def test_a_head_that_goes_by_the_count_is_right_for_any_padding(head):
     source = with_head(RIGHT_AT_THE_END[head])
     result = maskfuse.fuse(source, repair=True)
@@ -196,6 +197,7 @@ READS_MASKED_STEPS = {
 
 @pytest.mark.parametrize("emit", ["zero", "previous"])
 @pytest.mark.parametrize("name", READS_MASKED_STEPS)
+@pytest.mark.quick("mean-zero", "y[:, -1]-previous")
 def test_what_masked_steps_emit_is_not_guessed_if_it_reaches_an_output(name, emit):
     head, in_numpy = READS_MASKED_STEPS[name]
     source = with_head(head)

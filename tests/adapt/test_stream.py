@@ -12,8 +12,6 @@ from maskfuse.adapt.stream.states import StateStore
 from maskfuse.cli import main
 from maskfuse.graph.respelling import Respeller
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 
 def shapes(values):
     return {value.name: [d.dim_value or d.dim_param for d in value.type.tensor_type.shape.dim] for value in values}
@@ -58,6 +56,7 @@ def assert_streams(source, feeds=None, want=None, cuts=(1, 3, 4), **options):
     ],
     ids=lambda changes: "-".join(changes),
 )
+@pytest.mark.quick("layers-outputs-*", "cell-emit-vocabulary-outputs-loop", "given_state-emit-gate-opset-scan")
 def test_source_forms(form, changes):
     result = assert_streams(build(form=form, steps=6 if form == "unrolled" else None, **changes))
     assert shapes(result.model.graph.input)["x"][:2] == ["batch", "steps"]
@@ -66,6 +65,7 @@ def test_source_forms(form, changes):
 
 @pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])
 @pytest.mark.parametrize("given_state", [False, True])
+@pytest.mark.quick("False-GRU", "True-LSTM")
 def test_native_nodes_with_lengths(op, given_state):
     skip_if_no_reference(op)
     result = assert_streams(with_lengths(op, given_state=given_state))
@@ -99,6 +99,7 @@ def test_an_input_that_is_a_state_already_stays_the_state():
 
 
 @pytest.mark.parametrize("target", [*TARGETS, "unrolled"])
+@pytest.mark.quick("cpu", "portable")
 def test_one_step_at_a_time_in_another_batch(target):
     source = build(form="unrolled", steps=6, batch=2, vocabulary=9, layers=2)
     feeds = feeds_for(source)

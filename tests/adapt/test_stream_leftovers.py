@@ -226,6 +226,7 @@ def test_a_running_maximum_keeps_its_digits(lowest):
 
 @pytest.mark.parametrize("dtype", [TensorProto.FLOAT, TensorProto.INT64])
 @pytest.mark.parametrize("op", ["Tanh", "Sin"])
+@pytest.mark.quick("Tanh-7")
 def test_a_fraction_of_a_length_counts_as_it_does_in_the_source(op, dtype):
     def below_lengths(g):
         lengths = g("Cast", g.input("lengths", ["n"], lambda shape: np.float32([2.5, 4.25])), to=dtype)

@@ -10,8 +10,6 @@ from support import assert_close, run, session
 import maskfuse
 from maskfuse.cli import main
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 RNG = np.random.default_rng(0)
 VALID = np.array([[1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 1], [1, 1, 1, 1]], bool)
 
@@ -32,6 +30,7 @@ def encoder_decoder(source_steps="source", target_steps="target", ids=True):
 
 
 @pytest.mark.parametrize("steps", [("source", "target"), (None, None), (4, 4)], ids=str)
+@pytest.mark.quick("(None, None)")
 def test_a_mask_on_the_source_leaves_the_decoder_alone(steps):
     source = encoder_decoder(*steps)
     result = maskfuse.fuse(source, add_mask="src")
@@ -77,6 +76,7 @@ def time_major(mask_sizes):
     ("sizes", "time_axis", "axis"),
     [(["batch", "steps"], None, 1), (["steps", "batch"], None, 0), (["batch", None], None, 1), ([None, None], 0, 0)],
 )
+@pytest.mark.quick("sizes0-*")
 def test_a_mask_beside_a_time_major_input_is_read_by_its_own_axes(sizes, time_axis, axis):
     source = time_major(sizes)
     result = maskfuse.fuse(source, add_mask="mask", time_axis=None if time_axis is None else {"mask": time_axis})
@@ -124,6 +124,7 @@ def test_of_two_fixed_axes_with_a_layer_neither_is_streamed_unasked(direction):
 
 
 @pytest.mark.parametrize(("steps", "time_axis"), [(6, {"x": 1}), (6, {"x": -3}), ("steps", None)])
+@pytest.mark.quick("steps-None")
 def test_the_named_or_the_dynamic_axis_is_streamed(steps, time_axis):
     source = frequency_then_time(steps, "forward")
     result = maskfuse.fuse(source, stream=True, time_axis=time_axis)
@@ -149,6 +150,7 @@ def test_two_sequences_are_not_streamed_as_one_unasked():
 
 
 @pytest.mark.parametrize(("names", "steps_of_b"), [("a", 9), ("ab", 6)])
+@pytest.mark.quick("a-9")
 def test_only_the_named_sequences_are_fed_in_chunks(names, steps_of_b):
     source = two_sequences()
     result = maskfuse.fuse(source, stream=True, time_axis=dict.fromkeys(names, 1))

@@ -69,6 +69,7 @@ MENDED = {
 
 
 @pytest.mark.parametrize("name", MENDED)
+@pytest.mark.quick("one", "two in a row")
 def test_it_is_mended_by_default(name):
     compute, expected = MENDED[name]
     result = maskfuse.fuse(model_of(compute))

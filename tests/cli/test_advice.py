@@ -13,8 +13,6 @@ from support import ROOT
 
 from maskfuse.cli import main
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 FIX = "--fix x:1,5,3 --fix mask:1,5"
 
 
@@ -103,6 +101,7 @@ def call(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("make", "flags", "advice", "then"), ADVICE, ids=[f"{row[1]} {row[2]}" for row in ADVICE])
+@pytest.mark.quick(" --target cpu0", " --repair", " --add-mask lengths")
 def test_following_it_ends_it(make, flags, advice, then, call):
     onnx.save(make(), "a.onnx")
     found = re.search(advice, call(f"convert a.onnx {flags}")[1])
@@ -118,6 +117,7 @@ def test_the_tolerance_that_would_have_passed(call):
     assert status == 1 and call(f"check a.onnx b.onnx {re.search(r'--atol [^ ]+', text)[0]}")[0] == 0
 
 
+@pytest.mark.thorough
 def test_bench_ends_with_the_command_for_the_fastest(call):
     onnx.save(build(**WIDE), "a b.onnx")
     status, text = call("bench 'a b.onnx' --batch 1 --seconds 0")

@@ -15,6 +15,7 @@ from support import EXAMPLE, ROOT, assert_works, contents, first, fuse_all, ops
 import maskfuse
 
 
+@pytest.mark.fresh_runtime
 def test_convert(cli):
     lines = cli("convert", "a.onnx").out.splitlines()
     assert_works("a.fused.onnx")
@@ -75,6 +76,7 @@ def test_strict(cli, error):
     cli("convert", "a.onnx", "--strict")
 
 
+@pytest.mark.fresh_runtime
 def test_inspect_writes_and_runs_nothing(cli, here, monkeypatch):
     cli("convert", "a.onnx", "--no-check")
     monkeypatch.setattr(subprocess, "Popen", None)

@@ -57,6 +57,7 @@ def test_int8_refuses_an_opset_that_cannot_restore_its_weights():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.quick("0")
 def test_a_changed_byte_is_never_our_fault(seed, tmp_path):
     rng = np.random.default_rng(seed)
     whole = build(form=("loop", "scan")[seed % 2], features=2, units=2).SerializeToString()

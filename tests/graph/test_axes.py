@@ -16,8 +16,6 @@ from maskfuse.graph.operators import OPERATORS
 from maskfuse.graph.view import NotKnown
 from maskfuse.match.timeline import Timeline
 
-pytestmark = pytest.mark.every_case
-
 RNG = np.random.default_rng(0)
 
 

@@ -9,8 +9,6 @@ from support import TARGETS, fuse_all, nodes, ops, run, session
 
 import maskfuse
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 LARGE = {"features": 64, "units": 128, "scale": 0.08}
 
 
@@ -18,6 +16,7 @@ LARGE = {"features": 64, "units": 128, "scale": 0.08}
 @pytest.mark.parametrize(
     "layer", [{}, {"vocabulary": 500}, {"cell": "gru", "vocabulary": 500}], ids=["features", "tokens", "gru"]
 )
+@pytest.mark.quick("features-generic", "tokens-cpu", "gru-portable", "gru-cuda", "tokens-unrolled")
 def test_is_small_and_close(layer, target):
     source = build(**layer, **LARGE, steps=4)
     small = maskfuse.fuse(source, target=target, int8=True, check=False).model

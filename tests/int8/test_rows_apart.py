@@ -13,8 +13,6 @@ from support import BOTH, CONTROL, TARGETS, nodes, ops, run, session
 import maskfuse
 from maskfuse.int8 import lstm, products, rounding
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 LARGE = Spec(features=40, units=96, scale=0.1)
 OUTLIERS = (3, -10, 40, 1e4, -1e30, np.inf, -np.inf, np.nan)
 KERNELS = {"DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
@@ -97,11 +95,13 @@ def assert_rows_apart(source, target, seed, size=1.0):
 
 @pytest.mark.parametrize("target", ["generic", "cpu"])
 @pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.quick("lstm-generic", "stack-cpu", "fed states-generic", "custom-cpu")
 def test_an_outlier_stays_in_its_row(kind, target):
     assert_rows_apart(layer(**LAYERS[kind]), target, seed=list(LAYERS).index(kind))
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.quick("0", "1")
 def test_drawn_models_keep_rows_apart(seed):
     rng = np.random.default_rng(seed)
     features = int(rng.choice([3, 256]))
@@ -143,6 +143,7 @@ def with_raw_feature(source, shape, factor):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("factor", [1e4, 1e-4])
 @pytest.mark.parametrize("features", [40, 4, "dense"])
+@pytest.mark.quick("40-10000.0-cpu", "dense-0.0001-generic")
 def test_features_of_any_scale_keep_their_weights(features, factor, target):
     if features == "dense":
         source = with_dense_in_front(layer(features=256, units=8))
@@ -192,6 +193,7 @@ def test_the_check_sees_an_outlier_in_another_row(monkeypatch):
     assert any("times the largest value in the first step" in warning for warning in result.report.warnings)
 
 
+@pytest.mark.thorough
 def test_the_check_sees_large_padding(monkeypatch):
     monkeypatch.setattr(products, "_normalised", lambda builder, x, rank: (x, builder.name(np.ones((), "f"))))
     source = with_dense_in_front(layer(features=256, units=8, batch=1, outputs=("last",)))
@@ -200,6 +202,7 @@ def test_the_check_sees_large_padding(monkeypatch):
     assert any("in the second step of the first row" in warning for warning in result.report.warnings)
 
 
+@pytest.mark.thorough
 def test_the_check_sees_weights_that_were_rounded_away(monkeypatch):
     source = layer(features=32, units=16, scale=0.2)
     change(source, (32, 64), lambda kernel: kernel * np.where(np.arange(32) < 4, 3, 0.5)[:, None])
@@ -211,6 +214,7 @@ def test_the_check_sees_weights_that_were_rounded_away(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["lstm", "fed states", "tokens and fed states"])
+@pytest.mark.quick("lstm")
 def test_the_check_passes_sound_arithmetic(kind):
     result = maskfuse.fuse(layer(**LAYERS[kind]), target="cpu", int8=True)
     assert result.report.confirmed and ops(result.model, KERNELS)

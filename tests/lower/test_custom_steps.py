@@ -85,6 +85,7 @@ def assert_same_for_each_way(fused, source):
 
 @pytest.mark.parametrize("target", ["cpu", "unrolled"])
 @pytest.mark.parametrize("step", [looks_up, looks_up_flat_ids, divides, looks_up_its_state])
+@pytest.mark.quick("looks_up-cpu", "divides-unrolled", "looks_up_its_state-cpu")
 def test_a_step_that_checks_its_values_does_not_fail_on_filler(step, target):
     source = looped(step)
     assert_same_for_each_way(fuse_all(source, target=target), source)

@@ -25,8 +25,6 @@ from support import (
 import maskfuse
 from maskfuse.targets.cpu import LANES, LEAN_LOOP, Way
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 LOWERINGS = {
     **{target: lambda source, target=target: fuse_all(source, target=target) for target in (*TARGETS, "unrolled")},
     "lanes": lambda source: written_as(source, Way(LANES)),
@@ -42,6 +40,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("lowering", LOWERINGS)
+@pytest.mark.quick("*-stack", "generic-pair", "generic-backward", "generic-unmasked")
 def test_nan_comes_out_where_the_source_gives_it(lowering, layer):
     source = build(**LAYERS[layer], steps=6)
     feeds = feeds_for(source)
@@ -61,6 +60,7 @@ def test_the_check_feeds_a_nan(monkeypatch):
 
 
 @pytest.mark.parametrize("cell", GATES)
+@pytest.mark.quick("lstm")
 def test_softplus_is_never_a_native_op(cell):
     source = build(cell=cell, activation="softplus", steps=3, scale=0.2)
     assert refusal(source).startswith("activation: softplus overflows")
@@ -73,6 +73,7 @@ def test_softplus_is_never_a_native_op(cell):
 
 @pytest.mark.parametrize("layer", [*LAYERS.values(), {"cell": "gru", "masking": None, "layers": 2}], ids=str)
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.quick("generic-*'layers': 2, 'outputs': ('sequence', 'last'*", "cuda-*'directions': ('forward'*")
 def test_later_runs_of_one_session(target, layer):
     """ONNX Runtime 1.18 lays its buffers out anew after the first run, and overlaps those that nothing reads."""
     source = build(**layer, batch=3, steps=6)
@@ -86,6 +87,7 @@ def test_later_runs_of_one_session(target, layer):
 
 @pytest.mark.parametrize("directions", [("forward",), ("backward",), BOTH])
 @pytest.mark.parametrize("cell", ["gru", "gru_before", "lstm"])
+@pytest.mark.quick("lstm-directions2", "gru-directions0")
 def test_rows_in_one_lane_are_apart_to_the_last_bit(cell, directions):
     source = build(cell=cell, directions=directions, layers=2, **{**WIDE, "scale": 0.3})
     fused = written_as(source, Way(LANES, lanes=2))
@@ -98,6 +100,7 @@ def test_rows_in_one_lane_are_apart_to_the_last_bit(cell, directions):
 
 @pytest.mark.parametrize("opset", range(9, 22))
 @pytest.mark.parametrize("lowering", LOWERINGS)
+@pytest.mark.quick("generic-9", "lanes-11", "lean-13", "portable-21")
 def test_every_lowering_is_valid_at_every_opset(lowering, opset):
     """Below opset 11, the layers with a mask have it raised."""
     layers = [*LAYERS.values(), {"masking": None, "layers": 2, "given_state": True, "outputs": ("sequence", "cell")}]

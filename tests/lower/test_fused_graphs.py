@@ -30,6 +30,7 @@ EVERYTHING = ("sequence", "hidden", "cell")
 
 @pytest.mark.parametrize("emit", ["previous", "zero", "state"])
 @pytest.mark.parametrize("cell", GATES)
+@pytest.mark.quick("lstm-previous", "gru-zero", "gru_before-state", "rnn-previous")
 def test_every_mask_of_five_steps(cell, emit):
     source = build(cell=cell, emit=emit, directions=BOTH, given_state=True, outputs=(*EVERYTHING, "last"))
     feeds = feeds_for(source, 32, 5) | {"mask": np.array(list(itertools.product([False, True], repeat=5)))}
@@ -38,6 +39,7 @@ def test_every_mask_of_five_steps(cell, emit):
 
 @pytest.mark.parametrize("activation", sorted(set(ACTIVATIONS) - {"swish", "relu6", "selu", "softplus"}))
 @pytest.mark.parametrize("cell", GATES)
+@pytest.mark.quick("lstm-hard_sigmoid*", "gru-leaky_relu", "gru_before-elu", "rnn-scaled_tanh", "rnn-linear")
 def test_activations_and_their_parameters(cell, activation):
     source = build(cell=cell, activation=activation, gate="hard_sigmoid2", directions=BOTH, scale=0.3)
     assert_same(fuse_all(source), source)
@@ -45,6 +47,7 @@ def test_activations_and_their_parameters(cell, activation):
 
 @pytest.mark.parametrize("gate", ["tanh", "relu", "linear", "softsign", "elu"])
 @pytest.mark.parametrize("cell", ["lstm", "gru", "gru_before"])
+@pytest.mark.quick("lstm-relu", "gru-tanh")
 def test_unusual_gates(cell, gate):
     source = build(cell=cell, gate=gate, scale=0.15)
     assert_same(fuse_all(source), source)
@@ -53,6 +56,7 @@ def test_unusual_gates(cell, gate):
 @pytest.mark.parametrize("size", [(0, 5), (3, 0), (0, 0)])
 @pytest.mark.parametrize("masking", ["where", "lengths", None])
 @pytest.mark.parametrize("target", ["generic", "cpu", "portable"])
+@pytest.mark.quick("generic-where-*", "cpu-lengths-size0", "portable-None-size1")
 def test_empty_inputs(target, masking, size):
     for cell, vocabulary, opset in [("lstm", 0, 15), ("gru", 5, 11), ("rnn", 0, 18)]:
         layer = {"directions": BOTH, "given_state": cell != "gru", "units": 80, "scale": 0.05, "emit": "zero"}
@@ -66,6 +70,7 @@ def test_empty_inputs(target, masking, size):
 
 @pytest.mark.parametrize("given_state", [False, True])
 @pytest.mark.parametrize("cell", GATES)
+@pytest.mark.quick("lstm-True", "rnn-False")
 def test_a_batch_of_nothing_but_padding(cell, given_state):
     source = build(cell=cell, directions=BOTH, given_state=given_state, outputs=(*EVERYTHING, "last"))
     fused, feeds = session(fuse_all(source)), feeds_for(source)

@@ -24,6 +24,7 @@ def longer_mask_feeds(model, steps):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("direction", BOTH)
+@pytest.mark.quick("forward-cpu", "backward-generic", "backward-portable")
 def test_a_mask_that_is_longer_than_the_data_of_a_stack(direction, target):
     source = with_a_mask_of_its_own_length(build(directions=(direction,), layers=2, outputs=("sequence", "hidden")))
     fused = fuse_all(source, target=target)

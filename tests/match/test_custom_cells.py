@@ -30,8 +30,6 @@ from support import (
 
 import maskfuse
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 # One batch for each branch of the cpu target.
 SIZES = [(1, 5), (7, 6), (50, 3)]
 
@@ -44,6 +42,7 @@ def custom_spec(seed, twists, **changes):
 
 
 @pytest.mark.parametrize("seed", range(80))
+@pytest.mark.quick("0", "1", "2")
 def test_random_cell_gets_a_lean_loop(seed):
     source = build(custom_spec(seed, [None, *ROW_WISE]))
     result = maskfuse.fuse(source, target="cpu", check=seed % 8 == 0)
@@ -54,6 +53,7 @@ def test_random_cell_gets_a_lean_loop(seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 160))
+@pytest.mark.quick("100", "101")
 def test_random_cell_as_plain_steps(seed):
     target = ("unrolled", "unrolled", "portable", "cuda")[seed % 4]
     source = build(custom_spec(seed, [None, *ROW_WISE, *ROW_MIXING * (target == "unrolled")], steps=3))
@@ -64,6 +64,7 @@ def test_random_cell_as_plain_steps(seed):
 
 
 @pytest.mark.parametrize("seed", range(200, 240))
+@pytest.mark.quick("20*")
 def test_random_cell_that_mixes_rows_is_kept(seed):
     # With a fixed batch, the count of the rows is a constant like any other.
     batch, twists = (3, sorted(set(ROW_MIXING) - {"row_count"})) if seed % 2 else (None, ROW_MIXING)
@@ -89,6 +90,7 @@ EXPORTS += [f"exporters/pytorch/keep_scripted_{name}" for name in ("norm", "swis
 
 @pytest.mark.parametrize("name", EXPORTS)
 @pytest.mark.parametrize("target", ["cpu", "unrolled"])
+@pytest.mark.quick("cpu-keras3/keep_conv_lstm", "cpu-*scripted_norm", "unrolled-keras3/keep_layer_norm")
 def test_exports_give_what_their_framework_gives(name, target):
     path = ROOT / "models" / f"{name}.onnx"
     feeds, outputs = stored(path)
@@ -101,6 +103,7 @@ def test_exports_give_what_their_framework_gives(name, target):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("given_state", [False, True])
 @pytest.mark.parametrize("twist", ["projection", "context"])
+@pytest.mark.quick("*-generic")
 def test_a_projection_or_a_context_becomes_a_native_op(twist, given_state, target):
     source = build(twist=twist, given_state=given_state, outputs=("sequence", "hidden", "cell"))
     fused = fuse_all(source, target=target, check=target == "generic")

@@ -61,6 +61,7 @@ def assert_converts(source, **options):
 @pytest.mark.parametrize(
     ("form", "place", "count"), list(itertools.product(["loop", "unrolled"], ["before", "after"], [36, DEEP]))
 )
+@pytest.mark.quick("loop-before-36", "unrolled-after-36")
 def test_residual_blocks_in_a_step(form, place, count):
     assert_converts(recurrent(form, **{place: lambda g, x: residual_blocks(g, x, count)}))
 

@@ -69,6 +69,7 @@ def test_no_ids_at_all(shape):
 
 
 @pytest.mark.parametrize("target", ["generic", "portable"])
+@pytest.mark.quick("generic")
 def test_an_unmasked_stack_is_not_changed_again(target):
     fused = fuse_all(with_float_ids(masking=None, layers=2), target=target, check=True)
     assert maskfuse.fuse(fused, target=target, check=False).model == fused
@@ -81,6 +82,7 @@ def test_ids_that_bfloat16_holds_cost_no_node():
 
 @pytest.mark.parametrize("target", ["generic", "portable"])
 @pytest.mark.parametrize("layer", [{}, {"head": True}, {"head": True, "masking": None}], ids=str)
+@pytest.mark.quick("{}-generic")
 def test_openvino_at_its_default_precision(layer, target, monkeypatch):
     """Only a processor with bfloat16 can fail this."""
     for module in ("openvino.tools.ovc", "openvino_telemetry"):  # they report usage over the network

@@ -13,6 +13,7 @@ FORMS = ["loop", "scan", "unrolled"]
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.quick("*-generic")
 def test_centring_inside_the_step_is_done_before_the_native_op(form, target):
     source = build(form=form, steps=4, in_step="centred", centre=5e4)
     fused = fuse_all(source, target=target)

@@ -14,7 +14,7 @@ from maskfuse.graph.model import Model
 from maskfuse.runtime import session as runtime
 from maskfuse.runtime.child import Crashed
 
-pytestmark = [pytest.mark.usefixtures("warm_runtime"), pytest.mark.thorough]
+pytestmark = pytest.mark.thorough
 
 NAMES = ("lstm_embedding", "report3", "backwards", "bidirectional", "states", "hard_sigmoid", "cells", "unrolled")
 CUSTOM = [path for path in EXPORTS if path.stem in ("keep_swish", "keep_layer_norm", "keep_extra_term")]

@@ -12,8 +12,6 @@ from support import NATIVE, TARGETS, assert_same, first, nodes, ops, skip_if_no_
 import maskfuse
 from maskfuse.cli import main
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 EVERY_TARGET = [*TARGETS, "unrolled"]
 
 
@@ -78,6 +76,7 @@ def test_a_lost_mask_is_warned_of():
 @pytest.mark.parametrize("target", EVERY_TARGET)
 @pytest.mark.parametrize("steps", [None, 6])
 @pytest.mark.parametrize("changes", [{"layers": 2}, {"directions": ("forward", "backward"), "emit": "zero"}], ids=str)
+@pytest.mark.quick("{'layers': 2}-6-*")
 def test_own_output_gets_no_warning_and_stays(target, steps, changes):
     steps = 3 if target == "unrolled" and not steps else steps
     once = maskfuse.fuse(build(vocabulary=9, steps=steps, **changes), target=target, check=False)
@@ -101,12 +100,14 @@ def assert_retargets(source, target):
 @pytest.mark.parametrize("target", EVERY_TARGET[1:])
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize(("op", "given_state"), [("LSTM", True), ("GRU", False), ("RNN", True)])
+@pytest.mark.quick("LSTM-True-bidirectional-*", "GRU-False-reverse-portable")
 def test_a_target_keeps_the_meaning_of_lengths(target, direction, op, given_state):
     skip_if_no_reference(op)
     assert_retargets(with_lengths(op, direction, given_state, 6 if target == "unrolled" else "steps"), target)
 
 
 @pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.quick("portable")
 def test_is_confirmed_where_each_input_has_its_own_name_for_the_batch(target):
     source = with_lengths("GRU", given_state=True)
     for value in source.graph.input:

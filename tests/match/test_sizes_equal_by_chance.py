@@ -27,6 +27,7 @@ def test_a_factor_for_each_row_where_batch_equals_features(form):
 
 @pytest.mark.parametrize("size", ["batch", "steps", "features", "units"])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.quick("loop-batch", "scan-steps", "unrolled-features", "loop-units")
 def test_a_size_of_one(form, size):
     sizes = {"batch": 3, "steps": 3, "features": 3, "units": 3, size: 1}
     source = build(form=form, given_state=True, directions=BOTH, outputs=("sequence", "cell"), **sizes)

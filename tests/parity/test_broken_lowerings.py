@@ -10,8 +10,6 @@ from maskfuse.graph.builder import Builder
 from maskfuse.lower import lanes, loop_batch, merged, native, plain_steps, products, steering
 from maskfuse.lower.masked import Masked
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 WIDE = {"features": 24, "units": 32, "scale": 0.2}
 # Each lowering: a target, and a layer for which it writes that. A fixed batch of 8 never takes the large branches.
 LOWERINGS = {
@@ -123,6 +121,15 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("lowering", "fault"), [(name, fault) for name in FAULTS for fault in FAULTS[name]])
+@pytest.mark.quick(
+    "native ops-lengths_one_short",
+    "steering-weak_steering",
+    "branches-cell_state_not_reset",
+    "lean Loop-rows_left_sorted",
+    "pair-directions_swapped",
+    "stack-upper_layer_starts_early",
+    "plain steps-mask_one_step_late",
+)
 def test_the_check_catches(lowering, fault, monkeypatch):
     target, layer = LOWERINGS[lowering]
     fault(monkeypatch)
@@ -132,6 +139,7 @@ def test_the_check_catches(lowering, fault, monkeypatch):
 
 
 @pytest.mark.parametrize("lowering", LOWERINGS)
+@pytest.mark.quick("native ops", "branches")
 def test_the_check_passes_it_unbroken(lowering):
     target, layer = LOWERINGS[lowering]
     assert maskfuse.fuse(build(**layer), target=target, threads=1).report.confirmed

@@ -11,8 +11,6 @@ from maskfuse.parity.deviation import measure
 from maskfuse.parity.tolerance import Limit
 from parity.support import DENSE, count, features, pooled
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 
 def moved_to_the_front(g, mask):
     return g("Less", count(g, 1), g("ReduceSum", g("Cast", mask, to=TensorProto.INT64), [1]))

@@ -11,9 +11,6 @@ import maskfuse
 from maskfuse.options import Options
 from parity.support import IDS, TABLE, count, features, pooled, size
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
-
 FAULTS = {
     "one step": lambda g, m: g("Or", m, g("Equal", size(g, "ids", 1), 1)),
     "square": lambda g, m: g("Xor", m, g("Equal", size(g, "ids", 1), size(g, "ids", 0))),

@@ -12,8 +12,6 @@ from maskfuse.options import Options
 from maskfuse.parity.layer import LayerChecker
 from maskfuse.runtime.session import Runtime
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 
 @pytest.fixture(scope="module")
 def check_after():

@@ -10,8 +10,6 @@ from support import cases_for, fuse_all
 import maskfuse
 from maskfuse.options import Options
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 
 def test_strings_come_from_the_vocabulary_and_are_padded():
     cases = cases_for(with_strings(), Options())
@@ -47,8 +45,8 @@ def test_a_string_that_is_only_passed_on():
     assert maskfuse.fuse(source).report.confirmed
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("options", [{}, {"stream": True}, {"int8": True}], ids=str)
+@pytest.mark.quick("{}")
 def test_outputs_beside_a_sampled_one_are_compared(options):
     report = maskfuse.fuse(sampling(build(vocabulary=5, outputs=("hidden",))), **options).report
     assert report.confirmed

@@ -19,8 +19,6 @@ from maskfuse.parity.tolerance import Tolerance
 from maskfuse.runtime.session import Runtime
 from parity.support import size
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 
 def numbered_apart(model):
     """As tf2onnx names dynamic axes."""
@@ -42,7 +40,6 @@ def orders(model, first, second):
     return {int(np.sign(a - b)) for a, b in sizes}
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("a", "b", "axes"),
     [
@@ -105,6 +102,7 @@ def test_lengths_reach_the_end_of_their_own_sequence(check):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.quick("generic")
 def test_a_longer_mask_is_refused_on_purpose_by_a_bidirectional_layer_alone(target):
     one_way = maskfuse.fuse(numbered_apart(build(given_state=True)), target=target).report
     assert (one_way.confirmed, one_way.warnings) == (True, ())

@@ -20,6 +20,7 @@ from maskfuse.runtime import session as runtime
 @pytest.mark.parametrize(
     "layer", [{}, {"cell": "gru"}, {"scale": 0.03, "vocabulary": 9}, {"activation": "relu", "scale": 1}], ids=str
 )
+@pytest.mark.quick("{}", "{'scale': 0.03*")
 def test_a_wrong_gate_order_fails(swapped_gates, layer):
     with pytest.raises(maskfuse.ParityError, match="parity failed for layer") as caught:
         maskfuse.fuse(build(**layer))
@@ -101,6 +102,7 @@ def test_check_rejects_models_that_cannot_be_compared():
 
 
 @pytest.mark.parametrize("path", [path for path in EXPORTS if path.parent.name == "keras2"], ids=export_id)
+@pytest.mark.quick("keras2/lstm_embedding", "keras2/lstm_float_tokens", "keras2/bilstm_concat", "keras2/report3*")
 def test_generated_inputs_reach_the_mask(path):
     model = onnx.load(path)
     masks = [node.output[0] for node in model.graph.node if node.op_type == "Equal"]
@@ -130,6 +132,7 @@ def from_the_future():
         (from_the_future, "cannot load the source model"),
     ],
 )
+@pytest.mark.quick("with_custom_operator-*")
 def test_a_model_that_cannot_run_is_fused_and_its_rewrite_checked(source, reason):
     result = maskfuse.fuse(source())
     assert "Loop" not in ops(result.model)
@@ -144,6 +147,7 @@ def test_given_strings_complete_the_check():
     ).report.confirmed
 
 
+@pytest.mark.thorough
 def test_a_shape_completes_the_check():
     source = build()
     source.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "features"
@@ -196,6 +200,7 @@ def test_the_profiler_names_what_ran_on_the_cpu():
 
 
 @pytest.mark.parametrize("fill", [-1e9, -np.inf])
+@pytest.mark.quick("-inf")
 def test_a_large_fill_hides_no_difference(fill):
     def with_banned_unit(seed, banned):
         source, g = build(seed=seed), Graph(Spec(), names=(f"ban{number}" for number in range(9)))

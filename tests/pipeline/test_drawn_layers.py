@@ -11,10 +11,9 @@ from support import BOTH, CONTROL, NATIVE, TARGETS, assert_close, assert_same, f
 import maskfuse
 from maskfuse.targets.cpu import LANES, LEAN_LOOP, Way
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 
 @pytest.mark.parametrize("seed", range(300))
+@pytest.mark.quick("0", "1", "2", "3", "4", "5", "6", "7", "8", "9")
 def test_random_layer_is_fused_exactly(seed):
     spec, target = random_spec(seed), TARGETS[seed % 4]
     source = build(spec)
@@ -29,6 +28,7 @@ def test_random_layer_is_fused_exactly(seed):
 
 
 @pytest.mark.parametrize("seed", range(320, 350))
+@pytest.mark.quick("320", "321")
 def test_random_layer_in_every_way_of_the_cpu_target(seed):
     source = build(random_spec(seed))
     for way in Way(LANES, lanes=3), Way(LEAN_LOOP):
@@ -36,6 +36,7 @@ def test_random_layer_in_every_way_of_the_cpu_target(seed):
 
 
 @pytest.mark.parametrize("seed", range(350, 380))
+@pytest.mark.quick("350", "351")
 def test_random_layer_as_plain_steps(seed):
     source = build(dataclasses.replace(random_spec(seed), steps=1 + seed % 4, form="loop"))
     fused = fuse_all(source, target="unrolled")
@@ -44,11 +45,13 @@ def test_random_layer_as_plain_steps(seed):
 
 
 @pytest.mark.parametrize("seed", range(300, 320))
+@pytest.mark.quick("300")
 def test_random_layer_is_confirmed(seed):
     assert maskfuse.fuse(build(random_spec(seed))).report.confirmed
 
 
 @pytest.mark.parametrize("seed", range(400, 460))
+@pytest.mark.quick("400", "401", "402")
 def test_random_work_on_each_steps_input_with_sizes_that_are_all_equal(seed):
     rng = random.Random(-seed)
     size, in_step = rng.choice([2, 3, 4]), rng.choice(["centred", "centred", "differences", "row", "column"])
@@ -66,6 +69,7 @@ def test_random_work_on_each_steps_input_with_sizes_that_are_all_equal(seed):
 
 
 @pytest.mark.parametrize("seed", range(460, 500))
+@pytest.mark.quick("460", "461")
 def test_random_layer_under_stale_declarations_and_a_longer_mask(seed):
     rng = random.Random(-seed)
     way, masking = rng.choice(BOTH), rng.choice(["where", "blend", "inverted"])

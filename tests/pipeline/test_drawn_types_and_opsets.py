@@ -209,6 +209,7 @@ def assert_runs_as_source(fused, source, dtype, seed):
 
 
 @pytest.mark.parametrize("seed", range(100))
+@pytest.mark.quick("0", "1", "2", "3", "4")
 def test_random_layer_of_any_type_and_opset(seed):
     source, dtype, target = drawn(seed)
     result = maskfuse.fuse(source, check=False, target=target)

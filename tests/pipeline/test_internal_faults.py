@@ -76,6 +76,8 @@ def customise(monkeypatch, folder, code):
 
 
 @pytest.mark.parametrize("code", ["print('hello', flush=True)", "print('x' * 10**6, end='', flush=True)", "print(1)"])
+@pytest.mark.fresh_runtime
+@pytest.mark.quick("print(1)")
 def test_a_sitecustomize_may_print(monkeypatch, tmp_path, code):
     customise(monkeypatch, tmp_path, code)
     source = build()
@@ -83,6 +85,7 @@ def test_a_sitecustomize_may_print(monkeypatch, tmp_path, code):
         assert np.isfinite(session.run(feeds_for(source))[0]).all()
 
 
+@pytest.mark.fresh_runtime
 def test_a_dying_child_is_quoted(monkeypatch, tmp_path):
     customise(monkeypatch, tmp_path, "import os; os.write(2, b'libfoo is missing'); os._exit(7)")
     with pytest.raises(maskfuse.MaskfuseError, match=r"crashed \(status 7: libfoo is missing\)"):

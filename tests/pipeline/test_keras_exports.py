@@ -7,8 +7,6 @@ from support import CONTROL, EXPORTS, NATIVE, ROOT, TARGETS, assert_close, expor
 
 import maskfuse
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 FUSABLE = [path for path in EXPORTS if not path.stem.startswith("keep_")]
 REASONS = {
     "keep_softplus": "softplus overflows",
@@ -25,6 +23,15 @@ def assert_matches_keras(model, path):
 
 
 @pytest.mark.parametrize("path", FUSABLE, ids=export_id)
+@pytest.mark.quick(
+    "keras2/bidirectional_stack",
+    "keras2/gru_reset_before",
+    "keras2/lstm_opset9",
+    "keras3/lstm_embedding",
+    "keras3/lstm_gru_cells",
+    "keras3/unrolled_gru",
+    "keras3/cudnn_bidirectional",
+)
 def test_fuses_to_what_keras_computes(path):
     source = onnx.load(path)
     untouched = source.SerializeToString()
@@ -55,6 +62,7 @@ def test_every_target_matches_keras(target):
 
 
 @pytest.mark.parametrize("path", sorted(set(EXPORTS) - set(FUSABLE)), ids=export_id)
+@pytest.mark.quick("keras3/*")
 def test_keeps_what_has_no_native_form(path):
     result = maskfuse.fuse(path)
     (layer,) = result.report.layers
@@ -65,6 +73,7 @@ def test_keeps_what_has_no_native_form(path):
 
 
 @pytest.mark.parametrize("path", [path for path in FUSABLE if path.stem.startswith("cudnn")], ids=export_id)
+@pytest.mark.quick("keras3/cudnn_lstm")
 def test_report_says_that_cudnn_was_not_compared(path):
     for layer in maskfuse.fuse(path, traced_on="nvidia").report.layers:
         assert (layer.form, layer.parity.status) == ("cudnn", "not_run")

@@ -11,8 +11,6 @@ from support import said
 
 import maskfuse
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 
 def test_a_model_that_runs():
     report = maskfuse.fuse(unmasked(op="RNN")).report
@@ -97,6 +95,7 @@ def weights_of(g, axis):
         (lambda g, y: g("Softmax", g("Sub", y, g("ReduceMean", y, axes=[2]))), False),
     ],
 )
+@pytest.mark.quick("attention-True", "*-True0", "*-False0")
 def test_a_mask_that_is_lost_before_pooling_or_attention(head, is_lost):
     assert ("the mask is lost" in said(maskfuse.fuse(with_head(head), check=False).report)) == is_lost
 

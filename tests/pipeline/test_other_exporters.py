@@ -10,8 +10,6 @@ from support import CONTROL, NATIVE, ROOT, TARGETS, assert_close, export_id, ops
 import maskfuse
 from maskfuse.cli import main
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 FOLDER = ROOT / "models" / "exporters"
 EXPORTS = sorted(path for path in FOLDER.glob("*/*.onnx") if not path.name.endswith(".fused.onnx"))
 BINARY = [path for path in EXPORTS if path.stem.startswith("binary_")]
@@ -40,6 +38,14 @@ def assert_all_native(result, path):
 
 
 @pytest.mark.parametrize("path", FUSABLE, ids=export_id)
+@pytest.mark.quick(
+    "flax/gru_lengths",
+    "keras3-jax/lstm_last",
+    "keras3-torch/gru_sequence",
+    "pytorch/dynamo_blend",
+    "pytorch/scripted_writes_by_index",
+    "tensorflow1/*joined*",
+)
 def test_fuses_to_what_the_framework_computes(path):
     source = onnx.load(path)
     result = maskfuse.fuse(source)
@@ -81,6 +87,7 @@ def test_gates_and_shared_weights_alone_are_no_layer():
 
 
 @pytest.mark.parametrize("path", BINARY, ids=export_id)
+@pytest.mark.quick("pytorch/binary_traced_float")
 def test_a_mask_of_numbers_is_fused_only_on_the_users_word(path):
     reason = refusal(onnx.load(path))
     assert reason.startswith("masking: the mask comes from the input 'mask'")

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import pytest
 from graphs import build
 from natives import FEATURES, FLOAT, Sketch
 from onnx import helper
@@ -11,8 +10,6 @@ from support import session
 
 import maskfuse
 from maskfuse.pipeline import fuse
-
-pytestmark = pytest.mark.usefixtures("warm_runtime")
 
 
 def with_a_branch_for_one_step():

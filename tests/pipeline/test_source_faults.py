@@ -11,8 +11,6 @@ from support import fuse_all
 
 import maskfuse
 
-pytestmark = pytest.mark.usefixtures("warm_runtime")
-
 
 def traced():
     """The fault is that of a layer which gets fused."""
@@ -36,7 +34,6 @@ def unread():
 SOURCES = {"traced-steps": traced, "summed-lengths": summed, "unread-input": unread}
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("code", SOURCES)
 def test_a_fault_is_among_the_warnings_and_is_printed_once(code, cli):
     source = SOURCES[code]()
@@ -51,7 +48,6 @@ def test_a_fault_is_among_the_warnings_and_is_printed_once(code, cli):
     assert document["faults"] == [{"code": code, "message": fault.message, "layer": fault.layer}]
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("code", SOURCES)
 def test_strict_fails_on_a_fault(code, error):
     onnx.save(SOURCES[code](), "b.onnx")

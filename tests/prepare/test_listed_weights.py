@@ -50,6 +50,7 @@ def test_it_is_fused_and_keeps_its_inputs():
 
 @pytest.mark.parametrize("target", ["generic", "cpu", "portable"])
 @pytest.mark.parametrize("name", ["state", "shift", "head"])
+@pytest.mark.quick("state-generic", "shift-cpu", "head-portable")
 def test_what_a_layer_does_not_build_in_is_still_read(name, target):
     source, feeds = unrolled_rnn(), fed(name)
     assert_close(run(fuse_all(source, target=target), feeds), run(source, feeds))

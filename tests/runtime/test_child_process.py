@@ -80,6 +80,8 @@ def test_no_other_thread_waits_on_standard_input(monkeypatch, tmp_path):
 ENDLESS_WORKER = """
 import time
 from maskfuse.runtime.worker import Worker
+
+pytestmark = pytest.mark.fresh_runtime
 def endless(self, path):
     pipe = open(path, "w")
     print("busy", file=pipe, flush=True)

@@ -13,6 +13,8 @@ import maskfuse
 from maskfuse.cli import main
 from maskfuse.parity.deviation import conformed
 
+pytestmark = pytest.mark.fresh_runtime
+
 
 def plain(**layer):
     return build(**{"masking": None, "form": "unrolled", "batch": 2, "steps": 3, "cell": "gru", **layer})
@@ -71,6 +73,7 @@ def test_conforming_changes_no_value():
     ids=["refuses", "crashes", "differs"],
 )
 @pytest.mark.thorough
+@pytest.mark.quick("differs")
 def test_nothing_is_written_unless_the_runtime_agrees(fake_tract, tmp_path, capsys, body, words):
     fake_tract(body)
     (source := tmp_path / "model.onnx").write_bytes(build().SerializeToString())
@@ -87,6 +90,7 @@ def test_a_model_is_run_there_even_if_nothing_was_rewritten(fake_tract):
         maskfuse.fuse(build(activation="swish"), runtime="tract")
 
 
+@pytest.mark.thorough
 def test_a_check_that_cannot_run_confirms_nothing_but_still_loads_the_model(fake_tract):
     fake_tract("return [Tensor(right)]")
     report = maskfuse.fuse(sampling(build(), keeps_outputs=False), runtime="tract").report

@@ -51,6 +51,7 @@ def with_head(source, head):
     ids=["last", "states", "stack"],
 )
 @pytest.mark.parametrize("threads", [1, None])
+@pytest.mark.quick("None-stack-lstm", "None-states-gru", "1-last-gru_before", "None-last-rnn")
 def test_exact_on_every_side_of_its_choice(cell, layer, threads):
     source = build(cell=cell, **WIDE, **layer)
     fused = fuse_all(source, target="cpu", threads=threads)
@@ -75,6 +76,7 @@ def test_a_tiny_layer_is_one_node():
 @WAYS
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf, 3e38, -1e30])
 @pytest.mark.parametrize("cell", ["lstm", "gru", "gru_before"])
+@pytest.mark.quick("lstm-nan-*", "gru-3e+38-*")
 def test_no_row_changes_another(cell, poison, way):
     source = build(cell=cell, directions=BOTH, layers=2, outputs=("hidden", "sequence"), scale=0.8)
     feeds, fused = feeds_for(source, 21, 6), session(written_as(source, way))
@@ -147,6 +149,7 @@ NARROW_HEADS = {
 @pytest.mark.parametrize(
     "layer", [{"layers": 2}, {"directions": ("backward",)}, {"directions": BOTH}, {"directions": BOTH, "merge": "Add"}]
 )
+@pytest.mark.quick("layer0-dense-*", "layer1-bypassed-lanes", "layer2-second-lean Loop")
 def test_a_narrow_dense_layer(layer, head, way):
     width = 8 if layer == {"directions": BOTH} else 4
     source = with_head(

@@ -14,6 +14,7 @@ EVERYTHING = ("sequence", "hidden", "cell")
 @pytest.mark.parametrize("states", [{}, {"given_state": True, "batch": 7}], ids=["from zeros", "from states"])
 @pytest.mark.parametrize("masking", ["where", None])
 @pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
+@pytest.mark.quick("lstm-where-*", "gru-None-from states", "rnn-where-from zeros")
 def test_a_pair_is_one_forward_op(cell, masking, states):
     source = build(cell=cell, masking=masking, directions=BOTH, outputs=EVERYTHING, **states)
     fused = fuse_all(source, target="cuda")

@@ -49,6 +49,7 @@ def infer_symbolically(model):
 @each_layer
 @each_target
 @pytest.mark.parametrize("tool", [slim, simplify, infer_symbolically])
+@pytest.mark.quick("slim-cpu-tokens", "simplify-generic-stack")
 def test_sizes_stay_dynamic(tool, target, layer):
     source = wide(**layer)
     processed = tool(fuse_all(source, target=target))
@@ -62,6 +63,7 @@ def test_the_example_stays_dynamic_after_onnxslim():
 
 @pytest.mark.parametrize("layer", LAYERS[:2], ids=["tokens", "stack"])
 @each_target
+@pytest.mark.quick("generic-tokens")
 def test_int8_with_rows_that_are_all_padding(target, layer, tmp_path):
     quantization = pytest.importorskip("onnxruntime.quantization", exc_type=ImportError)
     source = wide(**layer)
@@ -76,6 +78,7 @@ def test_int8_with_rows_that_are_all_padding(target, layer, tmp_path):
 
 @each_layer
 @each_target
+@pytest.mark.quick("*-tokens")
 def test_float16(target, layer):
     float16 = pytest.importorskip("onnxruntime.transformers.float16", exc_type=ImportError)
     source = wide(**layer)
@@ -84,6 +87,7 @@ def test_float16(target, layer):
     assert_same(half, source, sizes=[(7, 6), (1, 1), (70, 3)], tolerance=5e-3)
 
 
+@pytest.mark.thorough
 def test_the_ort_format(tmp_path):
     pytest.importorskip("flatbuffers")
     source, targets = wide(**LAYERS[1]), ("generic", "cpu", "portable")

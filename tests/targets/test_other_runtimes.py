@@ -48,6 +48,7 @@ def run_there(request):
 
 
 @pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.quick("*-keras3/lstm_embedding")
 def test_portable_gives_what_keras_gives(run_there, name):
     path = ROOT / "models" / f"{name}.onnx"
     feeds, outputs = stored(path)
@@ -58,6 +59,7 @@ def test_portable_gives_what_keras_gives(run_there, name):
 
 @pytest.mark.parametrize("target", ["portable", "unrolled"])
 @pytest.mark.parametrize("layer", USUAL + UNUSUAL, ids=str)
+@pytest.mark.quick("*-{'cell': 'gru_before'}-portable")
 def test_with_fixed_sizes(run_there, layer, target):
     source = build(**layer, **FIXED)
     want = run(source, feeds := feeds_for(source))
@@ -74,6 +76,7 @@ def test_a_softplus_of_large_values(run_there, target):
     assert_close(run_there(fuse_all(source, target=target), feeds, want), want, 1e-3)
 
 
+@pytest.mark.quick("openvino")
 def test_a_nan_in_a_valid_step(run_there):
     if run_there.title in ("tract", "MNN"):
         pytest.skip("its arithmetic does not keep a NaN")
@@ -87,6 +90,7 @@ def test_a_nan_in_a_valid_step(run_there):
 
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize(("masking", "output"), [(None, "hidden"), ("where", "hidden"), ("where", "sequence")])
+@pytest.mark.quick("*-where-hidden-2")
 def test_fewer_rows_than_units(run_there, batch, masking, output):
     source = build(batch=batch, steps=6, masking=masking, outputs=(output,))
     want = run(source, feeds := feeds_for(source))
@@ -95,6 +99,7 @@ def test_fewer_rows_than_units(run_there, batch, masking, output):
 
 @pytest.mark.parametrize("target", ["portable", "generic"])
 @pytest.mark.parametrize("layer", USUAL, ids=str)
+@pytest.mark.quick("openvino-*'vocabulary'*")
 def test_dynamic_sizes_are_right_or_refused(run_there, layer, target):
     source = build(**layer)
     want = run(source, feeds := feeds_for(source))
@@ -110,6 +115,7 @@ def test_dynamic_sizes_are_right_or_refused(run_there, layer, target):
 
 
 @pytest.mark.parametrize("layer", USUAL + UNUSUAL, ids=str)
+@pytest.mark.quick("*-{'cell': 'gru_before'}")
 def test_generic_is_right_or_refused(run_there, layer):
     source = build(**layer, **FIXED)
     result, want = maskfuse.fuse(source, check=False), run(source, feeds := feeds_for(source))
@@ -123,6 +129,7 @@ def test_generic_is_right_or_refused(run_there, layer):
 @pytest.mark.parametrize(
     "layer", [{"cell": "gru_before"}, {"peepholes": True}, {"peepholes": True, "opset": 9}, {"gate": "tanh"}], ids=str
 )
+@pytest.mark.quick("tract-*")
 def test_a_guarded_op_is_right_or_refused_after_onnxslim(run_there, layer):
     source = build(**layer, masking=None, **FIXED)
     slim = pytest.importorskip("onnxslim").slim(fuse_all(source))
@@ -133,6 +140,7 @@ def test_a_guarded_op_is_right_or_refused_after_onnxslim(run_there, layer):
 
 @pytest.mark.parametrize("target", ["portable", "generic"])
 @pytest.mark.parametrize("cells", [("lstm", "lstm"), ("gru", "rnn", "lstm")], ids=str)
+@pytest.mark.quick("openvino-*-portable")
 def test_layers_side_by_side_on_one_input(run_there, cells, target):
     if (run_there.title, target) == ("tract", "generic"):
         pytest.skip("tract refuses sequence_lens")
@@ -142,6 +150,7 @@ def test_layers_side_by_side_on_one_input(run_there, cells, target):
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward", "bidirectional"])
+@pytest.mark.quick("*-backward")
 def test_native_layers_whose_inner_sequence_is_returned(run_there, direction):
     source = native_stack(direction)
     fused, feeds = maskfuse.fuse(source, check=False, target="portable").model, feeds_for(source)
@@ -151,6 +160,7 @@ def test_native_layers_whose_inner_sequence_is_returned(run_there, direction):
 
 
 @pytest.mark.parametrize("target", ["portable", "unrolled"])
+@pytest.mark.quick("mnn-*")
 def test_padding_of_negative_zeros(run_there, target):
     path = ROOT / "models" / "keras3" / "gru_reset_after.onnx"
     ((name, x),) = stored(path)[0].items()
@@ -159,6 +169,7 @@ def test_padding_of_negative_zeros(run_there, target):
     assert_close(run_there(fuse_all(path, target=target, fix={name: x.shape}), feeds, want), want)
 
 
+@pytest.mark.quick("mnn")
 def test_padding_of_negative_zeros_before_a_loop_that_is_only_copied_out(run_there):
     source, g = build(twist="batch_norm", **FIXED), Sketch()
     g.names = (f"front{number}" for number in range(9))
@@ -187,6 +198,7 @@ def test_a_stream_that_repeats_its_previous_output(run_there):
     assert_close(run_there(streaming, feeds, want), want)
 
 
+@pytest.mark.quick("openvino")
 def test_a_mask_that_each_step_takes_from_its_ids(run_there):
     path = ROOT / "models" / "exporters" / "pytorch" / "traced_embedding_in_step.onnx"
     feeds, outputs = stored(path)
@@ -195,6 +207,7 @@ def test_a_mask_that_each_step_takes_from_its_ids(run_there):
 
 
 @pytest.mark.parametrize("target", ["portable", "unrolled", "generic"])
+@pytest.mark.quick("portable")
 def test_in_onnxruntime_web(target, tmp_path):
     modules = Path(os.environ.get("NODE_PATH", ROOT / "node_modules"))
     if not shutil.which("node") or not (modules / "onnxruntime-web").is_dir():

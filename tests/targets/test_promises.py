@@ -18,6 +18,7 @@ def natives(model):
 
 
 @pytest.mark.parametrize("layer", USUAL + UNUSUAL[:-1], ids=str)
+@pytest.mark.quick("*'vocabulary'*", "*'layers': 2*", "*'lengths'*")
 def test_generic_gives_the_same_without_its_lengths(layer):
     source = build(**layer)
     fused = fuse_all(source)
@@ -38,6 +39,7 @@ def test_generic_repeats_no_scatter_index_and_passes_no_length_of_0():
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru", "rnn"])
+@pytest.mark.quick("gru")
 def test_plain_steps_in_float16_are_confirmed(cell):
     assert maskfuse.fuse(build(cell=cell, dtype=np.float16, batch=8, steps=5), target="unrolled").report.confirmed
 
@@ -52,6 +54,7 @@ def listed_operators(*targets):
 
 @pytest.mark.parametrize("steps", [None, 6])
 @pytest.mark.parametrize("layer", USUAL + UNUSUAL[:-1], ids=str)
+@pytest.mark.quick("*'vocabulary'*", "*'gru_before'*", "*'layers': 2*")
 def test_portable_keeps_to_its_operators(layer, steps):
     source = build(**layer, steps=steps)
     result = maskfuse.fuse(source, check=False, target="portable")

@@ -51,6 +51,7 @@ def test_an_op_of_the_source_gets_no_guard_beside_one_that_is_written():
 
 @pytest.mark.parametrize("tool", ["onnxslim", "onnxsim"])
 @pytest.mark.parametrize(("layer", "guards"), GUARDED, ids=str)
+@pytest.mark.quick("{'peepholes': True}-*", "{'cell': 'gru_before'}-*")
 def test_a_guard_survives_simplifying(layer, guards, tool):
     module = pytest.importorskip(tool)
     source = build(**layer)
@@ -61,6 +62,7 @@ def test_a_guard_survives_simplifying(layer, guards, tool):
 
 
 @pytest.mark.parametrize(("layer", "guards"), GUARDED, ids=str)
+@pytest.mark.quick("{'cell': 'gru_before'}-*")
 def test_a_guarded_op_is_not_changed_again(layer, guards):
     fused = fuse_all(build(**layer), check=True)
     assert set(ops(fused, GUARDS)) == guards

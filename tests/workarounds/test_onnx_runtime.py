@@ -13,6 +13,7 @@ import maskfuse
 @pytest.mark.parametrize("value", [np.nan, 3e38])
 @pytest.mark.parametrize("masking", ["where", None])
 @pytest.mark.parametrize(("cell", "state"), [("lstm", "h"), ("lstm", "c"), ("gru", "h"), ("rnn", "h")])
+@pytest.mark.quick("lstm-c-where-*", "gru-h-None-nan")
 def test_one_directions_state_does_not_reach_the_other_in_a_merged_op(cell, state, masking, value):
     source = build(cell=cell, masking=masking, directions=BOTH, given_state=True, batch=7)
     fused = fuse_all(source, target="cuda")
