@@ -11,7 +11,6 @@ from onnx import TensorProto
 
 from maskfuse.graph.contents import make_alias, set_elements, set_integer
 from maskfuse.graph.dims import Dim, Symbol, broadcast_shapes, dim_of, seen_from_outside, with_symbols
-from maskfuse.graph.dims import is_inside as is_inside
 from maskfuse.graph.fold import axis_among
 from maskfuse.graph.operators import LOOPS
 from maskfuse.graph.protos import all_nodes

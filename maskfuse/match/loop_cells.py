@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maskfuse.graph import layout
-from maskfuse.graph.dims import Dim, is_at_least, split_on
+from maskfuse.graph.dims import Dim, is_at_least, is_inside, split_on
 from maskfuse.graph.layout import StepSlice
-from maskfuse.graph.loops import is_inside
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Loop, Node, Slot, Tensor
 from maskfuse.ir.recurrence import InitialState

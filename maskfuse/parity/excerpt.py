@@ -20,6 +20,7 @@ from maskfuse.graph.protos import (
     subgraphs,
 )
 from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.walk import walk
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import LengthMask
 
@@ -126,13 +127,12 @@ class Excerpt:
         copies: dict[int, NodeProto] = {}
         shortcuts = []
         used_initializers = []
-        reached = {tensor.name for tensor in self.data}
-        pending = [tensor.name for tensor in self.block.outputs]
-        while pending:
-            name = pending.pop()
-            if name in reached or name in self.shapes:
-                continue
-            reached.add(name)
+        data_names = {tensor.name for tensor in self.data}
+
+        def visit(name: str) -> list[str]:
+            """Adds what gives this name to the cut, and returns the names that are needed for that."""
+            if name in data_names or name in self.shapes:
+                return []
             tensor = self._upstream_tensor(name)
             if name in initializers:
                 used_initializers.append(initializers[name])
@@ -140,12 +140,15 @@ class Excerpt:
                 self.known[tensor] = None
             elif tensor and tensor.alias and _is_better_taken_from_alias(tensor):
                 shortcuts.append(helper.make_node("Identity", [tensor.alias.name], [name]))
-                pending.append(tensor.alias.name)
+                return [tensor.alias.name]
             elif name in producers and id(producers[name]) not in copies:
                 node = copy_without(producers[name])
                 copies[id(producers[name])] = node
                 self._replace_outside_shapes(node, is_outside)
-                pending += names_read(node)
+                return names_read(node)
+            return []
+
+        reached = data_names.union(walk([tensor.name for tensor in self.block.outputs], visit))
         nodes = list(copies.values())
         self._rename_doubled_outputs(nodes, shortcuts)
         return _Cut(nodes + shortcuts, used_initializers, reached)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from maskfuse.graph.dims import symbols_in
 from maskfuse.graph.view import Node, Scope, Tensor
+from maskfuse.graph.walk import walk
 from maskfuse.ir.block import Block, BlockOutput
 
 
@@ -32,31 +33,26 @@ def find_liveness(
     """
     block_of = {stage: block for block in blocks for stage in block.stages}
     replaced = _inner_tensors(blocks) | possible_outputs.keys()
-    live: set[Tensor] = set()
     measured: list[Node] = []
     needed_outputs: dict[Block, dict[Tensor, BlockOutput]] = {block: {} for block in blocks}
-    pending = list(scope.outputs)
-    while pending:
-        tensor = pending.pop()
-        if tensor in live:
-            continue
-        live.add(tensor)
+
+    def visit(tensor: Tensor) -> list[Tensor]:
+        """Notes what will produce a live tensor, and returns the tensors that are needed for that."""
         output = possible_outputs.get(tensor)
         if output:
             block = block_of[output.stage]
-            if not needed_outputs[block]:
-                pending += block.inputs
-            pending += output.constants
+            inputs = [] if needed_outputs[block] else block.inputs  # only the block's first output adds them
             needed_outputs[block][tensor] = output
-            continue
+            return [*inputs, *output.constants]
         node = tensor.node
         if node is None or tensor.scope is not scope:
-            continue
+            return []
         if _is_known_shape(tensor) and node.reads[0] in replaced:
             measured.append(node)
-            pending += _tensors_that_give_sizes(tensor)
-        else:
-            pending += reads.get(node, node.reads)
+            return _tensors_that_give_sizes(tensor)
+        return reads.get(node, node.reads)
+
+    live = set(walk(scope.outputs, visit))
     return Liveness(live, measured, needed_outputs)
 
 

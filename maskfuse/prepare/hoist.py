@@ -13,9 +13,8 @@ import functools
 
 from maskfuse.graph import layout
 from maskfuse.graph.builder import Builder, Operand
-from maskfuse.graph.dims import Dim, split_on
+from maskfuse.graph.dims import Dim, is_inside, split_on
 from maskfuse.graph.layout import StepSlice
-from maskfuse.graph.loops import is_inside
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import Loop, Node, Tensor
 from maskfuse.match.loop_cells import is_step_of, step_slice_in
