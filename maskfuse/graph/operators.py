@@ -245,6 +245,8 @@ STEP_FLAG_CARRIERS = AFFINE_IN_ONE_OPERAND | REPEATS | EXTREME_REDUCTIONS | {"Ga
 SIGMOIDS = frozenset({"Sigmoid", "HardSigmoid"})
 # The activations of the usual cells.
 GATE_ACTIVATIONS = SIGMOIDS | {"Tanh"}
+# Activations whose results stay within [-1, 1].
+BOUNDED_ACTIVATIONS = GATE_ACTIVATIONS | {"Softsign"}
 # Activations that no native recurrent op can apply.
 FOREIGN_ACTIVATIONS = frozenset(
     {"Selu", "Celu", "Gelu", "Mish", "Swish", "HardSwish", "Softmax", "LogSoftmax", "PRelu"}
@@ -273,3 +275,14 @@ MOVES_CASTS_AND_SORTS = MOVES | {"Cast", "ReverseSequence", "TopK"}
 MASK_MAKERS = MOVES_CASTS_AND_SORTS | EXTREME_REDUCTIONS | {"Not", "Greater", "ReduceSum", "ReduceProd"}
 # Operators that come from layers to which Keras gives a mask. It gives none to a maximum or a convolution.
 MASKED_BY_KERAS = frozenset({"ReduceMean", "GlobalAveragePool", "Softmax"})
+
+# Operators whose first result holds only elements of their first input, though the data may decide which.
+PICKS = MOVES | GATHERS | {"Compress", "ReverseSequence", "MaxPool"}
+# Sums, differences and products, whose results are bounded if their operands are.
+POLYNOMIAL_ARITHMETIC = frozenset({"Add", "Sub", "Mul"})
+# Operators that give only zeros and NaN if their first input is all zeros.
+ZERO_KEEPERS = frozenset({"Div", "CumSum", "ReduceSum"})
+# Operators that ONNX Runtime removes where they change nothing.
+POSSIBLE_NO_OPS = frozenset({"Cast", "Identity", "Slice", "Expand", "Dropout"})
+# Operators past which ONNX Runtime's optimiser moves a Transpose.
+PASSED_BY_TRANSPOSES = ELEMENTWISE | {"Dropout", "Softmax", "Concat", "Pad", "Slice", "Squeeze"}

@@ -24,12 +24,15 @@ from maskfuse.int8.ranges import Ranges, has_bounded_output
 # Smaller cells and products gain less than quantising their input costs.
 MIN_UNITS = 96
 _MIN_MATRIX_ELEMENTS = 2**16
-# Round came with it.
+# Round came with this opset.
 _MIN_OPSET = 11
 
 
 def with_int8_arithmetic(model: Model, may_branch: bool) -> Model:
-    """`may_branch` allows an If that chooses between int8 and float32 for each batch."""
+    """The model with int8 kernels for its large LSTMs and matrix products.
+
+    `may_branch` allows an If that chooses between int8 and float32 for each batch.
+    """
     if model.opset < _MIN_OPSET:
         return model
     root = Patch(model.scope)
@@ -49,6 +52,7 @@ def with_int8_arithmetic(model: Model, may_branch: bool) -> Model:
 
 
 def _is_suitable_lstm(node: Node) -> bool:
+    """Whether the node is a large float32 LSTM with constant weights, whose rows stay apart in the int8 kernel."""
     if node.op != "LSTM" or not _is_float32(node):
         return False
     native = Native(node)
@@ -64,15 +68,18 @@ def _is_suitable_lstm(node: Node) -> bool:
 
 
 def _is_inside_ours(node: Node) -> bool:
+    """Whether maskfuse wrote the node, or an If or a Loop that holds the node."""
     if node.is_ours:
         return True
     parent = node.scope.parent
     if parent is None:
         return False
-    return any(node.scope in outer.bodies.values() and _is_inside_ours(outer) for outer in parent.nodes)
+    owners = [outer for outer in parent.nodes if node.scope in outer.bodies.values()]
+    return any(_is_inside_ours(owner) for owner in owners)
 
 
 def _is_suitable_product(node: Node) -> bool:
+    """Whether the node multiplies data by a large constant matrix of float32, and scales nothing."""
     if node.op not in PLAIN_PRODUCTS or not _is_float32(node):
         return False
     settings = node.attributes

@@ -27,13 +27,14 @@ _MAX_OVER_TYPICAL = 48
 _MAX_OVER_QUIETEST = 16
 # For a batch: the most that one feature may add to a gate.
 _MAX_PUSH = 6
-# What a bounded cell gives, with room for the rounding of its activations.
+# What a bounded cell gives, with a margin for the rounding of its activations.
 _MAX_HIDDEN = 1.001
 # A cell state that no gate can turn into an infinity or a NaN.
 _MAX_CELL = 1e30
 
 
 def write_lstm(patch: Patch, native: Native, ranges: Ranges, may_branch: bool) -> None:
+    """Replaces an LSTM by the int8 kernel, or by an If between the two, or leaves it as it is. See the table above."""
     builder = patch.builder
     kernel = native.node.input(KERNEL)
     if kernel.value is None or not np.isfinite(kernel.value).all():
@@ -50,7 +51,9 @@ def write_lstm(patch: Patch, native: Native, ranges: Ranges, may_branch: bool) -
 
 
 def _always_fits(native: Native, gains: Array, ranges: Ranges) -> bool:
-    if hidden := native.initial[0]:
+    """Whether the graph proves that one int8 scale serves the LSTM's input and its initial state, for every batch."""
+    hidden = native.initial[0]
+    if hidden:
         of_hidden = ranges.of(hidden)
         if of_hidden is None or of_hidden.largest > _MAX_HIDDEN:
             return False
@@ -61,15 +64,18 @@ def _always_fits(native: Native, gains: Array, ranges: Ranges) -> bool:
 
 
 def _chosen_by_batch(builder: Builder, native: Native, gains: Array) -> list[str]:
-    pushes = builder.op("Mul", native.x, gains)
-    fits = _steps_fit(builder, pushes)
-    if hidden := native.initial[0]:
-        magnitudes = builder.op("Abs", hidden)
-        fits = builder.op("And", fits, builder.op("Less", _largest(builder, magnitudes), _float(_MAX_HIDDEN)))
+    """Writes an If that runs the LSTM in int8 if this batch fits one scale, and otherwise in float32."""
+    # The features are multiplied by their gains, and the weights are divided by the same.
+    scaled_x = builder.op("Mul", native.x, gains)
+    fits = _steps_fit(builder, scaled_x)
+    hidden = native.initial[0]
+    if hidden:
+        largest_hidden = _largest(builder, builder.op("Abs", hidden))
+        fits = builder.op("And", fits, builder.op("Less", largest_hidden, _float(_MAX_HIDDEN)))
 
     fast = builder.nested()
     kernel = fast.op("Div", native.node.input(KERNEL), gains)
-    in_int8 = _as_branch(fast, _in_int8(fast, native, pushes, kernel))
+    in_int8 = _as_branch(fast, _in_int8(fast, native, scaled_x, kernel))
     exact = builder.nested()
     in_float = _as_branch(exact, _in_float(exact, native))
 
@@ -78,25 +84,30 @@ def _chosen_by_batch(builder: Builder, native: Native, gains: Array) -> list[str
     return results
 
 
-def _steps_fit(builder: Builder, pushes: str) -> str:
-    """Whether one scale leaves enough digits to every step. It is false if any value is infinite or NaN."""
+def _steps_fit(builder: Builder, scaled_x: str) -> str:
+    """Writes a boolean: whether one scale leaves every step enough digits. An infinity or a NaN gives false."""
     op = builder.op
-    magnitudes = op("Abs", pushes)
+    magnitudes = op("Abs", scaled_x)
     largest = _largest(builder, magnitudes)
     peaks = op("ReduceMax", magnitudes, axes=[2], keepdims=0)
     # A step of zeros is exact at any scale.
-    quietest = op("ReduceMin", op("Where", op("Greater", peaks, _float(0)), peaks, largest), keepdims=0)
+    nonzero_peaks = op("Where", op("Greater", peaks, _float(0)), peaks, largest)
+    quietest = op("ReduceMin", nonzero_peaks, keepdims=0)
     limit = op("Min", op("Mul", quietest, _float(_MAX_OVER_QUIETEST)), _float(_MAX_PUSH))
     return op("Less", largest, op("Add", limit, TINY))
 
 
 def _largest(builder: Builder, magnitudes: str) -> str:
-    """As a scalar, which is NaN if any of them is NaN or infinite. ReduceMax alone may skip a NaN."""
+    """The largest of the magnitudes, as a scalar. It is NaN if any of them is NaN or infinite."""
     total = builder.op("ReduceSum", magnitudes, keepdims=0)
-    return builder.op("Add", builder.op("ReduceMax", magnitudes, keepdims=0), builder.op("Sub", total, total))
+    largest = builder.op("ReduceMax", magnitudes, keepdims=0)
+    # ReduceMax alone may skip a NaN, and a sum never does.
+    zero_or_nan = builder.op("Sub", total, total)
+    return builder.op("Add", largest, zero_or_nan)
 
 
 def _in_int8(builder: Builder, native: Native, x: str, kernel: Operand) -> list[str]:
+    """Writes the int8 kernel's node for an LSTM, with `x` and `kernel` as its X and W. Returns its named outputs."""
     node = native.node
     of_input = int8_weights(builder, builder.op("Transpose", kernel, perm=[0, 2, 1]), rows_axis=1)
     of_hidden = int8_weights(builder, builder.op("Transpose", node.input(RECURRENT), perm=[0, 2, 1]), rows_axis=1)
@@ -115,7 +126,10 @@ def _in_int8(builder: Builder, native: Native, x: str, kernel: Operand) -> list[
 
 
 def _finite_state(builder: Builder, state: Tensor | None) -> Operand:
-    """A NaN in one row's state would reach the hidden states, which all rows round by one scale."""
+    """An initial state clipped to finite numbers, with zero for each NaN. The empty name if there is no state.
+
+    A NaN in one row's state would reach the hidden states, which all rows round by one scale.
+    """
     if state is None:
         return ""
     if state.uniform == 0:
@@ -124,6 +138,7 @@ def _finite_state(builder: Builder, state: Tensor | None) -> Operand:
 
 
 def _in_float(builder: Builder, native: Native) -> list[str]:
+    """Copies the float32 LSTM into a branch, and returns the copy's named outputs."""
     inputs: list[Operand | None] = list(native.node.inputs)
     # ONNX Runtime packs a matrix beforehand only if it is stored at most one graph further out. The Reshape is folded
     # into such a copy.
@@ -133,6 +148,7 @@ def _in_float(builder: Builder, native: Native) -> list[str]:
 
 
 def _as_branch(builder: Builder, results: list[str]) -> GraphProto:
+    """What the builder has written, as a branch of an If that has these results."""
     return builder.graph([], [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in results])
 
 

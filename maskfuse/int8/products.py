@@ -31,7 +31,7 @@ _GEMM_OF_ANY_RANK = 29
 
 
 def write_product(patch: Patch, node: Node) -> None:
-    """For a MatMul, or a Gemm that scales nothing. It stays as it is unless its matrix is known and finite."""
+    """Replaces a MatMul, or a Gemm that scales nothing, by the int8 kernel, if its matrix is known and finite."""
     builder = patch.builder
     values = node.input(1).value
     if values is None or not np.isfinite(values).all():
@@ -43,6 +43,7 @@ def write_product(patch: Patch, node: Node) -> None:
         values = values.T
     gains = feature_gains(values.T)
     if gains.max() > MAX_GAIN_RATIO * gains.min():
+        # The features' weights differ too much in size for one scale, so their sizes are moved into the features.
         x = builder.op("Mul", x, gains)
         matrix = builder.op("Div", matrix, builder.unsqueeze(gains, 1))
     rank = node.input(0).rank
@@ -52,24 +53,30 @@ def write_product(patch: Patch, node: Node) -> None:
     weights = int8_weights(builder, matrix, rows_axis=0)
     (product,) = kernel_node(builder, PRODUCT, [normalised, *weights], 1)
     result = builder.op("Mul", product, peaks)
-    if bias := node.optional(2):
+    bias = node.optional(2)
+    if bias:
         result = builder.op("Add", result, bias)
     patch.define(node.outputs[0], result)
 
 
 def _normalised(builder: Builder, x: str, rank: int | None) -> tuple[str, str]:
-    """The vectors within [-1, 1], and the factor that undoes that for each. A vector with a NaN has a NaN factor."""
+    """Divides each vector of `x` by its peak. Returns the results, within [-1, 1], and the factors that undo that.
+
+    A vector with a NaN has a NaN factor.
+    """
     op = builder.op
     magnitudes = op("Abs", x)
     peaks = op("Clip", _over_last_axis(builder, "ReduceMax", magnitudes, rank), min=TINY, max=LARGEST_FLOAT)
     # Only an infinity is clipped here.
     normalised = op("Clip", op("Div", x, peaks), min=np.array(-_ONE), max=_ONE)
-    # ReduceMax may skip a NaN, and a sum never does. This is NaN for a vector that has one, and otherwise zero.
-    nans = op("Div", _ZERO, op("Add", _over_last_axis(builder, "ReduceSum", magnitudes, rank), _ONE))
+    # ReduceMax may skip a NaN, and a sum never does. `nans` is NaN for a vector that has one, and otherwise zero.
+    totals = _over_last_axis(builder, "ReduceSum", magnitudes, rank)
+    nans = op("Div", _ZERO, op("Add", totals, _ONE))
     return without_nan(builder, normalised), op("Add", peaks, nans)
 
 
 def _over_last_axis(builder: Builder, reduction: str, values: str, rank: int | None) -> str:
+    """Applies a reduction along the last axis, which keeps a size of 1. `rank` is None if it is not known."""
     if rank:
         return builder.op(reduction, values, axes=[rank - 1])
     # ONNX Runtime 1.18 does not reduce a negative axis of an empty tensor, so the Slice gives that axis its size of 1.

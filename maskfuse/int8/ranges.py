@@ -10,15 +10,18 @@ import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.native import Native
-from maskfuse.graph.operators import MOVES, NATIVE_OPS
+from maskfuse.graph.operators import (
+    BOUNDED_ACTIVATIONS,
+    NATIVE_OPS,
+    PICKS,
+    POLYNOMIAL_ARITHMETIC,
+    SIGMOIDS,
+    ZERO_KEEPERS,
+)
 from maskfuse.graph.protos import Array
 from maskfuse.graph.view import Node, Tensor
+from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS
 
-_GATES = {"Sigmoid", "HardSigmoid"}
-_SQUASHING = _GATES | {"Tanh", "Softsign"}
-_DEFAULT_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
-# Their first result holds only elements of their first input.
-_PICKS = MOVES | {"Compress", "GatherElements", "GatherND", "ReverseSequence", "MaxPool"}
 # A longer chain of nodes counts as unbounded, so that the search cannot overflow the stack.
 _MAX_DEPTH = 64
 # The median of a larger constant is taken from a sample.
@@ -51,7 +54,7 @@ class Ranges:
         self._depth = 0
 
     def of(self, tensor: Tensor) -> Range | None:
-        """None if no bound is proved."""
+        """The range in which the tensor's values stay, or None if no bound is proved."""
         tensor = tensor.origin
         if tensor not in self._known and self._depth < _MAX_DEPTH:
             self._depth += 1
@@ -60,16 +63,20 @@ class Ranges:
         return self._known.get(tensor)
 
     def _proved(self, tensor: Tensor) -> Range | None:
+        """Works out a tensor's range from its type, from its constant values, or from the node that makes it."""
         if tensor.dtype == TensorProto.BOOL:
             return _FLAGS
         if isinstance(tensor.fill, (int, float)):
             return _of_values(np.array([tensor.fill]))
-        if tensor.evaluate and (values := tensor.evaluate()) is not None:
+        values = tensor.evaluate() if tensor.evaluate else None
+        if values is not None:
             return _of_values(values)
-        node = tensor.node
-        if node is None:
+        if tensor.node is None:
             return None
-        position = node.outputs.index(tensor)
+        return self._of_result(tensor.node, tensor.node.outputs.index(tensor))
+
+    def _of_result(self, node: Node, position: int) -> Range | None:
+        """The range of the node's output at `position`, from the ranges of its inputs."""
         if node.op == "If":
             return self._of_any([body.outputs[position] for body in node.bodies.values()])
         if node.op in NATIVE_OPS:
@@ -79,9 +86,9 @@ class Ranges:
         return None
 
     def _of_selection(self, node: Node) -> Range | None:
-        """For the operators that only choose among the values of their inputs."""
+        """The range of a node that only chooses among the values of its inputs. None for any other node."""
         is_widening_cast = node.op == "Cast" and node.outputs[0].dtype == TensorProto.FLOAT
-        if node.op in _PICKS or is_widening_cast:
+        if node.op in PICKS or is_widening_cast:
             return self.of(node.input(0))
         if node.op == "Concat":
             return self._of_any(node.reads)
@@ -93,12 +100,13 @@ class Ranges:
         return None
 
     def _of_arithmetic(self, node: Node) -> Range | None:
-        if node.op in _SQUASHING:
+        """The range of a bounded activation, or of arithmetic on bounded inputs. None for any other node."""
+        if node.op in BOUNDED_ACTIVATIONS:
             return _SQUASHED
-        # The marks that put a NaN back are made of zeros by these.
-        if node.op in ("Div", "CumSum", "ReduceSum"):
+        # The marks that put a NaN back are made of zeros by these operators.
+        if node.op in ZERO_KEEPERS:
             return _ZEROS if self.of(node.input(0)) == _ZEROS else None
-        if node.op not in ("Add", "Sub", "Mul"):
+        if node.op not in POLYNOMIAL_ARITHMETIC:
             return None
         left = self.of(node.input(0))
         right = self.of(node.input(1))
@@ -107,6 +115,7 @@ class Ranges:
         return _combined(node.op, left, right)
 
     def _of_recurrent(self, node: Node, position: int) -> Range | None:
+        """The range of a native op's output at `position`. Nothing bounds an LSTM's cell state."""
         is_cell_state = position == 2
         if is_cell_state or not has_bounded_output(node):
             return None
@@ -117,32 +126,37 @@ class Ranges:
         return _SQUASHED
 
     def _of_any(self, tensors: Sequence[Tensor]) -> Range | None:
+        """The smallest range that holds the values of all these tensors."""
         return _union([self.of(tensor) for tensor in tensors])
 
 
 def has_bounded_output(node: Node) -> bool:
     """Whether a native op's activations keep its hidden state within [-1, 1], if it starts there."""
-    defaults = _DEFAULT_ACTIVATIONS[node.op]
+    defaults = [activation.name for activation in DEFAULT_ACTIVATIONS[node.op]]
     names = [name.decode(errors="replace") for name in node.attributes.get("activations", ())] or defaults
     # A GRU's gates weigh its old state against the new one, so they must stay within [0, 1].
-    if node.op == "GRU" and not _GATES.issuperset(names[:: len(defaults)]):
+    gate_of_each_direction = names[:: len(defaults)]
+    if node.op == "GRU" and not SIGMOIDS.issuperset(gate_of_each_direction):
         return False
-    return _SQUASHING.issuperset(names)
+    return BOUNDED_ACTIVATIONS.issuperset(names)
 
 
 def _of_values(values: Array) -> Range | None:
+    """The range of an array. None unless it holds only finite numbers."""
     if values.dtype.kind not in "biuf":
         return None
-    used = values[values != 0]
-    if not used.size:
+    nonzero = values[values != 0]
+    if not nonzero.size:
         return _ZEROS
-    if not np.isfinite(used).all():
+    if not np.isfinite(nonzero).all():
         return None
-    sample = np.random.default_rng(0).choice(used, _SAMPLE_SIZE) if used.size > _SAMPLE_SIZE else used
-    return Range(float(values.min()), float(values.max()), float(np.median(np.abs(sample.astype(float)))))
+    sample = np.random.default_rng(0).choice(nonzero, _SAMPLE_SIZE) if nonzero.size > _SAMPLE_SIZE else nonzero
+    typical = float(np.median(np.abs(sample.astype(float))))
+    return Range(float(values.min()), float(values.max()), typical)
 
 
 def _union(ranges: Sequence[Range | None]) -> Range | None:
+    """The smallest range that holds all these ranges. None if any of them is None."""
     known = [each for each in ranges if each is not None]
     if not known or len(known) < len(ranges):
         return None
@@ -154,6 +168,7 @@ def _union(ranges: Sequence[Range | None]) -> Range | None:
 
 
 def _combined(op: str, left: Range, right: Range) -> Range:
+    """The range of the result of an Add, a Sub or a Mul, from the ranges of its operands."""
     if op == "Mul":
         corners = [a * b for a in (left.low, left.high) for b in (right.low, right.high)]
         return Range(min(corners), max(corners), left.typical * right.typical)

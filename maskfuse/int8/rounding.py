@@ -32,15 +32,20 @@ class Levels(NamedTuple):
 
 
 def rounded(matrix: Array) -> Levels:
+    """Rounds a matrix to int8 with one set of scales, or with two if one would cost a row or a column its digits."""
     has_long_rows = matrix.shape[1] >= min(_MIN_FOR_A_SCALE, len(matrix))
     axis = 1 if has_long_rows else 0
     plain = _with_scales(matrix, axis)
     if _relative_errors(matrix, plain.steps * plain.scale).max() <= _MAX_RELATIVE_ERROR:
         return plain
-    # With a scale for each row, the first suits a column of far larger weights, and the second far smaller ones.
     magnitudes = np.abs(matrix).astype(np.float32)
-    cross_peaks = (_peaks(magnitudes, 1 - axis), _peaks(magnitudes / _peaks(magnitudes, axis), 1 - axis))
-    return min((_with_cross_scales(matrix, axis, peaks) for peaks in cross_peaks), key=_coarseness)
+    cross_axis = 1 - axis
+    # With a scale for each row, absolute peaks suit a column of far larger weights than the rest. Peaks that are
+    # relative to their row suit a column of far smaller ones.
+    absolute_peaks = _peaks(magnitudes, cross_axis)
+    relative_peaks = _peaks(magnitudes / _peaks(magnitudes, axis), cross_axis)
+    candidates = [_with_cross_scales(matrix, axis, peaks) for peaks in (absolute_peaks, relative_peaks)]
+    return min(candidates, key=_coarseness)
 
 
 def _coarseness(levels: Levels) -> float:
@@ -50,22 +55,25 @@ def _coarseness(levels: Levels) -> float:
 
 
 def _with_scales(matrix: Array, axis: int) -> Levels:
+    """Rounds each vector along `axis` with a scale of its own, so that its largest magnitude becomes 127."""
     scale = _nonzero(_peaks(np.abs(matrix), axis) / _LARGEST_STEP, matrix.dtype)
     steps = np.clip(np.rint(matrix / scale), -_LARGEST_STEP, _LARGEST_STEP)
     return Levels(steps.astype(np.int8), scale)
 
 
 def _with_cross_scales(matrix: Array, axis: int, peaks: Array) -> Levels:
+    """Evens the matrix out by scales in proportion to `peaks`, and then rounds it as `_with_scales` does."""
     cross_scale = _nonzero(peaks / peaks.max(), matrix.dtype)
     return _with_scales(matrix / cross_scale, axis)._replace(cross_scale=cross_scale)
 
 
 def _peaks(magnitudes: Array, axis: int) -> Array:
+    """The largest magnitude along an axis, raised above zero so that it can be divided by."""
     return _nonzero(magnitudes.max(axis=axis, keepdims=True), magnitudes.dtype)
 
 
 def _nonzero(scales: Array, dtype: np.dtype[Any]) -> Array:
-    """In the given type, and fit to divide by."""
+    """The scales in the given type, and raised to the smallest number that is safe to divide by."""
     # ONNX Runtime computes float16 in float32, where its subnormal numbers are ordinary ones.
     smallest = max(float(np.finfo(dtype).smallest_subnormal), float(np.finfo(np.float32).tiny))
     return np.asarray(np.maximum(scales, smallest), dtype)

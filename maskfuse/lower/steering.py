@@ -17,7 +17,7 @@ import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.operators import GATE_ACTIVATIONS
+from maskfuse.graph.operators import BOUNDED_ACTIVATIONS
 from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.ir.recurrence import Activation, AnyCell, Cell, Recurrence
 from maskfuse.lower.native import NativeOp, WeightStore, widened
@@ -31,7 +31,6 @@ RESET = {"LSTM": (-1, -1, -1, 0), "GRU": (-1, -1, 0)}
 _SATURATED = 24.0
 # int8 has one scale for W and one for x, and a single large number would ruin it. So the push is shared out.
 _QUANTISABLE_CHANNELS = 16
-BOUNDED_ACTIVATIONS = GATE_ACTIVATIONS | {"Softsign"}
 
 
 def saturates(gate: Activation) -> bool:

@@ -23,6 +23,7 @@ from maskfuse.lower.steering import saturates
 SHARED_INPUT = "shared input"
 HAS_A_GUARD = "a guard makes those runtimes refuse the model"
 _ALL_RUNTIMES = ("MNN", "tract", "OpenCV", "OpenVINO")
+# For each part of a native op that not every runtime reads rightly, the runtimes that get it wrong.
 _MISREAD_BY = {
     "activations": ("tract", "MNN"),
     "reset_after=False": ("MNN",),
@@ -47,6 +48,7 @@ def parts_of_cell(cell: Cell, needs_lengths: bool) -> list[str]:
 
 
 def parts_of_node(native: Native) -> list[str]:
+    """The parts of a native op in the graph that some runtime misreads."""
     node = native.node
     try:
         activations = native_activations(node)
@@ -65,39 +67,46 @@ def parts_of_node(native: Native) -> list[str]:
 
 
 def _lengths_matter(native: Native) -> bool:
-    """maskfuse passes lengths as a hint, and reads no final state that they decide unless it has to."""
+    """Whether the op's results would be wrong in a runtime that ignores `sequence_lens`."""
     if not native.lengths:
         return False
-    if native.x.shape and native.lengths.uniform == native.x.shape[0]:
+    every_row_is_full = native.x.shape and native.lengths.uniform == native.x.dim(0)
+    if every_row_is_full:
         return False
     if not native.node.is_ours:
         return True
+    # maskfuse passes lengths as a hint. They decide only a final cell state that steering cannot hold.
     reads_cell = any(tensor in tensor.scope.live for tensor in native.node.outputs[2:])
     return reads_cell and not saturates(native_activations(native.node)[0])
 
 
 def _runtimes(parts: Sequence[str]) -> list[str]:
+    """The runtimes that misread any of these parts."""
     return list(dict.fromkeys(runtime for part in parts for runtime in _MISREAD_BY[part]))
 
 
 def guard_warnings(parts: Sequence[str], remedy: str) -> list[str]:
+    """A warning that says which runtimes misread these parts, and ends with `remedy`. No parts give no warning."""
     if not parts:
         return []
-    return [f"{', '.join(_runtimes(parts))} would misread its {', '.join(parts)}; {remedy}"]
+    runtimes = ", ".join(_runtimes(parts))
+    return [f"{runtimes} would misread its {', '.join(parts)}; {remedy}"]
 
 
 def is_guarded(native: Native) -> bool:
-    """Whether an earlier conversion gave it the guards that it needs."""
+    """Whether the op needs guards, and an earlier conversion gave it all of them."""
     needed = guards_against(_runtimes(parts_of_node(native)), native.node.scope.opset)
     return bool(needed) and guards_on(native.x).issuperset(needed)
 
 
 def guard_misread_nodes(patch: Patch, is_written: Callable[[Node], bool]) -> None:
+    """Gives a guard to each native op that maskfuse wrote, as `is_written` says, and that some runtime misreads."""
     builder = patch.builder
     for native in natives_in(patch.scope):
         if not is_written(native.node):
             continue
-        if operators := guards_against(_runtimes(parts_of_node(native)), builder.opset):
+        operators = guards_against(_runtimes(parts_of_node(native)), builder.opset)
+        if operators:
             # Another workaround may have changed the node's input already.
             inputs = patch.edit(native.node).input
             inputs[X] = guarded(builder, inputs[X], native.dtype, operators)

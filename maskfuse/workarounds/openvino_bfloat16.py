@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from maskfuse.graph.guards import hidden_one, narrowest_output
 from maskfuse.graph.model import Model
-from maskfuse.graph.operators import Trait, has_trait
+from maskfuse.graph.operators import SHAPE_READERS, Trait, has_trait
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES
 from maskfuse.graph.view import Node, Scope, Tensor, upstream
@@ -25,6 +25,7 @@ _FIRST_OPSET = 9
 
 
 def with_exact_ids(model: Model) -> Model:
+    """The model with one output multiplied by a 1 that is computed from the ids, for all ids that come as floats."""
     scope = model.scope
     all_ids = list(_ids_cast_from_floats(scope))
     if not all_ids or model.opset < _FIRST_OPSET:
@@ -49,14 +50,16 @@ def with_exact_ids(model: Model) -> Model:
 
 def _ids_cast_from_floats(scope: Scope) -> Iterator[Tensor]:
     """The results of the Casts from floats that lead to a lookup in a large table."""
-    indices = filter(None, map(_index_of_large_table, scope.live_nodes()))
+    candidates = [_index_of_large_table(node) for node in scope.live_nodes()]
+    indices = [index for index in candidates if index]
     for tensor in upstream(indices, _makes_integers_of_integers):
-        is_cast = tensor.node is not None and tensor.op == "Cast" and tensor.node.input(0).dtype in FLOATS
-        if is_cast and tensor.dtype in INDEX_TYPES and tensor.varies and not tensor.symbolic:
+        is_cast_from_float = tensor.node is not None and tensor.op == "Cast" and tensor.node.input(0).dtype in FLOATS
+        if is_cast_from_float and tensor.dtype in INDEX_TYPES and tensor.varies and not tensor.symbolic:
             yield tensor
 
 
 def _index_of_large_table(node: Node) -> Tensor | None:
+    """The index of a Gather or OneHot whose table has more rows than bfloat16 can count. Otherwise None."""
     if node.op == "Gather" and not node.input(0).varies:
         sizes = node.input(0).shape
         rows = sizes[node.attributes.get("axis", 0)] if sizes else None
@@ -71,7 +74,7 @@ def _index_of_large_table(node: Node) -> Tensor | None:
 
 
 def _makes_integers_of_integers(node: Node) -> bool:
-    """Whether ids may pass through it. A size, or what a comparison gives, is no id."""
-    if node.op in ("Shape", "Size") or has_trait(node.op, Trait.BOOLEAN):
+    """Whether integer ids may pass through the node. A size, or what a comparison gives, is no id."""
+    if node.op in SHAPE_READERS or has_trait(node.op, Trait.BOOLEAN):
         return False
     return not any(tensor.dtype in FLOATS for tensor in node.reads)

@@ -10,6 +10,7 @@ from maskfuse.graph.patch import Patch
 
 
 def keep_softplus_finite(patch: Patch) -> None:
+    """Rewrites each Softplus that reads a tensor which maskfuse made, so that `exp` never gets a positive number."""
     op = patch.builder.op
     for node in patch.scope.live_nodes():
         if node.op == "Softplus" and node.input(0).name.startswith(NEW_PREFIX):
