@@ -29,7 +29,7 @@ class Reading:
     @property
     def size(self) -> Dim:
         tensor, axis = next(iter(self.time_axes.items()))
-        return (tensor.shape or ())[axis]
+        return tensor.dim(axis)
 
     @property
     def is_dynamic(self) -> bool:
@@ -60,7 +60,7 @@ class Reading:
     def _has_another_dynamic_axis(self) -> bool:
         """Apart from the first other axis of the input, which is the batch."""
         tensor, time_axis = next(iter(self.time_axes.items()))
-        others = [size for axis, size in enumerate(tensor.shape or ()) if axis != time_axis]
+        others = [size for axis, size in enumerate(tensor.dims) if axis != time_axis]
         return not all(isinstance(size, int) for size in others[1:])
 
 

@@ -286,3 +286,20 @@ ZERO_KEEPERS = frozenset({"Div", "CumSum", "ReduceSum"})
 POSSIBLE_NO_OPS = frozenset({"Cast", "Identity", "Slice", "Expand", "Dropout"})
 # Operators past which ONNX Runtime's optimiser moves a Transpose.
 PASSED_BY_TRANSPOSES = ELEMENTWISE | {"Dropout", "Softmax", "Concat", "Pad", "Slice", "Squeeze"}
+
+# Operators that give the values of their first input again, repeated or in another type.
+REPEATS_AND_CAST = REPEATS | {"Cast"}
+# Operators that take positions out of their first input by an index or by bounds.
+INDEXED_PICKS = frozenset({"Gather", "Slice"})
+# Operators that can take one entry out of a stack, such as one layer's state.
+ENTRY_PICKS = SLICES | {"Gather"}
+# Operators whose second input is the shape of their result.
+WITH_TARGET_SHAPE = frozenset({"Reshape", "Expand"})
+# Operators whose result has exactly the elements of all their inputs.
+COPIES_AND_JOINS = frozenset({"Identity", "Concat"})
+# Elementwise operators that give 0 for a first operand of 0, unless they divide by 0.
+ZERO_AT_ZERO = frozenset({"Tanh", "Relu", "Div"})
+# Operators that use a row's length to find a step.
+STEP_FINDERS = frozenset(
+    {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "OneHot", "ReverseSequence", "Slice"}
+)

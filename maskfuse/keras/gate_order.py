@@ -65,10 +65,12 @@ def _gate_order(node: TfNode) -> tuple[int | None, ...]:
 
 def _gate_behind(part: TfNode | None) -> int | None:
     """Which output of the kernel's Split a part of the params is made from."""
-    for op in ("Reshape", "Transpose"):
-        if part is None or part.proto.op != op:
-            return None
-        part = part.source(0)
-    if part is None or part.proto.op != "Split":
+    if part is None or part.proto.op != "Reshape":
         return None
-    return part.output
+    transpose = part.source(0)
+    if transpose is None or transpose.proto.op != "Transpose":
+        return None
+    split = transpose.source(0)
+    if split is None or split.proto.op != "Split":
+        return None
+    return split.output

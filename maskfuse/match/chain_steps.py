@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from maskfuse.graph import layout
 from maskfuse.graph.view import Tensor
+from maskfuse.graph.walk import walk
 from maskfuse.ir.recurrence import Emit
 from maskfuse.match.algebra import Value
 from maskfuse.match.emits import emits_of_start, possible_emits
@@ -89,14 +90,15 @@ class ChainStep:
     def inner_tensors(self) -> set[Tensor]:
         """What the step computes on the way to its results, leaving out mere reshapes."""
         computed = self.step.computed
-        reached: set[Tensor] = set()
-        pending = [*self.outputs, *self.cell_states]
-        while pending:
-            tensor = pending.pop().origin
-            if tensor not in reached and tensor.node and (tensor in computed or tensor.op == "Concat"):
-                reached.add(tensor)
-                pending.extend(tensor.node.reads)
-        return {tensor for tensor in reached if tensor in computed and not layout.only_moves_unit_axes(tensor)}
+
+        def operands(tensor: Tensor) -> list[Tensor]:
+            if tensor.node and (tensor in computed or tensor.op == "Concat"):
+                return [read.origin for read in tensor.node.reads]
+            return []
+
+        results = [tensor.origin for tensor in (*self.outputs, *self.cell_states)]
+        inner = [tensor for tensor in walk(results, operands) if tensor.node and tensor in computed]
+        return {tensor for tensor in inner if not layout.only_moves_unit_axes(tensor)}
 
 
 def _held_tensor(value: Value) -> Tensor | None:

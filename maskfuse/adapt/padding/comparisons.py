@@ -7,7 +7,7 @@ from maskfuse.adapt.padding.masking import Masking
 from maskfuse.adapt.padding.valid import aligned
 from maskfuse.graph.counting import count_of
 from maskfuse.graph.labels import BATCH, Axis, Label
-from maskfuse.graph.operators import RESHAPES
+from maskfuse.graph.operators import REPEATS_AND_CAST, RESHAPES
 from maskfuse.graph.tracking import AxisLabels
 from maskfuse.graph.view import Node, Tensor, before
 
@@ -40,14 +40,14 @@ def follow_comparison(masking: Masking, node: Node) -> bool:
 
 def _axis_of_positions(masking: Masking, tensor: Tensor, label: Label) -> int | None:
     """The axis, counted from the end, along which a tensor numbers the steps. It may be repeated for each row."""
-    single = before(tensor, lambda node: node.op in ("Cast", "Expand", "Tile"))
+    single = before(tensor, lambda node: node.op in REPEATS_AND_CAST)
     numbers = before(single, lambda node: node.op in RESHAPES or node.op == "Cast")
-    sizes = single.shape or ()
+    sizes = single.dims
     long_axes = [axis for axis, size in enumerate(sizes) if size != 1]
     if len(long_axes) != 1:
         return None
     axis = long_axes[0] - len(sizes)
-    if not _numbers_the_steps(masking, numbers, label) or (tensor.shape or ())[axis] != sizes[axis]:
+    if not _numbers_the_steps(masking, numbers, label) or tensor.dim(axis) != sizes[axis]:
         return None
     return axis
 

@@ -14,7 +14,7 @@ from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import BATCH, Axis, Label
 from maskfuse.graph.layout import cut_of
 from maskfuse.graph.model import Model
-from maskfuse.graph.operators import operator_of
+from maskfuse.graph.operators import INDEXED_PICKS, WITH_TARGET_SHAPE, operator_of
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import copy_without
 from maskfuse.graph.tracking import AxisLabels
@@ -56,11 +56,11 @@ class _Freer:
         result = node.outputs[0]
         data = node.optional(0)
         has_steps = data is not None and bool(self._tracker.steps_axes(data))
-        if has_steps and node.op in ("Gather", "Slice") and self._free_index(node):
+        if has_steps and node.op in INDEXED_PICKS and self._free_index(node):
             return
         if not self._tracker.steps_axes(result) and not has_steps:
             return
-        if node.op in ("Reshape", "Expand"):
+        if node.op in WITH_TARGET_SHAPE:
             self.patch.edit(node).input[1] = self._shape_of(result)
         elif operator_of(node.op).rule == "window" and pools_all_steps(self._tracker, node):
             norm = {"p": node.attributes["p"]} if "p" in node.attributes else {}
@@ -92,14 +92,14 @@ class _Freer:
         return steps
 
     def _shape_of(self, tensor: Tensor) -> str:
-        pairs = zip(self._tracker.layout(tensor).axes, tensor.shape or (), strict=True)
+        pairs = zip(self._tracker.layout(tensor).axes, tensor.dims, strict=True)
         return self._builder.concat([self._size_of(axis or (size,)) for axis, size in pairs], 0)
 
     def _cut_tables(self, node: Node) -> None:
         """An operand without steps that has a value for each of them is cut to their number."""
         axes = self._tracker.layout(node.outputs[0]).axes
         for position, index, axis in self._tracker.without_labels(node, self._tracker.links(node), axes):
-            if steps_in(axis) and (node.input(position).shape or ())[index] != 1:
+            if steps_in(axis) and node.input(position).dim(index) != 1:
                 inputs = self.patch.edit(node).input
                 inputs[position] = self._builder.slice(inputs[position], [0], self._size_of(axis), [index])
 
@@ -111,7 +111,7 @@ class _Freer:
         steps_axes = self._tracker.steps_axes(data)
         cut = cut_of(result)
         if cut and cut.axis in steps_axes:
-            if cut.position == (data.shape or ())[cut.axis] - 1:
+            if cut.position == data.dim(cut.axis) - 1:
                 added_axes = (result.rank or 0) - (data.rank or 0) + 1
                 self.patch.define(result, builder.op("Gather", data, np.full([1] * added_axes, -1), axis=cut.axis))
             return True

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from maskfuse.adapt.padding.tracker import PaddingTracker
 from maskfuse.graph.fold import on_numbers
-from maskfuse.graph.operators import ELEMENTWISE, MOVES
+from maskfuse.graph.operators import COPIES_AND_JOINS, ELEMENTWISE, MOVES, ZERO_AT_ZERO
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, Tensor
 
@@ -85,11 +85,11 @@ def _combined(node: Node, operands: list[Held | None]) -> Held | None:
     if len(known) < len(operands):
         return _whatever_the_others_hold(node.op, known)
     values = [held.value for held in known]
-    if node.op in ("Concat", "Identity"):
+    if node.op in COPIES_AND_JOINS:
         value = values[0] if len(set(values)) == 1 else None
     elif node.op == "Cast":
         value = _cast(values[0], node.outputs[0].dtype)
-    elif node.op in ("Tanh", "Relu", "Div"):
+    elif node.op in ZERO_AT_ZERO:
         value = 0 if values[0] == 0 and all(values[1:]) else None
     else:
         value = on_numbers(node.op, values)

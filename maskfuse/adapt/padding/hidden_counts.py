@@ -9,7 +9,7 @@ import math
 
 from maskfuse.adapt.padding.tracker import PaddingTracker, follows_from_data
 from maskfuse.graph.labels import Label
-from maskfuse.graph.operators import ELEMENTWISE
+from maskfuse.graph.operators import ELEMENTWISE, SCALINGS
 from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node, Tensor, upstream
 
@@ -31,7 +31,7 @@ class HiddenCounts:
             if steps := self._reduced.get(tensor.origin):
                 suspects += _numbers_made_of(steps)
                 self._reduced |= {result.origin: steps for result in node.outputs}
-        if not suspects or node.op not in ("Div", "Mul"):
+        if not suspects or node.op not in SCALINGS:
             return
         for number in (number for tensor in node.reads for number in _numbers_behind(tensor)):
             if any(_is_close(number, suspect) or _is_close(1 / number, suspect) for suspect in suspects):

@@ -62,7 +62,7 @@ class PaddedSequence:
 
     @property
     def has_fixed_steps(self) -> bool:
-        return any(isinstance((tensor.shape or ())[axis], int) for tensor, axis in self.time_axes.items())
+        return any(isinstance(tensor.dim(axis), int) for tensor, axis in self.time_axes.items())
 
     def flags(self, builder: Builder) -> Stepped:
         """True at the valid steps, in the order of the model's inputs."""
@@ -97,4 +97,4 @@ def batch_axes_of(
     for place in (*defaults, *also):
         if place.tensor not in found:
             add(sequences.inputs_along(place))
-    return {tensor: axis for tensor, axis in found.items() if (tensor.shape or ())[axis] != 1}
+    return {tensor: axis for tensor, axis in found.items() if tensor.dim(axis) != 1}

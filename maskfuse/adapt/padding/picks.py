@@ -17,7 +17,7 @@ from maskfuse.graph.counting import count_of
 from maskfuse.graph.dims import Linear
 from maskfuse.graph.labels import BATCH, Axis, Label
 from maskfuse.graph.layout import cut_of
-from maskfuse.graph.operators import RESHAPES
+from maskfuse.graph.operators import INDEXED_PICKS, RESHAPES
 from maskfuse.graph.tracking import AxisLabels, Mixed, Obstacle
 from maskfuse.graph.view import Node, Tensor, before
 
@@ -45,7 +45,7 @@ class Picks:
         if pick := self._by_pairs(node) or self._by_flat_index(node):
             self._pick_in_each_row(node, pick)
             return True
-        return node.op in ("Gather", "Slice") and self._pick_in_all_rows(node)
+        return node.op in INDEXED_PICKS and self._pick_in_all_rows(node)
 
     def _positions(self, valid: ValidSteps, index: str, like: Placed) -> str:
         """Where the steps that an index counts stand in the padded rows."""
@@ -163,12 +163,12 @@ class Picks:
         if node.op != "GatherND" or not self._tracker.steps_axes(node.input(0)):
             return None
         data, pairs = node.reads
-        if node.attributes.get("batch_dims") == 1 and (pairs.shape or ())[1:] == (1,):
+        if node.attributes.get("batch_dims") == 1 and pairs.dims[1:] == (1,):
             return _RowPick(data, 1, pairs)
         joining = pairs.origin.node
         if node.attributes.get("batch_dims") or not joining or joining.op != "Concat":
             return None
-        if (pairs.shape or ())[1:] != (2,) or joining.attributes["axis"] not in (1, -1) or len(joining.reads) != 2:
+        if pairs.dims[1:] != (2,) or joining.attributes["axis"] not in (1, -1) or len(joining.reads) != 2:
             return None
         for time_axis, index in enumerate(joining.reads):
             if self._numbers_the_rows(joining.reads[1 - time_axis]):
@@ -185,7 +185,7 @@ class Picks:
         if data.rank != 3 or not self._tracker.steps_axes(data):
             return None
         for product, second in (total.reads, total.reads[::-1]):
-            first = _multiplied_by(product, (data.shape or ())[1])
+            first = _multiplied_by(product, data.dim(1))
             if first and self._numbers_the_rows(first):
                 return _RowPick(data, 1, second)
             if first and self._numbers_the_rows(second):

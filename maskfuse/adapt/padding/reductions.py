@@ -13,7 +13,7 @@ from maskfuse.adapt.padding.tracker import Crossing, Outcomes, ReadsPadding
 from maskfuse.adapt.padding.valid import Placed, aligned
 from maskfuse.graph.axes import einsum_terms
 from maskfuse.graph.labels import Axis
-from maskfuse.graph.operators import Trait, has_trait, operator_of
+from maskfuse.graph.operators import PLAIN_PRODUCTS, Trait, has_trait, operator_of
 from maskfuse.graph.protos import FLOATS, numpy_type
 from maskfuse.graph.tracking import Carried, Obstacle
 from maskfuse.graph.view import Node
@@ -114,7 +114,7 @@ def _require_steps_in_each_factor(masking: Masking, node: Node, crossings: list[
         for crossing in crossings:
             summed.setdefault(terms[crossing.position][crossing.axis], []).append(crossing)
         factors = {letter: sum(letter in term for term in terms) for letter in summed}
-    elif node.op in ("MatMul", "Gemm"):
+    elif node.op in PLAIN_PRODUCTS:
         summed[""] = crossings
     else:
         raise ReadsPadding()

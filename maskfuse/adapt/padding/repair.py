@@ -16,6 +16,7 @@ from maskfuse.adapt.padding.tracker import ReadsPadding, steps_in
 from maskfuse.adapt.padding.walk import Masked, Walk
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.layout import layout_change_of
+from maskfuse.graph.operators import STEP_FINDERS
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.tracking import AxisLabels, Obstacle
 from maskfuse.graph.view import Node, Tensor, before
@@ -100,13 +101,10 @@ class RepairWalk(Walk):
             if numbers.isdisjoint(node.reads) or node in counts or node in self._reversals or node.op == "Shape":
                 continue
             is_lookup = node.op.startswith("Gather") and node.input(0) not in numbers
-            if not is_lookup and node.op not in _FIND_STEPS:
+            if not is_lookup and node.op not in STEP_FINDERS:
                 numbers.update(tensor for tensor in node.outputs if tensor.dtype not in FLOATS or node.op == "Cast")
             elif isinstance(obstacle := self.tracker.layouts.get(node.outputs[0]), Obstacle):
                 raise MaskfuseError(f"cannot repair {node.mention}, which also goes by the sum of the mask: {obstacle}")
-
-
-_FIND_STEPS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "OneHot", "ReverseSequence", "Slice")
 
 
 def repair_lengths(findings: Findings, masked_steps: Emit | None) -> Masked:

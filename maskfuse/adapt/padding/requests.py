@@ -128,7 +128,7 @@ class Requests:
     def _only_steps_of(self, tensor: Tensor, found: list[TimeAxes]) -> TimeAxes:
         """For an input that no layer is known to run along: its one axis, or dynamic axis, beside the batch."""
         batch_axes = batch_axes_of({}, [], self._layers, self._sequences)
-        sizes = tensor.shape or ()
+        sizes = tensor.dims
         others = [axis for axis in range(len(sizes)) if axis != batch_axes.get(tensor, 0)]
         dynamic = [axis for axis in others if not isinstance(sizes[axis], int)]
         axes = dynamic or others
@@ -147,9 +147,9 @@ class Requests:
         batch_axes = batch_axes_of(time_axes, [], self._layers, self._sequences)
         if grid in batch_axes:
             return Place(grid, 1 - batch_axes[grid])
-        steps = (lead.shape or ())[time_axis]
-        if isinstance(steps, int) and (grid.shape or ()).count(steps) == 1:
-            return Place(grid, (grid.shape or ()).index(steps))
+        steps = lead.dim(time_axis)
+        if isinstance(steps, int) and grid.dims.count(steps) == 1:
+            return Place(grid, grid.dims.index(steps))
         if time_axis == 0:
             raise ask_for_the_axis("add a mask", [{grid: 1}, {grid: 0}])
         return Place(grid, 1)
@@ -223,7 +223,7 @@ def _mask_input(model: Model, name: str) -> Tensor | None:
 
 def _holds_lengths(tensor: Tensor) -> bool:
     """Integers of (batch) or (batch, 1). Ids of (steps, 1), for a batch of one, show by being looked up."""
-    is_column = tensor.rank == 1 or (tensor.shape or ())[1:] == (1,)
+    is_column = tensor.rank == 1 or tensor.dims[1:] == (1,)
     is_looked_up = tensor.rank == 2 and any(
         user.op == "Gather" and user.input(0).is_constant and user.input(1) is tensor for user in tensor.users
     )

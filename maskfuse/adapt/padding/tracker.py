@@ -90,7 +90,7 @@ class PaddingTracker(Tracker):
 
     def record_by_sizes(self, tensor: Tensor) -> None:
         """For the result of a node that is not understood, and reads no steps. Its sizes may still show the rows."""
-        axes = [self.factors(size) for size in tensor.shape or ()]
+        axes = [self.factors(size) for size in tensor.dims]
         self.record(tensor, AxisLabels(tuple(axes)))
 
     def across(self, node: Node, position: int, index: int, link: AxisLink | None) -> Carried | None:

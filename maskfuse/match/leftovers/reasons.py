@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 from maskfuse.graph.operators import CONVOLUTIONS, PLAIN_CELL_PARTS
 from maskfuse.graph.products import data_operand, weights_operand
 from maskfuse.graph.protos import FLOATS
-from maskfuse.graph.view import Node
+from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.walk import walk
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.leftovers.lineage import Lineage, Weights
 from maskfuse.match.reasons import unsupported
@@ -38,13 +41,13 @@ def why_unmatched(lineage: Lineage, weights: Weights) -> Refusal:
 
 def _between_steps(lineage: Lineage, weights: Weights) -> set[Node]:
     """The nodes on the way from one step's products to the next one's."""
-    found = set()
-    pending = [data_operand(product) for product in lineage.products_of(weights)]
-    while pending:
-        tensor = pending.pop().origin
-        if tensor.node is None or tensor.node in found:
-            continue
-        if tensor.dtype in FLOATS and lineage.upstream(tensor) & weights:
-            found.add(tensor.node)
-            pending += tensor.node.reads
-    return found
+
+    def producers(tensors: Iterable[Tensor]) -> Iterator[Node]:
+        """The nodes that make those of the tensors which are floats, and depend on the weights."""
+        for tensor in tensors:
+            origin = tensor.origin
+            if origin.node and origin.dtype in FLOATS and lineage.upstream(origin) & weights:
+                yield origin.node
+
+    step_inputs = [data_operand(product) for product in lineage.products_of(weights)]
+    return set(walk(producers(step_inputs), lambda node: producers(node.reads)))
