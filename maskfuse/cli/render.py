@@ -73,11 +73,17 @@ def _print_changes_on_purpose(result: Report) -> None:
         print_line(f"states to feed, zeros at first and then their _out outputs: {', '.join(result.states)}")
 
 
+def _lowering_in_words(lowering: str) -> str:
+    """The name of a lowering, with an explanation if it needs one. A number may come first, as in "4 lanes"."""
+    name = lowering.lstrip("0123456789 ")
+    return lowering.removesuffix(name) + _LOWERING_IN_WORDS.get(name, name)
+
+
 def _print_tuning(trials: Sequence[Trial]) -> None:
     rows = []
     for trial in trials:
         verdict = "chosen" if trial.chosen else ""
-        rows.append([styled(trial.lowering), styled(f"{trial.ms:.3f}"), styled(verdict, "green")])
+        rows.append([styled(_lowering_in_words(trial.lowering)), styled(f"{trial.ms:.3f}"), styled(verdict, "green")])
     if rows:
         print_table(["lowering", "ms", ""], rows)
 
@@ -224,7 +230,7 @@ def _print_layer(layer: Layer) -> None:
     if layer.cell:
         print_line(_masking_of(layer), indent=_INDENT)
     if layer.lowerings:
-        lowerings = [_LOWERING_IN_WORDS.get(lowering, lowering) for lowering in layer.lowerings]
+        lowerings = [_lowering_in_words(lowering) for lowering in layer.lowerings]
         print_line(f"{layer.form} -> {' or '.join(lowerings)}", indent=_INDENT)
     if layer.reason:
         code = f" [{layer.reason_code}]" if layer.reason_code else ""
