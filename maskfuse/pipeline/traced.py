@@ -22,7 +22,7 @@ from maskfuse.graph.dims import Dim, split_on
 from maskfuse.graph.free_axes import FreeAxis, free_axis_behind
 from maskfuse.graph.layout import StepSlice, cut_of
 from maskfuse.graph.model import Model
-from maskfuse.graph.operators import MOVES
+from maskfuse.graph.operators import MOVES, SHAPE_READERS
 from maskfuse.graph.view import Loop, Node, NotKnown, Scope, Tensor
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.prepare.findings import Findings
@@ -44,22 +44,33 @@ class _Run(NamedTuple):
 
 
 def traced_steps(source: Model, findings: Findings) -> Iterator[tuple[Node | None, str]]:
-    """Each warning, with the layer that it is about, if there is one."""
-    of_layers = [run for layer in findings.layers if (run := _run_of_layer(layer))]
+    """A warning for each traced loop, with the node of the layer that it is about, if there is one."""
     # Preparing a model can hide its cuts behind a window of a fixed length, or bring them out of a function.
     scopes = list(source.scope.all_scopes())
     if findings.model is not source:
         scopes += findings.model.scope.all_scopes()
-    longest: dict[FreeAxis, int] = {}
-    for run in (run for scope in scopes for run in _runs_in(scope)):
-        longest[run.along] = max(run.steps, longest.get(run.along, 0))
-    # A layer may take its initial state from the first step, which is then not one of its own.
-    runs = [run._replace(steps=max(run.steps, longest.get(run.along, 0))) for run in of_layers]
-    told = {run.along for run in of_layers}
-    runs += [_Run(along, count) for along, count in longest.items() if along not in told]
+    longest = _longest_runs(scopes)
+
+    runs = []
+    for layer in findings.layers:
+        run = _run_of_layer(layer)
+        if run:
+            # A layer may take its initial state from the first step, which is then not one of the layer's own.
+            runs.append(run._replace(steps=max(run.steps, longest.get(run.along, 0))))
+    axes_of_layers = {run.along for run in runs}
+    runs += [_Run(along, steps) for along, steps in longest.items() if along not in axes_of_layers]
     for run in runs:
         if not _is_rest_read(run, scopes):
             yield run.layer, _warning(run)
+
+
+def _longest_runs(scopes: list[Scope]) -> dict[FreeAxis, int]:
+    """For each dynamic axis whose first steps are read one by one, the most steps that are read so."""
+    longest: dict[FreeAxis, int] = {}
+    for scope in scopes:
+        for run in _runs_in(scope):
+            longest[run.along] = max(run.steps, longest.get(run.along, 0))
+    return longest
 
 
 def _warning(run: _Run) -> str:
@@ -71,7 +82,9 @@ def _warning(run: _Run) -> str:
 
 
 def _run_of_layer(layer: Recurrence) -> _Run | None:
-    steps, first = layer.steps, layer.input.first
+    """The steps that a layer reads, if it has a fixed number of them along a dynamic axis."""
+    steps = layer.steps
+    first = layer.input.first
     if not isinstance(steps, int) or not isinstance(first, int) or steps < 2:
         return None
     count = first + 1 if layer.input.reverse else first + steps
@@ -82,6 +95,7 @@ def _run_of_layer(layer: Recurrence) -> _Run | None:
 
 
 def _runs_in(scope: Scope) -> Iterator[_Run]:
+    """The runs of one graph: steps that are cut out by constants and get the same work, and Loops of a fixed count."""
     for size, cuts in _cuts_by_size(scope).items():
         along = free_axis_behind(size)
         positions = set(cuts.values())
@@ -95,7 +109,7 @@ def _runs_in(scope: Scope) -> Iterator[_Run]:
 
 
 def _runs_of_loop(loop: Loop) -> Iterator[_Run]:
-    """A Loop whose count was taken from the example input."""
+    """The steps that a Loop reads along a dynamic axis, if its count was taken from the example input."""
     if not isinstance(loop.trips, int) or loop.trips < _MANY_STEPS:
         return
     for cut in step_slices(loop).values():
@@ -106,6 +120,7 @@ def _runs_of_loop(loop: Loop) -> Iterator[_Run]:
 
 
 def _length_of(cut: StepSlice) -> Dim:
+    """The size of the axis that a step is cut from, or 0 if the shape is not known."""
     shape = cut.sequence.shape
     return shape[cut.axis] if shape else 0
 
@@ -113,7 +128,10 @@ def _length_of(cut: StepSlice) -> Dim:
 def _cuts_by_size(scope: Scope) -> dict[Dim, dict[Tensor, int]]:
     """For each size that is no number: the tensors that are one position of an axis of that size, and the position."""
     found = defaultdict[Dim, dict[Tensor, int]](dict)
-    for tensor in (output for node in scope.nodes for output in node.outputs if output in scope.live):
+    outputs = [output for node in scope.nodes for output in node.outputs]
+    for tensor in outputs:
+        if tensor not in scope.live:
+            continue
         try:
             cut = cut_of(tensor)
         except NotKnown:
@@ -148,12 +166,15 @@ def _is_repeated(scope: Scope, cuts: dict[Tensor, int], count: int) -> bool:
 def _work_by_step(
     scope: Scope, cuts: dict[Tensor, int], count: int, latest: Callable[[list[int]], int]
 ) -> list[list[Node]]:
-    """The nodes of each step. A node belongs to the latest step that it depends on."""
+    """The nodes of each step. A node belongs to the latest step that it depends on.
+
+    `latest` picks that step: it is `max` for a loop that runs forwards, and `min` for one that runs backwards.
+    """
     step_of = {tensor: position for tensor, position in cuts.items() if position < count}
     work: list[list[Node]] = [[] for _ in range(count)]
     for node in scope.live_nodes():
         steps = [step_of[tensor] for tensor in node.reads if tensor in step_of]
-        if not steps or node.op in ("Shape", "Size") or not cuts.keys().isdisjoint(node.outputs):
+        if not steps or node.op in SHAPE_READERS or not cuts.keys().isdisjoint(node.outputs):
             continue
         step = latest(steps)
         step_of.update(dict.fromkeys(node.outputs, step))
@@ -163,26 +184,32 @@ def _work_by_step(
 
 
 def _shared(steps: list[list[Node]], kind_of: Callable[[Node], Hashable]) -> int:
-    """How many nodes of a kind every step has."""
+    """How many nodes all steps have in common, where two nodes count as the same if `kind_of` gives the same."""
     kinds = [Counter(map(kind_of, step)) for step in steps]
     return functools.reduce(operator.and_, kinds).total()
 
 
 def _with_constants(node: Node) -> Hashable:
-    """Tracing repeats a small constant at every step, and shares a large one."""
+    """A key that is equal for nodes with the same operator and the same constants.
+
+    Tracing repeats a small constant at every step, so that is compared by its values. A large one is shared.
+    """
     constants = [tensor.origin for tensor in node.reads if not tensor.varies]
-    return node.op, *(tuple(tensor.listed) if tensor.listed else tensor for tensor in constants)
+    keys = [tuple(tensor.listed) if tensor.listed else tensor for tensor in constants]
+    return node.op, *keys
 
 
 def _is_rest_read(run: _Run, scopes: list[Scope]) -> bool:
     """Whether a Slice takes all the steps after the run, as when the first few are merely treated apart."""
-    slices = (node for scope in scopes for node in scope.live_nodes() if node.op == "Slice")
-    for node in slices:
+    nodes = [node for scope in scopes for node in scope.live_nodes()]
+    for node in nodes:
+        if node.op != "Slice":
+            continue
         try:
             links = links_of(node)[0]
         except NotKnown:
             continue
-        for size, link in zip(node.input(0).shape or (), links, strict=True):
+        for size, link in zip(node.input(0).dims, links, strict=True):
             if link and link.front == -run.steps and free_axis_behind(size) == run.along:
                 return True
     return False
