@@ -18,12 +18,12 @@ from maskfuse.adapt.stream.states import StateStore
 from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
 from maskfuse.adapt.stream.windows import data_position, write_window
 from maskfuse.adapt.time import Reading
-from maskfuse.graph.axes import operands_of
+from maskfuse.graph.axes import AxisLink, operands_of
 from maskfuse.graph.counting import is_range_from_zero
-from maskfuse.graph.labels import BATCH, STEPS, Label, holds, labels_in
+from maskfuse.graph.labels import BATCH, STEPS, Axis, Label, holds, labels_in
 from maskfuse.graph.layout import cut_of
 from maskfuse.graph.model import STATE_SUFFIX, Model
-from maskfuse.graph.operators import RESHAPES, operator_of
+from maskfuse.graph.operators import POSITION_CARRIERS, STEP_PICKERS, operator_of
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import copy_without, names_read
 from maskfuse.graph.respelling import Respeller
@@ -33,14 +33,16 @@ from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.sequences import in_turn
 from maskfuse.match.timeline import TimeAxes, input_labels
 from maskfuse.parity.chunks import Chunking
+from maskfuse.parity.inputs.usage import batch_axis_beside
 
-_KEEPS_POSITIONS = RESHAPES | {"Cast", "Identity", "Transpose", "Expand", "Tile"}
 # For each test of `position < lengths` or its opposite, the side that the position is on.
 _LENGTH_TESTS = {"Less": 0, "GreaterOrEqual": 0, "Greater": 1, "LessOrEqual": 1}
 
 
 @dataclass(frozen=True)
 class Stream:
+    """A model that runs in chunks, how to feed it, and which axes were taken for time."""
+
     model: Model
     chunking: Chunking
     layers: list[Recurrence]
@@ -49,30 +51,39 @@ class Stream:
 
 
 def stream_along(model: Model, layers: list[Recurrence], time_axes: TimeAxes, refusals: Mapping[Node, str]) -> Stream:
-    """Frees the batch too, if the graph allows that. Raises the obstacle that says most."""
+    """Streams the model along the given axes of time, with a dynamic batch if the graph allows that.
+
+    `refusals` has the reason for each layer that cannot be rewritten. Raises the most useful Obstacle.
+    """
     if is_one_frame(time_axes):
         return _Attempt(model, layers, time_axes, frees_batch=False).run(refusals)
-    with_batch = _Attempt(model, layers, time_axes, frees_batch=True)
+    with_free_batch = _Attempt(model, layers, time_axes, frees_batch=True)
     try:
-        return with_batch.run(refusals)
+        return with_free_batch.run(refusals)
     except Obstacle as obstacle:
-        if with_batch.tracker.sorted_by:  # only by following the batch can the sorting be left out
+        # Sorting by length can only be left out by following the batch, so a second attempt is of no use.
+        if with_free_batch.tracker.sorted_by:
             raise
-        first = obstacle
+        first_obstacle = obstacle
     try:
         return _Attempt(model, layers, time_axes, frees_batch=False).run(refusals)
     except Untraceable:
-        # It has failed only for want of the batch's size.
-        raise first from None
+        # The second attempt has failed only for want of the batch's size, so the first obstacle says more.
+        raise first_obstacle from None
 
 
 def is_one_frame(time_axes: Mapping[Tensor, int]) -> bool:
-    """Whether it is one step beside another axis of size 1. Exporters drop the Transposes that tell them apart."""
-    lead, time = next(iter(time_axes.items()))
-    return (shape := lead.shape or ())[time] == 1 and shape.count(1) > 1
+    """Whether the first input has a single step, and another axis of size 1 too.
+
+    Exporters drop the Transposes between such axes, so the graph cannot show which of them is time.
+    """
+    first_input, time_axis = next(iter(time_axes.items()))
+    return first_input.dims[time_axis] == 1 and first_input.dims.count(1) > 1
 
 
 class _Attempt:
+    """One try at writing the streamed model. With `frees_batch`, the batch becomes dynamic as well as the steps."""
+
     def __init__(self, model: Model, layers: list[Recurrence], time_axes: TimeAxes, frees_batch: bool) -> None:
         self.model = model
         self.scope = model.scope
@@ -83,16 +94,23 @@ class _Attempt:
         inputs = [self.scope.tensors[name] for name in model.inputs]
         for tensor, labels in input_labels(inputs, time_axes, frees_batch).items():
             self.tracker.start(tensor, labels)
-        lead, time = next(iter(time_axes.items()))
-        self.builder = builder = self.patch.builder
-        sizes = {STEPS.name: builder.axis_size(lead, time), BATCH.name: builder.axis_size(lead, int(time == 0))}
-        self.speller = Respeller(self.tracker, builder, sizes)
-        self.store = StateStore(self.patch, BATCH if frees_batch else (lead.shape or ())[time == 0])
+        first_input, time_axis = next(iter(time_axes.items()))
+        batch_axis = batch_axis_beside(time_axis)
+        self.builder = self.patch.builder
+        sizes = {
+            STEPS.name: self.builder.axis_size(first_input, time_axis),
+            BATCH.name: self.builder.axis_size(first_input, batch_axis),
+        }
+        self.speller = Respeller(self.tracker, self.builder, sizes)
+        self.store = StateStore(self.patch, BATCH if frees_batch else first_input.dims[batch_axis])
         self.writer = LayerWriter(self.tracker, self.speller, self.patch, self.store, layers)
 
     def run(self, refusals: Mapping[Node, str]) -> Stream:
+        """Writes every layer and node in turn. An obstacle is stored for the results, and raised when one is needed."""
         layouts = self.tracker.layouts
-        inner = {tensor for layer in self.layers for tensor in layer.interior}
+        inside_layers: set[Tensor] = set()
+        for layer in self.layers:
+            inside_layers.update(layer.interior)
         for item in in_turn(self.scope, self.layers):
             results = [output.tensor for output in item.outputs] if isinstance(item, Recurrence) else item.outputs
             try:
@@ -100,7 +118,7 @@ class _Attempt:
                     self._write_layer(item)
                 elif item in refusals:
                     raise Obstacle(refusals[item]).at(item, " ")
-                elif any(tensor in layouts or tensor in inner for tensor in results):
+                elif any(tensor in layouts or tensor in inside_layers for tensor in results):
                     self._leave_out(item)
                 else:
                     self._write_node(item)
@@ -109,7 +127,7 @@ class _Attempt:
         return self._finish()
 
     def _leave_out(self, node: Node) -> None:
-        """For a node of a layer that is written anew. Besides the layer's outputs, only its sizes may be read."""
+        """Drops a node of a layer that is written anew. Its sizes stay available, and any other use is an obstacle."""
         self._write_sizes(node)
         for tensor in node.outputs:
             if tensor not in self.tracker.layouts and not self.tracker.is_sizes(tensor):
@@ -117,12 +135,14 @@ class _Attempt:
                 self.tracker.layouts[tensor] = obstacle.at(node, " ")
 
     def _write_layer(self, layer: Recurrence) -> None:
+        """Writes a layer. An obstacle gets the layer's name."""
         try:
             self.writer.write(layer)
         except Obstacle as obstacle:
             raise obstacle.at(layer.node, f"layer {layer.name!r}") from None
 
     def _write_node(self, node: Node) -> None:
+        """Writes a node outside the layers, whether it computes sizes or values. An obstacle gets the node's name."""
         tracker = self.tracker
         try:
             if all(map(tracker.is_sizes, node.outputs)):
@@ -135,18 +155,24 @@ class _Attempt:
             raise obstacle.at(node) from None
 
     def _write_values(self, node: Node) -> None:
+        """Writes a node that computes values, and follows the steps and the batch into its results."""
         tracker = self.tracker
         order = tracker.row_order(operands_of(node).values())
-        if not self._write_last_step(node) and not self._write_positions(node):
+        if self._takes_last_step(node):
+            self._write_last_step(node)
+        elif self._numbers_the_steps(node):
+            self._write_step_numbers(node)
+        else:
+            self._follow_positions(node)
             tracker.follow(node)
-            tracker.layout(node.outputs[0])
+            tracker.require_no_obstacle(node.outputs[0])
             self._respell(node)
         tracker.require_chunkable(node)
         if order:
             tracker.sorted_by |= dict.fromkeys(node.outputs, order)
 
     def _write_sizes(self, node: Node) -> None:
-        """Sizes are read from the inputs, so that they keep no tensor of the old layers alive."""
+        """Computes the node's sizes from the model's inputs, so that they keep no tensor of the old layers alive."""
         if all(read.is_constant for read in node.reads):
             return
         for tensor in filter(self.tracker.is_sizes, node.outputs):
@@ -156,144 +182,199 @@ class _Attempt:
                 self.patch.define(tensor, np.asarray(tensor.value))
 
     def _respell(self, node: Node) -> None:
-        may_pad = operator_of(node.op).rule in ("window", "pad") or (node.op == "Concat" and len(node.reads) == 2)
-        position = data_position(node)
-        layout = self.tracker.labelled(node.input(position)) if may_pad else None
-        axis = next((at for at, own in enumerate(layout.axes if layout else ()) if holds([own], STEPS)), None)
-        if layout and self.tracker.fixed(STEPS) == 1:
-            self._require_no_other_frames(node, position, axis)
-        link = None if axis is None else self.tracker.links(node)[position][axis]
-        if axis is not None and link and not link.is_kept:
-            results: list[str] | None = [write_window(self.speller, self.store, node, axis, link)]
+        """Writes a node for any number of steps. One that pads or windows the steps gets a state for its past."""
+        window = self._window_along_time(node)
+        if window:
+            axis, link = window
+            results = [write_window(self.speller, self.store, node, axis, link)]
         else:
-            results = self.speller.respelled(node)
-        for tensor, name in zip(node.outputs, results or (), strict=False):
+            # There are no new results if the node can stay as it is.
+            results = self.speller.respelled(node) or []
+        for tensor, name in zip(node.outputs, results, strict=False):
             self.patch.define(tensor, name)
 
-    def _require_no_other_frames(self, node: Node, position: int, steps_axis: int | None) -> None:
-        """In a source of one step, any other axis of size 1 may be the one of time."""
-        sizes = zip(node.input(position).shape or (), self.tracker.links(node)[position], strict=True)
-        if any(size == 1 and link and link.front > 0 and at != steps_axis for at, (size, link) in enumerate(sizes)):
-            raise Obstacle("pads an axis of size 1, which may be time as well; export the model with more steps")
+    def _window_along_time(self, node: Node) -> tuple[int, AxisLink] | None:
+        """If the node pads the steps or reaches along them: their axis in its data, and what it does to them."""
+        may_pad = operator_of(node.op).rule in ("window", "pad") or (node.op == "Concat" and len(node.reads) == 2)
+        if not may_pad:
+            return None
+        position = data_position(node)
+        layout = self.tracker.labelled(node.input(position))
+        if not layout:
+            return None
+        steps_axis = next((index for index, axis in enumerate(layout.axes) if holds([axis], STEPS)), None)
+        if self.tracker.fixed(STEPS) == 1:
+            self._require_no_other_frames(node, position, steps_axis)
+        if steps_axis is None:
+            return None
+        link = self.tracker.links(node)[position][steps_axis]
+        if link is None or link.is_kept:
+            return None
+        return steps_axis, link
 
-    def _write_last_step(self, node: Node) -> bool:
-        """The last step of the whole run is that of its last chunk. So is the only step of a window of one."""
-        tracker = self.tracker
-        result = node.outputs[0]
-        layout = tracker.labelled(node.input(0)) if node.op in ("Gather", "Slice", "Squeeze") else None
-        if not layout or (STEPS,) not in layout.axes or node.input(0) in tracker.positions:
+    def _require_no_other_frames(self, node: Node, position: int, steps_axis: int | None) -> None:
+        """For a source of one step: raises if the node pads another axis of size 1 in front, as that may be time."""
+        sizes = node.input(position).dims
+        links = self.tracker.links(node)[position]
+        for axis, (size, link) in enumerate(zip(sizes, links, strict=True)):
+            if axis != steps_axis and size == 1 and link and link.front > 0:
+                raise Obstacle("pads an axis of size 1, which may be time as well; export the model with more steps")
+
+    def _takes_last_step(self, node: Node) -> bool:
+        """Whether the node picks the last step of a sequence, or squeezes the only step away."""
+        if node.op not in STEP_PICKERS:
             return False
         data = node.input(0)
-        axis = layout.axes.index((STEPS,))
+        layout = self.tracker.labelled(data)
+        if not layout or (STEPS,) not in layout.axes or data in self.tracker.positions:
+            return False
+        steps_axis = layout.axes.index((STEPS,))
         if node.op == "Squeeze":
-            is_last = [each % len(layout.axes) for each in node.integers("axes", 1) or ()] == [axis]
-        else:
-            cut = cut_of(result)
-            count = cut.position + 1 if cut and cut.axis == axis else 0
-            is_last = count == (data.shape or ())[axis] or tracker.factors(count) == (STEPS,)
-        if not is_last:
-            return False
-        kept = (result.rank or 0) - len(layout.axes) + 1
-        self.patch.define(result, self.builder.op("Gather", data, np.full([1] * kept, -1), axis=axis))
-        tracker.record(result, AxisLabels((*layout.axes[:axis], *[()] * kept, *layout.axes[axis + 1 :])))
-        tracker.finals.add(result)
-        return True
+            squeezed = node.integers("axes", 1) or []
+            return [axis % len(layout.axes) for axis in squeezed] == [steps_axis]
+        cut = cut_of(node.outputs[0])
+        steps_up_to_pick = cut.position + 1 if cut and cut.axis == steps_axis else 0
+        return steps_up_to_pick == data.dims[steps_axis] or self.tracker.factors(steps_up_to_pick) == (STEPS,)
 
-    def _write_positions(self, node: Node) -> bool:
-        """Returns whether the node is done with. Positions may only be moved about, and compared with lengths."""
-        tracker = self.tracker
+    def _write_last_step(self, node: Node) -> None:
+        """Takes the last step of the chunk. After the last chunk, that is the last step of the whole run."""
+        data = node.input(0)
         result = node.outputs[0]
-        if is_range_from_zero(node):
-            limit = node.input(1).integer
-            if limit is not None and tracker.factors(limit) == (STEPS,):
-                self.patch.define(
-                    result, self.builder.cast(self.builder.count(self.speller.size((STEPS,))), result.dtype)
-                )
-                tracker.record(result, AxisLabels(((STEPS,),)))
-                tracker.positions.add(result)
-                return True
-        if tracker.positions.isdisjoint(operands_of(node).values()):
+        axes = self.tracker.layout(data).axes
+        steps_axis = axes.index((STEPS,))
+        # The result may have axes of size 1 where the steps were.
+        unit_axes = (result.rank or 0) - len(axes) + 1
+        last_index = np.full([1] * unit_axes, -1)
+        self.patch.define(result, self.builder.op("Gather", data, last_index, axis=steps_axis))
+        unlabelled: list[Axis] = [()] * unit_axes
+        self.tracker.record(result, AxisLabels((*axes[:steps_axis], *unlabelled, *axes[steps_axis + 1 :])))
+        self.tracker.finals.add(result)
+
+    def _numbers_the_steps(self, node: Node) -> bool:
+        """Whether the node is a Range from 0 up to the number of steps."""
+        if not is_range_from_zero(node):
             return False
+        limit = node.input(1).integer
+        return limit is not None and self.tracker.factors(limit) == (STEPS,)
+
+    def _write_step_numbers(self, node: Node) -> None:
+        """Writes a Range that numbers the steps of the chunk, and marks its result as positions."""
+        result = node.outputs[0]
+        numbers = self.builder.count(self.speller.size((STEPS,)))
+        self.patch.define(result, self.builder.cast(numbers, result.dtype))
+        self.tracker.record(result, AxisLabels(((STEPS,),)))
+        self.tracker.positions.add(result)
+
+    def _follow_positions(self, node: Node) -> None:
+        """If the node reads the positions of the steps, it may only move them about, or compare them with lengths.
+
+        Such lengths then count within the chunk. Any other use raises.
+        """
+        positions = self.tracker.positions
+        result = node.outputs[0]
+        if positions.isdisjoint(operands_of(node).values()):
+            return
         side = _LENGTH_TESTS.get(node.op)
-        if side is not None and node.input(side) in tracker.positions:
+        if side is not None and node.input(side) in positions:
             lengths = node.input(1 - side)
-            own = self.speller.reshaped(self.writer.within_chunk(lengths), lengths)
-            self.patch.redirect(node, lengths, own)
-        elif node.op in _KEEPS_POSITIONS and result.dtype != TensorProto.BOOL:
-            tracker.positions.add(result)
+            chunk_lengths = self.speller.reshaped(self.writer.within_chunk(lengths), lengths)
+            self.patch.redirect(node, lengths, chunk_lengths)
+        elif node.op in POSITION_CARRIERS and result.dtype != TensorProto.BOOL:
+            positions.add(result)
         else:
             raise Obstacle("depends on the position of a step")
-        return False
 
     def _finish(self) -> Stream:
-        tracker = self.tracker
+        """Builds the graph with its states as inputs and outputs. Raises any obstacle that an output depends on."""
         writer = self.writer
-        source = self.model.graph
-        inputs, outputs = ([self._declared(value) for value in values] for values in (source.input, source.output))
+        inputs = [self._declared(value) for value in self.model.graph.input]
+        outputs = [self._declared(value) for value in self.model.graph.output]
         if not writer.along_time and not self.store.declared:
             raise NotAlongTime("no recurrent layer runs along the steps of an input")
         writer.finish()
-        own_states = [tensor.name for tensor, finals in writer.own_states.items() if all(finals)]
-        states = [*(value for value in inputs if value.name in own_states), *self.store.declared]
-        outputs += [
-            ValueInfoProto(name=s.name + STATE_SUFFIX, type=s.type)
-            for s in states
-            if s.name + STATE_SUFFIX not in self.model.outputs
-        ]
+        states = self._states_among(inputs) + self.store.declared
+        for state in states:
+            next_name = state.name + STATE_SUFFIX
+            if next_name not in self.model.outputs:
+                outputs.append(ValueInfoProto(name=next_name, type=state.type))
         graph = self.patch.graph([*inputs, *self.store.declared], outputs)
         del graph.value_info[:]
-        self._require_no_other_use(graph)
+        self._require_no_other_use_of_lengths(graph)
         self._require_no_obstacle_left(graph)
         if not is_one_frame(self.time_axes):
             writer.require_states_without_steps()
-        warnings = [*writer.warnings]
+        has_sequence_output = any(map(self.tracker.has_steps, self.scope.outputs))
+        reading = Reading(self.time_axes, writer.crossing, writer.apart, has_sequence_output)
+        return Stream(self.model.with_graph(graph), self._chunking(states), self.layers, self._warnings(), reading)
+
+    def _states_among(self, inputs: list[ValueInfoProto]) -> list[ValueInfoProto]:
+        """The source's own inputs that now carry states from chunk to chunk."""
+        names = {tensor.name for tensor, finals in self.writer.own_states.items() if all(finals)}
+        return [value for value in inputs if value.name in names]
+
+    def _chunking(self, states: list[ValueInfoProto]) -> Chunking:
+        return Chunking(
+            states=[state.name for state in states],
+            time_axes={tensor.name: axis for tensor, axis in self.time_axes.items()},
+            lengths=[tensor.name for tensor in self.writer.lengths],
+        )
+
+    def _warnings(self) -> list[str]:
+        """The layers' warnings, and one if the length of a chunk or the batch could not be made dynamic."""
+        warnings = list(self.writer.warnings)
         if is_one_frame(self.time_axes):
             warnings.append("a chunk stays one step long, since the source has more than one axis of size 1")
-        elif BATCH.name not in tracker.sizes and isinstance(self.store.batch, int):
+        elif BATCH.name not in self.tracker.sizes and isinstance(self.store.batch, int):
             warnings.append("the batch stays fixed, since the graph depends on its size")
-        time_axes = {tensor.name: axis for tensor, axis in self.time_axes.items()}
-        chunking = Chunking([state.name for state in states], time_axes, [tensor.name for tensor in writer.lengths])
-        has_sequence_output = any(map(tracker.has_steps, self.scope.outputs))
-        reading = Reading(self.time_axes, writer.crossing, writer.apart, has_sequence_output)
-        return Stream(self.model.with_graph(graph), chunking, self.layers, warnings, reading)
+        return warnings
 
     def _declared(self, source: ValueInfoProto) -> ValueInfoProto:
-        """An input or an output, with its steps and its batch dynamic."""
+        """The declaration of an input or an output, with its steps and its batch dynamic."""
         tensor = self.scope.tensors[source.name]
-        value = copy_without(source)
         layout = self.tracker.layout(tensor)
-        dims = value.type.tensor_type.shape.dim
         try:
-            require_plain_steps(layout.labels)
-            if tensor in self.tracker.positions or labels_in([tuple(self.tracker.unknowns_in(tensor.symbolic or ()))]):
-                raise Obstacle("depends on the position or the number of the steps")
-            if tensor in self.tracker.sorted_by:
-                raise Obstacle("has its rows sorted by length, which differs in each chunk")
-            for position, axis in enumerate(layout.axes):
-                if len(axis) > 1 and (holds([axis], STEPS) or self.tracker.fixed(BATCH) == 1):
-                    raise Obstacle("has its steps flattened together with another axis")
-                if axis and len(dims) == len(layout.axes) and not is_one_frame(self.time_axes):
-                    dims[position].Clear()
-                    if len(axis) == 1 and isinstance(axis[0], Label):
-                        dims[position].dim_param = axis[0].name
-                elif dims[position:] and dims[position].dim_param == STEPS.name:
-                    dims[position].Clear()
+            self._require_fit_for_caller(tensor, layout)
         except Obstacle as obstacle:
-            raise Obstacle(f"output {value.name!r} {obstacle}") from None
+            raise Obstacle(f"output {source.name!r} {obstacle}") from None
+        value = copy_without(source)
+        dims = value.type.tensor_type.shape.dim
+        frees_sizes = len(dims) == len(layout.axes) and not is_one_frame(self.time_axes)
+        for dim, axis in zip(dims, layout.axes, strict=False):
+            if axis and frees_sizes:
+                dim.Clear()
+                if len(axis) == 1 and isinstance(axis[0], Label):
+                    dim.dim_param = axis[0].name
+            elif dim.dim_param == STEPS.name:
+                # From now on this name means the steps of a chunk, so no other axis may keep it.
+                dim.Clear()
         return value
 
+    def _require_fit_for_caller(self, tensor: Tensor, layout: AxisLabels) -> None:
+        """Raises unless the tensor's values in each chunk can be put together into those of the whole run."""
+        tracker = self.tracker
+        require_plain_steps(layout.labels)
+        unknown_sizes = tuple(tracker.unknowns_in(tensor.symbolic or ()))
+        if tensor in tracker.positions or labels_in([unknown_sizes]):
+            raise Obstacle("depends on the position or the number of the steps")
+        if tensor in tracker.sorted_by:
+            raise Obstacle("has its rows sorted by length, which differs in each chunk")
+        for axis in layout.axes:
+            if len(axis) > 1 and (holds([axis], STEPS) or tracker.fixed(BATCH) == 1):
+                raise Obstacle("has its steps flattened together with another axis")
+
     def _require_no_obstacle_left(self, graph: GraphProto) -> None:
-        """A node that cannot run in chunks must be gone, even if it only gives another node its sizes or bounds."""
+        """Raises if the new graph still reads a tensor that cannot be computed in chunks, even for sizes or bounds."""
         for node in graph.node:
             for name in names_read(node):
                 if name in self.scope.tensors and not self.patch.defines(name):
-                    self.tracker.layout(self.scope.tensors[name])
+                    self.tracker.require_no_obstacle(self.scope.tensors[name])
 
-    def _require_no_other_use(self, graph: GraphProto) -> None:
-        for tensor, copy in self.writer.lengths.items():
-            readers = (node for node in graph.node if tensor.name in names_read(node) and node.op_type != "Shape")
-            if other := next((node for node in readers if copy not in node.output), None):
-                raise Obstacle(
-                    f"the {other.op_type} node {other.name or other.output[0]!r} also reads the lengths "
-                    f"{tensor.name!r}, which would count the steps of one chunk only"
-                )
+    def _require_no_other_use_of_lengths(self, graph: GraphProto) -> None:
+        """Raises if lengths that now count within a chunk are read by any node but a Shape or their own copy."""
+        for lengths, copy in self.writer.lengths.items():
+            for node in graph.node:
+                if lengths.name in names_read(node) and node.op_type != "Shape" and copy not in node.output:
+                    raise Obstacle(
+                        f"the {node.op_type} node {node.name or node.output[0]!r} also reads the lengths "
+                        f"{lengths.name!r}, which would count the steps of one chunk only"
+                    )

@@ -11,12 +11,11 @@ from maskfuse.graph.axes import links_of
 from maskfuse.graph.fold import fill_of, split_start
 from maskfuse.graph.layout import before_reshapes, cut_of
 from maskfuse.graph.model import STATE_SUFFIX
-from maskfuse.graph.operators import ELEMENTWISE, MOVES, RESHAPES
+from maskfuse.graph.operators import CUTS, ELEMENTWISE, MOVES, RESHAPES
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.view import Node, NotKnown, Scope, Tensor, before, upstream
 from maskfuse.ir.recurrence import InitialState, Output, Recurrence, StepMask
 
-_CUTS = ("Slice", "Split", "Gather")
 # Subtracting an initial value of this size from a float32 state, and adding it again, costs up to 2e-6.
 _LARGEST_OFFSET = 32
 
@@ -37,15 +36,15 @@ class _Reader(NamedTuple):
 
 
 def slot_of(state: InitialState) -> InputSlot | None:
-    """The slice of an input that an initial state is, if it is one."""
+    """The input of the model that an initial state is read from, and which slice of it. None if it is computed."""
     axis, position = state.slice_at or (0, 0)
-    if axis != 0 and (state.tensor.shape or ())[axis] != 1:
+    if axis != 0 and state.tensor.dims[axis] != 1:
         return None
     tensor = before_reshapes(state.tensor)
     try:
-        while (node := tensor.node) and node.op in _CUTS and node.input(0).rank == 3:
-            position += _first_slice(node, tensor)
-            tensor = node.input(0).origin
+        while tensor.node and tensor.op in CUTS and tensor.node.input(0).rank == 3:
+            position += _first_slice(tensor.node, tensor)
+            tensor = tensor.node.input(0).origin
     except NotKnown:
         return None
     if tensor.node is None and tensor.varies and tensor.rank in (2, 3):
@@ -58,8 +57,10 @@ def _first_slice(node: Node, part: Tensor) -> int:
     cut = cut_of(part)
     if cut and cut.axis == 0 and isinstance(cut.position, int):
         return cut.position
-    if node.op == "Split" and split_start(node, 0)[0] == 0:
-        return split_start(node, node.outputs.index(part))[1]
+    if node.op == "Split":
+        axis, start = split_start(node, node.outputs.index(part))
+        if axis == 0:
+            return start
     first, *others = links_of(node)[0]
     if first and not first.mirrored and all(other and other.is_kept for other in others):
         return -first.front
@@ -67,24 +68,34 @@ def _first_slice(node: Node, part: Tensor) -> int:
 
 
 def state_inputs(scope: Scope, layers: list[Recurrence]) -> Iterator[tuple[Tensor, int]]:
-    """The inputs of which each slice is one initial state, and that are nothing else, with their number of slices."""
+    """The inputs that can serve as a stream's states as they are, each with its number of slices.
+
+    Each slice of such an input is the initial state of exactly one layer, and the input is used for nothing else.
+    """
+    used_otherwise = _used_otherwise(scope, layers)
+    for tensor, unordered in _readers_by_input(layers).items():
+        readers = sorted(unordered, key=lambda reader: reader.position)
+        if tensor not in used_otherwise and _is_read_whole(tensor, readers) and _is_handed_on(scope, tensor, readers):
+            yield tensor, len(readers)
+
+
+def _readers_by_input(layers: list[Recurrence]) -> dict[Tensor, list[_Reader]]:
+    """For each input of the model, the states of layers that start from it."""
     readers: dict[Tensor, list[_Reader]] = {}
     for layer in layers:
         for index, state in enumerate(layer.initial):
-            if state and (slot := slot_of(state)):
+            slot = slot_of(state) if state else None
+            if slot:
                 readers.setdefault(slot.tensor, []).append(_Reader(slot.position, layer, index))
-    used = _used_otherwise(scope, layers)
-    for tensor, own in readers.items():
-        own.sort(key=lambda reader: reader.position)
-        if tensor not in used and _is_read_whole(tensor, own) and _is_handed_on(scope, tensor, own):
-            yield tensor, len(own)
+    return readers
 
 
 def _used_otherwise(scope: Scope, layers: list[Recurrence]) -> set[Tensor]:
     """The tensors whose values reach an output or a layer in another way than as an initial state."""
-    results = {output.tensor for layer in layers for output in layer.outputs}
+    results: set[Tensor] = set()
     roots = list(scope.outputs)
     for layer in layers:
+        results.update(output.tensor for output in layer.outputs)
         roots += [layer.input.tensor, *layer.cell.reads]
         if layer.mask:
             roots.append(layer.mask.tensor)
@@ -93,9 +104,9 @@ def _used_otherwise(scope: Scope, layers: list[Recurrence]) -> set[Tensor]:
 
 
 def _is_read_whole(tensor: Tensor, readers: list[_Reader]) -> bool:
-    """Whether each slice has one reader, and a row for each of that layer's rows."""
-    shape = tensor.shape or ()
-    is_stacked = tensor.rank == 3 and any(user.op in _CUTS for user in tensor.users)
+    """Whether each slice of an input has exactly one reader, and a row for each of that layer's rows."""
+    shape = tensor.dims
+    is_stacked = tensor.rank == 3 and any(user.op in CUTS for user in tensor.users)
     slices = shape[0] if is_stacked else 1
     if slices != len(readers) or [reader.position for reader in readers] != list(range(len(readers))):
         return False
@@ -109,7 +120,9 @@ def _is_handed_on(scope: Scope, tensor: Tensor, readers: list[_Reader]) -> bool:
     returned = scope.tensors.get(tensor.name + STATE_SUFFIX)
     if returned is None:
         return True
-    results = {output.tensor.origin for reader in readers for output in reader.layer.outputs}
+    results: set[Tensor] = set()
+    for reader in readers:
+        results.update(output.tensor.origin for output in reader.layer.outputs)
     parts = _stacked_parts(returned, results)
     if returned not in scope.outputs or len(parts) != len(readers):
         return False
@@ -121,15 +134,22 @@ def _is_handed_on(scope: Scope, tensor: Tensor, readers: list[_Reader]) -> bool:
 
 
 def _stacked_parts(tensor: Tensor, results: set[Tensor]) -> list[Tensor]:
-    """The tensors that lie one after another in this one, as far back as the results of layers."""
+    """The tensors that were joined along the first axis to make this one. The search stops at the layers' `results`."""
     tensor = before(tensor, lambda node: node.op in RESHAPES and results.isdisjoint(node.outputs))
     node = tensor.node
-    if tensor in results or not node or node.op != "Concat" or node.attributes["axis"] % (tensor.rank or 1):
+    if tensor in results or not node or node.op != "Concat":
         return [tensor]
-    return [part for read in node.reads for part in _stacked_parts(read, results)]
+    joins_first_axis = node.attributes["axis"] % (tensor.rank or 1) == 0
+    if not joins_first_axis:
+        return [tensor]
+    parts = []
+    for read in node.reads:
+        parts += _stacked_parts(read, results)
+    return parts
 
 
 def _is_final_state(output: Output, reader: _Reader) -> bool:
+    """Whether an output of a layer holds the reader's state after the last step, for every mask."""
     layer = reader.layer
     is_last = layer.steps == 1 or (output.part != "sequence" and output.step < 0)
     if output.state != reader.state or not is_last:
@@ -142,7 +162,7 @@ def _is_final_state(output: Output, reader: _Reader) -> bool:
 
 
 def is_too_large_to_subtract(state: InitialState) -> bool:
-    """True if it is made of a number such as -1e30, beside which a state would lose all its digits."""
+    """Whether an initial state is made of a number such as -1e30, beside which a state would lose all its digits."""
     for tensor in upstream([state.tensor], _keeps_magnitude):
         if tensor.dtype not in FLOATS:
             continue
@@ -153,4 +173,5 @@ def is_too_large_to_subtract(state: InitialState) -> bool:
 
 
 def _keeps_magnitude(node: Node) -> bool:
+    """Whether a huge value in an input of the node may still be huge in its result."""
     return node.op in ELEMENTWISE or node.op in MOVES or node.op == "Concat"

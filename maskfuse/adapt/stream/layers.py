@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
 from maskfuse.adapt.stream.captures import require_same_in_every_chunk
-from maskfuse.adapt.stream.initial_states import is_too_large_to_subtract, slot_of, state_inputs
+from maskfuse.adapt.stream.initial_states import InputSlot, is_too_large_to_subtract, slot_of, state_inputs
 from maskfuse.adapt.stream.states import StateStore
 from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
 from maskfuse.graph.labels import STEPS, Axis, labels_in
@@ -28,11 +29,19 @@ from maskfuse.lower.states import matrix_of
 from maskfuse.match.lengths import Unproved, count_behind
 from maskfuse.match.timeline import axes_of, runs_whole
 
-# What a state starts a chunk with, and the function that takes its final value.
-_Start = tuple[str, Callable[[str], None]]
+
+class _CarriedState(NamedTuple):
+    """One state of a layer along time."""
+
+    # The name of the value that the state starts a chunk with.
+    start: str
+    # Takes the name of the state's final value, and passes that on to the next chunk.
+    hand_on: Callable[[str], None]
 
 
 class LayerWriter:
+    """Writes each recurrent layer as a Loop over one chunk, and collects what the stream needs to know of them."""
+
     def __init__(
         self, tracker: ChunkTracker, speller: Respeller, patch: Patch, store: StateStore, layers: list[Recurrence]
     ) -> None:
@@ -43,8 +52,9 @@ class LayerWriter:
         self.builder = patch.builder
         # The inputs that count a chunk's valid steps, each with the copy of it that may be read.
         self.lengths: dict[Tensor, str] = {}
-        # The model's own state inputs, each with the final states of its slices.
-        self.own_states: dict[Tensor, list[str]] = {t: [""] * count for t, count in state_inputs(patch.scope, layers)}
+        # The source's own state inputs, each with the final value of each slice. A name is empty until it is written.
+        self.own_states = {tensor: [""] * slices for tensor, slices in state_inputs(patch.scope, layers)}
+        # The layers that run along the steps.
         self.along_time: list[Recurrence] = []
         # The other layers: those that read something computed from the steps, and those that do not.
         self.crossing: list[Recurrence] = []
@@ -55,44 +65,61 @@ class LayerWriter:
         self._handed_over: dict[Tensor, str] = {}
 
     def write(self, layer: Recurrence) -> None:
+        """Writes one layer and its outputs. A layer along time carries its states from chunk to chunk."""
         tracker = self.tracker
         source = layer.input
+        # `steps` is empty if the layer runs along another axis than time.
         steps, rows = self._steps_and_rows(layer)
         order = tracker.row_order(layer.operands)
         if isinstance(layer.cell, CustomCell):
             require_same_in_every_chunk(tracker, layer.cell, rows, runs_along_time=bool(steps))
         x = Stepped(self._handed_over.get(source.tensor, source.tensor.name), source.steps_axis)
-        valid = self._valid(layer, x, steps, rows)
+        valid = self._valid_steps(layer, x, steps, rows)
         if steps:
-            self.along_time.append(layer)
-            run = self._carried(layer, x, valid, rows or tracker.factors(source.batch))
+            run = self._write_along_time(layer, x, valid, rows or tracker.factors(source.batch))
         else:
-            is_reached = tracker.has_steps(source.tensor) or source.tensor in tracker.finals
-            (self.crossing if is_reached else self.apart).append(layer)
-            zeros = (plain_loop.zero_rows(self.builder, x, size, layer.dtype) for size in layer.cell.state_sizes)
-            initial = tuple(self._added(zero, state, rows) for zero, state in zip(zeros, layer.initial, strict=True))
-            run = plain_loop.write_loop(self.builder, layer, x, valid, initial)
+            run = self._write_within_chunk(layer, x, valid, rows)
         for output in layer.outputs:
-            if steps and (output.reverse or output.step >= 0):
+            needs_whole_run = output.reverse or output.step >= 0
+            if steps and needs_whole_run:
                 tracker.layouts[output.tensor] = Mixed(STEPS).at(layer.node, f"an output of layer {layer.name!r}")
             elif _is_used(output):
                 self._write_output(output, run)
-                tracker.record(output.tensor, AxisLabels(axes_of(output, steps, rows)))
-                tracker.mark_results(layer.operands, [output.tensor])
-                if steps and output.part != "sequence":
-                    tracker.finals.add(output.tensor)
+                self._track_output(layer, output, steps, rows)
                 if order:
                     tracker.sorted_by[output.tensor] = order
 
+    def _track_output(self, layer: Recurrence, output: Output, steps: Axis, rows: Axis) -> None:
+        """Tells the tracker the axes of a layer's output, and whether it is right only after the last chunk."""
+        self.tracker.record(output.tensor, AxisLabels(axes_of(output, steps, rows)))
+        self.tracker.mark_results(layer.operands, [output.tensor])
+        if steps and output.part != "sequence":
+            self.tracker.finals.add(output.tensor)
+
+    def _write_within_chunk(self, layer: Recurrence, x: Stepped, valid: Stepped | None, rows: Axis) -> Run:
+        """Writes a layer that does not run along time. It starts from its initial states in every chunk."""
+        source = layer.input.tensor
+        if self.tracker.has_steps(source) or source in self.tracker.finals:
+            self.crossing.append(layer)
+        else:
+            self.apart.append(layer)
+        initial = []
+        for size, state in zip(layer.cell.state_sizes, layer.initial, strict=True):
+            value = plain_loop.zero_rows(self.builder, x, size, layer.dtype)
+            if state:
+                value = self.builder.op("Add", value, self._initial_matrix(state, rows))
+            initial.append(value)
+        return plain_loop.write_loop(self.builder, layer, x, valid, tuple(initial))
+
     def _steps_and_rows(self, layer: Recurrence) -> tuple[Axis, Axis]:
-        """What the first two axes of a layer's input hold. Raises if the layer cannot run on a chunk of it."""
+        """What the axes of steps and of rows of a layer's input hold. Raises if the layer cannot run on a chunk."""
         tracker = self.tracker
         source = layer.input
         layout = tracker.layout(source.tensor)
         steps = layout.axes[source.steps_axis]
         rows = layout.axes[source.batch_axis]
         # In a source of one step, a layer of one step may run along time, whichever axis the steps were followed to.
-        may_be_time = not steps and layer.steps == tracker.fixed(STEPS) == 1
+        may_be_time = not steps and layer.steps == 1 and tracker.fixed(STEPS) == 1
         if any(layout.axes[2:]) or steps not in ((), (STEPS,)) or may_be_time:
             require_plain_steps(labels_in([steps]))
             raise NotAlongTime("does not run along the steps of the model's input")
@@ -105,82 +132,124 @@ class LayerWriter:
         return steps, rows
 
     def _write_output(self, output: Output, run: Run) -> None:
+        """Computes one output from the Loop's results. `finish` gives it its name in the source."""
         value = plain_loop.value_of(self.builder, output, run)
         self._values.append((output, value))
         if not output.tensor.name:
             self._handed_over[output.tensor] = value
 
     def finish(self) -> None:
+        """Names the layers' outputs, and adds an output with the next value of each of the source's own states."""
         plain_loop.define_outputs(self.patch, self._values)
         for tensor, finals in self.own_states.items():
             if any(finals) and not all(finals):
                 raise Obstacle(f"input {tensor.name!r} holds the states of layers along time and of other layers")
-            if all(finals) and tensor.name + STATE_SUFFIX not in self.patch.scope.tensors:
+            next_name = tensor.name + STATE_SUFFIX
+            if all(finals) and next_name not in self.patch.scope.tensors:
                 stacked = self.builder.concat(finals, 0)
-                self.patch.define(
-                    tensor.name + STATE_SUFFIX, self.builder.op("Reshape", stacked, self.builder.op("Shape", tensor))
-                )
+                shape = self.builder.op("Shape", tensor)
+                self.patch.define(next_name, self.builder.op("Reshape", stacked, shape))
 
     def require_states_without_steps(self) -> None:
-        """A source of one step may return its sequence as its next state, which holds only for chunks of one step."""
+        """Raises if the source returns a sequence as a next state, which is right only for chunks of one step."""
         for tensor, finals in self.own_states.items():
             returned = self.patch.scope.tensors.get(tensor.name + STATE_SUFFIX)
             if all(finals) and returned and self.tracker.has_steps(returned):
                 raise Obstacle(f"output {returned.name!r} has a value for each step, so it cannot be the next state")
 
-    def _carried(self, layer: Recurrence, x: Stepped, valid: Stepped | None, rows: Axis) -> Run:
-        builder = self.builder
-        owner = layer.name.rpartition("/")[2] or layer.cell.kind
-        starts = [self._start(layer, owner, index, rows) for index in range(len(layer.initial))]
-        run = plain_loop.write_loop(builder, layer, x, valid, tuple(value for value, _ in starts))
-        for (_, hand_on), final in zip(starts, run.final, strict=True):
-            hand_on(final)
-        # From zeros, the state is the previous output.
-        sequences, last = ({**each, "previous": each["state"]} for each in (run.sequences, run.last))
-        used = {(o.state, o.emit) for o in layer.outputs if _is_used(o)}
-        finals = list(run.final)
-        for index in sorted(index for index, emit in used if emit == "previous" and valid and layer.given_states):
-            assert valid
-            # Before a row's first valid step, what was last shown is not its state.
-            name, shown = self.store.new(owner, layer.dtype, [rows, (layer.cell.state_sizes[index],)])
-            has_begun = plain_loop.is_positive(builder, plain_loop.valid_so_far(builder, valid))
-            finals[index] = builder.op("Where", builder.op("Gather", has_begun, -1), run.final[index], shown)
-            self.store.hand_on(name, finals[index])
-            if index == 0:
-                # MNN's Where is wrong if it has to broadcast both its condition and a matrix.
-                spread = builder.op("Expand", shown, builder.op("Shape", sequences["state"]))
-                sequences["previous"] = builder.op("Where", has_begun, sequences["state"], spread)
-                last["previous"] = finals[0]
-        return Run(sequences, last, tuple(finals))
+    def _write_along_time(self, layer: Recurrence, x: Stepped, valid: Stepped | None, rows: Axis) -> Run:
+        """Writes a layer that starts from the states of the chunk before, and hands its final states on."""
+        self.along_time.append(layer)
+        states = [self._carried_state(layer, index, rows) for index in range(len(layer.initial))]
+        run = plain_loop.write_loop(self.builder, layer, x, valid, tuple(state.start for state in states))
+        for state, final in zip(states, run.final, strict=True):
+            state.hand_on(final)
+        # For a layer that starts from zeros, the previous output is the state.
+        run = Run(
+            {**run.sequences, "previous": run.sequences["state"]},
+            {**run.last, "previous": run.last["state"]},
+            tuple(run.final),
+        )
+        if valid and layer.given_states:
+            repeated = {output.state for output in layer.outputs if _is_used(output) and output.emit == "previous"}
+            for index in sorted(repeated):
+                run = self._with_previous_output(run, layer, index, valid, rows)
+        return run
 
-    def _start(self, layer: Recurrence, owner: str, index: int, rows: Axis) -> _Start:
-        """Zeros in a new state input stand for the state's initial value."""
+    def _with_previous_output(self, run: Run, layer: Recurrence, index: int, valid: Stepped, rows: Axis) -> Run:
+        """Corrects what masked steps repeat of state `index`, for a layer that does not start from zeros.
+
+        Until a row's first valid step, the previous output is not the row's state. So it gets a state of its own.
+        """
+        builder = self.builder
+        name, shown_before = self.store.new(_owner_name(layer), layer.dtype, [rows, (layer.cell.state_sizes[index],)])
+        has_begun = plain_loop.is_positive(builder, plain_loop.valid_so_far(builder, valid))
+        has_any_valid_step = builder.op("Gather", has_begun, -1)
+        shown_last = builder.op("Where", has_any_valid_step, run.final[index], shown_before)
+        self.store.hand_on(name, shown_last)
+        finals = list(run.final)
+        finals[index] = shown_last
+        # Only the first state has a sequence.
+        if index != 0:
+            return run._replace(final=tuple(finals))
+        # MNN's Where is wrong if it has to broadcast both its condition and a matrix.
+        at_every_step = builder.op("Expand", shown_before, builder.op("Shape", run.sequences["state"]))
+        sequence = builder.op("Where", has_begun, run.sequences["state"], at_every_step)
+        return Run({**run.sequences, "previous": sequence}, {**run.last, "previous": shown_last}, tuple(finals))
+
+    def _carried_state(self, layer: Recurrence, index: int, rows: Axis) -> _CarriedState:
+        """Carries one state of a layer: in the source's own input for it if there is one, or else in a new input."""
         state = layer.initial[index]
         width = layer.cell.state_sizes[index]
-        if state and (state.tensor in self.tracker.finals or self.tracker.has_steps(state.tensor)):
-            raise Obstacle("starts from a state that depends on a whole sequence")
-        if state and state.tensor in self.tracker.draws:
-            raise Obstacle("starts from a random state, which each chunk would draw anew")
-        if state and (slot := slot_of(state)) and slot.tensor in self.own_states:
-            own = self._rows_of(state)
-            if labels_in([rows, own]) and own != rows:
-                raise Obstacle(f"starts from {slot.tensor.name!r}, whose rows are not those of its input")
-            finals = self.own_states[slot.tensor]
-            slices = self.builder.op("Reshape", slot.tensor, [len(finals), -1, width])
-            return self.builder.op("Gather", slices, slot.position), functools.partial(
-                finals.__setitem__, slot.position
-            )
-        name, value = self.store.new(owner, layer.dtype, [rows, (width,)])
-        hand_on = functools.partial(self.store.hand_on, name)
         if state is None:
-            return value, hand_on
-        initial = self._matrix(state, rows)
+            name, value = self.store.new(_owner_name(layer), layer.dtype, [rows, (width,)])
+            return _CarriedState(value, functools.partial(self.store.hand_on, name))
+        if state.tensor in self.tracker.finals or self.tracker.has_steps(state.tensor):
+            raise Obstacle("starts from a state that depends on a whole sequence")
+        if state.tensor in self.tracker.draws:
+            raise Obstacle("starts from a random state, which each chunk would draw anew")
+        slot = slot_of(state)
+        if slot and slot.tensor in self.own_states:
+            return self._carried_in_own_input(state, slot, rows, width)
+        return self._carried_from_initial_value(layer, state, rows, width)
+
+    def _carried_in_own_input(self, state: InitialState, slot: InputSlot, rows: Axis, width: int) -> _CarriedState:
+        """Carries a state in the slice of the source's input that it starts from."""
+        state_rows = self._rows_of(state)
+        if labels_in([rows, state_rows]) and state_rows != rows:
+            raise Obstacle(f"starts from {slot.tensor.name!r}, whose rows are not those of its input")
+        finals = self.own_states[slot.tensor]
+
+        def hand_on(final: str) -> None:
+            finals[slot.position] = final
+
+        slices = self.builder.op("Reshape", slot.tensor, [len(finals), -1, width])
+        return _CarriedState(self.builder.op("Gather", slices, slot.position), hand_on)
+
+    def _carried_from_initial_value(
+        self, layer: Recurrence, state: InitialState, rows: Axis, width: int
+    ) -> _CarriedState:
+        """Carries a state in a new input, so that zeros in that input stand for the state's initial value.
+
+        The input holds the difference from the initial value. If that value is huge, the input holds the state itself,
+        and a second input tells whether this is the first chunk.
+        """
+        axes: list[Axis] = [rows, (width,)]
+        name, value = self.store.new(_owner_name(layer), layer.dtype, axes)
+        initial = self._initial_matrix(state, rows)
         if is_too_large_to_subtract(state):
-            has_run = self._has_run(owner, layer.dtype, [rows, (width,)])
-            return self.builder.op("Where", has_run, value, initial), hand_on
-        advice = ", so keep the inputs that this follows from the same for every chunk" if state.tensor.varies else ""
-        self.warnings.append(f"state {name!r} is relative to the initial state of layer {layer.name!r}{advice}")
-        return self.builder.op("Add", value, initial), lambda final: hand_on(self.builder.op("Sub", final, initial))
+            has_run = self._has_run(_owner_name(layer), layer.dtype, axes)
+            start = self.builder.op("Where", has_run, value, initial)
+            return _CarriedState(start, functools.partial(self.store.hand_on, name))
+        warning = f"state {name!r} is relative to the initial state of layer {layer.name!r}"
+        if state.tensor.varies:
+            warning += ", so keep the inputs that this follows from the same for every chunk"
+        self.warnings.append(warning)
+
+        def hand_on_difference(final: str) -> None:
+            self.store.hand_on(name, self.builder.op("Sub", final, initial))
+
+        return _CarriedState(self.builder.op("Add", value, initial), hand_on_difference)
 
     def _has_run(self, owner: str, dtype: int, axes: list[Axis]) -> str:
         """Booleans that are false in the first chunk alone, by a new state that is all ones after it."""
@@ -188,30 +257,29 @@ class LayerWriter:
         self.store.hand_on(name, self.builder.full(self.builder.op("Shape", value), 1, dtype))
         return self.builder.op("Greater", value, np.zeros((), numpy_type(dtype)))
 
-    def _added(self, value: str, state: InitialState | None, rows: Axis) -> str:
-        return self.builder.op("Add", value, self._matrix(state, rows)) if state else value
-
-    def _matrix(self, state: InitialState, rows: Axis) -> str:
-        """An initial state with the layer's rows, or with one row for all."""
+    def _initial_matrix(self, state: InitialState, rows: Axis) -> str:
+        """An initial state as a matrix that has the layer's rows, or one row for all. Raises if it has other rows."""
         tensor = state.tensor
-        own = self._rows_of(state)
+        state_rows = self._rows_of(state)
         name = tensor.name
-        self.tracker.require_no_step_count(tensor.symbolic or ())
-        if labels_in([rows]) and not own and is_even(tensor, _rows_axis(state)):
+        self.tracker.require_no_step_count_in(tensor)
+        if labels_in([rows]) and not state_rows and is_even(tensor, _rows_axis(state)):
             name = self.builder.slice(name, [0], [1], [_rows_axis(state)])
-        elif labels_in([rows, own]) and own != rows:
+        elif labels_in([rows, state_rows]) and state_rows != rows:
             raise Obstacle(f"reads {tensor.name!r}, whose values differ along the batch")
         return matrix_of(self.builder, state, name)
 
     def _rows_of(self, state: InitialState) -> Axis:
-        """What the rows of an initial state hold. Its other axes must keep their sizes."""
+        """What the rows of an initial state hold. Raises if another of its axes holds the batch or the steps."""
         axes = list(self.tracker.layout(state.tensor).axes)
         rows = axes.pop(_rows_axis(state))
-        if labels := labels_in(axes):
+        labels = labels_in(axes)
+        if labels:
             raise Obstacle(f"starts from {state.tensor.name!r}, which has the {labels[0].name} beside its rows")
         return rows
 
-    def _valid(self, layer: Recurrence, x: Stepped, steps: Axis, rows: Axis) -> Stepped | None:
+    def _valid_steps(self, layer: Recurrence, x: Stepped, steps: Axis, rows: Axis) -> Stepped | None:
+        """Booleans for the valid steps of this chunk, from the layer's mask or lengths. None if it has neither."""
         mask = layer.mask
         if mask is None:
             return None
@@ -226,11 +294,12 @@ class LayerWriter:
         else:
             if self.tracker.layout(mask.tensor).axes[0] != rows:
                 raise Obstacle("has lengths whose rows are not those of its input")
-            self.tracker.require_no_step_count(mask.tensor.symbolic or ())
+            self.tracker.require_no_step_count_in(mask.tensor)
             lengths = mask.tensor.name
         return flags_below(self.builder, lengths, x, mask.inverted, mask.tensor.dtype)
 
     def _require_mask_of_input(self, layer: Recurrence, mask: StepMask, steps: Axis, rows: Axis) -> None:
+        """Raises unless the mask has the same steps and rows as the layer's input, so that both are cut alike."""
         sequence = mask.sequence
         axes = self.tracker.layout(mask.tensor).axes
         if steps and not axes[sequence.steps_axis]:
@@ -243,13 +312,9 @@ class LayerWriter:
 
     def within_chunk(self, lengths: Tensor) -> str:
         """The lengths in their own type, read from an input that from now on counts the steps of each chunk."""
-        try:
-            is_summed = count_behind(lengths) is not None
-        except Unproved:
-            is_summed = False
-        if is_summed:
+        if _is_sum_of_mask(lengths):
             raise Obstacle("has the sum of a mask as its lengths, which looks across time; add --repair")
-        self.tracker.layout(lengths)
+        self.tracker.require_no_obstacle(lengths)
         given = lengths.origin
         casts: list[int] = []
         while given.node and self._keeps_lengths(given.node):
@@ -261,20 +326,37 @@ class LayerWriter:
         if given not in self.lengths:
             self.lengths[given] = self.builder.op("Identity", given)
             self.warnings.append(f"input {given.name!r} now counts the steps within each chunk")
-        # A Cast to integers drops a fraction that would otherwise count as one more step.
-        return functools.reduce(self.builder.cast, reversed(casts), self.lengths[given])
+        # The casts are made again, since one to integers drops a fraction that would otherwise count as one more step.
+        value = self.lengths[given]
+        for dtype in reversed(casts):
+            value = self.builder.cast(value, dtype)
+        return value
 
     def _keeps_lengths(self, node: Node) -> bool:
+        """Whether the node only reshapes, casts or sorts the lengths that it gets."""
         result = node.outputs[0]
         if node.op == "TopK":
             return result in self.tracker.sorted_by
-        return node.op in (*RESHAPES, "Cast") and result.dtype != TensorProto.BOOL
+        return (node.op in RESHAPES or node.op == "Cast") and result.dtype != TensorProto.BOOL
+
+
+def _owner_name(layer: Recurrence) -> str:
+    """What a layer's states are named after: the last part of its name, or else its kind of cell."""
+    return layer.name.rpartition("/")[2] or layer.cell.kind
+
+
+def _is_sum_of_mask(lengths: Tensor) -> bool:
+    try:
+        return count_behind(lengths) is not None
+    except Unproved:
+        return False
 
 
 def _rows_axis(state: InitialState) -> int:
+    """The axis of an initial state's tensor that counts rows: the first, unless states are stacked along that."""
     return 1 if state.slice_at and state.slice_at[0] == 0 else 0
 
 
 def _is_used(output: Output) -> bool:
-    """An output without a name is read by the next cell of a stack."""
+    """Whether anything reads a layer's output. One without a name is read by the next cell of a stack."""
     return output.tensor in output.tensor.scope.live or not output.tensor.name

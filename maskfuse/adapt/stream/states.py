@@ -17,46 +17,77 @@ from maskfuse.graph.tracking import Untraceable
 
 
 class StateStore:
-    """A state has the batch first and fixed sizes after it, whatever shape it has inside the graph."""
+    """Declares the states of a streamed model.
+
+    To the caller, a state has the batch first and fixed sizes after it, whatever shape it has inside the graph.
+    """
 
     def __init__(self, patch: Patch, batch: Factor) -> None:
-        """`batch` is the label of the batch, or its size in the source if that is not followed."""
-        self.patch, self.batch = patch, batch
+        """`batch` is the label of the batch, or its size in the source if the batch stays fixed."""
+        self.patch = patch
+        self.batch = batch
+        # The new inputs.
         self.declared: list[ValueInfoProto] = []
-        self._taken = all_names(patch.scope.graph)
-        self._axes: dict[str, Sequence[Axis]] = {}
+        self._taken_names = all_names(patch.scope.graph)
+        # For each state, the axes that it has inside the graph.
+        self._inner_axes: dict[str, Sequence[Axis]] = {}
 
     def new(self, owner: str, dtype: int, axes: Sequence[Axis]) -> tuple[str, str]:
-        """The name of a new input, and its value with these axes."""
-        stem = re.sub(r"\W+", "_", owner).strip("_") or "layer"
-        candidates = (f"{stem}_state_{number}" for number in itertools.count())
-        name = next(name for name in candidates if self._taken.isdisjoint((name, name + STATE_SUFFIX)))
-        factors, order = self._factors(axes)
-        sizes = [size if isinstance(size, int) else BATCH.name for size in (factors[axis] for axis in order)]
+        """Declares a state input named after `owner`. Returns its name, and its value rearranged to have `axes`."""
+        name = self._free_name(owner)
+        factors = self._factors_of(axes)
+        order = _batch_first_order(factors)
+        ordered = [factors[position] for position in order]
+        sizes = [factor if isinstance(factor, int) else BATCH.name for factor in ordered]
         self.declared.append(helper.make_tensor_value_info(name, dtype, sizes))
-        self._taken.add(name)
-        self._axes[name] = axes
-        value = self._transposed(name, sorted(range(len(order)), key=order.__getitem__))
-        return name, value if len(factors) == len(axes) else self.patch.builder.op("Reshape", value, _numbers(axes))
+        self._taken_names.add(name)
+        self._inner_axes[name] = axes
+        inverse_order = [order.index(position) for position in range(len(order))]
+        value = self._transposed(name, inverse_order)
+        if len(factors) != len(axes):
+            value = self.patch.builder.op("Reshape", value, _reshape_target(axes))
+        return name, value
 
     def hand_on(self, name: str, value: str) -> None:
-        factors, order = self._factors(self._axes[name])
-        if len(factors) != len(self._axes[name]):
-            value = self.patch.builder.op("Reshape", value, _numbers([(factor,) for factor in factors]))
-        self.patch.define(name + STATE_SUFFIX, self._transposed(value, order))
+        """Makes `value`, which has the state's inner axes, the output that the next chunk gets as that state."""
+        axes = self._inner_axes[name]
+        factors = self._factors_of(axes)
+        if len(factors) != len(axes):
+            unmerged_axes = [(factor,) for factor in factors]
+            value = self.patch.builder.op("Reshape", value, _reshape_target(unmerged_axes))
+        self.patch.define(name + STATE_SUFFIX, self._transposed(value, _batch_first_order(factors)))
 
-    def _factors(self, axes: Sequence[Axis]) -> tuple[list[Factor], list[int]]:
-        """The sizes one by one, and the order that puts the batch first."""
-        factors = [factor for axis in axes for factor in axis]
-        if [factor for factor in factors if not isinstance(factor, int)] not in ([], [self.batch]):
+    def _free_name(self, owner: str) -> str:
+        """The first name of the form `<owner>_state_<n>` that is free, both for the input and for its output."""
+        stem = re.sub(r"\W+", "_", owner).strip("_") or "layer"
+        candidates = (f"{stem}_state_{number}" for number in itertools.count())
+        return next(name for name in candidates if self._taken_names.isdisjoint((name, name + STATE_SUFFIX)))
+
+    def _factors_of(self, axes: Sequence[Axis]) -> list[Factor]:
+        """The sizes that the axes are products of, in order. Raises if any but the batch is dynamic."""
+        factors = list(itertools.chain.from_iterable(axes))
+        dynamic = [factor for factor in factors if not isinstance(factor, int)]
+        if dynamic and dynamic != [self.batch]:
             raise Untraceable("would need a state whose sizes are not fixed")
-        return factors, sorted(range(len(factors)), key=lambda axis: isinstance(factors[axis], int))
+        return factors
 
     def _transposed(self, value: str, order: list[int]) -> str:
-        return value if order == sorted(order) else self.patch.builder.op("Transpose", value, perm=order)
+        if order == sorted(order):
+            return value
+        return self.patch.builder.op("Transpose", value, perm=order)
 
 
-def _numbers(axes: Sequence[Axis]) -> list[int]:
-    """As a Reshape takes them, with -1 for the axis that holds the batch."""
-    sizes = ([factor for factor in axis if isinstance(factor, int)] for axis in axes)
-    return [math.prod(own) if len(own) == len(axis) else -1 for own, axis in zip(sizes, axes, strict=True)]
+def _batch_first_order(factors: Sequence[Factor]) -> list[int]:
+    """The permutation that moves the dynamic size to the front, and keeps the fixed ones in their order."""
+    dynamic = [position for position, factor in enumerate(factors) if not isinstance(factor, int)]
+    fixed = [position for position, factor in enumerate(factors) if isinstance(factor, int)]
+    return dynamic + fixed
+
+
+def _reshape_target(axes: Sequence[Axis]) -> list[int]:
+    """The sizes of the axes as a Reshape takes them, with -1 for the axis that holds the batch."""
+    target = []
+    for axis in axes:
+        fixed = [factor for factor in axis if isinstance(factor, int)]
+        target.append(math.prod(fixed) if len(fixed) == len(axis) else -1)
+    return target

@@ -13,6 +13,8 @@ from maskfuse.graph.view import Node, Tensor
 
 
 class LooksAhead(Obstacle):
+    """A node reads steps that come after the one that it computes."""
+
     def __init__(self, steps: int) -> None:
         count = "1 step" if steps == 1 else f"{steps} steps"
         super().__init__(
@@ -25,30 +27,34 @@ class NotAlongTime(Obstacle):
 
 
 class ChunkTracker(Tracker):
+    """Knows which axes of each tensor hold the steps and the batch, and which tensors depend on the whole run."""
+
     def __init__(self) -> None:
         super().__init__()
         # The tensors that follow from final states, which are the whole run's only after the last chunk.
         self.finals: set[Tensor] = set()
-        # Those that follow from a random number, which each chunk would draw anew.
+        # The tensors that follow from a random number, which each chunk would draw anew.
         self.draws: set[Tensor] = set()
-        # Those that number the steps. That starts anew in each chunk, so only lengths may be compared with them.
+        # The tensors that number the steps. Numbering starts anew in each chunk, so they may only meet lengths.
         self.positions: set[Tensor] = set()
-        # The order in which the source has the rows of a tensor, if it sorts them. The new graph never does.
+        # For each tensor whose rows the source sorts, the indices that it sorts them by. The new graph never sorts.
         self.sorted_by: dict[Tensor, Tensor] = {}
 
     def links(self, node: Node, output: int = 0) -> dict[int, AxisLinks]:
-        """To cut as many steps off the end as were padded in front is to delay them, as a window would."""
+        """Where each axis of each input goes in an output, as for any tracker, but a Slice may count as a delay."""
         if operator_of(node.op).rule == "window" and holds(self.layout(node.input(0)).axes[2:], STEPS):
-            window_pads(node)  # raises the reason if the pads are not known
-        found = super().links(node, output)
-        for axis, own in enumerate(self.layout(node.input(0)).axes if node.op == "Slice" else ()):
-            link = found[0][axis]
-            label = own[0] if len(own) == 1 else None
-            if link and isinstance(label, Label) and 0 < -link.end - label.trail <= label.lead + link.front:
-                found[0][axis] = link._replace(reach=-link.end - label.trail, end=-label.trail)
-        return found
+            # This raises the reason if the pads are not known.
+            window_pads(node)
+        links = super().links(node, output)
+        if node.op == "Slice":
+            for position, axis in enumerate(self.layout(node.input(0)).axes):
+                link = links[0][position]
+                if link and len(axis) == 1 and isinstance(axis[0], Label):
+                    links[0][position] = _as_delay(link, axis[0])
+        return links
 
     def passed(self, label: Label, link: AxisLink) -> Label:
+        """The label after a node has padded, cut or windowed its axis. Raises unless that only looks back in time."""
         moved = label.after(link)
         if label.name != STEPS.name or link.mirrored or link.mixes:
             raise Mixed(label)
@@ -63,7 +69,7 @@ class ChunkTracker(Tracker):
         return layout is not None and holds(layout.axes, STEPS)
 
     def require_chunkable(self, node: Node) -> None:
-        """For a node whose axes were followed: refuses what else it takes from the whole run."""
+        """Raises if a node needs the whole run in a way that its axes do not show. Marks what its results depend on."""
         result = node.outputs[0]
         if isinstance(result.fill, Linear):
             self.require_no_step_count([result.fill])
@@ -72,14 +78,16 @@ class ChunkTracker(Tracker):
         values = [tensor for tensor in reads if not self.is_sizes(tensor)]
         operands = operands_of(node).values()
         for tensor in values:
-            if tensor not in operands and (layout := self.labelled(tensor)):
+            # An input that only steers the node, such as the bounds of a Slice, must have no steps or rows.
+            layout = None if tensor in operands else self.labelled(tensor)
+            if layout:
                 raise Mixed(layout.labels[0])
         self.mark_results(values, node.outputs)
         if _draws(node):
             self.draws.update(node.outputs)
 
     def mark_results(self, reads: Collection[Tensor], results: Collection[Tensor]) -> None:
-        """What follows from a value that differs from chunk to chunk does so too, and must have no steps."""
+        """Adds the results to `finals` or `draws` if a read is in that set. Raises if such a result has steps."""
         has_steps = any(map(self.has_steps, results))
         if not self.finals.isdisjoint(reads):
             if has_steps:
@@ -91,24 +99,54 @@ class ChunkTracker(Tracker):
             self.draws.update(results)
 
     def require_no_step_count(self, dims: Iterable[Dim]) -> None:
-        """For numbers that results depend on. A chunk knows only its own number of steps."""
+        """Raises if any of these numbers depends on the number of steps. A chunk knows only its own."""
         for unknown in self.unknowns_in(dims):
             if not isinstance(unknown, Label):
-                for symbol in symbols_in([unknown]):
-                    if symbol.tensor:
-                        self.layout(symbol.tensor)
+                self._require_followed(unknown)
             elif unknown.name == STEPS.name:
                 raise Obstacle("counts the steps, and its results depend on that", STEPS)
 
+    def require_no_step_count_in(self, tensor: Tensor) -> None:
+        """Raises if the tensor holds sizes that depend on the number of steps."""
+        if tensor.symbolic:
+            self.require_no_step_count(tensor.symbolic)
+
+    def require_no_obstacle(self, tensor: Tensor) -> None:
+        """Raises the obstacle that keeps the tensor from being computed in chunks, if there is one."""
+        self.layout(tensor)
+
+    def _require_followed(self, dim: Dim) -> None:
+        """Raises if the number comes from a tensor that cannot be computed in chunks."""
+        for symbol in symbols_in([dim]):
+            if symbol.tensor:
+                self.require_no_obstacle(symbol.tensor)
+
     def row_order(self, operands: Iterable[Tensor]) -> Tensor | None:
-        """The order that the source has the rows of all these in."""
-        layouts = ((tensor, self.labelled(tensor)) for tensor in operands)
-        orders = {
-            self.sorted_by.get(t) for t, layout in layouts if layout and holds(layout.axes, BATCH) and t.fill is None
-        }
+        """The indices by which the source has sorted the rows of all these tensors, or None if it has not.
+
+        Raises if their rows are in different orders.
+        """
+        orders = set()
+        for tensor in operands:
+            layout = self.labelled(tensor)
+            # A tensor that is filled with one value is the same in any order.
+            if layout and holds(layout.axes, BATCH) and tensor.fill is None:
+                orders.add(self.sorted_by.get(tensor))
         if len(orders) > 1:
             raise Obstacle("reads rows that are sorted beside rows that are not")
-        return next(iter(orders), None)
+        return orders.pop() if orders else None
+
+
+def _as_delay(link: AxisLink, label: Label) -> AxisLink:
+    """Restates a Slice's link as a window's, if it cuts no more real steps off the end than are padded in front.
+
+    Such a cut only delays the steps. Any other link is returned as it is.
+    """
+    real_steps_cut = -link.end - label.trail
+    padding_in_front = label.lead + link.front
+    if 0 < real_steps_cut <= padding_in_front:
+        return link._replace(reach=real_steps_cut, end=-label.trail)
+    return link
 
 
 def _draws(node: Node) -> bool:
@@ -116,12 +154,13 @@ def _draws(node: Node) -> bool:
     if node.op == "Dropout":
         training = node.optional(2)
         return training is not None and training.uniform != 0
-    inner = (each for body in node.bodies.values() for each in body.nodes)
-    return has_trait(node.op, Trait.RANDOM) or any(map(_draws, inner))
+    if has_trait(node.op, Trait.RANDOM):
+        return True
+    return any(any(map(_draws, body.nodes)) for body in node.bodies.values())
 
 
 def require_plain_steps(labels: Iterable[Label]) -> None:
-    """For the input of a layer, or an output of the model."""
+    """Raises if an axis still carries padding steps, which neither a layer's input nor a model's output may."""
     for label in labels:
         if label.trail:
             raise Obstacle(

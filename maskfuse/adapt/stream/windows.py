@@ -2,8 +2,8 @@
 
     x --> pad L in front --> Conv        becomes        Concat(state, x) --> Conv
 
-The last L frames of that are the next state. It starts as zeros, which is the source's padding. Padding at the end is
-only ever cut off again, and is left out.
+The last L frames of the Concat are the next state. The state starts as zeros, which is the source's padding.
+Padding at the end is only ever cut off again, and is left out.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from maskfuse.adapt.stream.states import StateStore
 from maskfuse.graph.axes import AxisLink, pad_amounts, window_pads, with_explicit_pads
 from maskfuse.graph.builder import END, Builder
 from maskfuse.graph.labels import Label
+from maskfuse.graph.operators import PADS_WITH_THIRD_INPUT
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, numpy_type
 from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.tracking import Untraceable
@@ -22,7 +23,10 @@ from maskfuse.graph.view import Node
 
 
 def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, link: AxisLink) -> str:
-    """For a node that pads the steps of its data, which lie along `axis`, or reaches along them."""
+    """Writes a node that pads or windows the steps along `axis`, with a state in place of its front padding.
+
+    Returns the name of the result. `link` says how much the node pads, and how far it reaches.
+    """
     builder = speller.builder
     data = node.input(data_position(node))
     if not data.dtype:
@@ -47,6 +51,7 @@ def write_window(speller: Respeller, store: StateStore, node: Node, axis: int, l
 
 
 def _filled_where_unseen(builder: Builder, frames: str, seen: str, fill: float, dtype: int) -> str:
+    """`frames`, with `fill` at each element where `seen` is 0."""
     if dtype in FLOATS | INDEX_TYPES:
         is_there = builder.op("Greater", seen, np.zeros((), numpy_type(dtype)))
         return builder.op("Where", is_there, frames, np.array(fill, numpy_type(dtype)))
@@ -58,7 +63,7 @@ def _filled_where_unseen(builder: Builder, frames: str, seen: str, fill: float, 
 
 
 def _without_padding(builder: Builder, node: Node, x: str, axis: int, link: AxisLink) -> str:
-    """The node, for data that has its past frames in front already."""
+    """Writes the node again without its padding along `axis`, for data `x` that already has its past in front."""
     if node.op == "Concat":
         return x
     dropped = max(-link.front, 0)
@@ -66,19 +71,24 @@ def _without_padding(builder: Builder, node: Node, x: str, axis: int, link: Axis
         amounts = pad_amounts(node)
         amounts[axis] = -dropped
         amounts[len(amounts) // 2 + axis] = 0
-        return builder.op("Pad", x, pads=amounts, constant_value=node.optional(2)) if any(amounts) else x
+        if not any(amounts):
+            return x
+        return builder.op("Pad", x, pads=amounts, constant_value=node.optional(2))
     _, pads = window_pads(node)
     # A transposed convolution pads by its whole reach, which its own pads cut off again.
     cut = link.reach if node.op == "ConvTranspose" else 0
-    pads[axis - 2] = cut + dropped
-    pads[len(pads) // 2 + axis - 2] = cut
+    # `pads` lists all fronts and then all ends, and leaves out the axes of the batch and the channels.
+    front_position = axis - 2
+    end_position = len(pads) // 2 + front_position
+    pads[front_position] = cut + dropped
+    pads[end_position] = cut
     weights = (tensor or "" for tensor in node.inputs[1:])
     return builder.op(node.op, x, *weights, **with_explicit_pads(node, pads))
 
 
 def data_position(node: Node) -> int:
-    """Which input is padded. A Concat has its padding as its first one."""
-    return int(node.op == "Concat")
+    """The position of the input that the node pads. A Concat has the padding first, and the data second."""
+    return 1 if node.op == "Concat" else 0
 
 
 def _fill(node: Node) -> float | None:
@@ -90,8 +100,8 @@ def _fill(node: Node) -> float | None:
         return None
     if node.op == "Concat":
         value = node.optional(0)
-    elif node.op in ("Pad", "ConvInteger"):
-        value = node.optional(2)  # a ConvInteger pads with its input's zero point
+    elif node.op in PADS_WITH_THIRD_INPUT:
+        value = node.optional(2)
     else:
         value = None
     fill = value.uniform if value else 0
@@ -101,15 +111,23 @@ def _fill(node: Node) -> float | None:
 
 
 def _with_past(speller: Respeller, store: StateStore, node: Node, frames: str, axis: int, count: int) -> str:
+    """Puts the `count` frames before this chunk, from a new state, in front of `frames`, and hands the state on."""
     builder = speller.builder
     data = node.input(data_position(node))
     axes = speller.axes(data)
     (label,) = axes[axis]
     axes[axis] = (count,)
     assert isinstance(label, Label)
-    owner = node.proto.name.rpartition("/")[0].rpartition("/")[2] or node.op.lower()
-    name, past = store.new(owner, data.dtype, axes)
+    name, past = store.new(_owner_name(node), data.dtype, axes)
     joined = builder.concat([past, frames], axis)
     # Frames that an earlier padding has put in front are computed again in the next chunk, so they are not its past.
-    store.hand_on(name, builder.slice(joined, [-count - label.lead], [-label.lead or END], [axis]))
+    start = -count - label.lead
+    end = -label.lead if label.lead else END
+    store.hand_on(name, builder.slice(joined, [start], [end], [axis]))
     return joined
+
+
+def _owner_name(node: Node) -> str:
+    """What the node's states are named after: "conv1" for a node "model/conv1/Conv", or else its operator."""
+    *scopes, _ = node.proto.name.split("/")
+    return scopes[-1] if scopes and scopes[-1] else node.op.lower()
