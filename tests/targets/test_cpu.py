@@ -188,7 +188,8 @@ def fastest(monkeypatch):
 
     def rig(position):
         def race(sessions, seconds):
-            return [Pace(1.0 if at == position % len(sessions) else 2.0, 0.0, 5) for at in range(len(sessions))]
+            winner = list(sessions)[position % len(sessions)]
+            return {name: Pace(1.0 if name == winner else 2.0, 0.0, 5) for name in sessions}
 
         monkeypatch.setattr(timing, "_paces", race)
 
