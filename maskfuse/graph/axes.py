@@ -625,7 +625,8 @@ def _attention(node: Node) -> list[AxisLinks]:
         raise NotKnown("it has a cache of keys, or gives its scores")
     rank = _rank(node.input(0))
     rows = AxisLink(0)
-    query_steps = AxisLink(rank - 2)
+    # A causal one lets each query see as many keys as its own position says.
+    query_steps = AxisLink(rank - 2, mixes=bool(node.attributes.get("is_causal")))
     keys_or_values: AxisLinks = [rows, *[None] * (rank - 1)]
     queries: AxisLinks = [*keys_or_values[:-2], query_steps, None]
     links = [queries, keys_or_values, keys_or_values]

@@ -208,6 +208,8 @@ INDEX_ARITHMETIC = frozenset(
 AXIS_REMOVERS = frozenset({"Squeeze", "Reshape"})
 # Operators that scale their first input by their second.
 SCALINGS = frozenset({"Mul", "Div"})
+# With one more input, these raise their first input to at least that.
+FLOORS = frozenset({"Max", "Clip"})
 # The two elementwise operators by which exporters merge tensors. The order of their operands does not matter.
 SUM_AND_PRODUCT = frozenset({"Add", "Mul"})
 # The nodes that choose between a new state and an old one: `Where(m, new, old)`, or `m * new + (1 - m) * old`.

@@ -59,6 +59,8 @@ class RowsAlone(Runner):
 
     def outputs_for(self, session: Session, case: Case, like: Sequence[Any]) -> list[Any]:
         tensors, grids = self.padded[case]
+        if not set(self.model.outputs) <= self.axes.keys() & tensors.keys():
+            raise Rejected("the rows and steps of an inner tensor are not known")
         results = [np.ma.MaskedArray(np.zeros_like(tensors[name]), mask=True) for name in self.model.outputs]
         rows_run = 0
         for row in self._rows_to_run(grids):

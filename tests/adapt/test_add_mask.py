@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from graphs import feeds_for
+from graphs import build, feeds_for
 from natives import FEATURES, INT64, UNITS, Sketch, with_lengths
-from onnx import TensorProto, helper
+from onnx import TensorProto, defs, helper
 from samples import unmasked
-from support import TARGETS, assert_close, assert_same, run, said, session
+from support import ORT_RELEASE, TARGETS, assert_close, assert_same, run, said, session
 
 import maskfuse
 from maskfuse.adapt.padding.masking import Masking
@@ -76,6 +76,83 @@ def test_a_packed_export_that_sorts_its_zero_states_too():
     x = feeds_for(source, 2)["x"]
     (got,) = run(maskfuse.fuse(source, add_mask="lengths").model, {"x": x, "lengths": np.array([2, 6])})
     assert_close([got[:1]], run(source, {"x": x[:1, :2], "lengths": np.array([2])}))
+
+
+def channels_first(g, y):
+    return g("Transpose", y, perm=[0, 2, 1])
+
+
+def size_of_the_steps(g, y):
+    return g("Cast", g("Gather", g("Shape", y), 1), to=TensorProto.FLOAT)
+
+
+WITH_SIX_STEPS_BUILT_IN = {
+    "covariance": lambda g, y: g("Div", g("MatMul", channels_first(g, y), y), 6.0),
+    "running sum": lambda g, y: g("Mul", g("Gather", g("CumSum", y, 1), -1, axis=1), 1 / 6),
+    "before the sum": lambda g, y: g.sum(channels_first(g, g("Div", y, 6.0)), 2),
+    "all elements": lambda g, y: g("Div", g("ReduceSum", y, [1, 2]), 48.0),
+    "from the shape": lambda g, y: g("Add", g("Gather", y, -1, axis=1), g("Log", size_of_the_steps(g, y))),
+    "repeated": lambda g, y: g("Tile", g("ReduceMax", y, axes=[1]), [1, 6, 1]),
+}
+
+
+@pytest.mark.parametrize("head", WITH_SIX_STEPS_BUILT_IN)
+def test_a_fixed_number_of_steps_is_not_guessed_to_be_a_count_or_a_scale(head):
+    source = unmasked(head=WITH_SIX_STEPS_BUILT_IN[head], sizes=(3, 6))
+    with pytest.raises(maskfuse.MaskfuseError, match="may or may not follow from the number of steps"):
+        maskfuse.fuse(source, add_mask="lengths", check=False)
+
+
+def causal_attention_to_constants(g, y):
+    memory = g.weights(1, 1, 9, 2 * UNITS)
+    rows = g("Concat", g("Shape", y, end=1), [1, 1, 1], axis=0)
+    keys = g("Expand", memory, rows)
+    return g("Squeeze", g("Attention", g("Unsqueeze", y, [1]), keys, keys, is_causal=1), [1])
+
+
+def hidden_by_the_lowest_float(g, y):
+    scores = g("Min", g("MatMul", y, g.weights(2 * UNITS, 1)), np.finfo(np.float32).min)
+    return g("Mul", g("Softmax", scores, axis=1), y)
+
+
+def resized_features(g, y):
+    wider = g("Resize", g("Unsqueeze", y, [1]), "", np.array([1, 1, 1, 2], np.float32), mode="linear")
+    return g("Squeeze", wider, [1])
+
+
+def reversed_as_by_keras(g, y):
+    lengths = g("Expand", g("Gather", g("Shape", y), 1), g("Shape", y, end=1))
+    return g("ReverseSequence", y, lengths, batch_axis=0, time_axis=1)
+
+
+@pytest.mark.parametrize(
+    ("work", "opset"),
+    [
+        (causal_attention_to_constants, 23),
+        (hidden_by_the_lowest_float, 15),
+        (resized_features, 15),
+        (reversed_as_by_keras, 15),
+    ],
+)
+def test_work_on_a_sequence_whose_padding_is_nan(work, opset):
+    if opset > defs.onnx_opset_version() or (opset > 21 and ORT_RELEASE < (1, 23)):
+        pytest.skip(f"needs opset {opset}")
+    g = Sketch(opset)
+    x = g.input("x", ["batch", "steps", 2 * UNITS])
+    g.input("mask", ["batch", "steps"], TensorProto.BOOL)
+    source = g.model(work(g, x), *g.native(g.swap(x), width=2 * UNITS)[1])
+    feeds = feeds_for(source, 3)
+    feeds["x"][~feeds["mask"]] = np.nan
+    got = run(maskfuse.fuse(source, add_mask="mask").model, feeds)[0]
+    for row, valid in enumerate(feeds["mask"]):
+        alone = {name: array[[row]][:, valid] for name, array in feeds.items()}
+        assert_close([got[[row]][:, valid]], run(source, alone)[:1])
+
+
+def test_an_unrolled_layer():
+    source = build(form="unrolled", masking=None, steps=6)
+    result = maskfuse.fuse(source, add_mask="lengths")
+    assert result.report.confirmed and len(result.report.masked) == 1
 
 
 def test_a_layer_that_has_the_lengths_already_is_left_alone():

@@ -154,6 +154,7 @@ RIGHT_AT_THE_END = {
     "y[length - 1]": at_the_last_step,
     "y[rows, length - 1]": at_the_last_step_of_pairs,
     "attention": attention_below_the_lengths,
+    "a product that goes by the zeros": lambda g, y, _: g("ReduceProd", g("Sub", 1.0, g("Relu", y)), axes=[1]),
 }
 
 
@@ -191,6 +192,7 @@ READS_MASKED_STEPS = {
     "mean": (lambda g, y, _: g("ReduceMean", y, axes=[1], keepdims=0), lambda y: y.mean(axis=1)),
     "maximum": (lambda g, y, _: g("ReduceMax", y, axes=[1], keepdims=0), lambda y: y.max(axis=1)),
     "y[:, -1]": (lambda g, y, _: g("Gather", y, -1, axis=1), lambda y: y[:, -1]),
+    "y[:, 4]": (lambda g, y, _: g("Gather", y, 4, axis=1), lambda y: y[:, 4]),
     "sum of a sigmoid": (lambda g, y, _: g.sum(g("Sigmoid", y), 1), lambda y: (1 / (1 + np.exp(-y))).sum(axis=1)),
 }
 

@@ -11,30 +11,43 @@ from maskfuse.adapt.padding.masking import Masking
 from maskfuse.adapt.padding.tracker import Crossing, Outcomes, ReadsPadding
 from maskfuse.graph.labels import BATCH
 from maskfuse.graph.protos import numpy_type
+from maskfuse.graph.tracking import Carried
 from maskfuse.graph.view import Node
 
 _QUERY, _KEY, _VALUE, _MASK = range(4)
 
 
 def attend(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
-    """The steps of the keys and values are crossed. Those of the queries are kept."""
+    """The steps of the keys and values are summed over. Those of the queries stay in their places."""
     masking.require_free_hand()
     if node.attributes.get("is_causal"):
         masking.tracker.require_valid_steps_first()
+    of_keys = [crossing for crossing in crossings if crossing.link is None]
+    if of_keys:
+        _hide_masked_keys(masking, node, of_keys)
+    outcomes = {}
+    for crossing in crossings:
+        if crossing.link:
+            held = masking.tracker.layout(node.input(crossing.position)).axes[crossing.axis]
+            outcomes[crossing] = Carried(crossing.link.axis, held)
+    return outcomes
+
+
+def _hide_masked_keys(masking: Masking, node: Node, crossings: list[Crossing]) -> None:
     label = crossings[0].label
     for crossing in crossings:
-        tensor = node.input(crossing.position)
-        keys_axis = -1 if crossing.position == _MASK else -2
-        axes = masking.tracker.layout(tensor).axes
-        if crossing.axis != len(axes) + keys_axis or axes[crossing.axis] != (label,) or axes[0] not in ((), (BATCH,)):
+        axes = masking.tracker.layout(node.input(crossing.position)).axes
+        keys_axis = len(axes) - 1 if crossing.position == _MASK else len(axes) - 2
+        if crossing.axis != keys_axis or axes[keys_axis] != (label,):
             raise ReadsPadding()
-    with_steps = [crossing for crossing in crossings if crossing.position != _MASK]
-    if [crossing.position for crossing in with_steps] != [_KEY, _VALUE]:
+        if crossing.position != _MASK and axes[0] not in ((), (BATCH,)):
+            raise ReadsPadding()
+    of_data = [crossing for crossing in crossings if crossing.position != _MASK]
+    if [crossing.position for crossing in of_data] != [_KEY, _VALUE]:
         raise ReadsPadding()
-    for crossing in with_steps:
+    for crossing in of_data:
         masking.neutralise(node, crossing, 0)
     _extend_mask(masking, node, crossings)
-    return {}
 
 
 def _extend_mask(masking: Masking, node: Node, crossings: list[Crossing]) -> None:

@@ -67,6 +67,8 @@ class _Checker:
 
     def on_cases(self, cases: list[Case]) -> Comparison:
         cases = [case for case in cases if (case.batch or 1) <= _MAX_BATCH and not case.has_nan]
+        if self.masked.walk.masking.aim is Aim.ADD_MASK:
+            cases += self._with_nan_as_padding(cases)
         is_by_layer = self.masked.walk.masking.aim is Aim.REPAIR_LAYERS
         compared = [] if is_by_layer else self._compared()
         marks = [sequence.mark.tensor for sequence in self._sequences if isinstance(sequence.mark, StepsMark)]
@@ -83,6 +85,19 @@ class _Checker:
             new = Runner(self.runtime, self.masked.model, _NEW)
             checks.append(_in_words(compare(old, new, unpadded, self.tolerance), "on unpadded rows"))
         return Comparison(self.runtime.provider, worst(checks))
+
+    def _with_nan_as_padding(self, cases: list[Case]) -> list[Case]:
+        """One more case, in which every masked step of the features holds NaN. None if there are no such features."""
+        for case in cases:
+            grids = self._grids(case.feeds)
+            if not any(grid.any() and not grid.all() and len(grid) > 1 for grid in grids.values()):
+                continue
+            feeds = dict(case.feeds)
+            for sequence in self._sequences:
+                feeds |= _nan_at_masked_steps(sequence, case.feeds, grids[sequence.label])
+            is_changed = any(feeds[name] is not array for name, array in case.feeds.items())
+            return [replace(case, pattern="NaN as padding", feeds=feeds)] if is_changed else []
+        return []
 
     def _is_unpadded(self, grids: Mapping[Label, Array]) -> bool:
         """Rows so short that a window leaves no step of them do not count."""
@@ -186,6 +201,17 @@ class _Checker:
         candidate = Runner(self.runtime, (new or self.masked.model).showing(reference.model.outputs), _NEW)
         cases = list(reference.padded)
         return _in_words(compare(reference, candidate, cases, self.tolerance, looks_inside=False), _ALONE)
+
+
+def _nan_at_masked_steps(sequence: PaddedSequence, feeds: Mapping[str, Array], grid: Array) -> dict[str, Array]:
+    """For the inputs that hold features. An input of two axes may hold ids or a mask, and stays as it is."""
+    changed = {}
+    for tensor, time_axis in sequence.time_axes.items():
+        array = feeds[tensor.name].copy()
+        if array.dtype.kind == "f" and array.ndim > 2 and tensor in sequence.batch_axes:
+            np.moveaxis(array, [sequence.batch_axes[tensor], time_axis], [0, 1])[~grid] = np.nan
+            changed[tensor.name] = array
+    return changed
 
 
 def _grid_of(sequence: PaddedSequence, tensors: Mapping[str, Array]) -> Array:

@@ -143,6 +143,8 @@ class _Freer:
             for output in layer.outputs:
                 if output.tensor.name and output.tensor not in output.tensor.scope.live:
                     continue
+                if output.step not in (-1, layer.steps - 1):
+                    continue
                 values.append((output, plain_loop.value_of(self._builder, replace(output, step=-1), run)))
                 handed_over[output.tensor] = values[-1][1]
         plain_loop.define_outputs(self.patch, values)

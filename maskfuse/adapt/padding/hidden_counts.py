@@ -1,4 +1,4 @@
-"""Refuses a model of fixed steps that may have their number built into its arithmetic.
+"""Refuses a model of fixed steps that may have their number built in.
 
 There that number is a constant like any other. `sum / 7` could be a mean or a scale, and that is not guessed.
 """
@@ -6,60 +6,97 @@ There that number is a constant like any other. `sum / 7` could be a mean or a s
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from maskfuse.adapt.padding.tracker import PaddingTracker, follows_from_data
-from maskfuse.graph.labels import Label
-from maskfuse.graph.operators import ELEMENTWISE, SCALINGS
+from maskfuse.graph.operators import ELEMENTWISE, RESHAPES, SCALINGS
 from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node, Tensor, upstream
+from maskfuse.match.sequences import Place, Sequences
+
+_ADVICE = "which may or may not follow from the number of steps; export the model with dynamic steps"
+# A count of all the elements of a row is the steps times some width, which is taken to be at most this.
+_WIDEST = 2**16
 
 
 class HiddenCounts:
-    def __init__(self, tracker: PaddingTracker) -> None:
+    def __init__(self, tracker: PaddingTracker, sequences: Sequences) -> None:
         self._tracker = tracker
-        # The tensors that follow from a reduction over a fixed number of steps, each with that number.
-        self._reduced: dict[Tensor, int] = {}
+        self._sequences = sequences
+        # For each tensor that is computed from a fixed number of steps: that number.
+        self._steps_behind: dict[Tensor, int] = {}
+        # The tensors that come after a node which has taken in all those steps, such as a sum.
+        self._after_all_steps: set[Tensor] = set()
 
-    def note_reduction(self, node: Node, label: Label) -> None:
-        if (steps := self._tracker.fixed(label)) is not None:
-            self._reduced[node.outputs[0].origin] = steps
-
-    def require_none(self, node: Node) -> None:
-        """For a node that has been followed."""
-        suspects = self._steps_about_to_be_summed(node.outputs[0])
-        for tensor in node.reads:
-            if steps := self._reduced.get(tensor.origin):
-                suspects += _numbers_made_of(steps)
-                self._reduced |= {result.origin: steps for result in node.outputs}
-        if not suspects or node.op not in SCALINGS:
+    def note_results(self, reads: Iterable[Tensor], results: Iterable[Tensor], takes_all_steps: bool = False) -> None:
+        """Passes on what is known of the tensors that a node or a layer reads."""
+        reads = [tensor.origin for tensor in reads]
+        steps = next(filter(None, map(self._steps_of, reads)), None)
+        if steps is None:
             return
-        for number in (number for tensor in node.reads for number in _numbers_behind(tensor)):
-            if any(_is_close(number, suspect) or _is_close(1 / number, suspect) for suspect in suspects):
-                raise Obstacle(
-                    f"computes with {number:g}, which may or may not follow from the number of steps; "
-                    "export the model with dynamic steps"
-                )
+        for tensor in results:
+            self._steps_behind[tensor.origin] = steps
+            if takes_all_steps or not self._after_all_steps.isdisjoint(reads):
+                self._after_all_steps.add(tensor.origin)
 
-    def _steps_about_to_be_summed(self, tensor: Tensor) -> list[float]:
-        if not any(user.op == "ReduceSum" for user in tensor.users):
-            return []
-        counts = map(self._tracker.fixed, self._tracker.steps_axes(tensor).values())
-        return [steps for steps in counts if steps]
+    def require_none_in_arithmetic(self, node: Node) -> None:
+        """For a node whose results have been noted."""
+        result = node.outputs[0].origin
+        steps = self._steps_behind.get(result)
+        if steps is None or node.op not in ELEMENTWISE:
+            return
+        for operand in node.reads:
+            if self._is_read_from_a_shape(operand, steps):
+                raise Obstacle(f"computes with the size {steps}, {_ADVICE}")
+            for number in _numbers_behind(operand):
+                if node.op in SCALINGS and _may_follow_from(abs(number), steps, result in self._after_all_steps):
+                    raise Obstacle(f"computes with {number:g}, {_ADVICE}")
 
+    def require_no_repetition(self, place: Place) -> None:
+        """For an axis without steps that a layer runs along, or that an output has."""
+        steps = self._steps_behind.get(place.tensor.origin)
+        if place.tensor.dim(place.axis) == steps and self._sequences.is_repetition(place):
+            raise Obstacle(f"has something repeated {steps} times, {_ADVICE}")
 
-def _numbers_made_of(steps: int) -> list[float]:
-    """What a mean, a scaled sum and an unbiased variance divide or multiply by."""
-    return [steps, math.sqrt(steps), steps - 1, steps / max(steps - 1, 1)]
+    def require_none_in_output(self, tensor: Tensor) -> None:
+        for steps in set(self._steps_behind.values()):
+            if self._is_read_from_a_shape(tensor, steps):
+                raise Obstacle(f"has the size {steps} in it, {_ADVICE}")
+        for axis, held in enumerate(self._tracker.layout(tensor).axes):
+            if not held:
+                self.require_no_repetition(Place(tensor, axis))
+
+    def _steps_of(self, tensor: Tensor) -> int | None:
+        """The fixed number of steps that a tensor has, or is computed from."""
+        labels = self._tracker.steps_axes(tensor).values() if self._tracker.labelled(tensor) else ()
+        return next(filter(None, map(self._tracker.fixed, labels)), self._steps_behind.get(tensor))
+
+    def _is_read_from_a_shape(self, tensor: Tensor, steps: int) -> bool:
+        """Whether a lone number is computed from the number of steps, as the shape of some tensor gives it."""
+        if follows_from_data(tensor):
+            return False
+        parts = list(upstream([tensor], lambda node: node.op != "Shape"))
+        measured = (part.node.input(0).origin for part in parts if part.node and part.op == "Shape")
+        has_number = any(part.size == 1 and part.uniform == steps for part in parts)
+        return tensor.size == 1 and has_number and any(self._steps_of(each) == steps for each in measured)
 
 
 def _numbers_behind(tensor: Tensor) -> list[float]:
-    """The constants that a lone number is computed from, if no data has a part in it."""
-    if tensor.size != 1 or follows_from_data(tensor):
+    """The numbers that a tensor is computed from, if no data has a part in it and they are the same throughout."""
+    if follows_from_data(tensor):
         return []
-    parts = upstream([tensor], lambda node: node.op in ELEMENTWISE)
-    numbers = (part.uniform for part in parts if part.size == 1)
-    return [number for number in numbers if isinstance(number, (int, float)) and number not in (0, 1)]
+    parts = list(upstream([tensor], lambda node: node.op in ELEMENTWISE or node.op in RESHAPES))
+    numbers = [part.uniform for part in parts if part.fill is not None or part.elements is not None]
+    # A sum of ones over an axis is the size of that axis.
+    numbers += [size for part in parts if part.node and part.op == "ReduceSum" for size in part.node.input(0).dims]
+    return [number for number in numbers if isinstance(number, (int, float)) and abs(number) not in (0, 1, math.inf)]
 
 
-def _is_close(number: float, other: float) -> bool:
-    return math.isclose(number, other, rel_tol=1e-3)
+def _may_follow_from(number: float, steps: int, is_after_all_steps: bool) -> bool:
+    """Whether a mean, a scaled sum or an unbiased variance may divide or multiply by a positive number."""
+    divisor = max(number, 1 / number)
+    suspects = [steps, math.sqrt(steps)]
+    if is_after_all_steps:
+        width = min(max(round(divisor / steps), 1), _WIDEST)
+        suspects += [steps * width, steps - 1, steps / max(steps - 1, 1)]
+    return any(math.isclose(divisor, suspect, rel_tol=1e-3) for suspect in suspects)

@@ -64,8 +64,10 @@ class Layers:
         self._require_rows_apart(layer, steps, rows)
         if label is None:
             self._tracker.require_free([layer.steps])
+        elif repair and not repair.has_the_sequences_mask:
+            raise ReadsPadding(", since its mask is not that of the first layer along these steps")
         elif repair:
-            self._record_held(layer, Held(0, repair.emit == "zero") if repair.has_the_sequences_mask else None)
+            self._record_held(layer, Held(0, is_certain=repair.emit == "zero"))
         elif self._masks_itself(layer, label):
             self._record_held(layer, Held(0), only="zero")
         else:
@@ -152,7 +154,9 @@ class Layers:
         for output in layer.outputs:
             if output.tensor.name and output.tensor not in output.tensor.scope.live:
                 continue
-            value = self._value_of(layer, output, run, emit, is_counted=label is not None)
+            if label and _is_an_earlier_step(layer, output):
+                continue
+            value = self._value_of(output, run, emit, is_counted=label is not None)
             if label and _is_turned(layer, output) and self._tracker.valid_steps_come_first:
                 turned = self._masking.placed(value, axes_of(output, (label,), rows))
                 value = self._masking.padding_to_the_end(turned, output_axes(output)[0] or 0, label)
@@ -161,26 +165,28 @@ class Layers:
                 self._handed_over[output.tensor] = value
         self.rewritten.append(layer)
 
-    def _value_of(self, layer: Recurrence, output: Output, run: Run, emit: Emit | None, is_counted: bool) -> str:
-        """With `is_counted`, a single step is one of a row's valid steps."""
-        if output.part == "step" and output.step >= 0 and is_counted:
-            if output.step != layer.steps - 1 or emit is None:
-                raise Obstacle("gives the output of a fixed step, which a shorter row does not have")
+    def _value_of(self, output: Output, run: Run, emit: Emit | None, is_counted: bool) -> str:
+        """With `is_counted`, the last step is the last of a row's valid steps."""
+        if is_counted:
             output = replace(output, step=-1)
         if emit is not None:
             is_final = output.part != "sequence" and output.step < 0
             output = replace(output, emit="state" if is_final else emit)
         return plain_loop.value_of(self._builder, output, run)
 
-    def _record_held(self, layer: Recurrence, held: Held | None, only: Emit | None = None) -> None:
+    def _record_held(self, layer: Recurrence, held: Held, only: Emit | None = None) -> None:
         for output in layer.outputs:
             steps_axis, _ = output_axes(output)
-            if held and steps_axis is not None and only in (None, output.emit):
+            if steps_axis is not None and only in (None, output.emit):
                 self._masking.held.record(output.tensor, steps_axis, held)
 
     def _record_layouts(self, layer: Recurrence, steps: Axis, rows: Axis) -> None:
         label = steps_in(steps)
         for output in layer.outputs:
+            if label and layer not in self._repairs and _is_an_earlier_step(layer, output):
+                obstacle = Obstacle("gives the output of a fixed step, which a shorter row does not have")
+                self._tracker.layouts[output.tensor] = obstacle.at(layer.node, f"layer {layer.name!r}")
+                continue
             own = steps
             if label and _is_turned(layer, output) and not self._tracker.valid_steps_come_first:
                 own = (replace(label, mirrored=not label.mirrored),)
@@ -195,13 +201,18 @@ def _is_turned(layer: Recurrence, output: Output) -> bool:
     return output.part == "sequence" and output.reverse != layer.input.reverse
 
 
+def _is_an_earlier_step(layer: Recurrence, output: Output) -> bool:
+    """Whether an output is that of one step of an unrolled layer, other than the last."""
+    return output.part == "step" and output.step >= 0 and output.step != layer.steps - 1
+
+
 def _turns_round(layer: Recurrence) -> bool:
     return any(_is_turned(layer, output) for output in _live_outputs(layer))
 
 
 def _shows_the_last_padded_step(layer: Recurrence) -> bool:
-    """Whether an output is what the layer emitted at a fixed step, or the zeros that it emits at a masked last one."""
-    return any(output.part == "step" and (output.step >= 0 or output.emit == "zero") for output in _live_outputs(layer))
+    """Whether an output is what the layer emits at its last step, which is zeros if that step is masked."""
+    return any(output.part == "step" and output.emit == "zero" for output in _live_outputs(layer))
 
 
 def _live_outputs(layer: Recurrence) -> list[Output]:

@@ -98,7 +98,7 @@ class Masking:
         else:
             change = f"{label.trail:+} * {resizing.times} {resizing.added:+} // {resizing.over}"
             new_label = Label(f"{label.name} ({change})")
-            self.tracker.sizes.setdefault(new_label.name, (result.shape or ())[axis])
+            self.tracker.sizes.setdefault(new_label.name, result.dim(axis))
         if new_label not in self._valid:
             self._valid[new_label] = self.valid(label).resized(resizing)
         return new_label
@@ -154,11 +154,26 @@ class Masking:
         held = self.holds(node, crossing, neutral)
         if held and held.is_certain and held.value == neutral:
             return
-        if held and self.aim is not Aim.ADD_MASK and neutral != 0:
-            return  # the model's own masking is right wherever the padding is
         if not held or self.aim is Aim.REPAIR_LAYERS:
             self.require_free_hand()
-        self.fill(node, crossing, _finite(neutral, node.input(crossing.position).dtype))
+        dtype = node.input(crossing.position).dtype
+        if held and self.aim is Aim.REPAIR:
+            # The node sees what it saw in the source, though the layers may now emit something else there.
+            self.fill(node, crossing, _finite(held.value, dtype))
+        elif node.op == "Softmax":
+            self._hide_scores(node, crossing, dtype)
+        else:
+            self.fill(node, crossing, _finite(neutral, dtype))
+
+    def _hide_scores(self, node: Node, crossing: Crossing, dtype: int) -> None:
+        """Minus infinity is below even a score that the model hides itself. It would make NaN of an empty row."""
+        builder = self.builder
+        valid = self.valid(crossing.label)
+        scores = self.input_of(node, crossing.position)
+        is_kept = builder.op("Or", valid.grid, builder.op("Equal", valid.lengths, 0))
+        lowest = np.array(-math.inf, numpy_type(dtype))
+        hidden = builder.op("Where", aligned(builder, is_kept, scores, crossing.axis), scores.name, lowest)
+        self.patch.edit(node).input[crossing.position] = hidden
 
     def fill(self, node: Node, crossing: Crossing, value: Operand) -> None:
         data = self.input_of(node, crossing.position)

@@ -5,6 +5,7 @@ An index counts a row's valid steps, from the first or, if it is negative, from 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from maskfuse.graph.counting import count_of
 from maskfuse.graph.dims import Linear
 from maskfuse.graph.labels import BATCH, Axis, Label
 from maskfuse.graph.layout import cut_of
-from maskfuse.graph.operators import INDEXED_PICKS, RESHAPES
+from maskfuse.graph.operators import FLOORS, INDEXED_PICKS, REPEATS, RESHAPES
 from maskfuse.graph.tracking import AxisLabels, Mixed, Obstacle
 from maskfuse.graph.view import Node, Tensor, before
 
@@ -46,6 +47,18 @@ class Picks:
             self._pick_in_each_row(node, pick)
             return True
         return node.op in INDEXED_PICKS and self._pick_in_all_rows(node)
+
+    def _require_valid_step(self, index: Tensor, label: Label) -> None:
+        """A repair takes only `length - 1`. Any other index may point at a masked step of a row padded at the end."""
+        difference = before(index, _changes_no_index).node
+        is_last_step = (
+            difference is not None
+            and difference.op == "Sub"
+            and difference.input(1).uniform == 1
+            and self._masking.steps_counted_by(difference.input(0)) == replace(label, mirrored=False)
+        )
+        if not is_last_step:
+            self._masking.require_free_hand(", since it takes a step that may be masked")
 
     def _positions(self, valid: ValidSteps, index: str, like: Placed) -> str:
         """Where the steps that an index counts stand in the padded rows."""
@@ -81,8 +94,6 @@ class Picks:
         if not steps_axes or not (found := self._lone_index(node, steps_axes)):
             return False
         time_axis, column = found
-        if self._masking.aim is Aim.REPAIR_LAYERS:
-            raise ReadsPadding()
         value, axes = self._step_of_each_row(data, time_axis, steps_axes[time_axis], column)
         added = (result.rank or 0) - len(axes)
         if added < 0:
@@ -108,12 +119,13 @@ class Picks:
                 return self._index_from_data(node, cut.axis)
             self._masking.require_free_hand(", since it counts back from the end of the padded row")
             return cut.axis, self._counts.column_for(cut.position)
+        if cut.position != 0 or self._masking.aim is Aim.REPAIR_LAYERS:
+            self._masking.require_free_hand(", since it takes a step that may be masked")
         fixed_steps = self._tracker.fixed(steps_axes[cut.axis])
         if fixed_steps is None or cut.position == 0:
             return cut.axis, self._builder.name(cut.position)
         if cut.position != fixed_steps - 1:
             raise Obstacle("takes a fixed step, which may count from either end of a row; export with dynamic steps")
-        self._masking.require_free_hand(", since it takes the last step of the padded row")
         return cut.axis, self._builder.name(-1)
 
     def _index_from_data(self, node: Node, axis: int) -> tuple[int, str] | None:
@@ -121,6 +133,7 @@ class Picks:
         if node.op != "Gather" or self._counts.is_count(node.input(1)):
             return None
         self._tracker.layout(node.input(1))
+        self._require_valid_step(node.input(1), self._tracker.steps_axes(node.input(0))[axis])
         return axis, self._builder.op("Reshape", self._builder.cast(node.input(1), INT64), [1, 1])
 
     # An index for each row.
@@ -138,6 +151,7 @@ class Picks:
         if tuple(data_axes) != index_axes or self._counts.is_count(index) or picked not in ((), (label,)):
             raise ReadsPadding()
         if label:
+            self._require_valid_step(index, label)
             like = self._masking.placed(index.name, index_axes)
             own = self._builder.cast(index, INT64)
             self._masking.patch.edit(node).input[1] = self._positions(self._masking.valid(label), own, like)
@@ -153,6 +167,7 @@ class Picks:
             raise ReadsPadding()
         if self._counts.is_count(pick.indices) or node.outputs[0].rank != len(axes) - 1:
             raise ReadsPadding()
+        self._require_valid_step(pick.indices, label)
         column = builder.op("Reshape", builder.cast(pick.indices, INT64), [-1, 1])
         value, _ = self._step_of_each_row(pick.data, pick.time_axis, label, column)
         self._masking.patch.define(node.outputs[0], builder.squeeze(value, pick.time_axis))
@@ -206,6 +221,12 @@ class Picks:
 def _before_reshaping(index: Tensor) -> Tensor:
     """Exporters broadcast the two indices against each other, which changes neither."""
     return before(index, lambda node: node.op in RESHAPES or node.op == "Expand" or _widens(node))
+
+
+def _changes_no_index(node: Node) -> bool:
+    """True for a node that reshapes or repeats indices, or keeps them from going below 0."""
+    is_floor = node.op in FLOORS and [bound.uniform for bound in node.reads[1:]] == [0]
+    return is_floor or node.op in RESHAPES or node.op in REPEATS or _widens(node)
 
 
 def _widens(node: Node) -> bool:

@@ -24,6 +24,8 @@ def reduce(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
     neutral = _neutralise(masking, node, crossings)
     if has_trait(node.op, Trait.DECIDES):  # ArgMax gives a position
         masking.tracker.require_valid_steps_first()
+        if len(masking.tracker.layout(node.input(0)).axes[crossings[0].axis]) > 1:
+            raise ReadsPadding(", since it counts the positions of an axis that has more than steps in it")
         if node.attributes.get("select_last_index"):
             raise ReadsPadding(", since it takes the last of equal values")
         return {}
@@ -54,6 +56,16 @@ def sum_products(masking: Masking, node: Node, crossings: list[Crossing]) -> Out
         if masking.holds(node, crossing, 0) != Held(0):
             masking.fill(node, crossing, np.zeros((), numpy_type(node.input(crossing.position).dtype)))
     return {}
+
+
+def keep_finite(masking: Masking, node: Node) -> None:
+    """A Resize along other axes still multiplies the next step by zero, which would spread a NaN from the padding."""
+    if node.attributes.get("mode", b"nearest") == b"nearest":
+        return
+    data = node.input(0)
+    for axis, label in masking.tracker.steps_axes(data).items():
+        if masking.aim is Aim.ADD_MASK:
+            masking.neutralise(node, Crossing(0, axis, label, None), 0)
 
 
 def _neutralise(masking: Masking, node: Node, crossings: list[Crossing]) -> float:

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from maskfuse.adapt.padding.layers import Repair
 from maskfuse.adapt.padding.marks import PaddedSequence, StepsMark, batch_axes_of
 from maskfuse.adapt.padding.masking import Aim, Masking
@@ -16,7 +18,7 @@ from maskfuse.adapt.padding.tracker import ReadsPadding, steps_in
 from maskfuse.adapt.padding.walk import Masked, Walk
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.layout import layout_change_of
-from maskfuse.graph.operators import STEP_FINDERS
+from maskfuse.graph.operators import STEP_FINDERS, operator_of
 from maskfuse.graph.protos import FLOATS
 from maskfuse.graph.tracking import AxisLabels, Obstacle
 from maskfuse.graph.view import Node, Tensor, before
@@ -136,7 +138,32 @@ def _mark_of(count: Count, is_mirrored: bool) -> StepsMark:
 
 
 def _is_one_mask(mark: StepsMark, other: StepsMark) -> bool:
-    return mark.padding == other.padding and _before_layout(mark.tensor) is _before_layout(other.tensor)
+    return mark.padding == other.padding and _are_equal(_before_layout(mark.tensor), _before_layout(other.tensor))
+
+
+def _are_equal(tensor: Tensor, other: Tensor) -> bool:
+    """Whether two tensors are computed alike from the same ones, as when each layer makes its own mask."""
+    pairs = [(tensor, other)]
+    seen = set()
+    while pairs:
+        first, second = (each.origin for each in pairs.pop())
+        if first is second or (first, second) in seen:
+            continue
+        seen.add((first, second))
+        if first.elements is not None and second.elements is not None:
+            if not np.array_equal(first.elements, second.elements):
+                return False
+        elif first.node and second.node and _are_alike(first.node, second.node):
+            pairs += zip(first.node.reads, second.node.reads, strict=True)
+        else:
+            return False
+    return True
+
+
+def _are_alike(node: Node, other: Node) -> bool:
+    is_plain = len(node.outputs) == 1 and operator_of(node.op).rule != "unknown"
+    has_same_settings = node.proto.attribute == other.proto.attribute and len(node.reads) == len(other.reads)
+    return is_plain and node.op == other.op and has_same_settings
 
 
 def _before_layout(tensor: Tensor) -> Tensor:

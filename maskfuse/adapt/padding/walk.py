@@ -15,12 +15,12 @@ from maskfuse.adapt.padding.picks import Picks
 from maskfuse.adapt.padding.tracker import Crossing, Outcomes, ReadsPadding
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.model import Model
-from maskfuse.graph.operators import operator_of
+from maskfuse.graph.operators import Trait, has_trait, operator_of
 from maskfuse.graph.protos import QUANTISED_LSTM
 from maskfuse.graph.tracking import Obstacle, Untraceable
 from maskfuse.graph.view import Node, NotKnown, Tensor
 from maskfuse.ir.recurrence import Recurrence
-from maskfuse.match.sequences import in_turn
+from maskfuse.match.sequences import Sequences, in_turn, steps_place
 from maskfuse.prepare.findings import Findings
 
 Rule = Callable[[Masking, Node, list[Crossing]], Outcomes]
@@ -59,7 +59,7 @@ class Walk:
         self.tracker = masking.tracker
         self.layers = Layers(masking, repairs)
         self.counts = Counts(masking)
-        self.hidden_counts = HiddenCounts(self.tracker)
+        self.hidden_counts = HiddenCounts(self.tracker, Sequences(masking.model.scope, layers))
         self.picks = Picks(masking, self.counts)
         self._all_layers = layers
         self._inside_layers = {tensor for layer in layers for tensor in layer.interior}
@@ -80,6 +80,10 @@ class Walk:
             self.tracker.layout(tensor)
             if self.counts.is_count(tensor):
                 raise Obstacle(f"output {tensor.name!r} {CountsSteps()}")
+            try:
+                self.hidden_counts.require_none_in_output(tensor)
+            except Obstacle as obstacle:
+                raise Obstacle(f"output {tensor.name!r} {obstacle}") from None
 
     def follow_special(self, node: Node) -> bool:
         """For a subclass that knows more of some nodes. Returns whether the node is done with."""
@@ -88,6 +92,9 @@ class Walk:
     def _visit_layer(self, layer: Recurrence) -> None:
         try:
             self.layers.follow(layer)
+            self.hidden_counts.note_results(layer.operands, (output.tensor for output in layer.outputs))
+            if layer not in self.layers.along_steps:
+                self.hidden_counts.require_no_repetition(steps_place(layer.input))
         except (Obstacle, NotKnown) as error:
             obstacle = _as_obstacle(error).at(layer.node, f"layer {layer.name!r}")
             self._block([output.tensor for output in layer.outputs], obstacle)
@@ -103,6 +110,8 @@ class Walk:
             return
         try:
             self._follow(node)
+            self.hidden_counts.note_results(node.reads, node.outputs)
+            self.hidden_counts.require_none_in_arithmetic(node)
         except (Obstacle, NotKnown) as error:
             self._block(pending, _as_obstacle(error).at(node))
 
@@ -111,6 +120,9 @@ class Walk:
 
     def _follow(self, node: Node) -> None:
         if self.follow_special(node) or follow_comparison(self.masking, node):
+            return
+        if windows.reverses_all_steps(self.tracker, node):
+            windows.turn_round(self.masking, node, node.attributes.get("time_axis", 0))
             return
         if self.counts.follow(node) or self.picks.follow(node):
             return
@@ -127,15 +139,16 @@ class Walk:
             self._follow_plainly(node)
         else:
             self._follow_rows(node, kind)
-        self.hidden_counts.require_none(node)
 
     def _follow_steps(self, node: Node, kind: str) -> None:
         crossings = list(self.tracker.crossings(node))
+        if kind == "resize" and not crossings:
+            reductions.keep_finite(self.masking, node)
         if not crossings:
             self._follow_plainly(node)
             return
         if len(crossings) == 1 and crossings[0].link and crossings[0].link.mirrored:
-            windows.turn_round(self.masking, node, crossings[0])
+            windows.turn_round(self.masking, node, crossings[0].axis)
             return
         if kind == "window" and windows.pools_all_steps(self.tracker, node):
             kind = "global_pool"
@@ -144,8 +157,8 @@ class Walk:
         self.tracker.allow(node, crossings, RULES[kind](self.masking, node, crossings))
         self.tracker.record(node.outputs[0], self.tracker.linked(node, 0))
         self._block(node.outputs[1:], ReadsPadding().at(node))
-        if kind in ("reduction", "global_pool"):
-            self.hidden_counts.note_reduction(node, crossings[0].label)
+        takes_all_steps = operator_of(node.op).neutral is not None or has_trait(node.op, Trait.PRODUCT)
+        self.hidden_counts.note_results(node.reads, node.outputs, takes_all_steps and kind != "window")
 
     def _follow_plainly(self, node: Node) -> None:
         self.tracker.follow(node)

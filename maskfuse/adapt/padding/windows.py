@@ -13,7 +13,7 @@ import numpy as np
 from maskfuse.adapt.padding.masking import Aim, Masking
 from maskfuse.adapt.padding.tracker import Crossing, Outcomes, PaddingTracker, ReadsPadding
 from maskfuse.adapt.padding.valid import Resizing, aligned
-from maskfuse.graph.axes import pad_amounts, window_pads
+from maskfuse.graph.axes import links_of, pad_amounts, window_pads
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.operators import CONVOLUTIONS, operator_of
 from maskfuse.graph.protos import numpy_type
@@ -91,7 +91,7 @@ def extend(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
     (crossing,) = crossings
     _require_plain(masking, node, crossing)
     others = [tensor for position, tensor in enumerate(node.reads) if position != crossing.position]
-    sizes = [(tensor.shape or ())[crossing.axis] for tensor in others]
+    sizes = [tensor.dim(crossing.axis) for tensor in others]
     numbers = [size for size in sizes if isinstance(size, int)]
     values_after = [tensor.uniform for tensor in node.reads[crossing.position + 1 :]]
     if len(numbers) < len(sizes) or len(set(values_after)) > 1:
@@ -110,27 +110,40 @@ def stay_in_place(masking: Masking, node: Node, crossings: list[Crossing]) -> Ou
     return {crossing: Carried(crossing.axis, (crossing.label,)) for crossing in crossings}
 
 
-def turn_round(masking: Masking, node: Node, crossing: Crossing) -> None:
+def reverses_all_steps(tracker: PaddingTracker, node: Node) -> bool:
+    """Whether a node is a ReverseSequence that has the number of all steps as the length of every row."""
+    if node.op != "ReverseSequence":
+        return False
+    time_axis = node.attributes.get("time_axis", 0)
+    link = links_of(node)[0][time_axis]
+    return link is not None and time_axis in tracker.steps_axes(node.input(0))
+
+
+def turn_round(masking: Masking, node: Node, time_axis: int) -> None:
     """A node that reverses the steps. Where the valid ones have to come first, they are moved there again."""
     tracker = masking.tracker
+    data = node.input(0)
     result = node.outputs[0]
-    if len(tracker.layout(node.input(crossing.position)).axes[crossing.axis]) > 1:
-        raise Mixed(crossing.label)
-    label = crossing.label
-    if not tracker.valid_steps_come_first:
-        label = replace(label, mirrored=not label.mirrored)
-    tracker.allow(node, [crossing], {crossing: Carried(crossing.axis, (label,))})
-    layout = AxisLabels(tracker.linked(node, 0).axes)
-    tracker.record(result, layout)
+    axes = list(tracker.layout(data).axes)
+    label = tracker.steps_axes(data)[time_axis]
+    links = links_of(node)[0]
+    moves_others = any(
+        axes[axis] and not (link and link.is_kept) for axis, link in enumerate(links) if axis != time_axis
+    )
+    if len(axes[time_axis]) > 1 or moves_others:
+        raise Mixed(label)
     if tracker.valid_steps_come_first:
-        turned = masking.placed(masking.patch.former(result), layout.axes)
-        masking.patch.define(result, masking.padding_to_the_end(turned, crossing.axis, label))
-    elif held := masking.held.at(node.input(0), crossing.axis):
-        masking.held.record(result, crossing.axis, held)
+        turned = masking.placed(masking.patch.former(result), axes)
+        masking.patch.define(result, masking.padding_to_the_end(turned, time_axis, label))
+    else:
+        axes[time_axis] = (replace(label, mirrored=not label.mirrored),)
+    tracker.record(result, AxisLabels(tuple(axes)))
+    if held := masking.held.at(data, time_axis):
+        masking.held.record(result, time_axis, held)
 
 
 def _has_one_window(masking: Masking, node: Node, crossing: Crossing) -> bool:
-    return (node.outputs[0].shape or ())[crossing.axis] == 1 and masking.tracker.fixed(crossing.label) != 1
+    return node.outputs[0].dim(crossing.axis) == 1 and masking.tracker.fixed(crossing.label) != 1
 
 
 def _require_plain(masking: Masking, node: Node, crossing: Crossing) -> None:
