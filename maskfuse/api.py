@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from maskfuse.errors import MaskfuseError, contained
+from maskfuse.errors import UsageError, contained
 from maskfuse.files.load import Source, load
 from maskfuse.keras import export_saved
 from maskfuse.keras.load import is_saved
@@ -96,7 +96,7 @@ def bench(arguments: _BenchArguments) -> Benchmark:
             model, options = _as_onnx(arguments.a, options)
             return bench_targets(model, options, name, workload=arguments)
         if options.fix or options.assume_binary or options.traced_on:
-            raise MaskfuseError("fix, assume_binary and traced_on are for timing one model under each target")
+            raise UsageError("fix, assume_binary and traced_on are for timing one model under each target")
         return bench_models(load(arguments.a).model, load(arguments.b).model, options, workload=arguments)
 
 

@@ -16,14 +16,58 @@ _FAILED_PASS = "maskfuse_pass"
 
 
 class MaskfuseError(Exception):
-    """Bad input, bad usage, or a model that cannot be worked on. The message is one printable line."""
+    """Any error of maskfuse. The message is one printable line, and `code` is the stable name of its kind.
+
+    This class itself is raised where the model is sound, but maskfuse cannot do with it what was asked.
+    Each other kind is a subclass.
+    """
+
+    code = "unsupported"
 
     def __init__(self, message: str) -> None:
         super().__init__(one_line(message))
 
 
+class UsageError(MaskfuseError):
+    """An argument is wrong or missing, or does not suit the model."""
+
+    code = "usage"
+
+
+class BadFileError(MaskfuseError):
+    """A model, or another file to read, is missing, damaged, of another kind, or not safe to open."""
+
+    code = "bad-file"
+
+
+class UncheckedError(MaskfuseError):
+    """A check or a timing that was needed could not run."""
+
+    code = "not-run"
+
+
+class WriteError(MaskfuseError):
+    """A file or a folder cannot be written."""
+
+    code = "cannot-write"
+
+
+class SetupError(MaskfuseError):
+    """The machine lacks a package, a provider or memory, or a runtime has crashed."""
+
+    code = "setup"
+
+
+class InternalError(MaskfuseError):
+    """A fault in maskfuse itself."""
+
+    code = "internal"
+
+
 class ParityError(MaskfuseError):
     """The rewritten model disagreed with its source, so no model is returned."""
+
+    code = "parity"
 
     def __init__(self, message: str, report: Report) -> None:
         super().__init__(message)
@@ -73,6 +117,6 @@ def contained() -> Iterator[None]:
     except MaskfuseError:
         raise
     except MemoryError as error:
-        raise MaskfuseError("there is not enough memory for this model") from error
+        raise SetupError("there is not enough memory for this model") from error
     except Exception as error:
-        raise MaskfuseError(describe_fault(error)) from error
+        raise InternalError(describe_fault(error)) from error

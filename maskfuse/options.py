@@ -13,7 +13,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.flags import Section, flattened, option, read_named_axis, read_named_sizes, read_sizes
 from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.targets import TARGETS, target_named
@@ -180,7 +180,7 @@ class Workload:
         if self.steps is not None:
             counts.append(self.steps)
         if not self.batches or min(counts) < 1 or not 0 <= self.seconds < math.inf:
-            raise MaskfuseError("batch sizes, steps and threads must be at least 1, and seconds at least 0")
+            raise UsageError("batch sizes, steps and threads must be at least 1, and seconds at least 0")
 
 
 # What each function and its command take. A dataclass lists the fields of its last base first.
@@ -247,10 +247,10 @@ class Options(ConvertOptions):
         self._validate_speed()
         self._validate_changes()
         if isinstance(self.assume_binary, str):
-            raise MaskfuseError(f"assume_binary takes a list of input names, such as [{self.assume_binary!r}]")
+            raise UsageError(f"assume_binary takes a list of input names, such as [{self.assume_binary!r}]")
         names_a_folder = isinstance(self.dump, (str, os.PathLike)) and self.dump != ""
         if self.dump is not None and not names_a_folder:
-            raise MaskfuseError(f"dump takes the name of a folder, not {self.dump!r}")
+            raise UsageError(f"dump takes the name of a folder, not {self.dump!r}")
 
     def _validate_choices(self) -> None:
         require_one_of("runtime", self.runtime, RUNTIMES)
@@ -262,29 +262,29 @@ class Options(ConvertOptions):
     def _validate_running(self) -> None:
         for name, value in (("atol", self.atol), ("rtol", self.rtol)):
             if value is not None and not (math.isfinite(value) and value >= 0):
-                raise MaskfuseError(f"{name} must be zero or a positive number, not {value}")
+                raise UsageError(f"{name} must be zero or a positive number, not {value}")
         if self.inputs is not None and self.shapes:
-            raise MaskfuseError("give inputs or shapes, not both: shapes only apply to generated inputs")
+            raise UsageError("give inputs or shapes, not both: shapes only apply to generated inputs")
         if self.runtime != REFERENCE and self.provider != "cpu":
-            raise MaskfuseError(f"provider {self.provider} is for ONNX Runtime; {self.runtime} is run on the CPU")
+            raise UsageError(f"provider {self.provider} is for ONNX Runtime; {self.runtime} is run on the CPU")
 
     def _validate_speed(self) -> None:
         if self.batch is not None and not (self.tune and self.batch >= 1):
-            raise MaskfuseError("batch is for tune, and must be at least 1")
+            raise UsageError("batch is for tune, and must be at least 1")
         if self.threads is not None and self.threads < 1:
-            raise MaskfuseError("threads must be at least 1")
+            raise UsageError("threads must be at least 1")
 
     def _validate_changes(self) -> None:
         if self.masked_steps is not None:
             require_one_of("masked_steps", self.masked_steps, MASKED_STEPS)
             if not self.repair:
-                raise MaskfuseError("--masked-steps is for --repair")
+                raise UsageError("--masked-steps is for --repair")
         if self.time_axis is None:
             return
         if not _is_axis_by_name(self.time_axis):
-            raise MaskfuseError('time_axis takes the axis for the name of each input, such as {"x": 1}')
+            raise UsageError('time_axis takes the axis for the name of each input, such as {"x": 1}')
         if self.time_axis and not self.stream and not self.masks:
-            raise MaskfuseError("--time-axis is for --stream and --add-mask")
+            raise UsageError("--time-axis is for --stream and --add-mask")
 
     @property
     def masks(self) -> Sequence[str]:
@@ -335,4 +335,4 @@ def _only(by_name: Mapping[str, _T] | None, names: Collection[str]) -> dict[str,
 
 def require_one_of(name: str, value: str, allowed: Collection[str]) -> None:
     if value not in allowed:
-        raise MaskfuseError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        raise UsageError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")

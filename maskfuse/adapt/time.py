@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UsageError
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.model import Model
 from maskfuse.graph.view import Tensor
@@ -77,13 +77,13 @@ def named_places(model: Model, time_axis: Mapping[str, int]) -> list[Place]:
     places = []
     for name, axis in time_axis.items():
         if name not in model.inputs:
-            raise MaskfuseError(f"--time-axis names {name!r}, but the model's inputs are {list(model.inputs)}")
+            raise UsageError(f"--time-axis names {name!r}, but the model's inputs are {list(model.inputs)}")
         tensor = model.scope.tensors[name]
         rank = tensor.rank or 0
         if not -rank <= axis < rank:
-            raise MaskfuseError(f"--time-axis names axis {axis} of {name!r}, which is declared with {rank} axes")
+            raise UsageError(f"--time-axis names axis {axis} of {name!r}, which is declared with {rank} axes")
         if rank < 2:
-            raise MaskfuseError(f"--time-axis names {name!r}, which has no axis for the batch beside it")
+            raise UsageError(f"--time-axis names {name!r}, which has no axis for the batch beside it")
         places.append(Place(tensor, axis % rank))
     return places
 
@@ -102,7 +102,7 @@ def ask_for_the_axis(job: str, readings: Iterable[TimeAxes]) -> MaskfuseError:
     """The error for a graph that leaves several readings. `job` is what cannot be done, such as "stream the model"."""
     leads = dict.fromkeys(next(iter(time_axes.items())) for time_axes in readings)
     flags = " or ".join(f"--time-axis {tensor.name}:{axis}" for tensor, axis in leads)
-    return MaskfuseError(
+    return UsageError(
         f"cannot {job}: the graph does not show which axis of which input is time; "
         f"name each such axis with --time-axis NAME:N, as in {flags}"
     )

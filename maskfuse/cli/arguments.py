@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from maskfuse._version import __version__
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.flags import Section, flags_of
 from maskfuse.options import BenchOptions, CheckOptions, ConvertOptions, InspectOptions
 
@@ -23,7 +23,7 @@ _OPTIONS_OF_COMMAND: dict[str, type[Any]] = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise MaskfuseError(f"{message} (see `{self.prog} --help`)")
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
 class _Command:

@@ -13,7 +13,7 @@ from maskfuse._text import one_line
 from maskfuse.cli import render, terminal
 from maskfuse.cli.convert import Outcome, convert_one, default_output
 from maskfuse.cli.exits import BAD_INPUT, DONE, fail, words_for
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UsageError, WriteError
 from maskfuse.files.load import data_files_of
 from maskfuse.keras.load import files_of, is_saved
 from maskfuse.options import Options
@@ -93,11 +93,11 @@ def output_folder(name: str) -> Path:
     """The folder that `-o` names. It is made if it does not exist."""
     folder = Path(name)
     if not folder.is_dir() and (folder.exists() or folder.suffix.lower() == ".onnx"):
-        raise MaskfuseError(f"-o names a folder here, not the file {folder}")
+        raise UsageError(f"-o names a folder here, not the file {folder}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise MaskfuseError(f"cannot make the folder {folder}: {error.strerror}") from error
+        raise WriteError(f"cannot make the folder {folder}: {error.strerror}") from error
     return folder
 
 
@@ -114,9 +114,9 @@ def _require_free(output: Path, models: list[Path], model_by_output: dict[Path, 
     """Raises if the output is that of an earlier model, or is one of the models."""
     for other_output, other_model in model_by_output.items():
         if _is_same_file(output, other_output):
-            raise MaskfuseError(f"its output {output} is also that of {other_model}; convert it on its own, with -o")
+            raise UsageError(f"its output {output} is also that of {other_model}; convert it on its own, with -o")
     if any(_is_same_file(output, model) for model in models):
-        raise MaskfuseError(f"the output {output} is an input, which is never overwritten; name another folder with -o")
+        raise UsageError(f"the output {output} is an input, which is never overwritten; name another folder with -o")
 
 
 def _is_same_file(a: Path, b: Path) -> bool:

@@ -12,7 +12,7 @@ from maskfuse.cli.arguments import given_options
 from maskfuse.cli.batch import convert_all, output_folder
 from maskfuse.cli.convert import convert_one, default_output
 from maskfuse.cli.exits import BAD_INPUT, DONE, PARITY_FAILED, fail
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.files.load import Source, load
 from maskfuse.files.save import require_writable, write_bytes
 from maskfuse.keras import custom
@@ -24,7 +24,7 @@ from maskfuse.parity.inputs.given import npz_bytes
 def run(args: Namespace) -> int:
     commands = {"convert": _convert, "inspect": _inspect, "check": _check, "bench": _bench}
     if args.imports and not _has_keras_model(args):
-        raise MaskfuseError("--import is for Keras models; an ONNX file has no custom layers")
+        raise UsageError("--import is for Keras models; an ONNX file has no custom layers")
     with custom.imported(args.imports), terminal.logging_passes(args.verbose):
         return commands[args.command](args)
 
@@ -42,7 +42,7 @@ def _convert(args: Namespace) -> int:
         message = "--opset and --expose-states are for Keras models; an ONNX file is already exported"
         if args.expose_states:
             message += ", and --stream makes its states inputs and outputs"
-        raise MaskfuseError(message)
+        raise UsageError(message)
     if len(args.models) > 1:
         return convert_all(args, options)
     model = args.models[0]
@@ -76,7 +76,7 @@ def _inspect(args: Namespace) -> int:
 
 def _check(args: Namespace) -> int:
     if is_saved(args.b):
-        raise MaskfuseError(f"only the reference may be a Keras model: give {args.b} first, and an ONNX file second")
+        raise UsageError(f"only the reference may be a Keras model: give {args.b} first, and an ONNX file second")
     loaded_a = None if is_saved(args.a) else load(args.a)
     loaded_b = load(args.b)
     if args.save_inputs:

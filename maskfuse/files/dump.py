@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import WriteError
 from maskfuse.files.save import save_model
 from maskfuse.graph.model import Model
 
@@ -19,7 +19,7 @@ class Dump:
             self._next_number = _first_free_number(folder)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise MaskfuseError(f"cannot dump into the folder {folder}: {reason}") from error
+            raise WriteError(f"cannot dump into the folder {folder}: {reason}") from error
         self._folder = folder
         self._latest: tuple[Model, Path] | None = None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError
 
 _BLOBS = "blobs"
 
@@ -22,10 +22,10 @@ def file_beside(model: Path, location: str, what: str) -> Path:
         return real
     is_plain_name = not Path(location).anchor and ".." not in Path(location).parts
     if not is_plain_name:
-        raise MaskfuseError(f"{what} lies outside the model's folder, and is not read")
+        raise BadFileError(f"{what} lies outside the model's folder, and is not read")
     link_is_in_folder = named.parent.resolve().is_relative_to(folder)
     if not (link_is_in_folder and _share_a_cache(model, real)):
-        raise MaskfuseError(
+        raise BadFileError(
             f"{what} is a link to {real}, outside the model's folder, and is not read: "
             "if that file belongs to the model, copy it in place of the link"
         )

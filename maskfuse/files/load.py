@@ -13,7 +13,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, TensorProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError, UsageError
 from maskfuse.files.links import file_beside
 from maskfuse.files.validate import require_undamaged
 from maskfuse.graph.protos import all_graphs, subgraphs
@@ -53,12 +53,12 @@ def load(source: Source) -> Loaded:
     if isinstance(source, ModelProto):
         require_undamaged(source)
         if _external_tensors(source):
-            raise MaskfuseError("the model's external data is not loaded; pass the path of the model instead")
+            raise UsageError("the model's external data is not loaded; pass the path of the model instead")
         if not source.graph.output:
-            raise MaskfuseError("the model has no graph, or its graph has no outputs")
+            raise BadFileError("the model has no graph, or its graph has no outputs")
         return Loaded(source)
     if not isinstance(source, (str, os.PathLike)):
-        raise MaskfuseError(f"expected an onnx.ModelProto or a path, not {type(source).__name__}")
+        raise UsageError(f"expected an onnx.ModelProto or a path, not {type(source).__name__}")
     path = Path(source)
     model = _parse(path)
     data_files = [_load_data(tensor, path) for tensor in _external_tensors(model)]
@@ -74,28 +74,28 @@ def data_files_of(path: Path) -> set[Path]:
 def _parse(path: Path) -> ModelProto:
     data, size = _read(path)
     if not data:
-        raise MaskfuseError(f"{path} is empty")
+        raise BadFileError(f"{path} is empty")
     model = ModelProto()
     with contextlib.suppress(DecodeError, UnicodeDecodeError):
         model.ParseFromString(data)
         if model.graph.output and model.opset_import and size <= PROTOBUF_LIMIT:
             require_undamaged(model)
             return model
-    raise MaskfuseError(_why_no_model(path, data[:_HEAD_BYTES], size))
+    raise BadFileError(_why_no_model(path, data[:_HEAD_BYTES], size))
 
 
 def _read(path: Path) -> tuple[bytes, int]:
     """A file's bytes and its size. Of a file that is too large to be a model, only the start is read."""
     try:
         if path.is_dir():
-            raise MaskfuseError(f"{path} is a folder, not an ONNX file")
+            raise BadFileError(f"{path} is a folder, not an ONNX file")
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size > PROTOBUF_LIMIT:
                 return file.read(_HEAD_BYTES), size
             return file.read(size or _STREAM_BYTES), size
     except (OSError, ValueError) as error:
-        raise MaskfuseError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+        raise BadFileError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _why_no_model(path: Path, head: bytes, size: int) -> str:
@@ -145,17 +145,17 @@ def _load_data(tensor: TensorProto, model_path: Path) -> Path:
     try:
         path = file_beside(model_path, location, what)
         if not path.is_file():
-            raise MaskfuseError(f"{what} is missing; it must stay beside the model")
+            raise BadFileError(f"{what} is missing; it must stay beside the model")
         size = path.stat().st_size
         offset = int(entries.get("offset", 0))
         length = int(entries.get("length", 0)) or _byte_count(tensor)
         if not 0 <= offset <= offset + length <= size:
-            raise MaskfuseError(f"{what} is truncated: {tensor.name!r} ends at byte {offset + length} of {size}")
+            raise BadFileError(f"{what} is truncated: {tensor.name!r} ends at byte {offset + length} of {size}")
         with path.open("rb") as file:
             file.seek(offset)
             tensor.raw_data = file.read(length)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
-        raise MaskfuseError(f"cannot read {what}: {getattr(error, 'strerror', None) or error}") from error
+        raise BadFileError(f"cannot read {what}: {getattr(error, 'strerror', None) or error}") from error
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
     return path

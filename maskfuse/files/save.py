@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from onnx import ModelProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UsageError, WriteError
 from maskfuse.files.load import PROTOBUF_LIMIT
 from maskfuse.graph.model import has_plain_bytes, plain_bytes, stub, without_initializers
 from maskfuse.graph.protos import numpy_type
@@ -34,9 +34,9 @@ def require_writable(path: Path, protected: Iterable[Path]) -> None:
     try:
         if path.exists():
             if not path.is_file():
-                raise MaskfuseError(f"the output {path} is a folder or a device; name a file")
+                raise UsageError(f"the output {path} is a folder or a device; name a file")
             if any(other.exists() and path.samefile(other) for other in protected):
-                raise MaskfuseError(f"the output {path} is an input, which is never overwritten; name another file")
+                raise UsageError(f"the output {path} is an input, which is never overwritten; name another file")
         # Only making a file shows whether the folder takes one.
         with _draft(path.resolve()):
             pass
@@ -88,7 +88,7 @@ def _save_with_data(model: ModelProto, path: Path) -> None:
         names = [f"{target.name}.data", f"{target.name}.{digest[:12]}.data"]
         name = _first_usable(names, folders, draft)
         if name is None:
-            raise MaskfuseError(f"cannot write {path}: other files have the names {names} for its data")
+            raise WriteError(f"cannot write {path}: other files have the names {names} for its data")
         for tensor in skeleton.graph.initializer:
             if tensor.external_data:
                 tensor.external_data[0].value = name
@@ -163,5 +163,5 @@ def _finish(file: BinaryIO) -> None:
 
 def _cannot_write(path: Path, error: Exception) -> MaskfuseError:
     if isinstance(error, FileNotFoundError):
-        return MaskfuseError(f"cannot write {path}: the folder {path.parent} does not exist")
-    return MaskfuseError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}")
+        return WriteError(f"cannot write {path}: the folder {path.parent} does not exist")
+    return WriteError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}")

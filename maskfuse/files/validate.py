@@ -9,7 +9,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 from onnx import GraphProto, ModelProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError, MaskfuseError
 
 _SHOWN_BYTES = 40
 
@@ -31,7 +31,7 @@ def require_undamaged(model: ModelProto) -> None:
 
 
 def _damaged(problem: str) -> MaskfuseError:
-    return MaskfuseError(f"the model is not valid ONNX: {problem}; the file seems to be damaged")
+    return BadFileError(f"the model is not valid ONNX: {problem}; the file seems to be damaged")
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from functools import cached_property
 import onnx
 from onnx import TensorProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError, MaskfuseError
 from maskfuse.graph import contents
 from maskfuse.graph.defects import axis_defect, constant_defect, is_data_type, node_defect
 from maskfuse.graph.dims import seen_from_outside, symbols_in, with_symbols
@@ -77,7 +77,7 @@ class _Analysis:
         scope = self.scope
         for proto in scope.graph.initializer:
             if defect := constant_defect(proto):
-                raise MaskfuseError(f"the model is not valid ONNX: its initializer {proto.name!r} {defect}")
+                raise BadFileError(f"the model is not valid ONNX: its initializer {proto.name!r} {defect}")
             if proto.name not in scope.tensors:
                 contents.set_constant(self._define(proto.name), self.large_weights.get(proto.name, proto))
             elif not scope.parent:
@@ -97,13 +97,13 @@ class _Analysis:
         if not tensor.name:
             return
         if tensor.name in self.scope.tensors:
-            raise MaskfuseError(f"the model is not valid ONNX: it defines {tensor.name!r} twice")
+            raise BadFileError(f"the model is not valid ONNX: it defines {tensor.name!r} twice")
         self.scope.tensors[tensor.name] = tensor
 
     def _find(self, name: str) -> Tensor:
         tensor = self.scope.find(name)
         if tensor is None:
-            raise MaskfuseError(f"the model is not valid ONNX: it uses {name!r}, which nothing defines")
+            raise BadFileError(f"the model is not valid ONNX: it uses {name!r}, which nothing defines")
         return tensor
 
     def _view_subgraph(self, graph: onnx.GraphProto, describe_inputs: DescribeInputs | None = None) -> Scope:

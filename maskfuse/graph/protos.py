@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError
 from maskfuse.graph.walk import walk
 
 Array = NDArray[Any]
@@ -140,7 +140,7 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
             if not waits_for[user]:
                 heapq.heappush(ready, user)
     if len(ordered) != len(nodes):
-        raise MaskfuseError("the model is not valid ONNX: its nodes form a cycle")
+        raise BadFileError("the model is not valid ONNX: its nodes form a cycle")
     return ordered
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from maskfuse._text import summary
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError, MaskfuseError, UsageError
 from maskfuse.keras.frameworks import silence, tensorflow
 from maskfuse.keras.stored import Stored, entries, records
 
@@ -50,7 +50,7 @@ def _run(source: str, is_file: bool) -> ModuleType:
     except MaskfuseError:
         raise
     except (Exception, SystemExit) as error:  # the user's code can raise anything
-        raise MaskfuseError(f"cannot import {source}: {type(error).__name__}: {summary(error)}") from error
+        raise BadFileError(f"cannot import {source}: {type(error).__name__}: {summary(error)}") from error
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -66,7 +66,7 @@ def _import_file(path: Path) -> ModuleType:
         name = f"imported_{name}"
     spec = importlib.util.spec_from_file_location(name, real)
     if not (real.is_file() and spec and spec.loader):
-        raise MaskfuseError(f"cannot import {path}: there is no such Python file")
+        raise BadFileError(f"cannot import {path}: there is no such Python file")
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
     spec.loader.exec_module(module)
@@ -115,7 +115,7 @@ def _named_definitions(keras: Any, stored: Stored) -> dict[str, Any]:
             if value is None:
                 continue
             if name in found and found[name] is not value:
-                raise MaskfuseError(f"{stored.path} uses {name}, which more than one --import defines: pass only one")
+                raise UsageError(f"{stored.path} uses {name}, which more than one --import defines: pass only one")
             found[name] = value
     return found
 
@@ -129,7 +129,7 @@ def _require_same_keras(keras: Any, stored: Stored, name: str, value: Any) -> No
         remedy = "have your code import tf_keras in place of keras, or if it uses tf.keras, set TF_USE_LEGACY_KERAS=1"
     else:
         remedy = "have your code import keras in place of tf_keras"
-    raise MaskfuseError(f"Keras {stored.version} saved {stored.path}, but {name} is for another Keras: {remedy}")
+    raise UsageError(f"Keras {stored.version} saved {stored.path}, but {name} is for another Keras: {remedy}")
 
 
 def _may_mean_keras_own(keras: Any, stored: Stored, name: str, imported: Any) -> bool:

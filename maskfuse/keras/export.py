@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UsageError
 from maskfuse.graph.operators import CUDNN_OPS
 from maskfuse.graph.protos import all_nodes
 from maskfuse.keras import blame
@@ -23,7 +23,7 @@ def require_usable_opset(opset: int | None) -> None:
     if opset is None:
         return
     if not (isinstance(opset, int) and _LOWEST_OPSET <= opset <= highest):
-        raise MaskfuseError(f"opset must be a whole number from {_LOWEST_OPSET} to {highest}, not {opset!r}")
+        raise UsageError(f"opset must be a whole number from {_LOWEST_OPSET} to {highest}, not {opset!r}")
 
 
 def export(traced: Traced, opset: int | None) -> onnx.ModelProto:

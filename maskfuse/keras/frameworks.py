@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from maskfuse._text import summary
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError, MaskfuseError, SetupError
 
 _INSTALL = 'run pip install ".[tf]" in a checkout of maskfuse'
 
@@ -24,8 +24,8 @@ def _imported(name: str) -> Any:
         return importlib.import_module(name)
     except Exception as error:  # mismatched versions of numpy or protobuf fail in many ways
         if isinstance(error, ModuleNotFoundError) and error.name == name:
-            raise MaskfuseError(f"converting from Keras needs TensorFlow and tf2onnx: {_INSTALL}") from None
-        raise MaskfuseError(f"{name} is installed but cannot be imported: {summary(error)}") from error
+            raise SetupError(f"converting from Keras needs TensorFlow and tf2onnx: {_INSTALL}") from None
+        raise SetupError(f"{name} is installed but cannot be imported: {summary(error)}") from error
 
 
 def tensorflow() -> Any:
@@ -46,22 +46,22 @@ def keras_for(major_version: int, saved_by: str) -> Any:
     if major_version == installed_version:
         return keras
     if major_version == 3:
-        raise MaskfuseError(f"{saved_by}, and this TensorFlow has Keras 2: use TensorFlow 2.16 or later")
+        raise SetupError(f"{saved_by}, and this TensorFlow has Keras 2: use TensorFlow 2.16 or later")
     if not find_spec("tf_keras"):
         release = tensorflow().__version__.rpartition(".")[0]
-        raise MaskfuseError(f'{saved_by}, and only tf-keras loads such files: run pip install "tf-keras=={release}.*"')
+        raise SetupError(f'{saved_by}, and only tf-keras loads such files: run pip install "tf-keras=={release}.*"')
     return _imported("tf_keras")
 
 
 @contextlib.contextmanager
-def failing_as(what: str) -> Iterator[None]:
-    """Turn whatever TensorFlow, Keras or tf2onnx raises into one line that starts with `what`."""
+def failing_as(what: str, kind: type[MaskfuseError] = BadFileError) -> Iterator[None]:
+    """Turn whatever TensorFlow, Keras or tf2onnx raises into an error of this kind that starts with `what`."""
     try:
         yield
     except MaskfuseError:
         raise
     except Exception as error:
-        raise MaskfuseError(f"{what}: {gist(error)}") from error
+        raise kind(f"{what}: {gist(error)}") from error
 
 
 def gist(error: Exception) -> str:

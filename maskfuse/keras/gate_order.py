@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UsageError
 from maskfuse.graph.operators import CUDNN_OPS
 from maskfuse.keras.tf_graph import TfNode, tf_nodes
 from maskfuse.options import BUILDS, Options
@@ -42,7 +42,7 @@ def with_build_of(function: Any, options: Options) -> Options:
             return dataclasses.replace(options, traced_on=possible[0])
         return options
     if options.traced_on not in possible:
-        raise MaskfuseError(
+        raise UsageError(
             f"the model's cuDNN nodes have the gate order of {' or '.join(possible)}, not of {options.traced_on}: "
             "leave out --traced-on (traced_on=)"
         )

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError, MaskfuseError, UsageError
 from maskfuse.keras import casts, custom, frameworks, outside_files, releases, repairs, rms_scaling
 from maskfuse.keras.signature import declared_inputs
 from maskfuse.keras.stored import CONFIG, Stored, copy_weights, entries, files_in, put_together, read
@@ -41,11 +41,11 @@ def _is_saved_model(path: Path) -> bool:
 def require_saved(path: Path, expose_states: bool | None) -> None:
     """The checks that need no TensorFlow, which takes seconds to import."""
     if not path.exists():
-        raise MaskfuseError(f"{path} does not exist")
+        raise BadFileError(f"{path} does not exist")
     if path.is_dir() and not (_is_saved_model(path) or (path / CONFIG).is_file()):
-        raise MaskfuseError(f"{path} is a folder, but not a model: it has no saved_model.pb, and no Keras {CONFIG}")
+        raise BadFileError(f"{path} is a folder, but not a model: it has no saved_model.pb, and no Keras {CONFIG}")
     if _is_saved_model(path) and expose_states:
-        raise MaskfuseError(
+        raise UsageError(
             "a SavedModel does not say which variables are states: --expose-states needs a .keras file; try --stream"
         )
 
@@ -88,7 +88,7 @@ def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
             ):
                 model = keras.models.load_model(str(copy), compile=False, safe_mode=True)
         except Exception as error:  # a user's layer can raise anything
-            raise MaskfuseError(f"cannot load {stored.path}: {_why_not_loaded(stored, error)}") from error
+            raise BadFileError(f"cannot load {stored.path}: {_why_not_loaded(stored, error)}") from error
     if not (model.built and declared_inputs(model) is not None):
         raise MaskfuseError(
             f"the model in {stored.path} does not declare its inputs, as a subclassed one does not: "
@@ -129,7 +129,7 @@ def _refuse_code(stored: Stored) -> None:
         # Keras 2 ignores safe mode for HDF5, and its Lambda can also name any Python function.
         is_unguarded_lambda = stored.is_hdf5 and key == "class_name" and value.rpartition(">")[2] == "Lambda"
         if is_bytecode_of_keras_3 or is_bytecode_of_keras_2 or is_unguarded_lambda:
-            raise MaskfuseError(
+            raise BadFileError(
                 f"{stored.path} holds Python code (a Lambda layer), which maskfuse does not run: if you trust the "
                 "file, load it yourself and call maskfuse.from_keras"
             )

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError, MaskfuseError
 from maskfuse.files.links import file_beside
 from maskfuse.keras.layers import set_for_now
 from maskfuse.keras.stored import CONFIG, Stored, entries, records
@@ -56,20 +56,20 @@ def _vocabulary_file(stored: Stored, location: str) -> Path:
     try:
         file = file_beside(model_file, location, what)
     except MaskfuseError as error:
-        raise MaskfuseError(f"{error}; {_IF_TRUSTED}") from error
+        raise BadFileError(f"{error}; {_IF_TRUSTED}") from error
     if not file.is_file():
-        raise MaskfuseError(f"{what} is missing; it must be in the model's folder")
+        raise BadFileError(f"{what} is missing; it must be in the model's folder")
     return file
 
 
 def require_none_in_config(stored: Stored) -> None:
     """Refuses the layers that load another model from disk, or that read a file when they are called."""
     if any(str(record.get("class_name")).rpartition(">")[2] == "TFSMLayer" for record in records(stored.config)):
-        raise MaskfuseError(f"{stored.path} has a TFSMLayer, which loads a model from another path: {_IF_TRUSTED}")
+        raise BadFileError(f"{stored.path} has a TFSMLayer, which loads a model from another path: {_IF_TRUSTED}")
     for key, value in entries(stored.config):
         # Keras 2 stores a TensorFlow function that is used as a layer by its name, or as a node with its op.
         if key in ("function", "op") and value.rpartition(".")[2] in ("read_file", *_FILE_READING_OPS):
-            raise MaskfuseError(f"{stored.path} has a layer that reads a file, with {value!r}: {_IF_TRUSTED}")
+            raise BadFileError(f"{stored.path} has a layer that reads a file, with {value!r}: {_IF_TRUSTED}")
 
 
 def require_none_in_weights(stored: Stored, weights: Path) -> None:
@@ -82,7 +82,7 @@ def require_none_in_weights(stored: Stored, weights: Path) -> None:
         file.id.links.visit(lambda name, link: links.append((name, link.type)), info=True)
         for name, link_type in links:
             if way := _way_out(file, name, link_type):
-                raise MaskfuseError(
+                raise BadFileError(
                     f"{stored.path} keeps {name.decode(errors='replace')!r} in another file, as HDF5's {way}, "
                     f"which is not read: {_IF_TRUSTED}"
                 )

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto
 
 from maskfuse._text import one_line
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.graph.model import Model
 from maskfuse.keras.agreement import against_keras
 from maskfuse.keras.frameworks import silence, tensorflow
@@ -67,7 +67,7 @@ def check_saved(path: Path, proto: ModelProto, options: Options) -> Comparison:
 
 def _require_as_many(what: str, keras_names: list[str], onnx_names: list[str]) -> None:
     if len(keras_names) != len(onnx_names):
-        raise MaskfuseError(
+        raise UsageError(
             f"the models have different {what}: Keras has {keras_names}, and the ONNX model has {onnx_names}"
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.keras.frameworks import tensorflow
 
 _EXAMPLE = 'input_signature=[tf.TensorSpec((None, None), tf.int32, name="tokens")]'
@@ -29,17 +29,17 @@ def signature_of(model: Any, given: Any) -> Signature:
     tf = tensorflow()
     declared = declared_inputs(model)
     if given is None and declared is None:
-        raise MaskfuseError(f"the model {model.name} does not declare its inputs: pass, for example, {_EXAMPLE}")
+        raise UsageError(f"the model {model.name} does not declare its inputs: pass, for example, {_EXAMPLE}")
     arguments = [declared] if given is None else _arguments(model, given, declared)
     leaves = tf.nest.flatten(arguments)
     if not leaves or not all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves):
-        raise MaskfuseError(f"input_signature must hold a tf.TensorSpec for each input, as in {_EXAMPLE}")
+        raise UsageError(f"input_signature must hold a tf.TensorSpec for each input, as in {_EXAMPLE}")
     if declared is None:
         names = _leaf_names(arguments, "input")
     else:
         names = [_layer_name(tensor) for tensor in tf.nest.flatten(declared)]
         if len(names) != len(leaves):
-            raise MaskfuseError(f"the model has {len(names)} input(s), but input_signature has {len(leaves)}")
+            raise UsageError(f"the model has {len(names)} input(s), but input_signature has {len(leaves)}")
     if given is not None:
         # A name in the user's signature goes first.
         names = [getattr(leaf, "name", None) or name for leaf, name in zip(leaves, names, strict=True)]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError
 from maskfuse.files.links import file_beside
 
 CONFIG = "config.json"
@@ -69,10 +69,10 @@ def read(path: Path) -> Stored:
     elif path.is_dir() or zipfile.is_zipfile(path):
         config, version = _config_and_version_of_archive(path)
     else:
-        raise MaskfuseError(f"{path} is not a Keras model: it is neither a .keras archive nor an HDF5 file")
+        raise BadFileError(f"{path} is not a Keras model: it is neither a .keras archive nor an HDF5 file")
     version = version.decode() if isinstance(version, bytes) else str(version)
     if not re.match(r"\d+\.\d+", version):
-        raise MaskfuseError(
+        raise BadFileError(
             f"{path} does not say which Keras saved it, and the results depend on that: "
             "load it yourself and call maskfuse.from_keras"
         )
@@ -84,7 +84,7 @@ def _config_and_version_of_hdf5(path: Path) -> tuple[Any, Any]:
 
     with h5py.File(path, "r") as file:
         if "model_config" not in file.attrs:
-            raise MaskfuseError(f"{path} holds no model, only weights: save it with model.save")
+            raise BadFileError(f"{path} holds no model, only weights: save it with model.save")
         return json.loads(file.attrs["model_config"]), file.attrs.get("keras_version", "")
 
 
@@ -94,7 +94,7 @@ def _config_and_version_of_archive(path: Path) -> tuple[Any, Any]:
     for name in (CONFIG, METADATA):
         if name not in documents:
             container = "a folder" if path.is_dir() else "a zip archive"
-            raise MaskfuseError(f"{path} is {container}, but not a Keras model: it has no {name}")
+            raise BadFileError(f"{path} is {container}, but not a Keras model: it has no {name}")
     return documents[CONFIG], documents[METADATA].get("keras_version", "")
 
 
@@ -114,7 +114,7 @@ def copy_weights(stored: Stored, scratch: Path) -> Path:
             with weights.open("wb") as copy:
                 shutil.copyfileobj(member, copy)
             return weights
-    raise MaskfuseError(f"{stored.path} has no {WEIGHTS}: save it again with model.save")
+    raise BadFileError(f"{stored.path} has no {WEIGHTS}: save it again with model.save")
 
 
 def put_together(stored: Stored, weights: Path) -> Path:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maskfuse._text import one_line
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, SetupError, UsageError
 from maskfuse.graph.model import STATE_SUFFIX
 from maskfuse.keras import layers, states
 from maskfuse.keras.frameworks import failing_as, tensorflow
@@ -46,7 +46,7 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
     if exposing is None:
         exposing = not stream
     _require_tensorflow_keras(model)
-    with failing_as("input_signature does not fit the model"):
+    with failing_as("input_signature does not fit the model", UsageError):
         signature = signature_of(model, input_signature)
     specs = list(signature.specs.values())
 
@@ -54,7 +54,7 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
         with layers.without_cudnn(model), layers.with_steps_as_rows(model):
             return model(*signature.nested(inputs), training=False)
 
-    with failing_as(f"Keras cannot trace the model {model.name}"), tf.device("/cpu:0"):
+    with failing_as(f"Keras cannot trace the model {model.name}", MaskfuseError), tf.device("/cpu:0"):
         if not model.built:
             tf.function(call).get_concrete_function(*specs)  # creates the weights and the states
         stateful = layers.stateful_layers(model)
@@ -166,9 +166,9 @@ def _lost_mask_warning(droppers: list[str]) -> str:
 
 def _require_tensorflow_keras(model: Any) -> None:
     if not (hasattr(model, "_flatten_layers") and callable(model) and not isinstance(model, type)):
-        raise MaskfuseError(f"from_keras takes a Keras model, not {type(model).__name__}")
+        raise UsageError(f"from_keras takes a Keras model, not {type(model).__name__}")
     if not isinstance(model, tensorflow().__internal__.tracking.AutoTrackable):
-        raise MaskfuseError("tf2onnx needs Keras on its TensorFlow backend: set KERAS_BACKEND=tensorflow")
+        raise SetupError("tf2onnx needs Keras on its TensorFlow backend: set KERAS_BACKEND=tensorflow")
 
 
 def trace_saved_model(name: str, loaded: Any, expose_states: bool | None, stream: bool) -> Traced:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UncheckedError
 from maskfuse.parity.deviation import conformed
 from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.values import NoInputs
@@ -270,4 +270,4 @@ def _with_gaps_filled(expected: Any, actual: Any) -> Any:
 
 
 def _cannot_be_checked(runner: Runner, error: Crashed) -> MaskfuseError:
-    return MaskfuseError(f"{error} on {runner.label}, so it cannot be checked")
+    return UncheckedError(f"{error} on {runner.label}, so it cannot be checked")

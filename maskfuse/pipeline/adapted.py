@@ -20,7 +20,7 @@ from maskfuse.adapt.padding.walk import Masked
 from maskfuse.adapt.stream.chunked import Stream
 from maskfuse.adapt.stream.readings import stream
 from maskfuse.adapt.stream.rolling import rolled_up
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UncheckedError
 from maskfuse.graph.model import Model
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.options import Options, Shapes
@@ -159,7 +159,7 @@ class Adapted:
     def _record_check(self, parity: Parity, flag: str) -> None:
         """Raises if the check could not run: nothing else can confirm a change that was made on purpose."""
         if parity.status == "not_run":
-            raise MaskfuseError(
+            raise UncheckedError(
                 f"the result of {flag} cannot be checked: {parity.detail}. "
                 "Pass --inputs that the model takes, or --no-check to write it unchecked"
             )
@@ -208,7 +208,7 @@ def _check_chunks(source: Model, streamed: Stream, options: Options) -> Parity:
     """Compares the streamed model, fed in chunks, with one whole run of the source."""
     options.announce("checking chunks against one whole run")
     if not all(layer.source_runs for layer in streamed.layers):
-        raise MaskfuseError(
+        raise UncheckedError(
             f"the result of --stream cannot be checked: {NO_SOURCE}. Pass --no-check to write it unchecked"
         )
 

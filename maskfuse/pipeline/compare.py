@@ -7,7 +7,7 @@ from functools import partial
 
 from onnx import ModelProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UsageError
 from maskfuse.graph.model import STATE_SUFFIX, Model
 from maskfuse.graph.protos import declared_shape
 from maskfuse.lower.native import has_int8_weights
@@ -48,7 +48,7 @@ class Pair:
             extra_states = set(b.states) - set(a.inputs)
             inputs_of_b = [name for name in inputs_of_b if name not in extra_states]
         if len(a.inputs) != len(inputs_of_b):
-            raise MaskfuseError(f"the models take different inputs: A has {[*a.inputs]}, and B has {[*b.inputs]}")
+            raise UsageError(f"the models take different inputs: A has {[*a.inputs]}, and B has {[*b.inputs]}")
         fed_as = dict(zip(counterparts(list(a.inputs), inputs_of_b), a.inputs, strict=True))
         chunking = _chunking(a, b, options) if is_streamed else None
         return Pair(a, b, _generator_for_both(a, b, fed_as, chunking, options), fed_as, chunking)
@@ -105,7 +105,7 @@ def check_models(a: ModelProto, b: ModelProto, options: Options) -> Comparison:
     """Compares model B with the reference A, on the user's inputs or on generated ones."""
     pair = Pair.of(Model.of(a), Model.of(b), options)
     if len(pair.a.outputs) != len(pair.b.outputs) and not pair.chunking:
-        raise MaskfuseError(f"the models give different outputs: A has {pair.a.outputs}, and B has {pair.b.outputs}")
+        raise UsageError(f"the models give different outputs: A has {pair.a.outputs}, and B has {pair.b.outputs}")
     result = on_generated(pair.generator, partial(_compare_pair, pair, options))
     result = replace(result, warnings=(*_warnings_of_narrower_inputs(pair), *result.warnings))
     return with_advice(result, pair.b, options)

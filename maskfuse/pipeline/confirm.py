@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.graph.model import Model
 from maskfuse.ir.block import Block
 from maskfuse.options import Options
@@ -110,10 +110,10 @@ def require_sizes_taken(unpinned: Model, pinned: Model, options: Options) -> Non
         runner = Runner(runtime, unpinned, "")
         with_those_sizes = _trial_run(runner, Generator(pinned, options))
         if with_those_sizes.status == "passed":
-            raise MaskfuseError(f"the model takes the sizes given to --fix, but once they are pinned, {cause}")
+            raise UsageError(f"the model takes the sizes given to --fix, but once they are pinned, {cause}")
         with_other_sizes = _trial_run(runner, Generator(unpinned, Options()))
         if with_other_sizes.status == "passed":
-            raise MaskfuseError(f"the sizes given to --fix contradict each other or the model: with them, {cause}")
+            raise UsageError(f"the sizes given to --fix contradict each other or the model: with them, {cause}")
 
 
 def _trial_run(model: Runner, generator: Generator, with_hint: bool = True) -> Parity:

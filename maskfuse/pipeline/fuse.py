@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from maskfuse.errors import MaskfuseError, ParityError, contained
+from maskfuse.errors import ParityError, UsageError, contained
 from maskfuse.graph.model import Model
 from maskfuse.graph.protos import copy_without, count_nodes, opset_of
 from maskfuse.match.forms.cudnn import UNKNOWN_ORDER
@@ -96,13 +96,13 @@ def _with_sizes_pinned(model: Model, options: Options) -> Model:
 def _require_useful(findings: Findings) -> None:
     """Raises where the result would be of no use, and an option would mend that."""
     if any(kept.refusal is UNKNOWN_ORDER for kept in findings.kept):
-        raise MaskfuseError(UNKNOWN_ORDER.reason)
+        raise UsageError(UNKNOWN_ORDER.reason)
     dynamic = [kept for kept in findings.kept if kept.has_dynamic_steps]
     if not dynamic or findings.target.has_recurrent_ops:
         return
     flags = fix_flags(findings.model)
     if flags:
-        raise MaskfuseError(
+        raise UsageError(
             f"--target unrolled needs a fixed number of steps, and {dynamic[0].name!r} has none; pin it, as in {flags}"
         )
 

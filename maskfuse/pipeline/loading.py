@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from maskfuse.errors import MaskfuseError, ParityError
+from maskfuse.errors import ParityError, UsageError
 from maskfuse.graph.model import Model
 from maskfuse.options import Options
 from maskfuse.report import Parity, Report
@@ -21,7 +21,7 @@ def require_loading(result: Model, original: Model, pinned: Model, report: Repor
     if reason is None or _why_not_loaded(original, options) is not None:
         return
     if options.fix and _why_not_loaded(pinned, options) is not None:
-        raise MaskfuseError(
+        raise UsageError(
             f"with the sizes given to --fix, ONNX Runtime cannot load the model, though it does without them: {reason}"
         )
     detail = f"ONNX Runtime loads the source, but not the result: {reason}"

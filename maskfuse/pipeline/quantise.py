@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UncheckedError
 from maskfuse.graph.model import Model
 from maskfuse.int8.arithmetic import with_int8_arithmetic
 from maskfuse.int8.storage import stored_as_int8
@@ -65,7 +65,7 @@ def _compare_with_float(model: Model, small: Model, options: Options) -> Compari
         candidate = Runner(user_runtime, small, "the int8 model")
         result = on_generated(generator, partial(_compare_on_cases, reference, candidate, generator))
     if result.parity.status == "not_run":
-        raise MaskfuseError(
+        raise UncheckedError(
             f"--int8 changes the results, and they could not be checked: {result.parity.detail}. "
             "Give inputs that the model runs on with --inputs, or write it unchecked with --no-check"
         )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UncheckedError
 from maskfuse.graph.model import Model
 from maskfuse.graph.protos import Array
 from maskfuse.options import Options
@@ -71,7 +71,7 @@ def race(
             with _loaded(runtime, entrants, baselines) as sessions:
                 return _run_races(sessions, entrants, options, seconds)
         except (Rejected, Crashed) as error:
-            raise MaskfuseError(f"{runtime.title} cannot run the models on these inputs: {error}") from error
+            raise UncheckedError(f"{runtime.title} cannot run the models on these inputs: {error}") from error
 
 
 @contextlib.contextmanager
@@ -93,7 +93,7 @@ def _loaded(
         only_baselines_run = all(name in baselines for name in sessions)
         lacks_a_required_entrant = not baselines and len(sessions) < len(entrants)
         if only_baselines_run or lacks_a_required_entrant:
-            raise MaskfuseError(problem)
+            raise UncheckedError(problem)
         yield sessions
 
 

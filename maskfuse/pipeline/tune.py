@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UncheckedError, UsageError
 from maskfuse.graph.model import Model
 from maskfuse.ir.recurrence import Kept
 from maskfuse.ir.refusal import Refusal
@@ -59,7 +59,7 @@ def _paces(candidates: dict[str, Rewrite], case: Case, options: Options) -> dict
     try:
         races = race(entrants, options, threads, _SECONDS_EACH * len(entrants), baselines=[SOURCE])
     except MaskfuseError as error:
-        raise MaskfuseError(f"cannot tune: {error}") from error
+        raise type(error)(f"cannot tune: {error}") from error
     return races[0]
 
 
@@ -119,8 +119,8 @@ def _case(source: Model, options: Options) -> Case:
     try:
         (case,) = timing_cases(Generator(source, options), [options.batch or _BATCH], _STEPS, _PADDING)
     except NoInputs as error:
-        raise MaskfuseError(f"cannot tune: {error}") from error
+        raise UncheckedError(f"cannot tune: {error}") from error
     if options.batch and case.batch not in (None, options.batch):
         where = "the inputs have" if options.inputs is not None else "the model takes"
-        raise MaskfuseError(f"cannot tune for a batch of {options.batch}: {where} a batch of {case.batch}")
+        raise UsageError(f"cannot tune for a batch of {options.batch}: {where} a batch of {case.batch}")
     return case

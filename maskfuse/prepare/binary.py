@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.graph.layout import step_slice_of
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import MASK_CARRIERS
@@ -24,9 +24,9 @@ def require_inputs(model: Model, names: Collection[str]) -> None:
     for name in names:
         if name not in dtypes:
             known = ", ".join(map(repr, model.inputs))
-            raise MaskfuseError(f"cannot assume that {name!r} is binary: the model's inputs are {known}")
+            raise UsageError(f"cannot assume that {name!r} is binary: the model's inputs are {known}")
         if dtypes[name] in (TensorProto.UNDEFINED, TensorProto.STRING):
-            raise MaskfuseError(f"cannot assume that {name!r} is binary: it is not a tensor of numbers")
+            raise UsageError(f"cannot assume that {name!r} is binary: it is not a tensor of numbers")
 
 
 def read_as_bool(findings: Findings, options: Options) -> Findings:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorShapeProto, ValueInfoProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.graph.declarations import correct_sizes
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import SHAPE_READERS
@@ -39,9 +39,7 @@ def pinned(source: Model, sizes: Shapes | None) -> Model:
     named: dict[str, _NamedSize] = {}
     for name, shape in sizes.items():
         if name not in model.inputs:
-            raise MaskfuseError(
-                f"sizes to fix were given for {name!r}, but the model's inputs are {list(model.inputs)}"
-            )
+            raise UsageError(f"sizes to fix were given for {name!r}, but the model's inputs are {list(model.inputs)}")
         value = model.inputs[name]
         _require_possible_sizes(value, list(shape))
         named = _with_named_sizes(named, value, list(shape))
@@ -59,16 +57,16 @@ def pinned(source: Model, sizes: Shapes | None) -> Model:
 def _require_possible_sizes(value: ValueInfoProto, sizes: list[int]) -> None:
     """Raises unless the sizes are valid, and agree with the rank and the sizes that the input declares."""
     if not value.type.HasField("tensor_type"):
-        raise MaskfuseError(f"input {value.name!r} is not a tensor, so it has no sizes to fix")
+        raise UsageError(f"input {value.name!r} is not a tensor, so it has no sizes to fix")
     if not all(map(_is_valid_size, sizes)):
-        raise MaskfuseError(f"the sizes to fix for {value.name!r} must be positive whole numbers or -1, not {sizes}")
+        raise UsageError(f"the sizes to fix for {value.name!r} must be positive whole numbers or -1, not {sizes}")
     declared = declared_shape(value)
     if declared is None:
         return
     fits = len(declared) == len(sizes) and all(map(_may_become, declared, sizes))
     if not fits:
         shown = ", ".join(str(size or "?") for size in declared)
-        raise MaskfuseError(f"input {value.name!r} cannot be fixed to {sizes}: the model takes [{shown}]")
+        raise UsageError(f"input {value.name!r} cannot be fixed to {sizes}: the model takes [{shown}]")
 
 
 def _is_valid_size(size: object) -> bool:
@@ -94,7 +92,7 @@ def _with_named_sizes(known: dict[str, _NamedSize], value: ValueInfoProto, sizes
             continue
         earlier = named.setdefault(name, _NamedSize(int(size), value.name))
         if earlier.size != size:
-            raise MaskfuseError(
+            raise UsageError(
                 f"the sizes to fix contradict each other: the axis {name!r} is {earlier.size} for "
                 f"{earlier.input_name!r}, and {size} for {value.name!r}"
             )

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, SetupError
 from maskfuse.runtime import REFERENCE, RUNTIMES
 from maskfuse.runtime.lifeline import Lifeline
 from maskfuse.runtime.worker import GREETING
@@ -37,7 +37,7 @@ _LAST_WORDS_BYTES = 200
 _spares: list[Child] = []
 
 
-class Crashed(MaskfuseError):
+class Crashed(SetupError):
     """The runtime died or hung."""
 
 
@@ -57,7 +57,7 @@ def _why_no_python() -> str | None:
 
 
 def _needs_python(title: str, reason: str) -> MaskfuseError:
-    return MaskfuseError(
+    return SetupError(
         f"cannot start {title}, which runs in a second Python process: {reason}. "
         "Run maskfuse with a Python interpreter that sys.executable names, or pass check=False"
     )
@@ -86,7 +86,7 @@ class Child:
                 )
                 on_failure.pop_all()
         except OSError as error:
-            raise MaskfuseError(f"cannot start {self._title}: {error}") from error
+            raise SetupError(f"cannot start {self._title}: {error}") from error
         assert self._process.stdin and self._process.stdout
         self._requests = self._process.stdin
         self._replies = self._process.stdout

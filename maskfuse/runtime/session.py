@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from maskfuse._text import summary
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import SetupError
 from maskfuse.graph.model import Model
 from maskfuse.graph.protos import Array
 from maskfuse.runtime import REFERENCE, RUNTIMES
@@ -73,13 +73,13 @@ class Runtime:
                 scratch = tempfile.TemporaryDirectory(prefix="maskfuse-", ignore_cleanup_errors=True)
                 self._folder = Path(stack.enter_context(scratch)).absolute()
             except OSError as error:
-                raise MaskfuseError(f"cannot make a scratch folder: {error}") from error
+                raise SetupError(f"cannot make a scratch folder: {error}") from error
             self._child = Child.take(self.name)
             stack.callback(lambda: self._child.stop())
             try:
                 self.call("start", self._settings, str(self._folder))
             except Rejected as error:
-                raise MaskfuseError(f"cannot start {self.title}: {error}") from error
+                raise SetupError(f"cannot start {self.title}: {error}") from error
             self._cleanup = stack.pop_all()
         return self
 
@@ -107,7 +107,7 @@ class Runtime:
         try:
             size = path.write_bytes(model.skeleton.SerializeToString()) + model.spill(self._folder)
         except OSError as error:
-            raise MaskfuseError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
+            raise SetupError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
         file = ModelFile(str(path), tuple(model.inputs), tuple(model.outputs), profile, reference, capture)
         self.call("load", file, size=size)
         self._loaded.append((file, size))
@@ -123,7 +123,7 @@ class Runtime:
         """Calls a method of the child's `Worker`. `size` is the bytes that it works on, which add to its time."""
         outcome, reply = self._child.ask((method, arguments), TIME_LIMIT_SECONDS + size / 1e6)
         if outcome == "unavailable":
-            raise MaskfuseError(reply)
+            raise SetupError(reply)
         if outcome == "rejected":
             raise Rejected(_shortened(reply, self._folder))
         return reply

@@ -16,7 +16,7 @@ from maskfuse.adapt.padding.masking import Aim, Masking
 from maskfuse.adapt.padding.summed_lengths import layers_as_written, summed_lengths
 from maskfuse.adapt.padding.tracker import ReadsPadding, steps_in
 from maskfuse.adapt.padding.walk import Masked, Walk
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UsageError
 from maskfuse.graph.layout import layout_change_of
 from maskfuse.graph.operators import STEP_FINDERS, operator_of
 from maskfuse.graph.protos import FLOATS
@@ -124,7 +124,7 @@ def repair_lengths(findings: Findings, masked_steps: Emit | None) -> Masked:
         walk.require_outputs()
     except Obstacle as obstacle:
         if masked_steps is None:
-            raise MaskfuseError(
+            raise UsageError(
                 f"cannot repair the model: {obstacle}, so an output depends on what the masked steps hold; "
                 "say what the layers emit there with --masked-steps zero or --masked-steps previous, "
                 "and the other nodes stay as they are"

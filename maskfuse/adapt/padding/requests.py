@@ -11,7 +11,7 @@ from maskfuse.adapt.padding.marks import LengthsMark, PaddedSequence, StepsMark,
 from maskfuse.adapt.padding.masking import Aim, Masking
 from maskfuse.adapt.padding.walk import Walk
 from maskfuse.adapt.time import Reading, ask_for_the_axis, axes_with, named_places, only_reading
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import MaskfuseError, UsageError
 from maskfuse.graph.model import Model
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES, all_names
 from maskfuse.graph.tracking import Obstacle
@@ -178,7 +178,7 @@ class Requests:
         if obstacle:
             return MaskfuseError(f"cannot add a mask: {obstacle}")
         if request.grid and self._layers:
-            return MaskfuseError(
+            return UsageError(
                 f"cannot add a mask: no recurrent layer runs along the steps of {request.name!r}; "
                 f"if it marks the steps of another input, pass --add-mask {request.name}=INPUT"
             )
@@ -191,7 +191,7 @@ def _require_one_mask_each(requests: list[_Request], sequences: list[PaddedSeque
         for tensor in sequence.time_axes:
             other = mask_of.setdefault(tensor, request.name)
             if other != request.name:
-                raise MaskfuseError(
+                raise UsageError(
                     f"cannot add a mask: {other!r} and {request.name!r} both mark the steps of {tensor.name!r}"
                 )
 
@@ -201,21 +201,21 @@ def _parsed(model: Model, text: str) -> _Request:
     if text in model.inputs or not sign:
         return _Request(text, _mask_input(model, text), None)
     if owner not in model.inputs:
-        raise MaskfuseError(f"cannot add a mask to {owner!r}: the model's inputs are {list(model.inputs)}")
+        raise UsageError(f"cannot add a mask to {owner!r}: the model's inputs are {list(model.inputs)}")
     return _Request(name, _mask_input(model, name), model.scope.tensors[owner])
 
 
 def _mask_input(model: Model, name: str) -> Tensor | None:
     if name not in model.inputs:
         if not name or name in all_names(model.graph) - {node.name for node in model.graph.node}:
-            raise MaskfuseError(
+            raise UsageError(
                 f"cannot add a mask from {name!r}: name an input of the model, or a name that it does not use"
             )
         return None
     tensor = model.scope.tensors[name]
     is_grid = tensor.rank == 2 and tensor.dtype in INDEX_TYPES | FLOATS | {TensorProto.BOOL}
     if not is_grid and not _holds_lengths(tensor):
-        raise MaskfuseError(
+        raise UsageError(
             f"cannot add a mask from {name!r}: it must hold lengths (batch), or booleans or token ids (batch, steps)"
         )
     return tensor
@@ -233,7 +233,7 @@ def _holds_lengths(tensor: Tensor) -> bool:
 def _ask_for_the_owner(request: _Request, readings: Sequence[TimeAxes]) -> MaskfuseError:
     owners = dict.fromkeys(next(iter(time_axes)).name for time_axes in readings)
     flags = " or ".join(f"--add-mask {request.name}={owner}" for owner in owners)
-    return MaskfuseError(
+    return UsageError(
         f"cannot add a mask: the model has several sequences, and nothing shows which of them {request.name!r} "
         f"belongs to; say so, as in {flags}"
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import CUDNN_OPS, NATIVE_OPS
 from maskfuse.graph.protos import FLOATS, Array, declared_shape, numpy_type
@@ -326,7 +326,7 @@ class Generator:
         by_name = {usage.name: usage for usage in self.usages}
         for name, shape in shapes.items():
             if name not in by_name:
-                raise MaskfuseError(f"a shape was given for {name!r}, but the model's inputs are {list(by_name)}")
+                raise UsageError(f"a shape was given for {name!r}, but the model's inputs are {list(by_name)}")
             usage = by_name[name]
             _require_valid_shape(list(shape), usage)
             # Once its width is fixed, a float matrix only counts as a sequence if it has a padding value.
@@ -339,8 +339,8 @@ def _require_valid_shape(sizes: list[int], usage: InputUsage) -> None:
     """Raises unless the user's shape for an input is one that the model takes, and small enough to generate."""
     subject = f"the shape for {usage.name!r}"
     if not all(isinstance(size, (int, np.integer)) and size > 0 for size in sizes):
-        raise MaskfuseError(f"{subject} must be positive whole numbers, not {sizes}")
+        raise UsageError(f"{subject} must be positive whole numbers, not {sizes}")
     if usage.sizes is not None and not fits(sizes, usage.sizes):
-        raise MaskfuseError(f"{subject} is {sizes}, but the model takes {describe_sizes(usage.sizes)}")
+        raise UsageError(f"{subject} is {sizes}, but the model takes {describe_sizes(usage.sizes)}")
     if math.prod(sizes) > MAX_INPUT_ELEMENTS:
-        raise MaskfuseError(f"{subject} has over {MAX_INPUT_ELEMENTS} elements, the limit for generated inputs")
+        raise UsageError(f"{subject} has over {MAX_INPUT_ELEMENTS} elements, the limit for generated inputs")

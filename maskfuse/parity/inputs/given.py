@@ -14,7 +14,7 @@ import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from maskfuse._text import summary
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import BadFileError, UsageError
 from maskfuse.graph.protos import Array, declared_shape, numpy_type, required_inputs, type_name
 from maskfuse.options import Inputs
 
@@ -32,7 +32,7 @@ def given_inputs(inputs: Inputs, graph: GraphProto) -> dict[str, Array]:
     if unknown:
         faults.append(f"have unknown {unknown}")
     if faults:
-        raise MaskfuseError(f"the given inputs {' and '.join(faults)}; the model's inputs are {required}")
+        raise UsageError(f"the given inputs {' and '.join(faults)}; the model's inputs are {required}")
     return {name: _as_input(array, declared[name]) for name, array in arrays.items()}
 
 
@@ -57,17 +57,17 @@ def _read_npz(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
-                raise MaskfuseError(f"{path} is not an .npz file; save the inputs by name with numpy.savez")
+                raise BadFileError(f"{path} is not an .npz file; save the inputs by name with numpy.savez")
             file.seek(0)
             with np.load(file, allow_pickle=False) as archive:
                 return {name: archive[name] for name in archive.files}
     except OSError as error:
-        raise MaskfuseError(f"cannot read {path}: {error.strerror or error}") from error
+        raise BadFileError(f"cannot read {path}: {error.strerror or error}") from error
     except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         # NumPy has no exception of its own for refusing a pickle.
         if "allow_pickle" in str(error):
-            raise MaskfuseError(f"{path} holds pickled objects, which are never loaded; save plain arrays") from error
-        raise MaskfuseError(f"{path} is damaged: {summary(error)}") from error
+            raise BadFileError(f"{path} holds pickled objects, which are never loaded; save plain arrays") from error
+        raise BadFileError(f"{path} is damaged: {summary(error)}") from error
 
 
 def _as_input(given: Any, value: ValueInfoProto) -> Array:
@@ -76,21 +76,19 @@ def _as_input(given: Any, value: ValueInfoProto) -> Array:
     dtype = value.type.tensor_type.elem_type
     sizes = declared_shape(value)
     if not dtype:
-        raise MaskfuseError(f"input {name!r} is not a tensor, so it cannot be given as an array")
+        raise UsageError(f"input {name!r} is not a tensor, so it cannot be given as an array")
     try:
         # Lists and plain numbers have no element type of their own, so they get the model's.
         is_untyped = isinstance(given, (list, tuple, int, float))
         array = np.asarray(given, numpy_type(dtype) if is_untyped else None)
     except (ValueError, TypeError, OverflowError) as error:
-        raise MaskfuseError(f"input {name!r} is not an array of {type_name(dtype)}: {summary(error)}") from error
+        raise UsageError(f"input {name!r} is not an array of {type_name(dtype)}: {summary(error)}") from error
     if dtype == TensorProto.STRING and array.dtype.kind in "SUO":
         array = _as_strings(array)
     elif array.dtype.newbyteorder("=") != numpy_type(dtype):
-        raise MaskfuseError(f"input {name!r} is {array.dtype.name}, but the model takes {type_name(dtype)}")
+        raise UsageError(f"input {name!r} is {array.dtype.name}, but the model takes {type_name(dtype)}")
     if sizes is not None and not fits(array.shape, sizes):
-        raise MaskfuseError(
-            f"input {name!r} has shape {list(array.shape)}, but the model takes {describe_sizes(sizes)}"
-        )
+        raise UsageError(f"input {name!r} has shape {list(array.shape)}, but the model takes {describe_sizes(sizes)}")
     return array.astype(numpy_type(dtype), copy=False)
 
 

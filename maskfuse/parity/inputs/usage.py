@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
-from maskfuse.errors import MaskfuseError
+from maskfuse.errors import UsageError
 from maskfuse.graph.protos import FLOATS
 from maskfuse.parity.inputs.centring import Centring
 from maskfuse.parity.inputs.given import describe_sizes
@@ -67,7 +67,7 @@ class InputUsage:
             return
         our_sizes = other_sizes if self.sizes is None else self.sizes
         if not _are_compatible(our_sizes, other_sizes):
-            raise MaskfuseError(
+            raise UsageError(
                 f"input {self.name!r} is {describe_sizes(our_sizes)} for {our_label}, "
                 f"but {describe_sizes(other_sizes)} for {other_label}"
             )
