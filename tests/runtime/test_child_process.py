@@ -10,6 +10,8 @@ from support import EXAMPLE, ROOT, posix_only
 import maskfuse
 from maskfuse.runtime.session import Runtime
 
+pytestmark = pytest.mark.fresh_runtime
+
 
 def customise_children(monkeypatch, folder, code):
     (folder / "sitecustomize.py").write_text(code)
@@ -80,8 +82,6 @@ def test_no_other_thread_waits_on_standard_input(monkeypatch, tmp_path):
 ENDLESS_WORKER = """
 import time
 from maskfuse.runtime.worker import Worker
-
-pytestmark = pytest.mark.fresh_runtime
 def endless(self, path):
     pipe = open(path, "w")
     print("busy", file=pipe, flush=True)
