@@ -1,10 +1,11 @@
-"""The passes that turn the findings into the result: lowering, unrolling and the workarounds for the runtimes."""
+"""The passes that turn the findings into the result: lowering, unrolling, tidying and the runtimes' workarounds."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
 
+from maskfuse.graph.tidy import tidied
 from maskfuse.int8.storage import stored_as_in_source
 from maskfuse.options import Options
 from maskfuse.passes import keep_or_drop, run_pass
@@ -25,6 +26,7 @@ def rewrite(findings: Findings, options: Options) -> Rewrite:
     if model is findings.model and not findings.replaced:
         return _with_functions_restored(result)
 
+    model = run_pass("tidy", model, partial(tidied, model, findings.model))
     model = run_pass("store weights as in the source", model, partial(stored_as_in_source, model, findings.model))
     model = finished(model, findings, options)
     if not findings.target.runs_elsewhere:
