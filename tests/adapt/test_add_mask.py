@@ -33,7 +33,7 @@ def assert_masked(source, name, **options):
     [({"extra": "lengths"}, "lengths"), ({"extra": "mask"}, "mask"), ({"ids": True}, "x"), ({}, "lengths")],
     ids=["lengths", "booleans", "ids", "a new input"],
 )
-@pytest.mark.quick("booleans", "ids", "a new input")
+@pytest.mark.quick("ids", "a new input")
 def test_each_kind_of_input(source, name):
     report = assert_masked(unmasked(**source), name)
     assert report.confirmed and len(report.masked) == 2 and "padding" not in said(report)

@@ -28,6 +28,7 @@ def test_external_data_loads_by_a_link_and_by_its_target(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs SIGHUP")
+@pytest.mark.thorough
 def test_a_hangup_leaves_no_draft(tmp_path):
     script = (
         "import os, signal, sys; from maskfuse.cli import main; signal.signal(signal.SIGHUP, signal.SIG_DFL); "

@@ -139,7 +139,7 @@ def test_the_check_catches(lowering, fault, monkeypatch):
 
 
 @pytest.mark.parametrize("lowering", LOWERINGS)
-@pytest.mark.quick("native ops", "branches")
+@pytest.mark.quick("branches")
 def test_the_check_passes_it_unbroken(lowering):
     target, layer = LOWERINGS[lowering]
     assert maskfuse.fuse(build(**layer), target=target, threads=1).report.confirmed

@@ -59,6 +59,7 @@ def test_strict_passes_once_the_fault_is_mended(cli):
     cli("convert", "b.onnx", "--strict", "--no-check", "--fix", "x:-1,5,3")
 
 
+@pytest.mark.thorough
 def test_a_check_in_another_runtime_that_did_not_run_is_told(cli, error):
     pytest.importorskip("cv2")
     g = Sketch()

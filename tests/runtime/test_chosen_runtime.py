@@ -54,6 +54,7 @@ def fake_tract(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.thorough
 def test_other_types_and_unit_axes_pass(fake_tract):
     fake_tract("return [Tensor(right[None].astype('d'))]")
     report = maskfuse.fuse(build(), runtime="tract").report
@@ -84,6 +85,7 @@ def test_nothing_is_written_unless_the_runtime_agrees(fake_tract, tmp_path, caps
     assert main(["convert", str(source), "--runtime", "tract", "--no-check"]) == 0
 
 
+@pytest.mark.thorough
 def test_a_model_is_run_there_even_if_nothing_was_rewritten(fake_tract):
     fake_tract("return [Tensor(-right)]")
     with pytest.raises(maskfuse.ParityError, match="whole model: in tract"):

@@ -49,7 +49,7 @@ def infer_symbolically(model):
 @each_layer
 @each_target
 @pytest.mark.parametrize("tool", [slim, simplify, infer_symbolically])
-@pytest.mark.quick("slim-cpu-tokens", "simplify-generic-stack")
+@pytest.mark.quick("slim-generic-tokens")
 def test_sizes_stay_dynamic(tool, target, layer):
     source = wide(**layer)
     processed = tool(fuse_all(source, target=target))
