@@ -83,6 +83,10 @@ class Requests:
             raise _ask_for_the_owner(request, named)
         if named:
             return named[0]
+        return self._along_the_layers(request, anchor, found)
+
+    def _along_the_layers(self, request: _Request, anchor: Tensor | None, found: list[TimeAxes]) -> TimeAxes:
+        """The one of the found readings that recurrent layers run along. Raises unless the graph leaves just one."""
         with_layers = [axes for axes in found if self._has_layers(axes)]
         if not with_layers and anchor:
             return self._only_steps_of(anchor, found)
