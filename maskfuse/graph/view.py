@@ -21,6 +21,8 @@ MAX_FOLDED_ELEMENTS = 2**27
 SMALL = 64
 # The doc string of the control flow that maskfuse writes, and of its recurrent ops that run on compacted steps.
 MARK = "written by maskfuse"
+# The doc string of a Loop that a stream, a mask or a repair has written in place of a native op of the source.
+WAS_NATIVE = "written by maskfuse for a native op"
 
 
 class NotKnown(Exception):
@@ -195,6 +197,11 @@ class Node:
     def is_ours(self) -> bool:
         """Whether maskfuse wrote the node. If the mark was stripped, the node is rewritten, at a cost in speed only."""
         return bool(self.proto.doc_string == MARK)
+
+    @property
+    def was_native(self) -> bool:
+        """Whether the node is a Loop that stands for a native op of the source."""
+        return bool(self.proto.doc_string == WAS_NATIVE)
 
     @property
     def branch_taken(self) -> Scope | None:

@@ -167,6 +167,14 @@ class Block:
         return all(recurrence.form == NATIVE_FORM for recurrence in self.recurrences)
 
     @property
+    def was_native(self) -> bool:
+        """Whether all the block's layers are Loops that stand for native ops of the source.
+
+        Those ops say what is right. So nothing is added to give a NaN that they swallowed, or to take an empty input.
+        """
+        return all(recurrence.node.was_native for recurrence in self.recurrences)
+
+    @property
     def has_native_ops(self) -> bool:
         """Whether native ops can compute the block's cells. That is the same for all the cells of a block."""
         return self.stages[0].recurrences[0].cell.why_not_native is None

@@ -41,13 +41,17 @@ def run_stages(packing: Packing, run: RunChain, may_join: MayJoin | None = None)
     return [_unpacked(packing, output, results) for output in block.outputs.values()]
 
 
-def finish(packing: Packing, values: list[str], swallows_nan: bool = True) -> dict[Tensor, str]:
+def finish(
+    packing: Packing, values: list[str], swallows_nan: bool = True, takes_nan_out: bool = False
+) -> dict[Tensor, str]:
     """Completes the values that `run_stages` gave, and names the new tensor for each of the block's outputs.
 
-    `swallows_nan` says that a native op may have run, so that NaNs have to be put back.
+    `swallows_nan` says that a native op may have run, so that NaNs have to be put back, unless the source's own op
+    swallowed them too. `takes_nan_out` says that an op gets zeros in place of NaNs, so that they are always put back.
     """
     builder = packing.builder
-    nans = NanMarks(builder, packing.block, packing.is_valid) if swallows_nan else None
+    needs_marks = takes_nan_out or (swallows_nan and not packing.block.was_native)
+    nans = NanMarks(builder, packing.block, packing.is_valid) if needs_marks else None
     produced = {}
     for (tensor, output), value in zip(packing.block.outputs.items(), values, strict=True):
         if output.is_final:

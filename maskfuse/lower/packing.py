@@ -3,7 +3,7 @@
     source layout --input()--> [steps, rows, width] --a way to run--> results --sequence(), last()--> source layout
 
 ONNX Runtime aborts the process on an empty batch or sequence, so a packing always has at least one row and one step.
-The dummies are dropped again from everything that it hands back.
+The dummies are dropped again from everything that it hands back. A native op of the source had none, and gets none.
 """
 
 from __future__ import annotations
@@ -62,9 +62,9 @@ class Packing(ABC):
     def __init__(self, builder: Builder, block: Block) -> None:
         self.builder = builder
         self.block = block
-        # Whether the batch and the sequence are known not to be empty, so that they need no dummies.
-        self.has_rows = is_at_least(block.batch, 1)
-        self.has_steps = is_at_least(block.steps, 1)
+        # Whether the batch and the sequence can be taken not to be empty, so that they need no dummies.
+        self.has_rows = block.was_native or is_at_least(block.batch, 1)
+        self.has_steps = block.was_native or is_at_least(block.steps, 1)
         self.zero = np.zeros((), numpy_type(block.dtype))
 
     @abstractmethod
@@ -112,10 +112,12 @@ class Packing(ABC):
         """A layer's initial states as [rows, hidden]. A state of zeros is the empty name."""
         names = []
         for state, width in zip(member.initial, member.cell.state_sizes, strict=True):
-            if state:
-                names.append(self.builder.pad_if_empty(self.state(state), (self.block.batch, width), self.block.dtype))
-            else:
+            if state is None:
                 names.append("")
+            elif self.block.was_native:
+                names.append(self.state(state))
+            else:
+                names.append(self.builder.pad_if_empty(self.state(state), (self.block.batch, width), self.block.dtype))
         return tuple(names)
 
     def zero_state(self, units: int, *leading: int, value: float = 0) -> str:

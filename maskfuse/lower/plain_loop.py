@@ -17,9 +17,9 @@ from maskfuse.graph.builder import Builder
 from maskfuse.graph.loop_writer import NewLoop
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import numpy_type
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import WAS_NATIVE, Tensor
 from maskfuse.ir.block import Block, Stage
-from maskfuse.ir.recurrence import CustomCell, Emit, Output, Recurrence
+from maskfuse.ir.recurrence import NATIVE_FORM, CustomCell, Emit, Output, Recurrence
 from maskfuse.lower import custom
 from maskfuse.lower.equations import write_step
 from maskfuse.lower.mask import Stepped, if_valid, valid_steps
@@ -114,6 +114,8 @@ def write_loop(outer: Builder, layer: Recurrence, x: Stepped, valid: Stepped | N
     loop.close(steps, layer.name)
     # Reports take a layer's name from its Loop, which exporters call "while".
     outer.nodes[-1].name = outer.names.node("while", layer.name)
+    if layer.form == NATIVE_FORM or layer.node.was_native:
+        outer.nodes[-1].doc_string = WAS_NATIVE
     last = {emit: loop.final(carried) for emit, carried in carried_outputs.items()}
     final = tuple(loop.final(state) for state in before)
     return Run(sequences, last, final)

@@ -26,7 +26,7 @@ def state_rows(builder: Builder, block: Block, state: InitialState) -> str:
     if state.slice_at:
         axis, _ = state.slice_at
         shape = shape[:axis] + shape[axis + 1 :]
-    if shape[:1] == (block.batch,):
+    if shape[:1] == (block.batch,) or block.was_native:
         return value
     other_axes = len(shape) - 1 if shape else 1
     return builder.op("Expand", value, builder.sizes(block.batch, *[1] * other_axes))

@@ -45,7 +45,8 @@ class Unmasked(Reversible):
         self.has_rows = self.has_rows or has_rows
         # `pad_if_empty` leaves an axis alone if its size is given as a positive number.
         batch = 1 if self.has_rows else block.batch
-        sizes = (block.steps, batch, block.recurrences[0].cell.input_size)
+        steps = 1 if self.has_steps else block.steps
+        sizes = (steps, batch, block.recurrences[0].cell.input_size)
         self._input = builder.pad_if_empty(time_major_input(builder, block), sizes, block.dtype)
         self.steps = builder.name(builder.sizes(block.steps)) if self.has_steps else builder.axis_size(self._input, 0)
         self.rows = builder.name(builder.sizes(block.batch)) if self.has_rows else builder.axis_size(self._input, 1)

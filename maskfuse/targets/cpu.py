@@ -77,7 +77,8 @@ class Cpu(Target):
             values = self._write_branches(builder, block, rows, ways, store)
             packing = Unmasked(builder, block)
         has_native_op = any(way.lowering != LEAN_LOOP for way in ways)
-        return finish(packing, values, swallows_nan=has_native_op)
+        has_lanes = any(way.lowering == LANES for way in ways)
+        return finish(packing, values, swallows_nan=has_native_op, takes_nan_out=has_lanes)
 
     def _write_branches(
         self, builder: Builder, block: Block, rows: str, ways: list[Way], store: WeightStore

@@ -17,7 +17,7 @@ from maskfuse.lower import plain_steps
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.merged import MergedOps, can_pair, can_stack
 from maskfuse.lower.native import WeightStore
-from maskfuse.lower.outputs import chains_of, lower_with
+from maskfuse.lower.outputs import chains_of, finish, run_stages
 from maskfuse.lower.packing import Reversible
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
@@ -42,7 +42,8 @@ class Cuda(Target):
             is_fixed = is_at_least(block.batch, 1) and is_at_least(block.steps, 1)
             packing = Compaction(builder, block, block.mask, trim=not is_fixed, pad_type=TensorProto.FLOAT)
         native = NativeOps(packing, WeightStore(builder, block), passes_lengths=False)
-        return lower_with(packing, MergedOps(native), functools.partial(_may_stack, block, builder.opset))
+        values = run_stages(packing, MergedOps(native), functools.partial(_may_stack, block, builder.opset))
+        return finish(packing, values, takes_nan_out=_would_merge_ops(block))
 
     def lowerings(self, block: Block) -> list[str]:
         return [PLAIN_STEPS if plain_steps.can_replace_unusual_cell(block) else NATIVE]

@@ -60,9 +60,13 @@ def _plain_cells(node: Node, body: Body, states: list[Slot]) -> list[Recurrence]
         raise Refusal("dtype", "the input is cast to another type at each step; cast it before the layer")
     batch = bottom.hidden.after.dim(0)
     source = sequence_from(stack.input, *body.course(stack.input))
-    recurrences = []
     for layer in stack.layers:
         _require_plain_states(layer, batch, body.dtype)
+    if node.was_native:
+        # A native op broadcasts nothing, so its states have the rows of its input.
+        batch = source.batch
+    recurrences = []
+    for layer in stack.layers:
         outputs = _outputs_of(body, stack, layer)
         shape = (body.trips, batch, layer.output.width)
         handed_up, next_source = hand_over(node.scope, body.dtype, shape, source.reverse)

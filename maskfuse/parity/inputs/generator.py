@@ -81,7 +81,8 @@ class Generator:
         scope = model.scope
         self.provider = options.provider
         # A native op swallows a NaN, so a model that has one is no reference for where a NaN comes out.
-        self._shows_nan = not any(node.op.endswith((*NATIVE_OPS, *CUDNN_OPS)) for node in scope.all_nodes())
+        native_ops = (*NATIVE_OPS, *CUDNN_OPS)
+        self._shows_nan = not any(node.op.endswith(native_ops) or node.was_native for node in scope.all_nodes())
         self.usages = input_usages(model)
         self.footprint = Footprint(scope)
         self.given = None if options.inputs is None else given_inputs(options.inputs, scope.graph)

@@ -83,6 +83,8 @@ class LayerInputs:
         if block.mask and block.mask.tensor is features:
             return False
         # A native op swallows a NaN.
+        if block.was_native:
+            return False
         source_ops = {node.op_type for node in all_nodes(self.excerpt.source.graph)}
         return source_ops.isdisjoint(NATIVE_OPS) and source_ops.isdisjoint(CUDNN_OPS)
 
