@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from onnx import ModelProto
 
-from maskfuse.errors import UncheckedError
+from maskfuse.errors import MaskfuseError, UncheckedError
 from maskfuse.graph.model import Model
 from maskfuse.options import Options, Workload
 from maskfuse.parity.inputs.generator import Case, Generator
@@ -92,7 +92,7 @@ def _converted_for_each_target(proto: ModelProto, source: Model, options: Option
     # An error under the first target is the user's to see. The others may refuse, as `unrolled` does dynamic steps.
     results = {targets[0]: fuse_model(proto, replace(options, target=targets[0])).model}
     for target in targets[1:]:
-        with contextlib.suppress(UncheckedError):
+        with contextlib.suppress(MaskfuseError):
             results[target] = fuse_model(proto, replace(options, target=target)).model
     seen = [proto, source.whole()]
     distinct = {}

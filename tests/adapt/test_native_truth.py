@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from graphs import build
 from natives import FEATURES, UNITS, Sketch, with_lengths
+from onnx import TensorProto
 from support import assert_close, ops, run, skip_if_no_reference
 
 import maskfuse
@@ -11,10 +12,12 @@ import maskfuse
 STEPS = 6
 
 
-def stack(op, direction="forward"):
-    g = Sketch()
-    y, _ = g.native(g.swap(g.input("x", ["batch", "steps", FEATURES])), op=op)
-    y, _ = g.native(y, op=op, width=UNITS, direction=direction)
+def stack(op, direction="forward", has_mask=False):
+    g, usual = Sketch(), {"linear_before_reset": 1} if op == "GRU" else {}
+    y, _ = g.native(g.swap(g.input("x", ["batch", "steps", FEATURES])), op=op, **usual)
+    y, _ = g.native(y, op=op, width=UNITS, direction=direction, **usual)
+    if has_mask:
+        g.input("mask", ["batch", "steps"], TensorProto.BOOL)
     return g.model(g.swap(y))
 
 
@@ -68,21 +71,21 @@ def test_a_stream_with_lengths_is_confirmed():
 @pytest.mark.parametrize("target", ["generic", "portable"])
 @pytest.mark.quick("generic-LSTM")
 def test_each_masked_row_is_the_source_on_its_valid_steps(op, target):
-    source, x = stack(op, "bidirectional"), signal(4)
+    source, x = stack(op, "bidirectional", has_mask=True), signal(4)
     valid = np.array([[1, 0, 1, 1, 0, 1], [0] * STEPS, [1] * STEPS, [0, 0, 1, 1, 1, 0]], bool)
     x[~valid] = np.nan
     x[0, 2, 0] = np.nan
     result = maskfuse.fuse(source, add_mask="mask", target=target, check=False)
-    (got,) = run(result.model, {"x": x, "mask": valid.astype(np.int64)})
+    (got,) = run(result.model, {"x": x, "mask": valid})
     assert not ops(result.model, {"Div"}) and not got[~valid].any()
     for row in (0, 2, 3):
-        (want,) = run(source, {"x": x[row, valid[row]][None]})
+        (want,) = run(source, {"x": x[row, valid[row]][None], "mask": valid[row, valid[row]][None]})
         np.testing.assert_allclose(got[row, valid[row]], want[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("target", ["generic", "cpu", "cuda", "portable"])
 @pytest.mark.quick("generic")
 def test_a_batch_without_any_valid_step(target):
-    result = maskfuse.fuse(stack("LSTM"), add_mask="mask", target=target, check=False)
-    got = run(result.model, {"x": signal(2), "mask": np.zeros((2, STEPS), np.int64)})
+    result = maskfuse.fuse(stack("LSTM", has_mask=True), add_mask="mask", target=target, check=False)
+    got = run(result.model, {"x": signal(2), "mask": np.zeros((2, STEPS), bool)})
     assert_close(got, [np.zeros((2, STEPS, UNITS), np.float32)])

@@ -290,9 +290,15 @@ def test_a_fused_model_is_sent_back_to_its_original(target, steps):
 
 
 def test_a_streaming_model_is_sent_back_to_its_original():
-    streaming = maskfuse.fuse(around(), stream=True, check=False).model
+    streaming = maskfuse.fuse(around(before=causal), stream=True, check=False).model
     with pytest.raises(maskfuse.MaskfuseError, match="convert the original"):
         maskfuse.fuse(streaming, stream=True)
+
+
+def test_a_streamed_native_op_keeps_its_state_if_it_is_streamed_again():
+    once = maskfuse.fuse(around(), stream=True, check=False)
+    twice = maskfuse.fuse(once.model, stream=True)
+    assert twice.report.confirmed and twice.report.states == once.report.states
 
 
 def test_the_stacked_states_of_pytorch_are_checked():
