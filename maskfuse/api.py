@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnx import ModelProto
 
 from maskfuse.errors import UsageError, contained
 from maskfuse.files.load import Source, load
-from maskfuse.keras import export_saved
-from maskfuse.keras.load import is_saved
 from maskfuse.keras.reference import check_saved
+from maskfuse.opened import is_keras_file, opened, require_no_export_options, require_onnx_candidate
 from maskfuse.options import BenchOptions, CheckOptions, ConvertOptions, InspectOptions, Options
 from maskfuse.pipeline.bench import bench_models, bench_targets
 from maskfuse.pipeline.compare import check_models
-from maskfuse.pipeline.fuse import fuse_model, inspect_model
 from maskfuse.report import Benchmark, Comparison, Inspection, Result
 from maskfuse.signatures import takes_fields_of
 
@@ -30,6 +28,8 @@ class _ModelArgument:
 class _FuseArguments(ConvertOptions, _ModelArgument):
     # Named again since, unlike the other options, it may be given by position.
     check: bool = True
+    opset: int | None = field(default=None, kw_only=True)
+    expose_states: bool | None = field(default=None, kw_only=True)
 
 
 @takes_fields_of(_FuseArguments)
@@ -38,8 +38,17 @@ def fuse(arguments: _FuseArguments) -> Result:
 
     The argument is not changed. Raises ParityError if the result disagrees with it, and MaskfuseError on bad input.
     """
+    if isinstance(arguments.check, (str, os.PathLike)):
+        path = os.fspath(arguments.check)
+        raise UsageError(
+            f"fuse writes no file, and its second argument is `check`; use Result.save(path), as in "
+            f"fuse(model).save({path!r})"
+        )
     options = Options.of(arguments)
-    return fuse_model(load(arguments.model).model, options)
+    if not is_keras_file(arguments.model):
+        require_no_export_options(arguments.opset, arguments.expose_states, options)
+    with contained():
+        return opened(arguments.model).converted(options, arguments.opset, arguments.expose_states)
 
 
 @dataclass(frozen=True)
@@ -53,8 +62,9 @@ def inspect(arguments: _InspectArguments) -> Inspection:
 
     `model` may also be the path of a Keras file or of a SavedModel.
     """
-    model, options = _as_onnx(arguments.model, Options.of(arguments))
-    return inspect_model(model, options)
+    with contained():
+        inspection, _ = opened(arguments.model).inspected(Options.of(arguments))
+    return inspection
 
 
 @dataclass(frozen=True)
@@ -71,10 +81,11 @@ def check(arguments: _CheckArguments) -> Comparison:
     """
     options = Options.of(arguments)
     with contained():
-        keras_path = _keras_path(arguments.a)
-        if keras_path is not None:
-            return check_saved(keras_path, load(arguments.b).model, options)
-        return check_models(load(arguments.a).model, load(arguments.b).model, options)
+        require_onnx_candidate(arguments.b)
+        reference = opened(arguments.a).content
+        if isinstance(reference, Path):
+            return check_saved(reference, load(arguments.b).model, options)
+        return check_models(reference, load(arguments.b).model, options)
 
 
 @dataclass(frozen=True)
@@ -93,23 +104,8 @@ def bench(arguments: _BenchArguments) -> Benchmark:
     with contained():
         if arguments.b is None:
             name = "model.onnx" if isinstance(arguments.a, ModelProto) else str(arguments.a)
-            model, options = _as_onnx(arguments.a, options)
+            model, options = opened(arguments.a).as_onnx(options)
             return bench_targets(model, options, name, workload=arguments)
         if options.fix or options.assume_binary or options.traced_on:
             raise UsageError("fix, assume_binary and traced_on are for timing one model under each target")
         return bench_models(load(arguments.a).model, load(arguments.b).model, options, workload=arguments)
-
-
-def _keras_path(model: Source) -> Path | None:
-    """The argument as a path, if it names a Keras file or a SavedModel."""
-    if isinstance(model, (str, os.PathLike)) and is_saved(Path(model)):
-        return Path(model)
-    return None
-
-
-def _as_onnx(model: Source, options: Options) -> tuple[ModelProto, Options]:
-    """Loads an ONNX model, or exports a Keras one. An export adds to the options what tracing has shown."""
-    keras_path = _keras_path(model)
-    if keras_path is not None:
-        return export_saved(keras_path, options)
-    return load(model).model, options

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from maskfuse._version import __version__
@@ -34,8 +36,14 @@ def _for_json(value: Any) -> Any:
     return value
 
 
-class _Document:
-    """A report that can be written as JSON."""
+class _Printable:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """Makes a notebook show what `print` does."""
+        return {"text/plain": str(self)}
+
+
+class _Document(_Printable):
+    """A report that can be written as JSON, and that prints as its command does."""
 
     _kind: ClassVar[str]
     # The properties that the JSON has beside the fields.
@@ -47,6 +55,11 @@ class _Document:
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
+
+    def __str__(self) -> str:
+        from maskfuse import render
+
+        return render.text_of(self)
 
 
 @dataclass(frozen=True)
@@ -120,11 +133,24 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class InterfaceChange:
+    """An input or an output that is not as in the source.
+
+    `before` and `after` are its types, as in `float32 [?, 16]`, or None in a model that does not have it.
+    """
+
+    role: Literal["input", "output"]
+    name: str
+    before: str | None
+    after: str | None
+
+
+@dataclass(frozen=True)
 class Report(_Document):
-    """What a conversion did. `parity` is the check of the whole model; `keras` is set by `from_keras` alone."""
+    """What a conversion did. `parity` is the check of the whole model; `keras` is set for a Keras source."""
 
     _kind = "convert"
-    _derived = ("confirmed",)
+    _derived = ("confirmed", "ok", "objection")
 
     target: str
     provider: str
@@ -158,6 +184,35 @@ class Report(_Document):
     time_axes: dict[str, int] = field(default_factory=dict, hash=False)
     # Each of these is among the warnings too.
     faults: tuple[Fault, ...] = ()
+    interface: tuple[InterfaceChange, ...] = ()
+    # False if the user has turned the check off.
+    check_requested: bool = True
+    # Whether the target's runtimes run a Loop.
+    allows_loops: bool = True
+
+    @property
+    def ok(self) -> bool:
+        """Whether `--strict` accepts the result."""
+        return self.objection is None
+
+    @property
+    def objection(self) -> str | None:
+        """Why `--strict` does not accept the result, or None if it does."""
+        kept = [layer for layer in self.layers if layer.status != "fused" and not self._may_stay(layer)]
+        if kept:
+            return f"{len(kept)} of {len(self.layers)} layers were kept"
+        if self.check_requested:
+            layer_checks = [layer.parity for layer in self.layers]
+            for check in (self.trial_run, self.parity, *layer_checks, self.keras, self.int8):
+                if check and check.status != "passed" and check != NOTHING_REWRITTEN:
+                    return f"the model was not confirmed: {check.detail}"
+        if self.faults:
+            return f"the source has a fault: {self.faults[0].warning}"
+        return None
+
+    def _may_stay(self, layer: Layer) -> bool:
+        """Whether this is a loop that is no recurrent layer, as a CRF's is, in a model that may have loops."""
+        return self.allows_loops and layer.reason_code == "not-recurrent"
 
     @property
     def confirmed(self) -> bool:
@@ -171,11 +226,28 @@ class Report(_Document):
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(_Printable):
     """A converted model, and what was done to it."""
 
     model: onnx.ModelProto = field(repr=False)
     report: Report
+    # The files that the conversion has read, and whether the source had external data.
+    _files_read: tuple[Path, ...] = field(default=(), repr=False, compare=False)
+    _has_data_files: bool = field(default=False, repr=False, compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model to a file as `maskfuse convert` does: whole or not at all, and never over its source.
+
+        If the source had external data, or the model nears 2 GB, the weights go into `PATH.data`.
+        Raises MaskfuseError if the file cannot be written.
+        """
+        from maskfuse.files.save import require_writable, save_model
+
+        require_writable(Path(path), self._files_read)
+        save_model(self.model, Path(path), external=self._has_data_files)
+
+    def __str__(self) -> str:
+        return str(self.report)
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
+import json
 import os
 import signal
 import sys
 import threading
 from collections.abc import Sequence
 
+from maskfuse._text import one_line
 from maskfuse.cli.arguments import parser
-from maskfuse.cli.exits import BAD_INPUT, INTERRUPTED, fail, words_for
+from maskfuse.cli.exits import BAD_INPUT, INTERRUPTION, Problem, fail, problem_of
+from maskfuse.report import envelope
 from maskfuse.runtime.child import started_early
 
 
@@ -29,13 +33,23 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     if argv is None and threading.current_thread() is threading.main_thread():
         _clean_up_on_signals()
+    arguments = sys.argv[1:] if argv is None else argv
     try:
-        return _run(argv)
+        return _run(arguments)
     except KeyboardInterrupt:
-        return fail("interrupted", INTERRUPTED)
+        return _stop(INTERRUPTION, arguments)
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def _stop(problem: Problem, argv: Sequence[str]) -> int:
+    """Ends a command that has no report. `--json` is looked for by hand, since the parser may be what has failed."""
+    if "--json" in itertools.takewhile(lambda argument: argument != "--", argv):
+        details = {"code": problem.code, "message": one_line(problem.message), "exit_code": problem.exit_code}
+        with contextlib.suppress(OSError):  # standard output may be what has failed
+            print(json.dumps(envelope("error") | details, indent=2), flush=True)
+    return fail(problem)
+
+
+def _run(argv: Sequence[str]) -> int:
     """Parses and runs a command, and turns any error into one line and an exit code."""
     try:
         args = parser().parse_args(argv)
@@ -51,5 +65,5 @@ def _run(argv: Sequence[str] | None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BAD_INPUT
     except Exception as error:
-        return fail(words_for(error), BAD_INPUT)
+        return _stop(problem_of(error), argv)
     return status

@@ -33,7 +33,7 @@ class _Command:
         sentence = f"{summary[0].upper()}{summary[1:]}."
         self.parser = commands.add_parser(name, help=summary, description=sentence, allow_abbrev=False)
         self.parser.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
-        self.parser.set_defaults(imports=[], verbose=False)
+        self.parser.set_defaults(imports=[], verbose=False, quiet=False)
         self.sections = {section: self.parser.add_argument_group(section.value) for section in Section}
         for option, flag in flags_of(_OPTIONS_OF_COMMAND[name]).items():
             spelling = flag.name or "--" + option.replace("_", "-")
@@ -48,6 +48,11 @@ class _Command:
             action="append",
             metavar="MODULE_OR_FILE",
             help="run your own Python code that defines a Keras model's custom layers",
+        )
+
+    def add_quiet_flag(self) -> None:
+        self.parser.add_argument(
+            "-q", "--quiet", action="store_true", help="print no report and no progress, only errors"
         )
 
     def add_verbose_flag(self) -> None:
@@ -67,7 +72,7 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=f"maskfuse {__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _set_up_convert(_Command(commands, "convert", "fuse models, confirm them and write them"))
-    _set_up_inspect(_Command(commands, "inspect", "list a model's recurrent layers and whether they would fuse"))
+    _set_up_inspect(_Command(commands, "inspect", "list the recurrent layers of models, and whether they would fuse"))
     _set_up_check(_Command(commands, "check", "compare two models on padded inputs"))
     _set_up_bench(_Command(commands, "bench", "time two models, or one under each target"))
     return root
@@ -102,11 +107,13 @@ def _set_up_convert(command: _Command) -> None:
         help="make a stateful model's states inputs and outputs, as is done unless this is turned off",
     )
     command.add_import_flag()
+    command.add_quiet_flag()
     command.add_verbose_flag()
 
 
 def _set_up_inspect(command: _Command) -> None:
-    command.parser.add_argument("model", type=Path, metavar="MODEL", help=_ANY_MODEL)
+    command.parser.add_argument("models", type=Path, nargs="+", metavar="MODEL", help=_ANY_MODEL)
+    command.add_quiet_flag()
     command.add_import_flag()
     command.add_verbose_flag()
 
@@ -120,6 +127,7 @@ def _set_up_check(command: _Command) -> None:
         "--save-inputs", type=_read_file_path, metavar="FILE.npz", help="on failure, save the inputs for --inputs"
     )
     command.add_import_flag()
+    command.add_quiet_flag()
 
 
 def _set_up_bench(command: _Command) -> None:

@@ -1,85 +1,112 @@
-"""`maskfuse convert` for several models, of which a bad one stops no other."""
+"""`maskfuse convert` and `maskfuse inspect` for several models, of which a bad one stops no other."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from maskfuse._text import one_line
-from maskfuse.cli import render, terminal
-from maskfuse.cli.convert import Outcome, convert_one, default_output
-from maskfuse.cli.exits import BAD_INPUT, DONE, fail, words_for
+from maskfuse.cli import terminal
+from maskfuse.cli.convert import convert_one, default_output
+from maskfuse.cli.exits import DONE, KEPT, Problem, error_keys, fail, problem_of, worst
+from maskfuse.cli.outcome import Outcome
 from maskfuse.errors import MaskfuseError, UsageError, WriteError
 from maskfuse.files.load import data_files_of
 from maskfuse.keras.load import files_of, is_saved
 from maskfuse.options import Options
 from maskfuse.report import envelope
+from maskfuse.text_blocks import Blocks, Line, line, styled
 
 
 def convert_all(args: Namespace, options: Options) -> int:
-    """Converts and reports each model, prints a summary, and returns the highest exit code."""
+    """Converts and reports each model, and returns the worst exit code."""
+    models: list[Path] = list(dict.fromkeys(args.models))
+    folder = output_folder(args.output) if args.output else None
+    input_files = [file for model in models for file in _existing_files_of(model)]
+    model_by_output: dict[Path, Path] = {}
+
+    def convert(model: Path) -> Outcome:
+        output = default_output(model)
+        if folder:
+            output = folder / output.name
+        _require_free(output, models, model_by_output)
+        model_by_output[output] = model
+        return convert_one(args, _with_own_dump_folder(options, output), model, output, input_files)
+
+    return for_each_model(args, options, convert, "written")
+
+
+def for_each_model(args: Namespace, options: Options, work: Callable[[Path], Outcome], participle: str) -> int:
+    """Works on each model and reports it, prints a summary, and returns the worst exit code.
+
+    `participle` says what becomes of a good model, as in "2 of 3 models written".
+    """
+    prints_text = not args.json and not args.quiet
     outcomes = []
-    for outcome in _convert_each(args, options):
+    for model in dict.fromkeys(args.models):
+        if prints_text:
+            terminal.show([_heading(str(model))])
+        try:
+            outcome = work(model)
+        except Exception as error:
+            outcome = Outcome(model, problem=problem_of(error))
         outcomes.append(outcome)
-        if outcome.report and not args.json:
-            render.report(outcome.report, outcome.written)
-        if outcome.error:
-            fail(f"{outcome.model}: {outcome.error}", outcome.status)
-    status = max(outcome.status for outcome in outcomes)
-    unknown = _unknown_inputs(options, outcomes)
-    if status == DONE and unknown:
-        status = fail(f"none of the models has an input {min(unknown)!r}", BAD_INPUT)
+        if prints_text:
+            terminal.show(outcome.text())
+        if outcome.problem:
+            fail(outcome.problem._replace(message=f"{model}: {outcome.problem.message}"))
+
+    exit_code = worst([outcome.exit_code for outcome in outcomes])
+    problem = _unknown_input(options, outcomes)
+    if problem:
+        exit_code = fail(problem)
     if args.json:
         entries = [_json_entry(outcome) for outcome in outcomes]
-        terminal.print_json({**envelope("batch"), "exit_code": status, "models": entries})
-    else:
-        render.summary(outcomes)
-    return status
+        terminal.print_json({**envelope("batch"), "exit_code": exit_code, **error_keys(problem), "models": entries})
+    if prints_text:
+        terminal.show(_summary(outcomes, participle))
+    return exit_code
 
 
-def _unknown_inputs(options: Options, outcomes: list[Outcome]) -> set[str]:
-    """The names of inputs that the options mention, and that no written model has."""
-    mentioned = set(options.assume_binary)
+def _heading(title: str) -> Line:
+    return line(styled(f"== {title}", "bold"))
+
+
+def _summary(outcomes: list[Outcome], participle: str) -> Blocks:
+    yield _heading("summary")
+    for outcome in outcomes:
+        yield outcome.summary()
+    good = [outcome for outcome in outcomes if not outcome.problem]
+    yield line(f"{len(good)} of {len(outcomes)} models {participle}")
+
+
+def _unknown_input(options: Options, outcomes: list[Outcome]) -> Problem | None:
+    """The error for an input that the options mention, and that no model has."""
+    # A model that failed early may be the one that has the input.
+    if any(outcome.exit_code not in (DONE, KEPT) for outcome in outcomes):
+        return None
+    unknown = set(options.assume_binary)
     for sizes_by_name in (options.fix, options.shapes):
         if sizes_by_name:
-            mentioned.update(sizes_by_name)
-    existing = {name for outcome in outcomes for name in outcome.inputs}
-    return mentioned - existing
+            unknown.update(sizes_by_name)
+    for outcome in outcomes:
+        unknown.difference_update(outcome.inputs)
+    if not unknown:
+        return None
+    return problem_of(UsageError(f"none of the models has an input {min(unknown)!r}"))
 
 
 def _json_entry(outcome: Outcome) -> dict[str, object]:
     return {
         "input": str(outcome.model),
         "output": outcome.written,
-        "exit_code": outcome.status,
-        "error": one_line(outcome.error) if outcome.error else None,
+        "exit_code": outcome.exit_code,
+        **error_keys(outcome.problem),
         "report": outcome.document(),
     }
-
-
-def _convert_each(args: Namespace, options: Options) -> Iterator[Outcome]:
-    """Converts the models one by one. An error becomes the outcome of its model."""
-    models: list[Path] = list(dict.fromkeys(args.models))
-    folder = output_folder(args.output) if args.output else None
-    input_files = [file for model in models for file in _existing_files_of(model)]
-    model_by_output: dict[Path, Path] = {}
-    for model in models:
-        if not args.json:
-            render.heading(str(model))
-        try:
-            output = default_output(model)
-            if folder:
-                output = folder / output.name
-            _require_free(output, models, model_by_output)
-            model_by_output[output] = model
-            outcome = convert_one(args, _with_own_dump_folder(options, output), model, output, input_files)
-        except Exception as error:
-            outcome = Outcome(model, BAD_INPUT, error=words_for(error))
-        yield outcome
 
 
 def _with_own_dump_folder(options: Options, output: Path) -> Options:

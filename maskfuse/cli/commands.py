@@ -6,19 +6,21 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from maskfuse import api
-from maskfuse.cli import render, terminal
+from maskfuse import api, render
+from maskfuse.cli import terminal
 from maskfuse.cli.arguments import given_options
-from maskfuse.cli.batch import convert_all, output_folder
+from maskfuse.cli.batch import convert_all, for_each_model, output_folder
 from maskfuse.cli.convert import convert_one, default_output
-from maskfuse.cli.exits import BAD_INPUT, DONE, PARITY_FAILED, fail
-from maskfuse.errors import UsageError
-from maskfuse.files.load import Source, load
+from maskfuse.cli.exits import BAD_INPUT, DONE, PARITY_FAILED, Problem, error_keys, fail
+from maskfuse.cli.outcome import Outcome
+from maskfuse.errors import ParityError, UncheckedError, UsageError
 from maskfuse.files.save import require_writable, write_bytes
 from maskfuse.keras import custom
-from maskfuse.keras.load import files_of, is_saved
+from maskfuse.keras.load import is_saved
+from maskfuse.opened import opened, require_no_export_options, require_onnx_candidate
 from maskfuse.options import Options
 from maskfuse.parity.inputs.given import npz_bytes
+from maskfuse.report import Parity
 
 
 def run(args: Namespace) -> int:
@@ -31,29 +33,27 @@ def run(args: Namespace) -> int:
 
 def _has_keras_model(args: Namespace) -> bool:
     """Whether the command was given a Keras file or a SavedModel, in a place where it takes one."""
-    if args.command == "convert":
-        return any(is_saved(model) for model in args.models)
-    return is_saved(args.model if args.command == "inspect" else args.a)
+    models = args.models if "models" in args else [args.a]
+    return any(is_saved(model) for model in models)
 
 
 def _convert(args: Namespace) -> int:
     options = Options(**given_options(args), is_shared=len(args.models) > 1)
-    if (args.opset is not None or args.expose_states) and not _has_keras_model(args):
-        message = "--opset and --expose-states are for Keras models; an ONNX file is already exported"
-        if args.expose_states:
-            message += ", and --stream makes its states inputs and outputs"
-        raise UsageError(message)
+    if not _has_keras_model(args):
+        require_no_export_options(args.opset, args.expose_states, options)
     if len(args.models) > 1:
         return convert_all(args, options)
     model = args.models[0]
-    outcome = convert_one(args, options, model, _output_path(model, args.output))
+    return _report_one(args, convert_one(args, options, model, _output_path(model, args.output)))
+
+
+def _report_one(args: Namespace, outcome: Outcome) -> int:
+    """Prints what has become of a command's only model, and returns the exit code."""
     if args.json:
         terminal.print_json(outcome.document())
-    elif outcome.report:
-        render.report(outcome.report, outcome.written)
-    if outcome.error:
-        return fail(outcome.error, outcome.status)
-    return DONE
+    elif not args.quiet:
+        terminal.show(outcome.text())
+    return fail(outcome.problem) if outcome.problem else DONE
 
 
 def _output_path(model: Path, requested: str | None) -> Path:
@@ -66,44 +66,56 @@ def _output_path(model: Path, requested: str | None) -> Path:
 
 
 def _inspect(args: Namespace) -> int:
-    result = api.inspect(args.model, **given_options(args))
-    if args.json:
-        terminal.print_json(result.to_dict())
-    else:
-        render.inspection(result)
-    return DONE
+    options = Options(**given_options(args), is_shared=len(args.models) > 1)
+
+    def inspect_one(path: Path) -> Outcome:
+        inspection, inputs = opened(path).inspected(options)
+        return Outcome(path, inspection, inputs=inputs)
+
+    if len(args.models) > 1:
+        return for_each_model(args, options, inspect_one, "inspected")
+    return _report_one(args, inspect_one(args.models[0]))
 
 
 def _check(args: Namespace) -> int:
-    if is_saved(args.b):
-        raise UsageError(f"only the reference may be a Keras model: give {args.b} first, and an ONNX file second")
-    loaded_a = None if is_saved(args.a) else load(args.a)
-    loaded_b = load(args.b)
+    require_onnx_candidate(args.b)
+    reference = opened(args.a)
+    candidate = opened(args.b)
     if args.save_inputs:
-        files_of_a = loaded_a.data_files if loaded_a else files_of(args.a)
-        require_writable(args.save_inputs, [args.a, args.b, *files_of_a, *loaded_b.data_files])
-    reference: Source = loaded_a.model if loaded_a else args.a
-    with terminal.progress() as progress:
-        result = api.check(reference, loaded_b.model, progress=progress, **given_options(args))
+        require_writable(args.save_inputs, [*reference.files, *candidate.files])
+    with terminal.progress(args.quiet) as progress:
+        result = api.check(reference.content, candidate.content, progress=progress, **given_options(args))
 
     saved = None
     if args.save_inputs and result.failure:
         write_bytes(args.save_inputs, npz_bytes(result.failure.inputs))
         saved = str(args.save_inputs)
+    problem = _problem_of_check(result.parity)
     if args.json:
-        terminal.print_json({**result.to_dict(), "saved_inputs": saved})
-    else:
-        render.comparison(result, saved)
-    if result.parity.status == "not_run":
-        return fail(f"the check could not run: {result.parity.detail}", BAD_INPUT)
-    return DONE if result.passed else PARITY_FAILED
+        terminal.print_json({**result.to_dict(), "saved_inputs": saved, **error_keys(problem)})
+    elif not args.quiet:
+        terminal.show(render.comparison(result, saved))
+    if problem is None:
+        return DONE
+    # A disagreement is the answer of this command, and only needs an error's line where no report has shown it.
+    if problem.exit_code == PARITY_FAILED and not args.quiet:
+        return PARITY_FAILED
+    return fail(problem)
+
+
+def _problem_of_check(parity: Parity) -> Problem | None:
+    if parity.status == "not_run":
+        return Problem(UncheckedError.code, f"the check could not run: {parity.detail}", BAD_INPUT)
+    if parity.status == "failed":
+        return Problem(ParityError.code, f"parity failed: {parity.detail}", PARITY_FAILED)
+    return None
 
 
 def _bench(args: Namespace) -> int:
-    with terminal.progress() as progress:
+    with terminal.progress(args.quiet) as progress:
         result = api.bench(args.a, args.b, progress=progress, **given_options(args))
     if args.json:
         terminal.print_json(result.to_dict())
     else:
-        render.benchmark(result)
+        terminal.show(render.benchmark(result))
     return DONE

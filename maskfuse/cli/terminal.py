@@ -1,4 +1,4 @@
-"""Printing, progress and the log. All text goes through `styled`, so that no name is read as markup or an escape."""
+"""Printing, progress and the log."""
 
 from __future__ import annotations
 
@@ -10,39 +10,16 @@ import time
 from collections.abc import Iterable, Iterator
 
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from maskfuse._text import printable
 from maskfuse.options import Progress
+from maskfuse.text_blocks import Block, styled, write
 
 # Off a terminal, progress is a line now and then, and only once the wait is long enough to notice.
 _QUIET_SECONDS = 2.0
 
 
-def styled(content: str, style: str = "") -> Text:
-    return Text(printable(content), style=style)
-
-
-def print_line(*parts: Text | str, indent: int = 0) -> None:
-    """Prints the parts as one line. An indented line is wrapped, but only on a terminal, so a log can be searched."""
-    console = Console(soft_wrap=True)
-    text = Text.assemble(*(styled(part) if isinstance(part, str) else part for part in parts))
-    lines = [text]
-    if console.is_terminal and indent:
-        lines = list(text.wrap(console, console.width - indent))
-    for line in lines:
-        console.print(Text(" " * indent) + line)
-
-
-def print_table(header: Iterable[str], rows: Iterable[Iterable[Text]]) -> None:
-    """The first column is aligned to the left, and the others to the right."""
-    table = Table(box=None, pad_edge=False)
-    for index, title in enumerate(header):
-        table.add_column(styled(title), justify="left" if index == 0 else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    Console().print(table)
+def show(blocks: Iterable[Block]) -> None:
+    write(blocks, Console())
 
 
 def print_json(content: object) -> None:
@@ -50,8 +27,11 @@ def print_json(content: object) -> None:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Progress]:
+def progress(is_quiet: bool) -> Iterator[Progress | None]:
     """Gives a function that shows a message on standard error: beside a spinner on a terminal, and else as a line."""
+    if is_quiet:
+        yield None
+        return
     console = Console(stderr=True, soft_wrap=True)
     if console.is_terminal:
         with console.status("working") as status:

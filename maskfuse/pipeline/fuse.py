@@ -19,6 +19,7 @@ from maskfuse.pipeline.adapted import adapted
 from maskfuse.pipeline.confirm import Checks, confirm, require_sizes_taken
 from maskfuse.pipeline.describe import UNTOUCHED, layers_and_faults
 from maskfuse.pipeline.hazards import hazards_of
+from maskfuse.pipeline.interface import interface_changes
 from maskfuse.pipeline.loading import require_loading
 from maskfuse.pipeline.lower import Rewrite
 from maskfuse.pipeline.quantise import quantised
@@ -84,7 +85,7 @@ def _convert(proto: ModelProto, original: Model, options: Options) -> tuple[Mode
         model, report = _with_int8(model, report, options)
         _require_no_failure(report)
     require_loading(model, original, source, report, options)
-    return model, report
+    return model, replace(report, interface=interface_changes(original.graph, model.graph))
 
 
 def _with_sizes_pinned(model: Model, options: Options) -> Model:
@@ -163,6 +164,8 @@ def _report(proto: ModelProto, source: Model, result: Rewrite, checks: Checks, o
         assumed_binary=tuple(options.assume_binary),
         trial_run=checks.trial_run,
         advice=_advice(findings, options),
+        check_requested=options.check,
+        allows_loops=findings.target.allows_loops,
         faults=tuple(faults),
     )
 

@@ -48,6 +48,8 @@ class Target(ABC):
     rewrites_native_ops = True
     # Whether the target's runtimes have the native ops, and loops.
     has_recurrent_ops = True
+    # Whether a loop that is no recurrent layer may stay in a model for the target's runtimes.
+    allows_loops = True
     # Whether the target has other runtimes than ONNX Runtime, so that the graph needs the workarounds for their faults.
     runs_elsewhere = True
     # Whether the target's runtimes run the source too, so that tuning may leave the source as it is.

@@ -29,6 +29,7 @@ from maskfuse.workarounds.openvino_shared_input import sharing_their_input
 
 class Portable(Target):
     allows_source = False
+    allows_loops = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         if plain_steps.can_replace_unusual_cell(block):

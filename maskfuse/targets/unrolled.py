@@ -13,6 +13,7 @@ from maskfuse.targets.base import PLAIN_STEPS, Target
 
 class Unrolled(Target):
     allows_source = False
+    allows_loops = False
     has_recurrent_ops = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:

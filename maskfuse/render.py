@@ -1,4 +1,4 @@
-"""Prints each kind of report as text."""
+"""Each kind of report as text, for the commands and for `print`."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
-from maskfuse.cli.convert import Outcome
-from maskfuse.cli.terminal import print_line, print_table, styled
 from maskfuse.report import (
     NOTHING_REWRITTEN,
     Benchmark,
     Comparison,
     Difference,
     Inspection,
+    InterfaceChange,
     Layer,
     Parity,
     QuantisedOutput,
@@ -24,6 +23,7 @@ from maskfuse.report import (
     Trial,
 )
 from maskfuse.runtime import RUNTIMES
+from maskfuse.text_blocks import Blocks, as_string, line, styled, table
 
 _COLOUR_OF_STATUS = {
     "fused": "green",
@@ -43,34 +43,58 @@ _INDENT = 8
 _LONGEST_NAME = 46
 
 
-def report(result: Report, written: str | None) -> None:
-    """Prints what `convert` did. `written` is the path of the output, if there is one."""
+def text_of(document: object) -> str:
+    """What the document's command prints, without the lines about files."""
+    if isinstance(document, Report):
+        return as_string(report(document))
+    if isinstance(document, Inspection):
+        return as_string(inspection(document))
+    if isinstance(document, Comparison):
+        return as_string(comparison(document))
+    assert isinstance(document, Benchmark)
+    return as_string(benchmark(document))
+
+
+def report(result: Report, written: str | None = None) -> Blocks:
+    """What `convert` did. `written` is the path of the output, if there is one."""
     # The warnings of the other layers are among the report's own.
     others = [dataclasses.replace(layer, warnings=()) for layer in result.other_layers]
-    _print_layers([*result.layers, *others])
-    _print_changes_on_purpose(result)
-    _print_tuning(result.tuning)
-    print_line(f"nodes: {result.nodes_before} -> {result.nodes_after}")
-    _print_checks(result)
-    _print_remaining_warnings(result.warnings, result.layers)
+    yield from _layers([*result.layers, *others])
+    yield from _changes_on_purpose(result)
+    yield from _interface(result.interface)
+    yield from _tuning(result.tuning)
+    yield line(f"nodes: {result.nodes_before} -> {result.nodes_after}")
+    yield from _checks(result)
+    yield from _remaining_warnings(result.warnings, result.layers)
     for advice in result.advice:
-        print_line(advice)
+        yield line(advice)
     if written:
         caveat = " (not confirmed)" if _is_unconfirmed(result) else ""
-        print_line(f"wrote {written}", styled(caveat, "yellow"))
+        yield line(f"wrote {written}", styled(caveat, "yellow"))
 
 
-def _print_changes_on_purpose(result: Report) -> None:
+def _changes_on_purpose(result: Report) -> Blocks:
     for verb, names in (("repaired", result.repaired), ("masked", result.masked)):
         for name in names:
-            print_line(styled(f"{verb} ", "yellow"), f"{name}: its results now differ from the source's, on purpose")
+            yield line(styled(f"{verb} ", "yellow"), f"{name}: its results now differ from the source's, on purpose")
     if result.assumed_binary:
-        print_line(f"assumed to hold only 0 and 1: {', '.join(result.assumed_binary)}")
+        yield line(f"assumed to hold only 0 and 1: {', '.join(result.assumed_binary)}")
     if result.time_axes:
         axes = [f"axis {axis} of {name}" for name, axis in result.time_axes.items()]
-        print_line(f"time is {', '.join(axes)}")
+        yield line(f"time is {', '.join(axes)}")
     if result.states:
-        print_line(f"states to feed, zeros at first and then their _out outputs: {', '.join(result.states)}")
+        yield line(f"states to feed, zeros at first and then their _out outputs: {', '.join(result.states)}")
+
+
+def _interface(changes: Iterable[InterfaceChange]) -> Blocks:
+    for change in changes:
+        subject = f"{change.role} {change.name}"
+        if change.before is None:
+            yield line(f"added {subject}: {change.after}")
+        elif change.after is None:
+            yield line(f"removed {subject}")
+        else:
+            yield line(f"changed {subject}: {change.before} -> {change.after}")
 
 
 def _lowering_in_words(lowering: str) -> str:
@@ -79,26 +103,26 @@ def _lowering_in_words(lowering: str) -> str:
     return lowering.removesuffix(name) + _LOWERING_IN_WORDS.get(name, name)
 
 
-def _print_tuning(trials: Sequence[Trial]) -> None:
+def _tuning(trials: Sequence[Trial]) -> Blocks:
     rows = []
     for trial in trials:
         verdict = "chosen" if trial.chosen else ""
         rows.append([styled(_lowering_in_words(trial.lowering)), styled(f"{trial.ms:.3f}"), styled(verdict, "green")])
     if rows:
-        print_table(["lowering", "ms", ""], rows)
+        yield table(["lowering", "ms", ""], rows)
 
 
-def _print_checks(result: Report) -> None:
+def _checks(result: Report) -> Blocks:
     if result.trial_run:
-        print_line("nothing to rewrite; trial run in ONNX Runtime ", _verdict(result.trial_run))
+        yield line("nothing to rewrite; trial run in ONNX Runtime ", _verdict(result.trial_run))
     if result.parity != NOTHING_REWRITTEN:
-        print_line(f"whole model {_where_run(result)}: parity ", _verdict(result.parity))
+        yield line(f"whole model {_where_run(result)}: parity ", _verdict(result.parity))
     if result.keras:
-        print_line("against Keras: parity ", _verdict(result.keras))
+        yield line("against Keras: parity ", _verdict(result.keras))
     if result.int8:
-        print_line("int8 against float32: parity ", _verdict(result.int8))
+        yield line("int8 against float32: parity ", _verdict(result.int8))
     if result.quantised:
-        _print_quantised_outputs(result.quantised)
+        yield from _quantised_outputs(result.quantised)
 
 
 def _is_unconfirmed(result: Report) -> bool:
@@ -110,51 +134,38 @@ def _is_unconfirmed(result: Report) -> bool:
     return not result.confirmed and any(layer.status == "fused" for layer in result.layers)
 
 
-def heading(title: str) -> None:
-    print_line(styled(f"== {title}", "bold"))
-
-
-def summary(outcomes: Sequence[Outcome]) -> None:
-    """Prints a line for each model of a conversion of several, and how many were written."""
-    heading("summary")
-    for outcome in outcomes:
-        if outcome.report and outcome.written:
-            counts = _counts_of_layers(outcome.report)
-            print_line(styled("ok      ", "green"), f"{outcome.model} -> {outcome.written} ({counts})")
-        else:
-            print_line(styled("failed  ", "red"), f"{outcome.model}: {outcome.error}")
-    written = [outcome for outcome in outcomes if outcome.written]
-    print_line(f"{len(written)} of {len(outcomes)} models written")
-
-
-def _counts_of_layers(result: Report) -> str:
+def counts_of_layers(result: Report | Inspection) -> str:
+    """As in `2 fused, 1 kept`."""
     statuses = [layer.status for layer in result.layers]
-    counts = f"{statuses.count('fused')} fused, {statuses.count('kept')} kept"
+    kept = f"{statuses.count('kept')} kept"
+    if isinstance(result, Inspection):
+        return f"{statuses.count('fusable')} fusable, {kept}"
+    counts = f"{statuses.count('fused')} fused, {kept}"
     if _is_unconfirmed(result):
         counts += ", not confirmed"
     return counts
 
 
-def inspection(result: Inspection) -> None:
-    _print_layers(result.layers)
-    _print_remaining_warnings(result.warnings, result.layers)
-    print_line(f"{result.nodes} nodes, opset {result.opset}")
+def inspection(result: Inspection) -> Blocks:
+    yield from _layers(result.layers)
+    yield from _remaining_warnings(result.warnings, result.layers)
+    yield line(f"{result.nodes} nodes, opset {result.opset}")
 
 
-def comparison(result: Comparison, saved: str | None) -> None:
-    """Prints what `check` found. `saved` is the file with the failing inputs, if one was written."""
+def comparison(result: Comparison, saved: str | None = None) -> Blocks:
+    """What `check` found. `saved` is the file with the failing inputs, if one was written."""
     if result.quantised:
-        _print_quantised_outputs(result.quantised)
+        yield from _quantised_outputs(result.quantised)
     elif result.grid:
-        _print_grid(result.grid)
-    print_line(f"parity {_where_run(result)} ", _verdict(result.parity))
-    _print_warnings(result.warnings)
+        yield from _grid(result.grid)
+    yield line(f"parity {_where_run(result)} ", _verdict(result.parity))
+    yield from _warnings(result.warnings)
     if saved:
-        print_line(f"saved the failing inputs to {saved}")
+        yield line(f"saved the failing inputs to {saved}")
 
 
-def _print_grid(grid: Sequence[Difference]) -> None:
-    """Prints a table with a row for each padding pattern, and a column for each output."""
+def _grid(grid: Sequence[Difference]) -> Blocks:
+    """A table with a row for each padding pattern, and a column for each output."""
     cells = {(entry.pattern, entry.output): _grid_cell(entry) for entry in grid}
     patterns = dict.fromkeys(entry.pattern for entry in grid)
     outputs = dict.fromkeys(entry.output for entry in grid)
@@ -162,7 +173,7 @@ def _print_grid(grid: Sequence[Difference]) -> None:
     for pattern in patterns:
         differences = [cells[pattern, output] for output in outputs]
         rows.append([styled(pattern), *differences])
-    print_table(["padding", *outputs], rows)
+    yield table(["padding", *outputs], rows)
 
 
 def _grid_cell(entry: Difference) -> Text:
@@ -172,8 +183,8 @@ def _grid_cell(entry: Difference) -> Text:
     return styled(f"{size} FAIL", "red")
 
 
-def _print_quantised_outputs(outputs: Sequence[QuantisedOutput]) -> None:
-    print_table(["output", "error", "spread", "share", "top labels that agree"], map(_quantised_row, outputs))
+def _quantised_outputs(outputs: Sequence[QuantisedOutput]) -> Blocks:
+    yield table(["output", "error", "spread", "share", "top labels that agree"], map(_quantised_row, outputs))
 
 
 def _quantised_row(output: QuantisedOutput) -> list[Text]:
@@ -190,19 +201,19 @@ def _quantised_row(output: QuantisedOutput) -> list[Text]:
     return [styled(cell) for cell in cells]
 
 
-def benchmark(result: Benchmark) -> None:
+def benchmark(result: Benchmark) -> Blocks:
     compares_targets = any(timing.target for timing in result.timings)
     if compares_targets:
         header = ["batch", "steps", "target", "source ms (spread)", "ms (spread)", "speed-up"]
     else:
         header = ["batch", "steps", "A ms (spread)", "B ms (spread)", "speed-up"]
     digits = 4 if result.per_step else 3
-    print_table(header, [_timing_row(timing, digits) for timing in result.timings])
+    yield table(header, [_timing_row(timing, digits) for timing in result.timings])
     setting = f"{_where_run(result)}, threads: {result.threads}, padding: {result.padding}"
     measure = "medians for one step" if result.per_step else "medians"
-    print_line(f"{setting}; {measure}, with interquartile ranges")
+    yield line(f"{setting}; {measure}, with interquartile ranges")
     if compares_targets:
-        print_line(result.command or "no target is faster than the source")
+        yield line(result.command or "no target is faster than the source")
 
 
 def _timing_row(timing: Timing, digits: int) -> list[Text]:
@@ -216,28 +227,28 @@ def _timing_row(timing: Timing, digits: int) -> list[Text]:
     return [*map(styled, cells), styled(speedup, "bold")]
 
 
-def _print_layers(layers: Sequence[Layer]) -> None:
+def _layers(layers: Sequence[Layer]) -> Blocks:
     for layer in layers:
-        _print_layer(layer)
+        yield from _layer(layer)
     if not layers:
-        print_line("no recurrent layers found")
+        yield line("no recurrent layers found")
 
 
-def _print_layer(layer: Layer) -> None:
-    """Prints a line with the layer's status, name and kind, and indented lines with all else that is known of it."""
+def _layer(layer: Layer) -> Blocks:
+    """A line with the layer's status, name and kind, and indented lines with all else that is known of it."""
     status = styled(layer.status.ljust(_INDENT - 1) + " ", _COLOUR_OF_STATUS.get(layer.status, ""))
-    print_line(status, styled(_shortened(layer.name), "bold"), f": {_kind_of(layer)}")
+    yield line(status, styled(_shortened(layer.name), "bold"), f": {_kind_of(layer)}")
     if layer.cell:
-        print_line(_masking_of(layer), indent=_INDENT)
+        yield line(_masking_of(layer), indent=_INDENT)
     if layer.lowerings:
         lowerings = [_lowering_in_words(lowering) for lowering in layer.lowerings]
-        print_line(f"{layer.form} -> {' or '.join(lowerings)}", indent=_INDENT)
+        yield line(f"{layer.form} -> {' or '.join(lowerings)}", indent=_INDENT)
     if layer.reason:
         code = f" [{layer.reason_code}]" if layer.reason_code else ""
-        print_line(layer.reason + code, indent=_INDENT)
+        yield line(layer.reason + code, indent=_INDENT)
     if layer.parity:
-        print_line("parity ", _verdict(layer.parity), indent=_INDENT)
-    _print_warnings(layer.warnings, _INDENT)
+        yield line("parity ", _verdict(layer.parity), indent=_INDENT)
+    yield from _warnings(layer.warnings, _INDENT)
 
 
 def _shortened(name: str) -> str:
@@ -266,15 +277,15 @@ def _masking_of(layer: Layer) -> str:
     return f"mask {layer.mask}; masked steps {_MASKED_OUTPUT_IN_WORDS[layer.masked_output]}"
 
 
-def _print_warnings(warnings: Iterable[str], indent: int = 0) -> None:
+def _warnings(warnings: Iterable[str], indent: int = 0) -> Blocks:
     for warning in warnings:
-        print_line(styled("warning: ", "yellow"), warning, indent=indent)
+        yield line(styled("warning: ", "yellow"), warning, indent=indent)
 
 
-def _print_remaining_warnings(warnings: Iterable[str], layers: Iterable[Layer]) -> None:
-    """Prints the warnings that do not already stand under one of these layers."""
+def _remaining_warnings(warnings: Iterable[str], layers: Iterable[Layer]) -> Blocks:
+    """The warnings that do not already stand under one of these layers."""
     printed = {f"{layer.name}: {text}" for layer in layers for text in layer.warnings}
-    _print_warnings(warning for warning in warnings if warning not in printed)
+    yield from _warnings(warning for warning in warnings if warning not in printed)
 
 
 def _verdict(parity: Parity) -> Text:
