@@ -30,7 +30,7 @@ def test_public_names():
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [
-        ("fuse", f"model {CONVERTING}"),
+        ("fuse", f"model opset expose_states {CONVERTING}"),
         ("inspect", f"model target {FACTS}"),
         ("check", f"a b {RUNNING}"),
         (

@@ -25,11 +25,11 @@ def test_several_models_go_on_past_a_bad_one(cli):
     assert_works("build/models/b.fused.onnx")
 
 
-def test_several_models_give_one_json_document_and_the_highest_exit_code(cli):
+def test_several_models_give_one_json_document_and_the_worst_exit_code(cli):
     kept = shutil.copy(ROOT / "models" / "keras3" / "keep_swish.onnx", "kept.onnx")
     options = ["--json", "--strict", "--no-check"]
-    document = json.loads(cli("convert", kept, "missing.onnx", "a.onnx", *options, status=3).out)
-    assert (document["format_version"], document["kind"], document["exit_code"]) == (1, "batch", 3)
+    document = json.loads(cli("convert", kept, "missing.onnx", "a.onnx", *options, status=2).out)
+    assert (document["format_version"], document["kind"], document["exit_code"]) == (1, "batch", 2)
     strict, missing, good = document["models"]
     assert (strict["exit_code"], strict["output"], strict["report"]["layers"][0]["status"]) == (3, None, "kept")
     assert (missing["exit_code"], missing["input"], missing["report"]) == (2, "missing.onnx", None)
