@@ -27,6 +27,7 @@ from benchmark_models import (
     LAYER_NORM,
     STREAM_FEATURES,
     WORKLOADS,
+    Classifier,
     Packed,
     Workload,
     causal_model,
@@ -127,6 +128,30 @@ def measure_custom(seconds: float) -> str:
     return by_batch({"LayerNorm LSTM": [f"{gain:.1f}x" for gain in gains]})
 
 
+def measure_added_mask(seconds: float) -> str:
+    """A classifier after `--add-mask`, beside its source on the padded batch, and on each row alone."""
+    workload = next(each for each in WORKLOADS if each.tags)
+    export = Classifier(workload).exported()
+    source = runner(export)
+    masked = runner(maskfuse.fuse(export, add_mask="x", target="cpu", threads=1).model)
+
+    def one_by_one(rows: list[Any]) -> Any:
+        return np.concatenate([source(row) for row in rows])
+
+    times = []
+    for batch in BATCHES:
+        padded = workload.batch(batch)[0]
+        rows = [row[row != 0][None] for row in padded]
+        np.testing.assert_allclose(masked(padded), one_by_one(rows), atol=1e-4)
+        runs: Runs = {
+            "The source on the padded batch, which is wrong": functools.partial(source, padded),
+            "The source on each row alone": functools.partial(one_by_one, rows),
+            "`--add-mask --target cpu`": functools.partial(masked, padded),
+        }
+        times.append(race(runs, seconds))
+    return by_batch({form: [f"{ms[form]:.2f}" for ms in times] for form in times[0]})
+
+
 def measure_stream(seconds: float) -> str:
     """One step at batch 1, early in a signal and late in it, beside a step of the whole run."""
     _, whole = exported(causal_model())
@@ -215,6 +240,7 @@ def main() -> None:
     publish("threads", gains_table(times, *(f"{name}, two threads" for name in ("Loop", "generic", "cpu"))))
     publish("retargeting", gains_table(times, "export", "retargeted"))
     publish("custom", measure_custom(seconds))
+    publish("masking", measure_added_mask(seconds))
     publish("stream", measure_stream(seconds))
     plot(times).savefig(DOCS / "benchmark.png", dpi=110)
 

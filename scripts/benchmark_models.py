@@ -142,6 +142,31 @@ class Packed(Module):  # type: ignore[misc]
         return onnx.utils.Extractor(onnx.load_from_string(file.getvalue())).extract_model(["x"], ["y"])
 
 
+class Classifier(Module):  # type: ignore[misc]
+    """A bidirectional LSTM with attention, which is right only for a row without padding."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.workload = workload
+        self.embedding = torch.nn.Embedding(workload.vocabulary, workload.features)
+        self.lstm = torch.nn.LSTM(workload.features, workload.units, batch_first=True, bidirectional=True)
+        self.score = torch.nn.Linear(2 * workload.units, 1)
+        self.head = torch.nn.Linear(2 * workload.units, 4)
+        self.eval().requires_grad_(False)
+
+    def forward(self, x: Any) -> Any:
+        y, _ = self.lstm(self.embedding(x))
+        return self.head((self.score(y).softmax(dim=1) * y).sum(dim=1))
+
+    def exported(self) -> onnx.ModelProto:
+        example = torch.from_numpy(self.workload.batch(1)[1])
+        file = io.BytesIO()
+        axes = {"x": {0: "batch", 1: "steps"}}
+        torch.onnx.export(self, (example,), file, dynamo=False, input_names=["x"], dynamic_axes=axes, opset_version=15)
+        return onnx.load_from_string(file.getvalue())
+
+
 def sum_of_mask(workload: Workload, export: onnx.ModelProto) -> onnx.ModelProto:
     """The inexact workaround: native nodes on the steps as they come, with `sequence_lens = sum(mask)`."""
     nodes: list[onnx.NodeProto] = []
