@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from maskfuse import advice
 from maskfuse.errors import UsageError, contained
 from maskfuse.files.load import Source, load
 from maskfuse.keras.reference import check_saved
@@ -80,7 +81,7 @@ def check(arguments: _CheckArguments) -> Comparison:
     `a` may also be the path of a Keras file or of a SavedModel.
     """
     options = Options.of(arguments)
-    with contained():
+    with contained(), advice.given_in(options):
         require_onnx_candidate(arguments.b)
         reference = opened(arguments.a).content
         if isinstance(reference, Path):
@@ -101,7 +102,7 @@ def bench(arguments: _BenchArguments) -> Benchmark:
     Without `b`, it times `a` beside what each target makes of it. `fix`, `assume_binary` and `traced_on` are for that.
     """
     options = Options.of(arguments)
-    with contained():
+    with contained(), advice.given_in(options):
         if arguments.b is None:
             name = "model.onnx" if isinstance(arguments.a, ModelProto) else str(arguments.a)
             model, options = opened(arguments.a).as_onnx(options)

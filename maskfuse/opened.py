@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnx import ModelProto
 
+from maskfuse import advice
 from maskfuse.errors import UsageError
 from maskfuse.files.load import Source, load
 from maskfuse.keras import convert_saved, export_saved
-from maskfuse.keras.load import files_of, is_saved
+from maskfuse.keras.load import files_of, is_saved, is_saved_model
 from maskfuse.options import Options
 from maskfuse.pipeline.fuse import fuse_model, inspect_model
 from maskfuse.report import Inspection, Result
@@ -35,13 +38,15 @@ class Opened:
     def as_onnx(self, options: Options) -> tuple[ModelProto, Options]:
         """The model, exported if need be, and the options for it. An export adds to them what tracing has shown."""
         if isinstance(self.content, Path):
-            return export_saved(self.content, options)
+            with self._as_given(options):
+                return export_saved(self.content, options)
         return self.content, options.for_inputs([value.name for value in self.content.graph.input])
 
     def converted(self, options: Options, opset: int | None, expose_states: bool | None) -> Result:
         """`opset` and `expose_states` only apply to a Keras model."""
         if isinstance(self.content, Path):
-            result = convert_saved(self.content, opset, expose_states, options)
+            with self._as_given(options):
+                result = convert_saved(self.content, opset, expose_states, options)
         else:
             result = fuse_model(*self.as_onnx(options))
         return replace(result, _files_read=self.files_read(options), _has_data_files=self.has_data_files)
@@ -49,7 +54,16 @@ class Opened:
     def inspected(self, options: Options) -> tuple[Inspection, list[str]]:
         """What a conversion would do, and the names of the model's inputs."""
         model, options = self.as_onnx(options)
-        return inspect_model(model, options), [value.name for value in model.graph.input]
+        with self._as_given(options):
+            return inspect_model(model, options), [value.name for value in model.graph.input]
+
+    @contextlib.contextmanager
+    def _as_given(self, options: Options) -> Iterator[None]:
+        """Inside the block, no message advises these options, or a Keras file if this is one."""
+        is_keras_model = isinstance(self.content, Path) and not is_saved_model(self.content)
+        kind_of_source = [advice.KERAS_MODEL] if is_keras_model else []
+        with advice.given_in(options), advice.given(*kind_of_source):
+            yield
 
 
 def opened(source: Source) -> Opened:

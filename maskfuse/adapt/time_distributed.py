@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import ValueInfoProto
 
+from maskfuse import advice
 from maskfuse.graph.dims import size_symbols
 from maskfuse.graph.model import Model
 from maskfuse.graph.patch import Patch
@@ -57,7 +58,8 @@ def describe(loop: SlicingLoop, model: Model) -> str:
     """A message that says what is wrong with a loop that `over_the_batch` has found, and how to mend it."""
     fault = "it gives as many steps as the batch has rows, as a TimeDistributed does from Keras 3.14 on"
     if not _can_be_mended(loop, over_the_batch(model)):
-        return f"{fault}, and other nodes depend on that number; convert the .keras file"
+        remedy = advice.unless_given(advice.KERAS_MODEL, "; convert the .keras file")
+        return f"{fault}, and other nodes depend on that number{remedy}"
     if _has_fixed_count(loop):
         return f"{fault}; unless that number is meant, --repair gives all the steps"
     return f"{fault}; convert mends that, and gives all the steps"

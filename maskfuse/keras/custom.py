@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from maskfuse import advice
 from maskfuse._text import summary
 from maskfuse.errors import BadFileError, MaskfuseError, UsageError
 from maskfuse.keras.frameworks import silence, tensorflow
@@ -38,6 +39,8 @@ def imported(sources: Sequence[str]) -> Iterator[None]:
             sys.path.append(folder)
             undo.callback(sys.path.remove, folder)
             modules.append(_run(source, is_file))
+        if modules:
+            undo.enter_context(advice.given("imports"))
         token = _modules.set(tuple(modules))
         undo.callback(_modules.reset, token)
         yield

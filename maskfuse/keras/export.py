@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from maskfuse import advice
 from maskfuse.errors import MaskfuseError, UsageError
 from maskfuse.graph.operators import CUDNN_OPS
 from maskfuse.graph.protos import all_nodes
@@ -92,4 +93,5 @@ def require_no_cudnn(result: Result) -> None:
     reasons = [layer.reason for layer in result.report.layers if layer.form == "cudnn" and layer.reason]
     if reasons:
         problem += f" ({reasons[0]})"
-    raise MaskfuseError(f"{problem}: save the model again with use_cudnn=False, or convert its .keras file")
+    other_way = advice.unless_given(advice.KERAS_MODEL, ", or convert its .keras file")
+    raise MaskfuseError(f"{problem}: save the model again with use_cudnn=False{other_way}")

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from maskfuse import advice
 from maskfuse.errors import BadFileError, MaskfuseError, UsageError
 from maskfuse.keras import casts, custom, frameworks, outside_files, releases, repairs, rms_scaling
 from maskfuse.keras.signature import declared_inputs
@@ -34,7 +35,7 @@ def files_of(path: Path) -> list[Path]:
     return [path, *files_in(path), *path.glob("*.pb"), *path.glob("*.pbtxt"), *path.glob("variables/*")]
 
 
-def _is_saved_model(path: Path) -> bool:
+def is_saved_model(path: Path) -> bool:
     return any((path / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt"))
 
 
@@ -42,17 +43,18 @@ def require_saved(path: Path, expose_states: bool | None) -> None:
     """The checks that need no TensorFlow, which takes seconds to import."""
     if not path.exists():
         raise BadFileError(f"{path} does not exist")
-    if path.is_dir() and not (_is_saved_model(path) or (path / CONFIG).is_file()):
+    if path.is_dir() and not (is_saved_model(path) or (path / CONFIG).is_file()):
         raise BadFileError(f"{path} is a folder, but not a model: it has no saved_model.pb, and no Keras {CONFIG}")
-    if _is_saved_model(path) and expose_states:
+    if is_saved_model(path) and expose_states:
+        remedy = advice.unless_given("stream", "try --stream", instead="leave it out")
         raise UsageError(
-            "a SavedModel does not say which variables are states: --expose-states needs a .keras file; try --stream"
+            f"a SavedModel does not say which variables are states: --expose-states needs a .keras file; {remedy}"
         )
 
 
 def trace_saved(path: Path, expose_states: bool | None, stream: bool = False) -> Traced:
     tf = frameworks.tensorflow()
-    if _is_saved_model(path):
+    if is_saved_model(path):
         with frameworks.failing_as(f"cannot load the SavedModel {path}"), tf.device("/cpu:0"):
             outside_files.require_none_in_saved_model(path)
             # An absolute path, so that TensorFlow cannot take the name for a URL.
@@ -111,13 +113,14 @@ def _repaired_copy(stored: Stored, objects: dict[str, Any], scratch: Path) -> Pa
 
 
 def _why_not_loaded(stored: Stored, error: Exception) -> str:
+    flag = advice.unless_given("imports", "--import MODULE_OR_FILE", instead="one more module or file to import")
     if unknown := _UNKNOWN.findall(str(error)):
         return (
-            f"Keras does not know {unknown[-1]}: pass the code that defines it as --import MODULE_OR_FILE, "
+            f"Keras does not know {unknown[-1]}: pass the code that defines it as {flag}, "
             "or load the model yourself and call maskfuse.from_keras"
         )
     return (
-        f"{frameworks.gist(error).rstrip('.')}. If it has layers of your own, pass --import MODULE_OR_FILE; "
+        f"{frameworks.gist(error).rstrip('.')}. If it has layers of your own, pass {flag}; "
         f"otherwise load it in Keras {stored.version}, which saved it, and call maskfuse.from_keras"
     )
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from maskfuse import advice
 from maskfuse.errors import MaskfuseError
 from maskfuse.graph.model import STATE_SUFFIX
 from maskfuse.keras import layers
@@ -50,11 +51,13 @@ def require_none_lost(lost: Sequence[TfNode]) -> None:
     """Raises if there are assignments that the ONNX model would lose, since only its first run would be right."""
     if not lost:
         return
-    if all(map(is_in_recurrent_layer, lost)):
-        # Keras 3 saves a signature of any batch size, which the check would try on states of one size.
-        remedy = "convert the .keras file, or pass --stream and each input's --shape"
-    else:
-        remedy = "make that state an input and an output of the model"
+    remedies = []
+    if all(map(is_in_recurrent_layer, lost)) and not advice.was_given(advice.KERAS_MODEL):
+        remedies.append("convert the .keras file")
+        if not advice.was_given("stream"):
+            # Keras 3 saves a signature of any batch size, which the check would try on states of one size.
+            remedies.append("pass --stream and each input's --shape")
+    remedy = ", or ".join(remedies) or "make that state an input and an output of the model"
     raise MaskfuseError(
         f"the model keeps a state that cannot be exposed (at {lost[0].proto.name}): {remedy}; or, to start every run "
         "from the state that it has now, pass --no-expose-states (expose_states=False)"

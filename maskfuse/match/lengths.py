@@ -10,6 +10,7 @@ from functools import cached_property
 
 from onnx import TensorProto
 
+from maskfuse import advice
 from maskfuse.graph.dims import Dim, is_at_least, size_symbols
 from maskfuse.graph.operators import COUNTING_REDUCTIONS, MOVES, RESHAPES
 from maskfuse.graph.protos import FLOATS, INDEX_TYPES
@@ -77,7 +78,8 @@ def _summed_booleans(reduction: Node) -> Tensor:
     reason = f"{source.name!r}, which is summed, is not boolean"
     if source.node:
         raise Unproved(reason, is_of_mask=False)
-    raise Unproved(f"{reason}; if it holds only 0 and 1, pass --assume-binary {source.name} --repair")
+    flags_to_add = f"--assume-binary {source.name}" + advice.unless_given("repair", " --repair")
+    raise Unproved(f"{reason}; if it holds only 0 and 1, pass {flags_to_add}")
 
 
 def _summed_axis(reduction: Node, flags: Tensor) -> int:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from onnx import helper
 
+from maskfuse import advice
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import NATIVE_OPS
 from maskfuse.graph.patch import Patch
@@ -156,7 +157,9 @@ def _cut_off_after(last: Node, nodes: Sequence[Node], model: Model) -> Model:
 
 
 def fix_flags(model: Model, batch: int = _EXAMPLE_BATCH) -> str:
-    """Example `--fix` flags for all inputs that have a dynamic size. Empty if no input has one."""
+    """Example `--fix` flags for all inputs that have a dynamic size. Empty if none has, or if there is no `--fix`."""
+    if not advice.can_be_given("fix"):
+        return ""
     flags = []
     for name, value in model.inputs.items():
         sizes = declared_shape(value)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from maskfuse import advice
 from maskfuse.errors import ParityError, UsageError, contained
 from maskfuse.graph.model import Model
 from maskfuse.graph.protos import copy_without, count_nodes, opset_of
@@ -36,7 +37,7 @@ from maskfuse.targets.base import NATIVE
 
 def inspect_model(proto: ModelProto, options: Options) -> Inspection:
     """Lists the layers and the faults of a model. It is rewritten too, since only lowering shows some refusals."""
-    with contained():
+    with contained(), advice.given_in(options):
         source = _with_sizes_pinned(Model.of(proto), options)
         findings = rewrite(prepare(source, options), options).findings
         layers, faults = layers_and_faults(findings, hazards_of(source, findings, options), checks=None)
@@ -53,7 +54,7 @@ def inspect_model(proto: ModelProto, options: Options) -> Inspection:
 def fuse_model(proto: ModelProto, options: Options) -> Result:
     """Converts a model. Raises ParityError if a check fails, and MaskfuseError for anything else."""
     dump_folder = None if options.dump is None else Path(options.dump)
-    with contained():
+    with contained(), advice.given_in(options):
         original = Model.of(proto)
         with dumping(dump_folder, original):
             model, report = _convert(proto, original, options)
@@ -178,11 +179,11 @@ def _advice(findings: Findings, options: Options) -> tuple[str, ...]:
     cpu = target_named("cpu")
     if all(cpu.lowerings(block) == [NATIVE] for block in findings.blocks):
         return ()
-    advice = "batches on a CPU are faster with --target cpu"
+    suggestion = "batches on a CPU are faster with --target cpu"
     # ONNX Runtime's RNN kernel is so slow that the op can lose to the source's Loop.
     if any(layer.cell.kind == "RNN" for layer in findings.fused):
-        advice += ", and a plain RNN op can be slower than the source"
-    return (advice,)
+        suggestion += ", and a plain RNN op can be slower than the source"
+    return (suggestion,)
 
 
 def _require_no_failure(report: Report) -> None:

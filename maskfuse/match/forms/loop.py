@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
+from maskfuse import advice
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.native import Native
 from maskfuse.graph.operators import CUDNN_OPS, LOOPS, NATIVE_OPS, PRODUCTS, QUANTISED_STEP_OPS, Trait, has_trait
@@ -96,7 +97,8 @@ def _refuse_other_products(loop: Loop) -> None:
     """Raises for a step that applies its weights as integers or by convolution, which no native op does."""
     inside = {inner.op for inner in loop.body.all_nodes()}
     if inside & QUANTISED_STEP_OPS:
-        raise Refusal("operator", "the step is quantised; convert the model before that is done, and pass --int8")
+        flag = advice.unless_given("int8", ", and pass --int8")
+        raise Refusal("operator", f"the step is quantised; convert the model before that is done{flag}")
     if "Conv" in inside:
         raise Refusal("operator", "the cell is convolutional, and ONNX has no native ConvLSTM")
 

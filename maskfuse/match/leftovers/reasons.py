@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from maskfuse import advice
 from maskfuse.graph.operators import CONVOLUTIONS, PLAIN_CELL_PARTS
 from maskfuse.graph.products import data_operand, weights_operand
 from maskfuse.graph.protos import FLOATS
@@ -27,7 +28,8 @@ def why_unmatched(lineage: Lineage, weights: Weights) -> Refusal:
     if products[0].op in CONVOLUTIONS:
         return Refusal("operator", "the cell is convolutional, and ONNX has no native ConvLSTM")
     if products[0].op == "MatMulInteger":
-        return Refusal("operator", "the steps are quantised; convert the model before that is done, and pass --int8")
+        flag = advice.unless_given("int8", ", and pass --int8")
+        return Refusal("operator", f"the steps are quantised; convert the model before that is done{flag}")
     for matrix in map(weights_operand, products):
         if not matrix.is_constant:
             return not_constant(matrix)
