@@ -315,7 +315,7 @@ class Options(ConvertOptions):
         )
 
     def made_target(self) -> Target:
-        return target_named(self.target_name, self.threads, self.int8)
+        return target_named(self.target_name, self.threads, self.int8, self.stream)
 
     def announce(self, message: str) -> None:
         """Tells the caller's `progress` function, if there is one, what is being done."""

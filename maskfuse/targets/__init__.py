@@ -18,8 +18,8 @@ TARGETS = {
 }
 
 
-def target_named(name: str, threads: int | None = None, int8: bool = False) -> Target:
+def target_named(name: str, threads: int | None = None, int8: bool = False, streams: bool = False) -> Target:
     """Imports the target's module, and makes an instance of its class."""
     module = importlib.import_module(f"{__name__}.{name}")
     target_class: type[Target] = getattr(module, TARGETS[name])
-    return target_class(threads, int8)
+    return target_class(threads, int8, streams)

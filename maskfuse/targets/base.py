@@ -35,6 +35,8 @@ class Target(ABC):
     # The threads that the model will run on, if the user has said.
     threads: int | None = None
     int8: bool = False
+    # Whether the model is a stream.
+    streams: bool = False
 
     # What a step without a native op costs beside its matrix products, in multiplications for each row.
     step_overhead = 3 * 2**14
@@ -54,6 +56,8 @@ class Target(ABC):
     runs_elsewhere = True
     # Whether the target's runtimes run the source too, so that tuning may leave the source as it is.
     allows_source = True
+    # Whether the target may write a stream of one fixed frame in the form that is fastest in ONNX Runtime on a CPU.
+    has_frame_form = False
 
     @abstractmethod
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
@@ -62,6 +66,19 @@ class Target(ABC):
     def lowerings(self, block: Block) -> list[str]:
         """What the block is written as, for the report."""
         return [NATIVE]
+
+    @property
+    def writes_frames(self) -> bool:
+        """Whether one fixed frame gets its fastest form. That form would change which weights int8 rounds."""
+        return self.has_frame_form and self.streams and not self.int8
+
+    def takes_one_plain_step(self, block: Block) -> bool:
+        """Whether the block is one step of a stream, and is written as plain operators.
+
+        Those are as fast as a native op, and need no nodes that put a NaN back. Neither does an op of the source.
+        """
+        has_per_step_layers = any(output.per_step for output in block.outputs.values())
+        return self.writes_frames and block.steps == 1 and not block.was_native and not has_per_step_layers
 
     def names_all_outputs(self, model: Model) -> bool:
         """Whether each native op must list all its outputs, even unread ones, as MNN and OpenCV need."""

@@ -17,9 +17,10 @@ from maskfuse.lower.lean_loop import LeanLoops
 from maskfuse.lower.native import WeightStore
 from maskfuse.lower.outputs import finish, run_stages
 from maskfuse.lower.packing import Packing, Reversible
+from maskfuse.lower.plain_steps import lower_plain_steps
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
-from maskfuse.targets.base import LANES, LEAN_LOOP, NATIVE, Target
+from maskfuse.targets.base import LANES, LEAN_LOOP, NATIVE, PLAIN_STEPS, Target
 from maskfuse.targets.cpu_rule import Way, fastest_ways, lanes_by_batch
 
 _LANE_COUNTS_TO_TIME = (2, 4, 6, 8, 12, 24)
@@ -35,6 +36,7 @@ class Cpu(Target):
     takes_per_step_layers = True
     computes_in_int8 = True
     may_branch = True
+    has_frame_form = True
 
     def ways(self, block: Block) -> list[Way]:
         """The ways in which the block is written, by rising batch. A fixed batch has just one."""
@@ -50,7 +52,12 @@ class Cpu(Target):
         return ways
 
     def lowerings(self, block: Block) -> list[str]:
+        if self.takes_one_plain_step(block):
+            return [PLAIN_STEPS]
         return list(dict.fromkeys(way.lowering for way in self.ways(block)))
+
+    def takes_one_plain_step(self, block: Block) -> bool:
+        return self.only is None and super().takes_one_plain_step(block)
 
     def variants(self) -> dict[str, Target]:
         ways = {NATIVE: Way(NATIVE)}
@@ -63,6 +70,8 @@ class Cpu(Target):
         return block.is_native and self.ways(block) == [Way(NATIVE)]
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
+        if self.takes_one_plain_step(block):
+            return lower_plain_steps(builder, block)
         ways = self.ways(block)
         in_int8 = self.int8 and any(member.cell.hidden_size >= MIN_UNITS for member in block.recurrences)
         store = WeightStore(builder, block, shared=len(ways) > 1, computes_in_int8=in_int8)
