@@ -108,6 +108,8 @@ def _fuse_and_compare(exported: _Export, around_tf: TensorFlowContext) -> Result
     )
     if parity.status == "failed":
         raise ParityError(str(parity.detail), report)
+    for key, value in exported.traced.metadata.items():
+        result.model.metadata_props.add(key=key, value=value)
     return Result(result.model, report)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,3 +35,15 @@ def tf_nodes(function: Any) -> list[TfNode]:
     functions = [graph.node, *(inner.node_def for inner in graph.library.function)]
     bodies = [{proto.name: proto for proto in protos} for protos in functions]
     return [TfNode(proto, body) for body in bodies for proto in body.values()]
+
+
+def operations_behind(function: Any, ends: Collection[Any] = ()) -> set[Any]:
+    """The operations that a function's outputs depend on. The search does not go on behind those in `ends`."""
+    seen = set()
+    pending = list(function.outputs)
+    while pending:
+        operation = pending.pop().op
+        if operation not in seen and operation not in ends:
+            seen.add(operation)
+            pending += operation.inputs
+    return seen

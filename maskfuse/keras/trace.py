@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from maskfuse._text import one_line
@@ -13,6 +13,8 @@ from maskfuse.graph.model import STATE_SUFFIX
 from maskfuse.keras import layers, states
 from maskfuse.keras.frameworks import failing_as, tensorflow
 from maskfuse.keras.signature import distinct, output_names, signature_of
+from maskfuse.keras.text import from_ids_on
+from maskfuse.keras.tf_graph import operations_behind
 from maskfuse.report import Fault
 
 Arrays = Mapping[str, Any]
@@ -37,6 +39,8 @@ class Traced:
     warnings: tuple[str, ...] = ()
     # Each of these is among the warnings too.
     faults: tuple[Fault, ...] = ()
+    # What the ONNX model's metadata is to hold.
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 def trace_model(model: Any, input_signature: Any, expose_states: bool | None, stream: bool = False) -> Traced:
@@ -48,7 +52,6 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
     _require_tensorflow_keras(model)
     with failing_as("input_signature does not fit the model", UsageError):
         signature = signature_of(model, input_signature)
-    specs = list(signature.specs.values())
 
     def call(*inputs: Any) -> Any:
         with layers.without_cudnn(model), layers.with_steps_as_rows(model):
@@ -56,7 +59,9 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
 
     with failing_as(f"Keras cannot trace the model {model.name}", MaskfuseError), tf.device("/cpu:0"):
         if not model.built:
-            tf.function(call).get_concrete_function(*specs)  # creates the weights and the states
+            tf.function(call).get_concrete_function(*signature.specs.values())  # creates the weights and the states
+        cut = from_ids_on(model, call, signature.specs)
+        specs = list(cut.specs.values())
         stateful = layers.stateful_layers(model)
         variables = [variable for layer in stateful for variable in layers.state_variables(layer)]
         current_states = [tf.constant(variable.numpy()) for variable in variables]
@@ -70,7 +75,7 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
                 # New constants become part of the graph, where the tensors outside would be captured as inputs.
                 starts = [tf.constant(value.numpy()) for value in current_states]
             with layers.starting_from(stateful, starts) as carried:
-                outputs = call(*inputs[: len(specs)])
+                outputs = cut.call(*inputs[: len(specs)])
             names_of_outputs[:] = output_names(model, outputs)
             results = list(tf.nest.flatten(outputs))
             if exposing:
@@ -92,7 +97,7 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
     if expose_states is not False:
         states.require_none_lost(lost)
     state_names = states.state_names(stateful) if exposing else []
-    inputs = distinct([*signature.specs, *state_names])
+    inputs = distinct([*cut.specs, *state_names])
     state_outputs = [name + STATE_SUFFIX for name in state_names]
     outputs = distinct([*names_of_outputs, *state_outputs], taken=inputs)
 
@@ -103,7 +108,7 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
             results = compute(*tensors)
         return [value.numpy() for value in results]
 
-    warnings = []
+    warnings = list(cut.warnings)
     if lost or (stateful and not exposing and not stream):
         warnings.append(_FROZEN)
     if expose_states and not stateful:
@@ -112,7 +117,7 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
     if droppers:
         faults.append(Fault("lost-mask", one_line(_lost_mask_warning(droppers))))
     warnings += [fault.warning for fault in faults]
-    return Traced(model.name, model, function, inputs, outputs, run, tuple(warnings), tuple(faults))
+    return Traced(model.name, model, function, inputs, outputs, run, tuple(warnings), tuple(faults), cut.metadata)
 
 
 @contextlib.contextmanager
@@ -137,23 +142,11 @@ def _losing_masks(model: Any, function: Any, trace_again: Callable[[], Any]) -> 
             with_masks = trace_again()
     except Exception:  # a layer rejects the mask, so the model cannot have been meant to keep it
         return []
-    if _operation_count(with_masks) == _operation_count(function):
+    if len(operations_behind(with_masks)) == len(operations_behind(function)):
         return []
     # A Bidirectional is named, and its two halves are not.
     halves = [getattr(layer, side, None) for layer in droppers for side in ("forward_layer", "backward_layer")]
     return [layer.name for layer in droppers if layer not in halves]
-
-
-def _operation_count(function: Any) -> int:
-    """How many operations the outputs depend on."""
-    seen = set()
-    pending = list(function.outputs)
-    while pending:
-        operation = pending.pop().op
-        if operation not in seen:
-            seen.add(operation)
-            pending += operation.inputs
-    return len(seen)
 
 
 def _lost_mask_warning(droppers: list[str]) -> str:

@@ -162,6 +162,10 @@ def test_an_op_that_tf2onnx_lacks_is_named():
         maskfuse.from_keras(model)
 
 
+def shouted(text):
+    return tf.strings.regex_replace(text, "[.]", "!")
+
+
 def spectrum(x):
     return tf.math.real(tf.signal.fft(tf.cast(x, tf.complex64)))
 
@@ -169,7 +173,7 @@ def spectrum(x):
 @pytest.mark.parametrize(
     ("dtype", "make", "remedy"),
     [
-        ("string", lambda: layers.TextVectorization(vocabulary=["a"], name="culprit"), "token ids outside the model"),
+        ("string", lambda: layers.Lambda(shouted, output_shape=(1,), name="culprit"), "token ids outside the model"),
         ("float32", lambda: layers.Dense(2, dtype="mixed_bfloat16", name="culprit"), "the float32 dtype policy"),
         ("float32", lambda: layers.Lambda(spectrum, output_shape=(1,), name="culprit"), "spectrum outside the model"),
     ],
