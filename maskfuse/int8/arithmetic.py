@@ -9,6 +9,8 @@ to it that no row and no padding can make that scale too coarse for another row.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from onnx import TensorProto, helper
 
 from maskfuse.graph.model import Model
@@ -20,6 +22,7 @@ from maskfuse.int8.kernels import DOMAIN
 from maskfuse.int8.lstm import write_lstm
 from maskfuse.int8.products import write_product
 from maskfuse.int8.ranges import Ranges, has_bounded_output
+from maskfuse.int8.storage import stored_weights
 
 # Smaller cells and products gain less than quantising their input costs.
 MIN_UNITS = 96
@@ -28,10 +31,11 @@ _MIN_MATRIX_ELEMENTS = 2**16
 _MIN_OPSET = 11
 
 
-def with_int8_arithmetic(model: Model, may_branch: bool) -> Model:
+def with_int8_arithmetic(model: Model, may_branch: bool, spared: Collection[str]) -> Model:
     """The model with int8 kernels for its large LSTMs and matrix products.
 
-    `may_branch` allows an If that chooses between int8 and float32 for each batch.
+    `may_branch` allows an If that chooses between int8 and float32 for each batch. A node whose weights are named in
+    `spared` stays in float32.
     """
     if model.opset < _MIN_OPSET:
         return model
@@ -39,6 +43,8 @@ def with_int8_arithmetic(model: Model, may_branch: bool) -> Model:
     ranges = Ranges()
     for scope in model.scope.all_scopes():
         for node in scope.live_nodes():
+            if any(tensor.name in spared for tensor in stored_weights([node])):
+                continue
             if _is_suitable_lstm(node):
                 write_lstm(root.inside(scope), Native(node), ranges, may_branch)
             elif _is_suitable_product(node):

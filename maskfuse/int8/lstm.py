@@ -23,7 +23,7 @@ from maskfuse.int8.ranges import Ranges
 # The limits keep the rounding of a quiet row to about 3% of the spread of its outputs.
 # For a known range: its largest value over a typical one.
 _MAX_OVER_TYPICAL = 48
-# For a batch: its largest value over the largest value of its quietest step.
+# For a known range and for a batch: its largest value over the largest value of its quietest step.
 _MAX_OVER_QUIETEST = 16
 # For a batch: the most that one feature may add to a gate.
 _MAX_PUSH = 6
@@ -60,7 +60,9 @@ def _always_fits(native: Native, gains: Array, ranges: Ranges) -> bool:
     if gains.max() > MAX_GAIN_RATIO * np.median(gains):
         return False
     of_x = ranges.of(native.x)
-    return of_x is not None and of_x.largest <= _MAX_OVER_TYPICAL * of_x.typical
+    if of_x is None:
+        return False
+    return of_x.largest <= min(_MAX_OVER_TYPICAL * of_x.typical, _MAX_OVER_QUIETEST * of_x.quietest)
 
 
 def _chosen_by_batch(builder: Builder, native: Native, gains: Array) -> list[str]:

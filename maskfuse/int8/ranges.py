@@ -30,20 +30,26 @@ _SAMPLE_SIZE = 2**16
 
 @dataclass(frozen=True)
 class Range:
-    """`low` and `high` are proved. `typical` estimates the magnitude of the values other than zero."""
+    """`low` and `high` are proved. `typical` estimates the magnitude of the values other than zero.
+
+    `quietest` is the largest magnitude in the faintest step that is not all zeros, such as the faintest row of an
+    embedding. It is 0 if a step can be as faint as the model's caller makes it.
+    """
 
     low: float
     high: float
     typical: float
+    quietest: float
 
     @property
     def largest(self) -> float:
         return max(-self.low, self.high)
 
 
-_ZEROS = Range(0, 0, math.inf)
-_FLAGS = Range(0, 1, 1)
-_SQUASHED = Range(-1, 1, 1 / 8)
+_ZEROS = Range(0, 0, math.inf, math.inf)
+_FLAGS = Range(0, 1, 1, 1)
+# The usual magnitude of the results of a bounded activation.
+_TYPICAL_SQUASHED = 1 / 8
 
 
 class Ranges:
@@ -87,6 +93,11 @@ class Ranges:
 
     def _of_selection(self, node: Node) -> Range | None:
         """The range of a node that only chooses among the values of its inputs. None for any other node."""
+        if node.op == "Gather" and node.input(0).rank == 2 and node.attributes.get("axis", 0) in (1, -1):
+            # The steps of such an embedding are the columns of its table.
+            table = node.input(0).value
+            if table is not None:
+                return _of_values(table.T)
         is_widening_cast = node.op == "Cast" and node.outputs[0].dtype == TensorProto.FLOAT
         if node.op in PICKS or is_widening_cast:
             return self.of(node.input(0))
@@ -102,7 +113,7 @@ class Ranges:
     def _of_arithmetic(self, node: Node) -> Range | None:
         """The range of a bounded activation, or of arithmetic on bounded inputs. None for any other node."""
         if node.op in BOUNDED_ACTIVATIONS:
-            return _SQUASHED
+            return _squashed(self.of(node.input(0)))
         # The marks that put a NaN back are made of zeros by these operators.
         if node.op in ZERO_KEEPERS:
             return _ZEROS if self.of(node.input(0)) == _ZEROS else None
@@ -119,11 +130,13 @@ class Ranges:
         is_cell_state = position == 2
         if is_cell_state or not has_bounded_output(node):
             return None
+        native = Native(node)
+        squashed = _squashed(self.of(native.x))
         # A GRU blends its initial state into every output.
-        initial = Native(node).initial[0]
+        initial = native.initial[0]
         if node.op == "GRU" and initial:
-            return _union([_SQUASHED, self.of(initial)])
-        return _SQUASHED
+            return _union([squashed, self.of(initial)])
+        return squashed
 
     def _of_any(self, tensors: Sequence[Tensor]) -> Range | None:
         """The smallest range that holds the values of all these tensors."""
@@ -141,6 +154,14 @@ def has_bounded_output(node: Node) -> bool:
     return BOUNDED_ACTIVATIONS.issuperset(names)
 
 
+def _squashed(source: Range | None) -> Range:
+    """The range of a bounded activation or cell. Without a bias, its steps differ in size as those of its input do."""
+    quietest = 0.0
+    if source is not None and source.largest:
+        quietest = min(source.quietest / source.largest, 1.0)
+    return Range(-1, 1, _TYPICAL_SQUASHED, quietest)
+
+
 def _of_values(values: Array) -> Range | None:
     """The range of an array. None unless it holds only finite numbers."""
     if values.dtype.kind not in "biuf":
@@ -152,7 +173,10 @@ def _of_values(values: Array) -> Range | None:
         return None
     sample = np.random.default_rng(0).choice(nonzero, _SAMPLE_SIZE) if nonzero.size > _SAMPLE_SIZE else nonzero
     typical = float(np.median(np.abs(sample.astype(float))))
-    return Range(float(values.min()), float(values.max()), typical)
+    rows = np.atleast_1d(values)
+    peaks = np.maximum(rows.max(axis=-1).astype(float), -rows.min(axis=-1).astype(float))
+    quietest = float(np.min(peaks, where=peaks > 0, initial=np.inf))
+    return Range(float(values.min()), float(values.max()), typical, quietest)
 
 
 def _union(ranges: Sequence[Range | None]) -> Range | None:
@@ -164,15 +188,19 @@ def _union(ranges: Sequence[Range | None]) -> Range | None:
         low=min(each.low for each in known),
         high=max(each.high for each in known),
         typical=min(each.typical for each in known),
+        quietest=min(each.quietest for each in known),
     )
 
 
 def _combined(op: str, left: Range, right: Range) -> Range:
     """The range of the result of an Add, a Sub or a Mul, from the ranges of its operands."""
     if op == "Mul":
+        if _ZEROS in (left, right):
+            return _ZEROS
         corners = [a * b for a in (left.low, left.high) for b in (right.low, right.high)]
-        return Range(min(corners), max(corners), left.typical * right.typical)
+        return Range(min(corners), max(corners), left.typical * right.typical, left.quietest * right.quietest)
     typical = min(left.typical, right.typical)
+    quietest = min(left.quietest, right.quietest)
     if op == "Add":
-        return Range(left.low + right.low, left.high + right.high, typical)
-    return Range(left.low - right.high, left.high - right.low, typical)
+        return Range(left.low + right.low, left.high + right.high, typical, quietest)
+    return Range(left.low - right.high, left.high - right.low, typical, quietest)

@@ -6,7 +6,7 @@ W, float32        becomes        Mul(Cast(W, int8), a scale for each row)
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +37,13 @@ class _Band(NamedTuple):
     end: int
 
 
-def stored_as_int8(model: Model) -> Model:
-    """The model with the weights of its recurrent layers, embeddings, Dense layers and convolutions rounded to int8."""
-    return _stored(model, _weights(model), rounded)
+def stored_as_int8(model: Model, spared: Collection[str]) -> Model:
+    """The model with the weights of its recurrent layers, embeddings, Dense layers and convolutions rounded to int8.
+
+    The weights named in `spared` stay as they are.
+    """
+    weights = (tensor for tensor in stored_weights(model.scope.all_nodes()) if tensor.name not in spared)
+    return _stored(model, weights, rounded)
 
 
 def stored_as_in_source(model: Model, source: Model) -> Model:
@@ -47,14 +51,14 @@ def stored_as_in_source(model: Model, source: Model) -> Model:
     if model is source or not has_int8_weights(source.scope):
         return model
     old_names = all_names(source.graph)
-    new_weights = (tensor for tensor in _weights(model) if tensor.name not in old_names)
+    new_weights = (tensor for tensor in stored_weights(model.scope.all_nodes()) if tensor.name not in old_names)
     return _stored(model, new_weights, _recovered)
 
 
-def _weights(model: Model) -> Iterator[Tensor]:
-    """The stored float matrices from which the model's weights and embeddings are computed."""
+def stored_weights(nodes: Iterable[Node]) -> Iterator[Tensor]:
+    """The stored float matrices from which these nodes' weights and embeddings are computed."""
     constant_operands: list[Tensor] = []
-    for node in model.scope.all_nodes():
+    for node in nodes:
         constant_operands.extend(tensor for tensor in _possible_weights(node) if not tensor.varies)
     return (tensor for tensor in upstream(constant_operands) if _is_worth_storing(tensor))
 

@@ -16,6 +16,9 @@ from maskfuse.parity.mismatch import Mismatch
 from maskfuse.parity.tolerance import COARSE_SHARE, Spread, Tolerance
 from maskfuse.report import Comparison, Difference, Failure, Parity, QuantisedOutput
 
+# How far from 1 the sum of a vector of probabilities may be, in float16.
+_SUM_SLACK = 0.01
+
 
 @dataclass
 class _Statistics:
@@ -29,6 +32,8 @@ class _Statistics:
     finite_in_candidate: int = 0
     labels: int = 0
     labels_agreeing: int = 0
+    # False once a case has shown that the output's floats are no scores of classes.
+    may_be_scores: bool = True
 
     def count_values(self, got: Array, want: Array) -> None:
         """Counts the values of a float output, and those of them that cannot be compared."""
@@ -40,17 +45,37 @@ class _Statistics:
         self.finite_in_candidate += int(np.count_nonzero(np.isfinite(got[left_out])))
 
     def count_labels(self, got: Array, want: Array) -> None:
-        """Counts the labels that agree. For a vector of floats, the label is the position of the largest."""
+        """Counts the labels that agree. For scores of classes, the label is the position of the largest."""
         if got.shape != want.shape:
             return
         if want.dtype.kind != "f":
             agrees = np.asarray(got == want)
-        elif want.ndim > 1 and want.shape[-1] > 1:
-            agrees = got.argmax(-1) == want.argmax(-1)
+        elif self.may_be_scores and _are_scores(want):
+            filled = _is_filled(want)
+            agrees = got[filled].argmax(-1) == want[filled].argmax(-1)
         else:
+            self.may_be_scores = False
+            self.labels = 0
+            self.labels_agreeing = 0
             return
         self.labels += agrees.size
         self.labels_agreeing += int(np.count_nonzero(agrees))
+
+
+def _is_filled(output: Array) -> Array:
+    """Flags the vectors along the last axis that hold a result: not the zeros of a masked step, and no NaN."""
+    return np.asarray(output.any(axis=-1) & ~np.isnan(output).any(axis=-1))
+
+
+def _are_scores(output: Array) -> bool:
+    """Whether each vector along the last axis holds the probabilities of several classes, or their logarithms."""
+    if output.ndim == 0 or output.shape[-1] < 2:
+        return False
+    filled = _is_filled(output)
+    vectors = output[filled].astype(float)
+    if (vectors <= 0).all():
+        vectors = np.exp(vectors)
+    return bool((vectors >= 0).all() and np.allclose(vectors.sum(axis=-1), 1, atol=_SUM_SLACK))
 
 
 class Tally:
@@ -202,7 +227,7 @@ class Tally:
         # A coarse comparison is judged at its end, when the whole spread is known.
         for output in quantised:
             problem = _coarse_problem(output)
-            if problem:
+            if problem and output.output not in self.tolerance.fed_back:
                 return Parity("failed", largest, problem)
         if self._rejections:
             detail = f"{len(self._rejections)} cases were skipped, since {reference} rejects their sizes"

@@ -136,6 +136,8 @@ class Tolerance:
     elsewhere: bool = False
     # Whether the candidate computes with few digits. The tally then judges it as a whole, by `COARSE_SHARE`.
     is_coarse: bool = False
+    # The outputs that a coarse comparison measures but does not judge, since they are states that are only fed back.
+    fed_back: frozenset[str] = frozenset()
     # Whether the candidate may give a number where the reference gives NaN. A custom cell can forget a NaN, as it does
     # in Keras, while the source keeps the NaN by blending old and new states.
     may_lose_nans: bool = False

@@ -39,7 +39,7 @@ def test_the_report_gives_each_outputs_error():
     assert result.report.confirmed and result.report.parity.max_difference < 1e-5
     for output, got, want in zip(result.report.quantised, run(result.model, feeds), run(source, feeds), strict=True):
         assert output.error == pytest.approx(np.abs(got - want).max(), rel=0.2)
-        assert (output.spread, output.labels) == (pytest.approx(np.ptp(want, axis=0).max(), rel=1e-3), 7)
+        assert (output.spread, output.labels) == (pytest.approx(np.ptp(want, axis=0).max(), rel=1e-3), 0)
 
 
 def test_an_error_of_over_a_tenth_of_the_spread_fails():

@@ -235,3 +235,26 @@ def test_a_sampled_output_is_left_out_of_the_check():
     source.graph.node.append(helper.make_node("RandomNormalLike", [source.graph.output[0].name], ["noise"]))
     source.graph.output.insert(0, helper.make_tensor_value_info("noise", TensorProto.FLOAT, None))
     assert maskfuse.fuse(source, int8=True).report.int8.status == "passed"
+
+
+def assert_first_row_keeps_its_digits(source, target, feeds):
+    (got,), (want,) = run(in_int8(source, target), feeds), run(source, feeds)
+    assert np.abs(got[0] - want[0]).max() < 0.05 * np.ptp(want[0])
+
+
+@pytest.mark.parametrize("target", ["generic", "cpu"])
+def test_a_quiet_row_keeps_its_digits_through_a_stack(target):
+    source = layer(layers=2, bias=False, masking=None)
+    feeds = feeds_for(source, 3)
+    feeds["x"] *= np.array([0.01, 20, 20], "f")[:, None, None]
+    assert_first_row_keeps_its_digits(source, target, feeds)
+
+
+@pytest.mark.parametrize("target", ["generic", "cpu"])
+def test_faint_rows_of_an_embedding_keep_their_digits(target):
+    source = layer(vocabulary=30, bias=False)
+    change(source, (30, 40), lambda table: table * np.where(np.arange(30) < 5, 0.01, 1)[:, None])
+    feeds = feeds_for(source, 3)
+    feeds["x"][0] = 3
+    feeds["x"][1:] = 20
+    assert_first_row_keeps_its_digits(source, target, feeds)
