@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from maskfuse import advice
 from maskfuse.graph.protos import Array
 from maskfuse.parity.deviation import Deviation, as_array, comparable, lost_nan, measure
 from maskfuse.parity.inputs.generator import Case
@@ -220,10 +221,11 @@ class Tally:
         if failure:
             return Parity("failed", largest, failure.message)
         if self._rejections and not self._deviations:
-            detail = f"{reference} rejected the inputs ({self._rejections[0]}); pass --inputs or --shape"
+            detail = f"{reference} rejected the inputs ({self._rejections[0]}); {advice.other_inputs()}"
             return Parity("not_run", detail=detail)
         if largest is None:
-            return Parity("not_run", detail=f"{reference} gave no finite, stable output to compare; pass --inputs")
+            remedy = advice.unless_given("inputs", "pass --inputs", instead="pass other inputs")
+            return Parity("not_run", detail=f"{reference} gave no finite, stable output to compare; {remedy}")
         # A coarse comparison is judged at its end, when the whole spread is known.
         for output in quantised:
             problem = _coarse_problem(output)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from maskfuse import advice
 from maskfuse.errors import MaskfuseError, UncheckedError
 from maskfuse.graph.model import Model
 from maskfuse.int8.arithmetic import with_int8_arithmetic
@@ -154,9 +155,10 @@ def _compared(model: Model, small: Model, options: Options) -> Quantised:
         candidate = Runner(user_runtime, small, "the int8 model")
         result = on_generated(generator, partial(_compare_on_cases, reference, candidate, generator))
     if result.parity.status == "not_run":
+        flag = advice.unless_given("inputs", " with --inputs")
         raise UncheckedError(
             f"--int8 changes the results, and they could not be checked: {result.parity.detail}. "
-            "Give inputs that the model runs on with --inputs, or write it unchecked with --no-check"
+            f"Give inputs that the model runs on{flag}, or write it unchecked with --no-check"
         )
     return Quantised(small, result)
 

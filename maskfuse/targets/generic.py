@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from maskfuse import advice
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.model import Model
 from maskfuse.graph.view import Tensor
@@ -51,5 +52,5 @@ class Generic(Target):
         remedy = "for those, use --target portable"
         # That target can do without `sequence_lens`. It avoids the other parts only by writing each step.
         if parts != ["sequence_lens"]:
-            remedy += " with --fix"
+            remedy += advice.unless_given("fix", " with --fix", instead=" on a fixed number of steps")
         return guard_warnings(parts, remedy)

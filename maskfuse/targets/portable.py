@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
+from maskfuse import advice
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.layout import layout_change_of
 from maskfuse.graph.model import Model
@@ -66,7 +67,7 @@ class Portable(Target):
             return refusal
         if needs_lengths(block, recurrence):
             reason = "gates that do not saturate cannot hold the final cell state over padding"
-            return Refusal("target", f"{reason}; pin the steps with --fix")
+            return Refusal("target", f"{reason}; {advice.to_pin('the steps')}")
         return super().veto(opset, block, recurrence)
 
     def leaves(self, block: Block) -> bool:

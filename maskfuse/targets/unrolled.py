@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from maskfuse import advice
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block
@@ -24,8 +25,10 @@ class Unrolled(Target):
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
         if not plain_steps.can_write(block):
-            reason = f"plain steps need a fixed number of steps, up to {plain_steps.MAX_STEPS}; pin it with --fix"
-            return Refusal("target", reason)
+            reason = f"plain steps need a fixed number of steps, up to {plain_steps.MAX_STEPS}"
+            if isinstance(recurrence.steps, int):
+                return Refusal("target", f"{reason}, and it has {recurrence.steps}; use fewer, or another target")
+            return Refusal("target", f"{reason}; {advice.to_pin('it')}")
         return super().veto(opset, block, recurrence)
 
     def leaves(self, block: Block) -> bool:

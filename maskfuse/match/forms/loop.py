@@ -10,7 +10,7 @@ from maskfuse.graph.dims import Dim
 from maskfuse.graph.native import Native
 from maskfuse.graph.operators import CUDNN_OPS, LOOPS, NATIVE_OPS, PRODUCTS, QUANTISED_STEP_OPS, Trait, has_trait
 from maskfuse.graph.protos import STANDARD_DOMAINS, all_nodes
-from maskfuse.graph.view import Loop, Node, NotKnown, Scope, Slot
+from maskfuse.graph.view import Loop, Node, NotKnown, Scope, Slot, Tensor
 from maskfuse.ir.recurrence import Output, Recurrence
 from maskfuse.ir.refusal import Refusal
 from maskfuse.match.custom import custom_recurrence
@@ -46,6 +46,8 @@ def recurrences_of(node: Node) -> list[Recurrence]:
         refusal = error
     except NotKnown as error:
         refusal = Refusal("shape", str(error))
+    if refusal.code == "not-recurrent" and _weighs_its_state(loop):
+        refusal = Refusal("sequence", "the step reads no sequence, and feeds itself as a decoder does")
     if refusal.code in ("limit", "dtype") or any(inner.defect for inner in loop.body.all_nodes()):
         raise refusal
     return [custom_recurrence(node, Body(loop, loop.trips, states), refusal)]
@@ -141,11 +143,22 @@ def _may_be_one_step(native: Node, loop: Loop | None) -> bool:
     steps = sizes[0] if sizes else None
     if isinstance(steps, int) or loop is None:
         return steps == 1
-    from_states = {slot.before for slot in float_states(loop)}
+    return Native(native).initial[0] in _made_from_states(loop)
+
+
+def _made_from_states(loop: Loop) -> set[Tensor]:
+    """The loop's float states, and the tensors of its body whose values depend on them."""
+    tensors = {slot.before for slot in float_states(loop)}
     for node in loop.body.nodes:
-        if node.op != "Shape" and not from_states.isdisjoint(node.reads):
-            from_states.update(node.outputs)
-    return Native(native).initial[0] in from_states
+        if node.op != "Shape" and not tensors.isdisjoint(node.reads):
+            tensors.update(node.outputs)
+    return tensors
+
+
+def _weighs_its_state(loop: Loop) -> bool:
+    """Whether the step itself applies weights to what the loop carries, which makes the loop recurrent."""
+    from_states = _made_from_states(loop)
+    return any(_may_use_weights(node) and not from_states.isdisjoint(node.reads) for node in loop.body.nodes)
 
 
 def _recurrent_loop(node: Node) -> Loop:
@@ -156,6 +169,8 @@ def _recurrent_loop(node: Node) -> Loop:
         raise Refusal("malformed", f"the body of the {node.proto.op_type} does not fit its inputs and outputs")
     inside = {inner.op_type for inner in all_nodes(node.loop.body.graph)}
     if inside.intersection(LOOPS) or inside.intersection(CUDNN_OPS):
+        if _weighs_its_state(node.loop):
+            raise Refusal("operator", "the step runs another loop, which no cell does")
         raise Refusal("not-recurrent", "the loop runs other loops, which are listed on their own")
     for op_type in sorted(inside):
         if tensorflow.is_recurrent_op(op_type):
