@@ -13,6 +13,7 @@ import math
 from onnx import TensorProto
 
 from maskfuse.graph.axes import window_pads
+from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.layout import only_moves_unit_axes
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import ELEMENTWISE, RESHAPES
@@ -64,6 +65,8 @@ class _FrameWriter:
             self._keep(node)
         elif _keeps_all_in_order(node):
             self._replace(node, self._forms_of(node.input(0)))
+        elif node.op == "Slice" and _takes_last_part(node):
+            self._replace(node, self._forms_of(_joined_parts(node.input(0))[-1]))
         elif node.op == "Conv" and _is_one_window(node):
             self._write_convolution(node)
         elif node.op == "MatMul" and _multiplies_rows_by_matrix(node):
@@ -172,6 +175,28 @@ def _keeps_all_in_order(node: Node) -> bool:
         return False
     indices = node.input(1)
     return node.input(0).dim(node.attributes.get("axis", 0)) == 1 and indices.size == 1 and indices.integer in (0, -1)
+
+
+def _takes_last_part(cut: Node) -> bool:
+    """Whether a Slice gives exactly the last input of a Concat, as it does for a state of one past frame."""
+    data = cut.input(0)
+    parts = _joined_parts(data)
+    if not parts or parts[-1].shape != cut.outputs[0].shape:
+        return False
+    try:
+        ranges = slice_ranges(cut)
+    except NotKnown:
+        return False
+    for axis, (start, _, step) in ranges.items():
+        size = parts[-1].fixed_shape[axis]
+        if step != 1 or start not in (-size, data.fixed_shape[axis] - size):
+            return False
+    return True
+
+
+def _joined_parts(tensor: Tensor) -> list[Tensor]:
+    """The inputs of the Concat that makes the tensor. Empty if another node makes it."""
+    return tensor.node.reads if tensor.node and tensor.op == "Concat" else []
 
 
 def _is_one_window(conv: Node) -> bool:

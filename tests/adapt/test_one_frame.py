@@ -45,6 +45,11 @@ def as_keras_does(g, x):
     return g("Add", g("Squeeze", wide, [2]), g.weights(1, WIDTH, 1))
 
 
+def halves_swapped(g, x):
+    both = g("Concat", x, conv(g, x), axis=1)
+    return g("Sub", g("Slice", both, [WIDTH], [2 * WIDTH], [1]), g("Tanh", g("Slice", both, [0], [WIDTH], [1])))
+
+
 def across_the_channels(g, x, pads):
     image = g("Conv", g("Unsqueeze", x, [1]), g.weights(1, 1, 3, 2), pads=pads)
     return g("Squeeze", image, [1])
@@ -62,6 +67,8 @@ def model_with(channels_first, has_layer=True):
 
 AS_PRODUCTS = {
     "plain": lambda g, x: g("Relu", conv(g, x)),
+    "of one past frame": lambda g, x: conv(g, conv(g, x, size=2), size=2),
+    "beside halves of a Concat": halves_swapped,
     "dilated": lambda g, x: conv(g, x, dilation=3, has_bias=False),
     "depthwise": lambda g, x: g("Add", x, conv(g, g("Relu", conv(g, x, dilation=2, group=WIDTH)), size=1)),
     "of two axes": as_keras_does,
