@@ -143,6 +143,14 @@ CUDNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
 LOOPS = frozenset({"Loop", "Scan"})
 # Operators that read only the shape of their input, and none of its values.
 SHAPE_READERS = frozenset({"Shape", "Size"})
+# Operators that make a tensor from a few numbers, which are sizes as a rule.
+TENSORS_FROM_SIZES = frozenset({"ConstantOfShape", "Range"})
+# Control flow and shape arithmetic, which fixed sizes may make needless.
+DECIDED_BY_SIZES = LOOPS | SHAPE_READERS | TENSORS_FROM_SIZES | {"If"}
+# Operators that fail at run time whenever onnx's shape inference rejects the shapes of their inputs.
+NEED_FITTING_SHAPES = (
+    ELEMENTWISE - {"Clip"} | RESHAPES | PRODUCTS | NATIVE_OPS | _with_rule("window") | {"Concat", "Split", "Gather"}
+)
 # Operators that only change the type of their first input.
 CASTS = frozenset({"Cast", "CastLike"})
 # Operators whose result holds the values of their first input, perhaps in another order or type.

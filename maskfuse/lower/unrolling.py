@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import NodeProto
 
 from maskfuse.graph.builder import Builder
+from maskfuse.graph.copying import copy_node
 from maskfuse.graph.dims import evaluate, symbols_in
 from maskfuse.graph.native import Native
 from maskfuse.graph.operators import NATIVE_OPS
@@ -15,18 +18,18 @@ from maskfuse.graph.protos import numpy_type
 from maskfuse.graph.view import Loop, Node, Tensor
 from maskfuse.lower.plain_steps import MAX_STEPS
 
+# Is called with each copy of a loop inside the body, and with the loop that it is a copy of.
+NoteCopy = Callable[[NodeProto, Node], None]
+
 
 def can_unroll(node: Node) -> bool:
-    """Whether the node is a loop that runs a fixed and small enough number of times, and has a valid body.
-
-    The body may hold other such loops, which are unrolled first, but no other control flow.
-    """
+    """Whether the node is a loop that runs a fixed and small enough number of times, and has a valid body."""
     loop = node.loop
-    if loop is None or not isinstance(loop.trips, int) or not 0 < loop.trips <= MAX_STEPS:
+    if loop is None or not isinstance(loop.trips, int) or not 0 <= loop.trips <= MAX_STEPS:
         return False
-    if any(inner.defect for inner in loop.body.nodes):
-        return False
-    return all(can_unroll(inner) for inner in loop.body.nodes if inner.bodies)
+    if loop.trips == 0 and any(entry.whole in node.scope.live for entry in loop.stacked):
+        return False  # with no slice to stack, runtimes differ on the shape of the result
+    return not any(inner.defect for inner in loop.body.all_nodes())
 
 
 def steps_written(node: Node) -> int:
@@ -43,15 +46,15 @@ def steps_written(node: Node) -> int:
     return inside
 
 
-def unroll(patch: Patch, loop: Loop) -> None:
-    """Replaces a loop's outputs by those of a copy of its body for each iteration. The body must have no subgraph."""
+def unroll(patch: Patch, loop: Loop, note_copy: NoteCopy) -> None:
+    """Replaces a loop's outputs by those of a copy of its body for each iteration."""
     assert isinstance(loop.trips, int)
     builder = patch.builder
     carried = [builder.name(slot.initial) for slot in loop.slots]
     # The slices of each stacked output. Those outputs include TorchScript's lists, which few runtimes have.
     slices: list[list[str]] = [[] for _ in loop.stacked]
     for step in range(loop.trips):
-        carried, new_slices = _write_iteration(builder, loop, step, carried)
+        carried, new_slices = _write_iteration(builder, loop, step, carried, note_copy)
         for entry, collected, value in zip(loop.stacked, slices, new_slices, strict=True):
             collected.append(builder.unsqueeze(value, entry.axis))
     for slot, name in zip(loop.slots, carried, strict=True):
@@ -60,10 +63,13 @@ def unroll(patch: Patch, loop: Loop) -> None:
     for entry, collected in zip(loop.stacked, slices, strict=True):
         if entry.reverse:
             collected.reverse()
-        patch.define(entry.whole, builder.concat(collected, entry.axis))
+        if collected:
+            patch.define(entry.whole, builder.concat(collected, entry.axis))
 
 
-def _write_iteration(builder: Builder, loop: Loop, step: int, carried: list[str]) -> tuple[list[str], list[str]]:
+def _write_iteration(
+    builder: Builder, loop: Loop, step: int, carried: list[str], note_copy: NoteCopy
+) -> tuple[list[str], list[str]]:
     """Copies the body for one iteration. Returns the carried values after it, and a slice of each stacked output."""
     assert isinstance(loop.trips, int)
     names = {slot.before: name for slot, name in zip(loop.slots, carried, strict=True)}
@@ -71,7 +77,7 @@ def _write_iteration(builder: Builder, loop: Loop, step: int, carried: list[str]
         position = loop.trips - 1 - step if scanned.reverse else step
         names[scanned.slice] = builder.op("Gather", scanned.whole, position, axis=scanned.axis)
     copy = _BodyCopy(builder, loop, step, names)
-    copy.write_nodes()
+    copy.write_nodes(note_copy)
     after = [copy.name_of(slot.after) for slot in loop.slots]
     return after, [copy.name_of(entry.slice) for entry in loop.stacked]
 
@@ -86,7 +92,7 @@ class _BodyCopy:
     # The new name for each tensor of the body that has been written so far.
     names: dict[Tensor, str]
 
-    def write_nodes(self) -> None:
+    def write_nodes(self, note_copy: NoteCopy) -> None:
         """Copies the body's nodes, except those whose results are constant in this iteration."""
         for node in self.loop.body.live_nodes():
             parts = node.input(0).origin.parts if node.op == "SequenceAt" else None
@@ -96,8 +102,10 @@ class _BodyCopy:
                 gathered = self.builder.op("Gather", self.name_of(whole), self.name_of(node.input(1)), axis=axis)
                 self.names[node.outputs[0]] = gathered
             elif not all(self._as_constant(output) for output in node.outputs):
-                inputs = [self.name_of(tensor) if tensor else None for tensor in node.inputs]
-                self.names.update(zip(node.outputs, self.builder.copy(node, inputs), strict=True))
+                copy = copy_node(self.builder, node, {tensor: self.name_of(tensor) for tensor in node.reads})
+                self.names.update(zip(node.outputs, copy.output, strict=True))
+                if node.loop:
+                    note_copy(copy, node)
 
     def name_of(self, tensor: Tensor) -> str:
         """The name that stands for a tensor of the body, or of the graph around it, in this iteration."""

@@ -45,18 +45,22 @@ class Checks:
         return list(dict.fromkeys(warning for comparison in comparisons for warning in comparison.warnings))
 
 
-def confirm(source: Model, rewrite: Rewrite, options: Options) -> Checks:
-    """Checks each block and then the whole model, and stops at the first failure."""
+def confirm(source: Model, rewrite: Rewrite, options: Options, unpinned: Model | None = None) -> Checks:
+    """Checks each block and then the whole model, and stops at the first failure.
+
+    If `unpinned` is given, it runs in place of `source`, at that model's sizes. It is the source before `--fix`, which
+    still loads where a branch cannot run at those sizes.
+    """
     findings = rewrite.findings
     generator = Generator(source, options)
     with runtimes_for(options) as (reference_runtime, user_runtime):
-        reference = Runner(reference_runtime, source, "the source model")
+        reference = Runner(reference_runtime, unpinned or source, "the source model")
         fused = Runner(user_runtime, rewrite.model, "the fused model")
         if findings.blocks or findings.replaced:
             checks = Checks.skipped(rewrite, options, "an earlier check failed")
         else:
             checks = Checks(Comparison(options.provider, NOTHING_REWRITTEN), trial_run=_trial_run(reference, generator))
-            if rewrite.model is source and user_runtime is reference_runtime:
+            if rewrite.model is source and not options.fix and user_runtime is reference_runtime:
                 return checks
         checker = LayerChecker(reference_runtime, findings.model, rewrite.with_plain_outputs, options)
         for number, block in enumerate(findings.blocks, 1):

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
-from maskfuse.graph.declarations import correct_sizes
 from maskfuse.graph.model import Model
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import Node
 from maskfuse.options import Options
 from maskfuse.passes import Edit, run_in_one_patch, run_pass
+from maskfuse.pipeline.folding import folds_everything, with_shapes_folded
+from maskfuse.pipeline.lower import Rewrite
 from maskfuse.prepare.findings import Findings
-from maskfuse.prepare.fixed_sizes import fold_shapes
 from maskfuse.prepare.loops import origin_of
 from maskfuse.targets.base import PLAIN_STEPS
+from maskfuse.targets.cuda import Cuda
 from maskfuse.workarounds.misread_ops import guard_misread_nodes
 from maskfuse.workarounds.mnn_negative_zero import take_negative_zero_for_zero
 from maskfuse.workarounds.openvino_shared_input import give_inputs_of_their_own
 from maskfuse.workarounds.ort_captured_no_ops import keep_captures_apart
+from maskfuse.workarounds.ort_cuda_capture import made_capturable
 from maskfuse.workarounds.ort_norm_without_bias import give_norms_a_bias
 from maskfuse.workarounds.ort_transposed_factors import keep_transposes_from_products
 from maskfuse.workarounds.ort_unread_outputs import settle_unread_outputs, slice_what_is_read
@@ -28,9 +31,21 @@ from maskfuse.workarounds.softplus_overflow import keep_softplus_finite
 def finished(model: Model, findings: Findings, options: Options) -> Model:
     """The lowered model with the workarounds for its target's runtimes, and with fixed sizes folded."""
     pending = run_in_one_patch(model, _workarounds(model, findings, options))
-    if options.fix or model.has_fixed_sizes:
-        return run_pass("fold shapes", pending.preview, partial(_with_shapes_folded, model, pending.patch))
+    if folds_everything(options) or model.has_fixed_sizes:
+        return run_pass("fold shapes", pending.preview, partial(with_shapes_folded, model, pending.patch))
     return pending.patch.applied_to(model)
+
+
+def for_fixed_sizes(result: Rewrite, options: Options) -> Rewrite:
+    """The passes that do not wait for a layer to be rewritten: folding on request, and making CUDA's capture work."""
+    findings = result.findings
+    model = result.model
+    is_folded = bool(findings.blocks or findings.replaced)
+    if folds_everything(options) and not is_folded:
+        model = run_pass("fold shapes", model, partial(with_shapes_folded, model, Patch(model.scope)))
+    if isinstance(findings.target, Cuda):
+        model = run_pass("make capturable", model, partial(made_capturable, model))
+    return replace(result, model=model)
 
 
 def _workarounds(model: Model, findings: Findings, options: Options) -> dict[str, Edit]:
@@ -55,14 +70,6 @@ def _workarounds(model: Model, findings: Findings, options: Options) -> dict[str
     if target.runs_elsewhere:
         return for_other_runtimes | for_onnx_runtime
     return for_onnx_runtime
-
-
-def _with_shapes_folded(model: Model, patch: Patch) -> Model:
-    """Adds the folding of known shapes to the patch, and applies the patch to the model."""
-    fold_shapes(patch)
-    graph = patch.graph()
-    correct_sizes(model.scope, graph.value_info)
-    return model.with_graph(graph)
 
 
 def _possible_masks(model: Model, findings: Findings) -> list[str]:

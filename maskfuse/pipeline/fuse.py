@@ -19,6 +19,8 @@ from maskfuse.passes import dumping, run_pass
 from maskfuse.pipeline.adapted import adapted
 from maskfuse.pipeline.confirm import Checks, confirm, require_sizes_taken
 from maskfuse.pipeline.describe import UNTOUCHED, layers_and_faults
+from maskfuse.pipeline.finish import for_fixed_sizes
+from maskfuse.pipeline.folding import folds_everything, what_is_left, with_branches_decided
 from maskfuse.pipeline.hazards import hazards_of
 from maskfuse.pipeline.interface import interface_changes
 from maskfuse.pipeline.loading import require_loading
@@ -26,6 +28,7 @@ from maskfuse.pipeline.lower import Rewrite
 from maskfuse.pipeline.quantise import quantised
 from maskfuse.pipeline.rewrite import rewrite
 from maskfuse.pipeline.tune import tuned
+from maskfuse.prepare.dead_branches import Pruned
 from maskfuse.prepare.driver import prepare
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.fixed_sizes import pinned
@@ -38,7 +41,7 @@ from maskfuse.targets.base import NATIVE
 def inspect_model(proto: ModelProto, options: Options) -> Inspection:
     """Lists the layers and the faults of a model. It is rewritten too, since only lowering shows some refusals."""
     with contained(), advice.given_in(options):
-        source = _with_sizes_pinned(Model.of(proto), options)
+        source = _with_branches_decided(_with_sizes_pinned(Model.of(proto), options), options).model
         findings = rewrite(prepare(source, options), options).findings
         layers, faults = layers_and_faults(findings, hazards_of(source, findings, options), checks=None)
     return Inspection(
@@ -67,16 +70,19 @@ def _convert(proto: ModelProto, original: Model, options: Options) -> tuple[Mode
     """Runs all passes and all checks, in their order."""
     adaptation = adapted(original, options)
     options = adaptation.options
-    source = _with_sizes_pinned(adaptation.model, options)
+    with_sizes = _with_sizes_pinned(adaptation.model, options)
+    source, notes_on_branches = _with_branches_decided(with_sizes, options)
+    adaptation.warnings += notes_on_branches
 
     result = rewrite(prepare(source, options), options)
     _require_useful(result.findings)
     trials: tuple[Trial, ...] = ()
     if options.tune:
         result, trials = tuned(source, result, options)
+    result = for_fixed_sizes(result, options)
     result = _with_listed_inputs(result, source, options)
 
-    checks = _run_checks(adaptation.model, source, result, options)
+    checks = _run_checks(adaptation.model, with_sizes, source, result, options)
     report = replace(_report(proto, source, result, checks, options), tuning=trials)
     report = adaptation.added_to(report)
     _require_no_failure(report)
@@ -93,6 +99,10 @@ def _with_sizes_pinned(model: Model, options: Options) -> Model:
     if not options.fix:
         return model
     return run_pass("pin sizes", model, partial(pinned, model, options.fix))
+
+
+def _with_branches_decided(model: Model, options: Options) -> Pruned:
+    return with_branches_decided(model) if folds_everything(options) else Pruned(model, notes=())
 
 
 def _require_useful(findings: Findings) -> None:
@@ -118,12 +128,12 @@ def _with_listed_inputs(result: Rewrite, source: Model, options: Options) -> Rew
     return Rewrite(findings, model, untied=result.with_plain_outputs)
 
 
-def _run_checks(unpinned: Model, source: Model, result: Rewrite, options: Options) -> Checks:
-    """Confirms the result against `source`. `unpinned` is that source without the sizes of `--fix`."""
+def _run_checks(unpinned: Model, with_sizes: Model, source: Model, result: Rewrite, options: Options) -> Checks:
+    """Confirms the result. `with_sizes` is `unpinned` after `--fix`, and `source` is that with its branches decided."""
     if not options.check:
         return Checks.skipped(result, options, "the check was turned off")
-    checks = confirm(source, result, options)
-    if options.fix and checks.whole.parity.status == "not_run":
+    checks = confirm(with_sizes, result, options, unpinned=None if source is with_sizes else unpinned)
+    if options.fix and checks.whole.parity.status != "passed":
         require_sizes_taken(unpinned, source, options)
     return checks
 
@@ -147,6 +157,8 @@ def _report(proto: ModelProto, source: Model, result: Rewrite, checks: Checks, o
     warnings = list(findings.notes)
     if findings.kept:
         warnings += findings.setbacks
+    if not findings.target.has_recurrent_ops:
+        warnings += what_is_left(result.model)
     warnings += checks.warnings
     warnings += [fault.warning for fault in faults]
     warnings += [f"{layer.name}: {text}" for layer in untouched for text in layer.warnings]

@@ -1,4 +1,4 @@
-"""Fixes the sizes of a model's inputs, and folds the shape arithmetic that this decides."""
+"""Fixes the sizes of a model's inputs."""
 
 from __future__ import annotations
 
@@ -10,10 +10,7 @@ from onnx import TensorShapeProto, ValueInfoProto
 from maskfuse.errors import UsageError
 from maskfuse.graph.declarations import correct_sizes
 from maskfuse.graph.model import Model
-from maskfuse.graph.operators import SHAPE_READERS
-from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import declared_shape
-from maskfuse.graph.view import Tensor
 from maskfuse.options import Shapes
 
 # In the sizes to fix, an axis that stays as it is.
@@ -107,19 +104,3 @@ def _set_sizes(value: ValueInfoProto, sizes: list[int]) -> None:
     for dim, size in zip(dims, sizes, strict=True):
         if size != FREE:
             dim.dim_value = int(size)
-
-
-def fold_shapes(patch: Patch) -> None:
-    """Turns the small constants that are computed from the result of a Shape or a Size into initializers."""
-    scope = patch.scope
-    folded: set[Tensor] = set()
-    for node in scope.nodes:
-        is_shape_arithmetic = node.op in SHAPE_READERS or not folded.isdisjoint(node.reads)
-        if len(node.outputs) != 1 or not is_shape_arithmetic:
-            continue
-        result = node.outputs[0]
-        if result.is_constant and result.elements is not None and result not in scope.outputs:
-            folded.add(result)
-    for tensor in scope.tensors.values():
-        if tensor in folded and tensor in scope.live:
-            patch.define(tensor, np.asarray(tensor.value))

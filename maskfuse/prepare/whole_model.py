@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import onnx
@@ -52,6 +53,34 @@ def inline_functions(findings: Findings, options: Options) -> Findings:
     return replace(inlined, before_inlining=model)
 
 
+def with_functions_inlined(model: Model, ops: Collection[str]) -> Model:
+    """Inlines all local functions, if the graph or a function has one of the operators. A call hides every shape.
+
+    Functions that onnx cannot inline stay.
+    """
+    functions = model.skeleton.functions
+    if not functions:
+        return model
+    nodes = [*all_nodes(model.graph), *(node for function in functions for node in _nodes_of(function))]
+    if not any(node.op_type in ops for node in nodes):
+        return model
+    _require_shallow_calls(_calls_in(model.skeleton))
+    from onnx import inliner
+
+    try:
+        return replace(model, skeleton=inliner.inline_local_functions(model.skeleton))
+    except (RuntimeError, ValueError, onnx.checker.ValidationError):
+        return model
+
+
+def _calls_in(model: ModelProto) -> dict[_Callee, set[_Callee]]:
+    """For each local function, the operators and the functions that it calls."""
+    calls = {}
+    for function in model.functions:
+        calls[function.domain, function.name] = {(node.domain, node.op_type) for node in _nodes_of(function)}
+    return calls
+
+
 def _nodes_of(function: FunctionProto) -> list[NodeProto]:
     """The nodes of a function, and those of its subgraphs at any depth."""
     nodes = list(function.node)
@@ -63,9 +92,7 @@ def _nodes_of(function: FunctionProto) -> list[NodeProto]:
 
 def _recurrent_functions(model: ModelProto) -> list[_Callee]:
     """The local functions that may hold part of a recurrent layer, themselves or in the functions that they call."""
-    calls: dict[_Callee, set[_Callee]] = {}
-    for function in model.functions:
-        calls[function.domain, function.name] = {(node.domain, node.op_type) for node in _nodes_of(function)}
+    calls = _calls_in(model)
     chosen = {function for function, called in calls.items() if any(op in RECURRENT_PARTS for _, op in called)}
     if not chosen:
         return []

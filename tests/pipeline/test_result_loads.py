@@ -29,13 +29,7 @@ def with_a_branch_for_one_step():
 def test_fixed_sizes_never_give_a_file_that_does_not_load():
     source = with_a_branch_for_one_step()
     session(source)
-    try:
-        result = maskfuse.fuse(source, fix={"x": [1, 4, FEATURES]})
-    except maskfuse.MaskfuseError as refusal:
-        assert "--fix" in str(refusal)
-        assert "cannot load" in str(refusal)
-    else:
-        session(result.model)
+    session(maskfuse.fuse(source, fix={"x": [1, 4, FEATURES]}).model)
 
 
 def test_a_result_must_load_even_if_it_cannot_be_compared(error, monkeypatch):
