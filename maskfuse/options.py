@@ -98,13 +98,16 @@ class ChangeOptions:
         action="append",
         metavar="NAME[=INPUT]",
     )
+    dynamic: bool = option(
+        False, Section.CHANGES, "free a batch and a number of steps that are built in", action="store_true"
+    )
     stream: bool = option(
         False, Section.CHANGES, "make the states inputs and outputs, to run in chunks", action="store_true"
     )
     time_axis: Mapping[str, int] | None = option(
         None,
         Section.CHANGES,
-        "for --stream and --add-mask: the axis of time of an input, where the graph does not show it",
+        "the axis of time of an input, where the graph does not show it",
         type=read_named_axis,
         action="append",
         collect=dict,
@@ -283,8 +286,8 @@ class Options(ConvertOptions):
             return
         if not _is_axis_by_name(self.time_axis):
             raise UsageError('time_axis takes the axis for the name of each input, such as {"x": 1}')
-        if self.time_axis and not self.stream and not self.masks:
-            raise UsageError("--time-axis is for --stream and --add-mask")
+        if self.time_axis and not (self.stream or self.masks or self.dynamic or self.fix):
+            raise UsageError("--time-axis is for --stream and --add-mask, and for --dynamic and --fix")
 
     @property
     def masks(self) -> Sequence[str]:

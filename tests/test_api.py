@@ -17,7 +17,7 @@ from maskfuse.graph.view import Tensor
 RUNNING = "provider inputs shapes atol rtol progress runtime"
 FACTS = "fix assume_binary traced_on"
 CONVERTING = f"check target {RUNNING} fix assume_binary repair stream tune batch threads traced_on add_mask int8"
-CONVERTING += " time_axis masked_steps dump"
+CONVERTING += " time_axis masked_steps dynamic dump"
 
 
 def test_public_names():

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import sized
 from natives import FEATURES, UNITS, Sketch, packed, summed
 from support import ROOT, assert_close, run
 
@@ -63,6 +64,7 @@ def test_recipes(tmp_path, monkeypatch):
     windows = causal_convolution_and_gru()
     for name, model in {"old": summed(), "classifier": classifier(), "packed": packed(), "windows": windows}.items():
         onnx.save(model, f"{name}.onnx")
+    onnx.save(sized.window(), "trained.onnx")
     namespace = {}
     for language, code in re.findall(
         r"```(\w+)\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text("utf-8"), re.DOTALL
@@ -74,6 +76,10 @@ def test_recipes(tmp_path, monkeypatch):
     (whole,) = run(windows, {"x": namespace["signal"].repeat(4, axis=0)})
     assert_close([np.concatenate(namespace["outputs"], axis=1)], [whole[:1]])
     assert len(namespace["states"]) == 2
+
+    for name, sizes in {"one_row": (1, 12), "longer": (4, 30), "any_size": (2, 5)}.items():
+        given = sized.feeds(*sizes)
+        assert_close(run(onnx.load(f"{name}.onnx"), given), run(sized.window(*sizes), given))
 
     tokens = np.array([[3, 1, 4, 0, 0]], np.int64)
     want = run(classifier(), {"tokens": tokens[:, :3]})

@@ -27,6 +27,7 @@ from maskfuse.runtime.session import Rejected, Runtime
 
 # Takes the ONNX model's inputs and whether to run eagerly, and gives its outputs in order.
 RunKeras = Callable[[Arrays, bool], list[Any]]
+_EAGER_CASES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,25 @@ def compare_with_keras(run_keras: RunKeras, exported: ModelProto, fused: ModelPr
         return Parity("failed", before.max_difference, verdict)
     verdict = f"the rewrite differs from Keras, though the export agrees: {outcome.detail}"
     return Parity("failed", outcome.max_difference, verdict)
+
+
+def compare_at_other_sizes(run_keras: Callable[[Arrays], list[Any]], resized: ModelProto, options: Options) -> Parity:
+    """Compares a model whose sizes were freed with eager Keras, on a few cases of the sizes that it now takes."""
+    model = Model.of(resized)
+    tolerance = replace(Tolerance.choose(options, model), elsewhere=True)
+    with Runtime(options.provider) as runtime:
+        reference = _Keras(runtime, model, "Keras", run_keras=lambda feeds, _: run_keras(feeds))
+        candidate = Runner(runtime, model, "the ONNX model")
+
+        def attempt(cases: list[Case]) -> Comparison:
+            # Eager calls are slow, so each size gets one case, and the long ones get none.
+            by_size = {(case.batch, case.steps): case for case in cases if not case.uneven and not case.has_nan}
+            return compare(reference, candidate, list(by_size.values())[:_EAGER_CASES], tolerance)
+
+        parity = on_generated(Generator(model, options), attempt).parity
+    if parity.status != "failed":
+        return parity
+    return replace(parity, detail=f"at other sizes than the export's, the result differs from Keras: {parity.detail}")
 
 
 def against_keras(

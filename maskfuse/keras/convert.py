@@ -13,14 +13,17 @@ from onnx import ModelProto
 
 from maskfuse._text import one_line
 from maskfuse.errors import ParityError
-from maskfuse.keras.agreement import compare_with_keras
+from maskfuse.graph.model import Model
+from maskfuse.keras.agreement import compare_at_other_sizes, compare_with_keras
 from maskfuse.keras.export import export, has_cudnn, require_no_cudnn, require_usable_opset
 from maskfuse.keras.frameworks import silence
 from maskfuse.keras.gate_order import with_build_of
 from maskfuse.keras.load import require_saved, trace_saved
 from maskfuse.keras.trace import Arrays, Traced, trace_model
 from maskfuse.options import ConvertOptions, Options
+from maskfuse.parity.compare import worst
 from maskfuse.pipeline.fuse import fuse_model
+from maskfuse.pipeline.resize import frees_sizes, options_for
 from maskfuse.report import Parity, Result
 from maskfuse.signatures import takes_fields_of
 
@@ -125,4 +128,18 @@ def _parity_with_keras(exported: _Export, fused: ModelProto, around_tf: TensorFl
     options.announce("comparing with Keras")
     # A model that was changed on purpose has been compared with the export, so only the export is compared with Keras.
     differs_on_purpose = options.stream or bool(options.masks) or options.int8
-    return compare_with_keras(run_keras, exported.model, None if differs_on_purpose else fused, options)
+    source = Model.of(exported.model)
+    if not frees_sizes(source, options):
+        return compare_with_keras(run_keras, exported.model, None if differs_on_purpose else fused, options)
+    at_old_sizes = compare_with_keras(run_keras, exported.model, None, options_for(source, options))
+    run_at_any_size = exported.traced.run_at_any_size
+    if at_old_sizes.status != "passed" or differs_on_purpose or run_at_any_size is None:
+        return at_old_sizes
+
+    def run_resized(feeds: Arrays) -> list[Any]:
+        with around_tf():
+            return run_at_any_size(feeds)
+
+    at_new_sizes = compare_at_other_sizes(run_resized, fused, options_for(Model.of(fused), options))
+    # A layer may hold the old sizes itself, as a Reshape does, and then Keras cannot be asked.
+    return at_old_sizes if at_new_sizes.status == "not_run" else worst([at_old_sizes, at_new_sizes])

@@ -39,6 +39,8 @@ class Traced:
     warnings: tuple[str, ...] = ()
     # Each of these is among the warnings too.
     faults: tuple[Fault, ...] = ()
+    # Like an eager `run`, but without holding the inputs to the sizes that they declare. A SavedModel has none.
+    run_at_any_size: Callable[[Arrays], list[Any]] | None = None
     # What the ONNX model's metadata is to hold.
     metadata: Mapping[str, str] = field(default_factory=dict)
 
@@ -108,6 +110,10 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
             results = compute(*tensors)
         return [value.numpy() for value in results]
 
+    def run_at_any_size(feeds: Arrays) -> list[Any]:
+        with _without_declared_sizes(model):
+            return run(feeds, eagerly=True)
+
     warnings = list(cut.warnings)
     if lost or (stateful and not exposing and not stream):
         warnings.append(_FROZEN)
@@ -117,7 +123,21 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
     if droppers:
         faults.append(Fault("lost-mask", one_line(_lost_mask_warning(droppers))))
     warnings += [fault.warning for fault in faults]
-    return Traced(model.name, model, function, inputs, outputs, run, tuple(warnings), tuple(faults), cut.metadata)
+    return Traced(
+        model.name, model, function, inputs, outputs, run, tuple(warnings), tuple(faults), run_at_any_size, cut.metadata
+    )
+
+
+@contextlib.contextmanager
+def _without_declared_sizes(model: Any) -> Iterator[None]:
+    """Lets a functional model, and each one inside it, take other sizes than those of its `Input` layers."""
+    with contextlib.ExitStack() as undo:
+        for part in model._flatten_layers():
+            if hasattr(part, "layers") and "_manual_input_spec" not in vars(part):
+                # Keras 2 and 3 both read this attribute before they derive a specification from the inputs.
+                vars(part)["_manual_input_spec"] = None
+                undo.callback(vars(part).pop, "_manual_input_spec")
+        yield
 
 
 @contextlib.contextmanager

@@ -93,6 +93,10 @@ class Sequences:
         """The axes of the model's inputs that this one comes from or must equal. It is empty if none is proved."""
         return self._inputs_by_root.get(self._root(self._origin(place).place), [])
 
+    def inputs_as_long_as(self, place: Place) -> list[Place]:
+        """Like `inputs_along`, but empty if padding or cutting has changed the length on the way."""
+        return [] if self._origin(place).added else self.inputs_along(place)
+
     def is_in_an_output(self, place: Place) -> bool:
         """Whether an output of the model has this axis."""
         root = self._root(self._origin(place).place)

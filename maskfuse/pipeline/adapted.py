@@ -1,4 +1,4 @@
-"""The passes that change a model on purpose: mending a `TimeDistributed`, `repair`, `add_mask` and `stream`.
+"""The passes that change a model on purpose: mending a `TimeDistributed`, `repair`, `dynamic`, `add_mask`, `stream`.
 
 Each makes a new source model, and confirms it against the one before.
 """
@@ -17,12 +17,13 @@ from maskfuse.adapt.padding.repair import repair_lengths
 from maskfuse.adapt.padding.sorting import without_sorting
 from maskfuse.adapt.padding.summed_lengths import summed_lengths
 from maskfuse.adapt.padding.walk import Masked
+from maskfuse.adapt.sizes.check import check_freed
+from maskfuse.adapt.sizes.rolling import rolled_up
 from maskfuse.adapt.stream.chunked import Stream
 from maskfuse.adapt.stream.readings import stream
-from maskfuse.adapt.stream.rolling import rolled_up
 from maskfuse.errors import MaskfuseError, UncheckedError
 from maskfuse.graph.model import Model
-from maskfuse.ir.recurrence import Recurrence
+from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
 from maskfuse.options import Options, Shapes
 from maskfuse.parity.chunks import Chunking
 from maskfuse.parity.compare import on_generated, worst
@@ -31,9 +32,11 @@ from maskfuse.parity.inputs.given import fits, given_inputs
 from maskfuse.parity.streams import compare_in_chunks
 from maskfuse.passes import keep_or_drop, run_pass
 from maskfuse.pipeline.confirm import NO_SOURCE
+from maskfuse.pipeline.resize import frees_sizes, options_for, resized
 from maskfuse.prepare.binary import read_as_bool
 from maskfuse.prepare.driver import at_masked_opset, prepare
 from maskfuse.prepare.findings import Findings
+from maskfuse.prepare.fixed_sizes import pinned
 from maskfuse.report import NOTHING_REWRITTEN, Comparison, Layer, Parity, Report
 from maskfuse.targets import target_named
 from maskfuse.targets.base import MASKED_OPSET
@@ -116,6 +119,19 @@ class Adapted:
             self.warnings.append("there was nothing to repair: no native op has the sum of a mask as its sequence_lens")
         return self.model
 
+    def free_sizes(self) -> Model:
+        """Makes the batch and the steps dynamic: both for `--dynamic`, and for `--fix` those that it changes."""
+        result = resized(self.model, self.options, partial(_found_for_freeing, options=self.options))
+        if self.options.check:
+            self.options.announce("checking the freed sizes")
+            parity = check_freed(result.source, result.freed, options_for(result.source, self.options))
+            self._record_check(parity, "--dynamic" if self.options.dynamic else "--fix")
+        self._go_on_with(result.freed.model, result.findings, result.freed.layers)
+        self.options = options_for(pinned(self.model, _of_inputs(self.options.fix, self.model)), self.options)
+        self.warnings += result.warnings
+        self.time_axes |= result.time_axes
+        return self.model
+
     def add_mask(self) -> Model:
         """Makes the model ignore the padding that the inputs named in the options mark."""
         findings = _found_for_masking(self.model, self.options)
@@ -172,6 +188,8 @@ def adapted(model: Model, options: Options) -> Adapted:
     run_pass("mend TimeDistributed", result.model, result.mend_time_distributed)
     if options.repair:
         run_pass("repair", result.model, result.repair)
+    if frees_sizes(result.model, options):
+        run_pass("free sizes", result.model, result.free_sizes)
     if options.masks:
         run_pass("add mask", result.model, result.add_mask)
     if options.stream:
@@ -202,6 +220,19 @@ def _found_for_masking(model: Model, options: Options) -> Findings:
     if not options.may_raise_opset:
         raise MaskfuseError(f"the rewrite needs opset {MASKED_OPSET}, and the model has {findings.model.opset}")
     return at_masked_opset(findings)
+
+
+def _found_for_freeing(model: Model, options: Options) -> Findings:
+    """Finds layers of any cell. The opset is only raised for one that has to be written as a Loop."""
+    findings = prepare(model, options, _EveryCell())
+    if findings.model.opset >= MASKED_OPSET or all(layer.form == NATIVE_FORM for layer in findings.layers):
+        return findings
+    return _found_for_masking(model, options)
+
+
+def _of_inputs(sizes: Shapes | None, model: Model) -> Shapes:
+    """The sizes of those inputs that the model has. A later pass may add others."""
+    return {name: shape for name, shape in (sizes or {}).items() if name in model.inputs}
 
 
 def _check_chunks(source: Model, streamed: Stream, options: Options) -> Parity:

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from maskfuse.adapt import time_distributed
 from maskfuse.adapt.padding.summed_lengths import summed_lengths
+from maskfuse.adapt.sizes.built_in import built_in_sizes
 from maskfuse.graph.labels import STEPS
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import MASKED_BY_KERAS, Trait, has_trait
@@ -38,6 +39,7 @@ def hazards_of(source: Model, findings: Findings, options: Options) -> dict[str,
         "summed-lengths": _summed_lengths(findings, options),
         "unread-input": _unread_lengths(findings),
         "traced-steps": traced_steps(source, findings),
+        "built-in-size": _built_in_sizes(findings),
         "lost-mask": _lost_masks(findings),
     }
     by_origin: dict[str, list[Fault]] = {}
@@ -52,6 +54,17 @@ def _steps_over_the_batch(source: Model) -> Iterator[_Hazard]:
     """Warns of each `TimeDistributed` whose loop runs over the batch in place of the steps."""
     for loop in time_distributed.over_the_batch(source):
         yield loop.node, time_distributed.describe(loop, source)
+
+
+def _built_in_sizes(findings: Findings) -> Iterator[_Hazard]:
+    """Warns of each axis that is declared dynamic, though a node has one size for it built in."""
+    layers = findings.layers_in(findings.model.scope)
+    for (name, axis), (size, node) in built_in_sizes(findings.model, layers).items():
+        message = (
+            f"axis {axis} of the input {name!r} is dynamic, but {node.mention} has the size {size} built in, so the "
+            "model fails or is wrong at other sizes; --dynamic frees it"
+        )
+        yield None, message
 
 
 def _summed_lengths(findings: Findings, options: Options) -> Iterator[_Hazard]:

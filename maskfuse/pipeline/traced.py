@@ -45,6 +45,16 @@ class _Run(NamedTuple):
 
 def traced_steps(source: Model, findings: Findings) -> Iterator[tuple[Node | None, str]]:
     """A warning for each traced loop, with the node of the layer that it is about, if there is one."""
+    for run in _traced_runs(source, findings):
+        yield run.layer, _warning(run)
+
+
+def traced_counts(source: Model, findings: Findings) -> dict[FreeAxis, int]:
+    """For each dynamic axis along which a loop was traced, the number of steps that it was traced at."""
+    return {run.along: run.steps for run in _traced_runs(source, findings)}
+
+
+def _traced_runs(source: Model, findings: Findings) -> list[_Run]:
     # Preparing a model can hide its cuts behind a window of a fixed length, or bring them out of a function.
     scopes = list(source.scope.all_scopes())
     if findings.model is not source:
@@ -59,9 +69,7 @@ def traced_steps(source: Model, findings: Findings) -> Iterator[tuple[Node | Non
             runs.append(run._replace(steps=max(run.steps, longest.get(run.along, 0))))
     axes_of_layers = {run.along for run in runs}
     runs += [_Run(along, steps) for along, steps in longest.items() if along not in axes_of_layers]
-    for run in runs:
-        if not _is_rest_read(run, scopes):
-            yield run.layer, _warning(run)
+    return [run for run in runs if not _is_rest_read(run, scopes)]
 
 
 def _longest_runs(scopes: list[Scope]) -> dict[FreeAxis, int]:
@@ -77,7 +85,8 @@ def _warning(run: _Run) -> str:
     subject = "it" if run.layer else "a loop"
     return (
         f"{subject} was traced at {run.steps} steps, and never reads further ones, though axis {run.along.axis} of "
-        f"the input {run.along.input!r} is dynamic; export it as a loop, or pin the axis with --fix"
+        f"the input {run.along.input!r} is dynamic; --dynamic makes it run over all steps, "
+        "or pin the axis with --fix"
     )
 
 
