@@ -82,6 +82,9 @@ def _changes_on_purpose(result: Report) -> Blocks:
     if result.time_axes:
         axes = [f"axis {axis} of {name}" for name, axis in result.time_axes.items()]
         yield line(f"time is {', '.join(axes)}")
+    if result.hop:
+        delays = ", ".join(f"{steps} for {name}" for name, steps in result.delays.items())
+        yield line(f"hop: {result.hop}; delay in steps: {delays}")
     if result.states:
         yield line(f"states to feed, zeros at first and then their _out outputs: {', '.join(result.states)}")
 

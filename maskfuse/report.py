@@ -184,6 +184,9 @@ class Report(_Document):
     time_axes: dict[str, int] = field(default_factory=dict, hash=False)
     # Each of these is among the warnings too.
     faults: tuple[Fault, ...] = ()
+    # For `stream`: a chunk's steps must be a multiple of `hop`, and each output is so many of its own steps late.
+    hop: int | None = None
+    delays: dict[str, int] = field(default_factory=dict, hash=False)
     interface: tuple[InterfaceChange, ...] = ()
     # False if the user has turned the check off.
     check_requested: bool = True

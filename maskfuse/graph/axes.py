@@ -12,7 +12,7 @@ A Reshape may also merge axes, and part them again. That takes knowing what they
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -233,11 +233,12 @@ def _picks_along_axis(node: Node) -> list[AxisLinks]:
     return [_kept(_rank(node.input(0)), gone=[_axis(node)])]
 
 
-def window_pads(node: Node) -> tuple[list[int], list[int]]:
+def window_pads(node: Node, sizes: Mapping[int, int] | None = None) -> tuple[list[int], list[int]]:
     """The reaches and the pads of a convolution or a pooling, with `auto_pad` and `output_shape` worked out.
 
     The reach along a spatial axis is the distance from a window's first position to its last. The pads are in ONNX's
     order: those in front of each spatial axis, and then those at the end of each.
+    `sizes` has sizes to assume for some axes of the input.
     """
     reaches = _reaches(node)
     mode = node.attributes.get("auto_pad", b"NOTSET")
@@ -247,7 +248,7 @@ def window_pads(node: Node) -> tuple[list[int], list[int]]:
     elif is_same:
         if node.op in POOLINGS and reaches != [size - 1 for size in _kernel(node)]:
             raise NotKnown("runtimes disagree on how auto_pad pads a dilated pooling")
-        totals = [_total_padding(node, index, reach) for index, reach in enumerate(reaches)]
+        totals = [_total_padding(node, index, reach, sizes or {}) for index, reach in enumerate(reaches)]
     elif mode == b"VALID":
         totals = [0] * len(reaches)
     else:
@@ -279,10 +280,10 @@ def _halved(totals: list[int], more_at_end: bool) -> list[int]:
     return smaller + larger if more_at_end else larger + smaller
 
 
-def _total_padding(node: Node, index: int, reach: int) -> int:
+def _total_padding(node: Node, index: int, reach: int, sizes: Mapping[int, int]) -> int:
     """How many positions `auto_pad` adds along the spatial axis of this index, at both ends together."""
     stride = _strides(node)[index]
-    size = node.input(0).dim(2 + index)
+    size = sizes.get(2 + index, node.input(0).dim(2 + index))
     if stride == 1:
         return reach
     if not isinstance(size, int):
@@ -341,6 +342,21 @@ def _window(node: Node) -> list[AxisLinks]:
         is_shifted = stride == 1 and not output_padding[index]
         links.append(AxisLink(2 + index, reach=reach, front=front, end=end) if is_shifted else None)
     return [links]
+
+
+def _spectra(node: Node) -> list[AxisLinks]:
+    """For STFT, which keeps the rows. The samples go into overlapping frames."""
+    return [_kept(_rank(node.input(0)), gone=range(1, _rank(node.input(0))))]
+
+
+def _fourier(node: Node) -> list[AxisLinks]:
+    """For DFT, which keeps all axes but the transformed one, and the last, of the real and imaginary parts."""
+    default = -2 if node.scope.opset >= 20 else 1
+    given_as_input = node.optional(2)
+    axis = given_as_input.integer if given_as_input else node.attributes.get("axis", default)
+    if not isinstance(axis, int):
+        raise NotKnown("its axis is not known")
+    return [_kept(_rank(node.input(0)), gone=[axis, -1])]
 
 
 def _matmul(node: Node) -> list[AxisLinks]:
@@ -648,6 +664,8 @@ _RULES: dict[str, Callable[[Node], list[AxisLinks]]] = {
     "picks_along_axis": _picks_along_axis,
     "concat": _concat,
     "window": _window,
+    "spectra": _spectra,
+    "fourier": _fourier,
     "matmul": _matmul,
     "gemm": _gemm,
     "einsum": _einsum,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 
 from maskfuse.graph.axes import AxisLink
 from maskfuse.graph.dims import Dim
@@ -22,6 +23,9 @@ class Label:
     # result stands at the last position that it reads, so a negative `lead` means that it starts late.
     lead: int = 0
     trail: int = 0
+    # In a stream: how many steps of the input one position takes, and the axis' size in the source if that is fixed.
+    period: Fraction = Fraction(1)
+    size: int | None = field(default=None, compare=False)
 
     def after(self, link: AxisLink) -> Label:
         """The label that the axis has after a node has padded, cut or mirrored it as the link says."""
@@ -115,6 +119,10 @@ def _take_size(pending: list[Factor], wanted: Axis, fixed: FixedSize) -> list[Fa
         elif part > 1 and isinstance(factor, int):
             taken.append(part)
             pending.insert(0, size // part)
+        elif isinstance(factor, int) and pending and isinstance(pending[0], int):
+            # Plain numbers may be cut anywhere, as when 17 by 4 features become 4 by 17.
+            pending[0] *= factor
+            continue
         else:
             raise NotKnown("an axis is cut up")
         number //= part
@@ -124,5 +132,5 @@ def _take_size(pending: list[Factor], wanted: Axis, fixed: FixedSize) -> list[Fa
 def _size_key(factor: Factor) -> object:
     """A key that is equal for factors of equal size, whether or not a label is mirrored."""
     if isinstance(factor, Label):
-        return factor.name, factor.lead + factor.trail
+        return factor.name, factor.period, factor.lead + factor.trail
     return factor

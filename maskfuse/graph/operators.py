@@ -87,6 +87,8 @@ _ROWS = {
     "LpPool": Operator("window", neutral=0),
     "Conv ConvTranspose": Operator("window", Trait.WEIGHS, neutral=0),
     "ConvInteger": Operator("window", Trait.WEIGHS),
+    "STFT": Operator("spectra"),
+    "DFT": Operator("fourier"),
     "MatMul MatMulInteger": Operator("matmul", Trait.WEIGHS | Trait.PRODUCT),
     "Gemm": Operator("gemm", Trait.WEIGHS | Trait.PRODUCT),
     "Einsum": Operator("einsum", Trait.WEIGHS | Trait.PRODUCT),

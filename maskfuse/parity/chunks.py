@@ -11,84 +11,15 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from maskfuse.graph.labels import BATCH
-from maskfuse.graph.model import STATE_SUFFIX, Model
-from maskfuse.graph.protos import Array, declared_shape, numpy_type
+from maskfuse.graph.model import STATE_SUFFIX
+from maskfuse.graph.protos import Array
+from maskfuse.parity.feeding import Chunking, Feeder
 from maskfuse.parity.inputs.generator import Case
-from maskfuse.parity.inputs.usage import batch_axis_beside
 from maskfuse.parity.runners import Runner
 from maskfuse.runtime.session import Session
 
-
-@dataclass(frozen=True)
-class Chunking:
-    """How a streamed model is fed."""
-
-    # The inputs whose next values are the outputs of the same name plus `STATE_SUFFIX`.
-    states: Sequence[str]
-    # The axis of time of each input that is fed in chunks.
-    time_axes: Mapping[str, int]
-    # The inputs that count a chunk's valid steps.
-    lengths: Sequence[str] = ()
-    # The numbers of steps of successive chunks. The list repeats.
-    sizes: Sequence[int] = (1, 3, 1, 2, 8, 50)
-
-    def steps_of(self, feeds: Mapping[str, Array]) -> int:
-        """The number of steps of the shortest input that is fed in chunks."""
-        return min(self._step_counts(feeds))
-
-    def bounds(self, feeds: Mapping[str, Array]) -> list[tuple[int, int]]:
-        """Where each chunk starts and ends. The last one holds all that is left of each input, however long."""
-        step_counts = self._step_counts(feeds)
-        bounds = []
-        start = 0
-        for size in itertools.cycle(self.sizes):
-            if start + size >= min(step_counts):
-                break
-            bounds.append((start, start + size))
-            start += size
-        bounds.append((start, max(step_counts)))
-        return bounds
-
-    def has_one_batch(self, feeds: Mapping[str, Array]) -> bool:
-        """Whether all inputs that are fed in chunks have the same batch, as the states of a stream require."""
-        return len(set(self._batches(feeds))) == 1
-
-    def fixed_size(self, model: Model) -> int | None:
-        """The number of steps in a chunk, if the model takes no other number."""
-        name, time_axis = next(iter(self.time_axes.items()))
-        sizes = declared_shape(model.inputs[name]) or []
-        return sizes[time_axis] if time_axis < len(sizes) else None
-
-    def with_zero_states(self, model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """The feeds, with zeros for each state that they lack."""
-        batch = self._batches(feeds)[0]
-        zeros = {}
-        for name in self.states:
-            value = model.inputs[name]
-            declared = declared_shape(value) or []
-            shape = [size or batch for size in declared]
-            zeros[name] = np.zeros(shape, numpy_type(value.type.tensor_type.elem_type))
-        return {**zeros, **feeds}
-
-    def chunk(self, feeds: Mapping[str, Array], start: int, end: int) -> dict[str, Array]:
-        """The feeds for the steps from `start` up to `end`. Sequences are cut, and lengths count within the chunk."""
-        chunk = dict(feeds)
-        for name, array in feeds.items():
-            if name in self.time_axes:
-                earlier_axes = (slice(None),) * self.time_axes[name]
-                chunk[name] = array[(*earlier_axes, slice(start, end))]
-            elif name in self.lengths:
-                # Float lengths keep their fractions, and unsigned ones must not wrap round.
-                chunk[name] = np.clip(array.astype(np.float64) - start, 0, end - start).astype(array.dtype)
-        return chunk
-
-    def _step_counts(self, feeds: Mapping[str, Array]) -> list[int]:
-        """The number of steps of each input that is fed in chunks."""
-        return [int(feeds[name].shape[axis]) for name, axis in self.time_axes.items()]
-
-    def _batches(self, feeds: Mapping[str, Array]) -> list[int]:
-        """The number of rows of each input that is fed in chunks."""
-        return [feeds[name].shape[batch_axis_beside(axis)] for name, axis in self.time_axes.items()]
+# The numbers of hops in successive pushes. The list repeats.
+_PUSHES = (1, 3, 1, 2, 8, 50)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,22 +41,52 @@ class InChunks(Runner):
         by_chunk = self._run_chunks(session, feeds)
         if self.doubles_batch:
             by_chunk = [self._without_other_rows(outputs) for outputs in by_chunk]
-        by_output = zip(*by_chunk, strict=True)
-        joined = [_joined(parts, whole) for parts, whole in zip(by_output, like, strict=False)]
+        by_output = zip(self.model.outputs, zip(*by_chunk, strict=True), like, strict=False)
+        joined = [self._whole(name, parts, whole) for name, parts, whole in by_output]
         final_states = by_chunk[-1][len(like) :]
         return joined + final_states
 
     def _run_chunks(self, session: Session, feeds: Mapping[str, Array]) -> list[list[Any]]:
-        """The model's outputs for each chunk in turn."""
-        current = self.chunking.with_zero_states(self.model, feeds)
+        """The model's outputs for each push that gives any."""
+        chunking = self.chunking
+        if chunking.steps_of(feeds) == 0:
+            return [session.run(self.fed(chunking.with_zero_states(self.model, feeds)))]
+        feeder = Feeder(self.model, chunking, lambda chunk: session.run(self.fed(chunk)))
         by_chunk = []
-        for start, end in self.chunking.bounds(current):
-            outputs = session.run(self.fed(self.chunking.chunk(current, start, end)))
-            by_chunk.append(outputs)
-            by_name = dict(zip(self.model.outputs, outputs, strict=True))
-            for name in self.chunking.states:
-                current[name] = by_name[name + STATE_SUFFIX]
+        for start, end in self._bounds(feeds):
+            chunk = chunking.chunk(feeds, start, end)
+            if start:  # the case's own states are only the first ones
+                chunk = {name: array for name, array in chunk.items() if name not in chunking.states}
+            outputs = feeder.push(chunk)
+            if outputs:
+                by_chunk.append([outputs[name] for name in self.model.outputs])
         return by_chunk
+
+    def _bounds(self, feeds: Mapping[str, Array]) -> list[tuple[int, int]]:
+        """Where each push starts and ends. The last one holds all that is left of each input, however long."""
+        step_counts = self.chunking.step_counts(feeds) or [1]
+        unit = self.chunking.fixed_size(self.model)
+        sizes = [unit] if unit else [hops * self.chunking.hop for hops in _PUSHES]
+        bounds = []
+        start = 0
+        for size in itertools.cycle(sizes):
+            if start + size >= min(step_counts):
+                break
+            bounds.append((start, start + size))
+            start += size
+        bounds.append((start, max(step_counts)))
+        return bounds
+
+    def _whole(self, name: str, parts: Sequence[Any], whole: Any) -> Any:
+        """Makes one output of its parts. The steps that a stream is known not to have yet are taken from `whole`."""
+        axis = self.chunking.output_axes.get(name)
+        if axis is None:
+            return _joined(parts, whole)
+        joined = np.concatenate(parts, axis)
+        unfinished = self.chunking.unfinished.get(name, 0)
+        if unfinished <= 0 or np.delete(np.shape(whole), axis).tolist() != np.delete(joined.shape, axis).tolist():
+            return joined
+        return np.concatenate([joined, np.split(whole, [-unfinished], axis)[1]], axis)
 
     def _with_other_rows_first(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Doubles the batch of each input. The added rows are the input itself, reversed along every axis."""

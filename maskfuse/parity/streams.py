@@ -5,17 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from maskfuse.graph.model import Model
 from maskfuse.graph.protos import declared_shape
 from maskfuse.options import Options
-from maskfuse.parity.chunks import Chunking, InChunks, free_batch_axis
+from maskfuse.parity.chunks import InChunks, free_batch_axis
 from maskfuse.parity.compare import compare, not_run
 from maskfuse.parity.elsewhere import runtimes_for
+from maskfuse.parity.feeding import Chunking
 from maskfuse.parity.inputs.generator import Case
 from maskfuse.parity.inputs.usage import batch_axis_beside
 from maskfuse.parity.runners import Runner
 from maskfuse.parity.tolerance import Tolerance
 from maskfuse.report import Comparison
+
+# A generated case has at least this many hops after the model has warmed up.
+_FEWEST_HOPS = 8
 
 
 def compare_in_chunks(
@@ -25,11 +31,13 @@ def compare_in_chunks(
     cases = [case for case in cases if not case.has_nan]
     cases = [case for case in cases if not case.has_uneven_rows or chunking.has_one_batch(case.feeds)]
     chunk_size = chunking.fixed_size(streamed)
-    if chunk_size:
-        chunking = replace(chunking, sizes=[chunk_size])
+    if chunking.hop > 1 or chunking.warm_up:
+        cases = _long_enough(cases, whole, chunking, chunk_size or chunking.hop)
+    elif chunk_size:
         cases = _cut_to_whole_chunks(cases, chunking, chunk_size)
     if not cases:
-        return not_run(options.provider, f"the inputs are shorter than one chunk of {chunk_size} steps")
+        needed = chunking.warm_up + (chunk_size or chunking.hop)
+        return not_run(options.provider, f"the inputs are shorter than the {needed} steps that give a first result")
     doubles_batch = _has_freed_batch(whole, streamed, chunking)
     tolerance = replace(Tolerance.choose(options, whole), is_coarse=is_coarse)
     with runtimes_for(options) as (reference_runtime, user_runtime):
@@ -37,7 +45,31 @@ def compare_in_chunks(
         candidate = InChunks(
             user_runtime, streamed, "the streaming model", chunking=chunking, doubles_batch=doubles_batch
         )
-        return compare(reference, candidate, cases, tolerance)
+        # How late an inner tensor is, only the writer of the stream knew.
+        looks_inside = not any(chunking.delays.values())
+        return compare(reference, candidate, cases, tolerance, looks_inside=looks_inside)
+
+
+def _long_enough(cases: Sequence[Case], whole: Model, chunking: Chunking, chunk_size: int) -> list[Case]:
+    """Cases of whole chunks, in which a late stream has begun. A generated case that is short repeats its steps."""
+    if chunking.fixed_size(whole):
+        steps = chunking.fixed_size(whole) or 0
+        # The steps that fill no chunk are left waiting. How much of the outputs that holds back is known for hops only.
+        return list(cases) if steps % chunk_size == steps % chunking.hop else []
+    wanted = chunking.warm_up + _FEWEST_HOPS * chunking.hop + chunk_size
+    lengthened = []
+    for case in cases:
+        steps = chunking.steps_of(case.feeds)
+        if steps == 0 or len(set(chunking.step_counts(case.feeds))) > 1:
+            continue
+        if case.pattern == "given" or steps >= wanted:
+            lengthened.append(case)
+            continue
+        indices = np.arange(wanted + steps) % steps
+        repeated = {name: case.feeds[name].take(indices, axis) for name, axis in chunking.time_axes.items()}
+        lengthened.append(replace(case, feeds={**case.feeds, **repeated}))
+    whole_chunks = _cut_to_whole_chunks(lengthened, chunking, chunk_size)
+    return [case for case in whole_chunks if chunking.steps_of(case.feeds) > chunking.warm_up]
 
 
 def _cut_to_whole_chunks(cases: Sequence[Case], chunking: Chunking, chunk_size: int) -> list[Case]:
@@ -52,6 +84,8 @@ def _cut_to_whole_chunks(cases: Sequence[Case], chunking: Chunking, chunk_size: 
 
 def _has_freed_batch(whole: Model, streamed: Model, chunking: Chunking) -> bool:
     """Whether the source has a fixed batch, while the streamed model takes any, and shows it in every output."""
+    if not chunking.time_axes:
+        return False
     name, time_axis = next(iter(chunking.time_axes.items()))
     sizes = declared_shape(whole.inputs[name])
     if not sizes or sizes[batch_axis_beside(time_axis)] is None:

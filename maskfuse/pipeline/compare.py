@@ -12,9 +12,9 @@ from maskfuse.graph.model import STATE_SUFFIX, Model
 from maskfuse.graph.protos import declared_shape
 from maskfuse.lower.native import has_int8_weights
 from maskfuse.options import Options
-from maskfuse.parity.chunks import Chunking
 from maskfuse.parity.compare import on_generated
 from maskfuse.parity.elsewhere import compare_as_deployed, runtimes_for, with_advice
+from maskfuse.parity.feeding import Chunking
 from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.given import describe_sizes
 from maskfuse.parity.inputs.tracing import input_usages

@@ -230,21 +230,15 @@ def test_the_batch_stays_fixed_where_the_graph_needs_it():
 
 
 ACROSS_TIME = {
-    "the Conv node .* looks ahead by 1 step; make it causal": {
-        "before": lambda g, x: channels_first(g, "Conv", x, g.weights(3, 3, 2))
-    },
-    "the MaxPool node .* looks ahead by 1 step": {
-        "after": lambda g, y: channels_first(g, "MaxPool", y, kernel_shape=[2])
-    },
     "the ReduceMean node .* across time": {"after": lambda g, y: g("ReduceMean", y, axes=[1])},
     "the Softmax node .* across time": {"after": lambda g, y: g("Softmax", y, axis=1)},
     "the MatMul node .* across time": {"after": lambda g, y: g("MatMul", y, g("Transpose", y, perm=[0, 2, 1]))},
     "the Gather node .* across time": {"after": lambda g, y: g("Gather", y, 0, axis=1)},
-    "the Slice node .* across time": {"after": lambda g, y: g("Slice", y, [0], [5], [1])},
-    "the Slice node .* drops steps": {"after": lambda g, y: time_distributed(g, y, order=[1, 0, 2, 3, 4, 5])},
-    "the Slice node .* steps of the whole run": {"after": lambda g, y: time_distributed(g, y, other_at=3)},
+    "the Slice node .* across time": {"after": lambda g, y: g("Slice", y, [0], [1], [1])},
+    "the Slice node .* picks steps": {"after": lambda g, y: time_distributed(g, y, order=[1, 0, 2, 3, 4, 5])},
+    "the Slice node .* in the whole run": {"after": lambda g, y: time_distributed(g, y, other_at=3)},
     "the Reshape node .* steps built in": {"after": lambda g, y: g("Reshape", y, [-1, 6, UNITS]), "steps": "t"},
-    "output .* has its steps flattened": {"after": lambda g, y: g("Flatten", y)},
+    "output .* has its steps flattened": {"after": lambda g, y: g("Flatten", y, axis=2)},
     "the Add node .* whose values differ along the steps": {"before": lambda g, x: g("Add", x, g.weights(6, FEATURES))},
     "the Sub node .* spreads a layer's last output": {"after": lambda g, y: g("Sub", y, g("Gather", y, [-1], axis=1))},
     "the Mul node .* position of a step": {

@@ -12,27 +12,33 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
+from maskfuse.adapt.stream.clock import ChunkSpeller
+from maskfuse.adapt.stream.crossings import padded_unit_axes, pads_by_length
+from maskfuse.adapt.stream.frames import FrameWriter
+from maskfuse.adapt.stream.hops import Pace, name_of_axis, pace_of, refusing_other_lengths, without_unread_states
 from maskfuse.adapt.stream.layers import LayerWriter
+from maskfuse.adapt.stream.operands import in_step
 from maskfuse.adapt.stream.sorting import skips_sorting
 from maskfuse.adapt.stream.states import StateStore
-from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
-from maskfuse.adapt.stream.windows import data_position, write_window
+from maskfuse.adapt.stream.sums import label_of_range, write_range
+from maskfuse.adapt.stream.timing import axis_of_steps
+from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_last_step, require_no_padding_in_front
+from maskfuse.adapt.stream.windows import write_crossing
 from maskfuse.adapt.time import Reading
-from maskfuse.graph.axes import AxisLink, operands_of
+from maskfuse.graph.axes import operands_of
 from maskfuse.graph.counting import is_range_from_zero
 from maskfuse.graph.labels import BATCH, STEPS, Axis, Label, holds, labels_in
 from maskfuse.graph.layout import cut_of
 from maskfuse.graph.model import STATE_SUFFIX, Model
-from maskfuse.graph.operators import POSITION_CARRIERS, STEP_PICKERS, operator_of
+from maskfuse.graph.operators import POSITION_CARRIERS, STEP_PICKERS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import copy_without, names_read
-from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.tracking import AxisLabels, Obstacle, Untraceable
 from maskfuse.graph.view import Node, NotKnown, Tensor
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.sequences import in_turn
 from maskfuse.match.timeline import TimeAxes, input_labels
-from maskfuse.parity.chunks import Chunking
+from maskfuse.parity.feeding import Chunking
 from maskfuse.parity.inputs.usage import batch_axis_beside
 
 # For each test of `position < lengths` or its opposite, the side that the position is on.
@@ -47,7 +53,10 @@ class Stream:
     chunking: Chunking
     layers: list[Recurrence]
     warnings: list[str]
-    reading: Reading
+    # None for a model of one step, which has no axis of time.
+    reading: Reading | None
+    # Whether no step waits for a later one, and no stride changes the rate.
+    is_causal: bool = True
 
 
 def stream_along(model: Model, layers: list[Recurrence], time_axes: TimeAxes, refusals: Mapping[Node, str]) -> Stream:
@@ -56,8 +65,8 @@ def stream_along(model: Model, layers: list[Recurrence], time_axes: TimeAxes, re
     `refusals` has the reason for each layer that cannot be rewritten. Raises the most useful Obstacle.
     """
     if is_one_frame(time_axes):
-        return _Attempt(model, layers, time_axes, frees_batch=False).run(refusals)
-    with_free_batch = _Attempt(model, layers, time_axes, frees_batch=True)
+        return Attempt(model, layers, time_axes, frees_batch=False).run(refusals)
+    with_free_batch = Attempt(model, layers, time_axes, frees_batch=True)
     try:
         return with_free_batch.run(refusals)
     except Obstacle as obstacle:
@@ -66,7 +75,7 @@ def stream_along(model: Model, layers: list[Recurrence], time_axes: TimeAxes, re
             raise
         first_obstacle = obstacle
     try:
-        return _Attempt(model, layers, time_axes, frees_batch=False).run(refusals)
+        return Attempt(model, layers, time_axes, frees_batch=False).run(refusals)
     except Untraceable:
         # The second attempt has failed only for want of the batch's size, so the first obstacle says more.
         raise first_obstacle from None
@@ -81,7 +90,19 @@ def is_one_frame(time_axes: Mapping[Tensor, int]) -> bool:
     return first_input.dims[time_axis] == 1 and first_input.dims.count(1) > 1
 
 
-class _Attempt:
+def next_values(source: Model, states: list[ValueInfoProto]) -> list[ValueInfoProto]:
+    """The outputs that give the states' next values, as far as the source does not have them."""
+    outputs = [ValueInfoProto(name=state.name + STATE_SUFFIX, type=state.type) for state in states]
+    return [output for output in outputs if output.name not in source.outputs]
+
+
+def _is_compared(positions: Tensor) -> bool:
+    """Whether the numbers of the steps go into a test such as `position < lengths`."""
+    carried = (user.outputs[0] for user in positions.users if user.op in POSITION_CARRIERS)
+    return any(user.op in _LENGTH_TESTS for user in positions.users) or any(map(_is_compared, carried))
+
+
+class Attempt:
     """One try at writing the streamed model. With `frees_batch`, the batch becomes dynamic as well as the steps."""
 
     def __init__(self, model: Model, layers: list[Recurrence], time_axes: TimeAxes, frees_batch: bool) -> None:
@@ -101,11 +122,17 @@ class _Attempt:
             STEPS.name: self.builder.axis_size(first_input, time_axis),
             BATCH.name: self.builder.axis_size(first_input, batch_axis),
         }
-        self.speller = Respeller(self.tracker, self.builder, sizes)
+        self.speller = ChunkSpeller(self.tracker, self.builder, sizes)
         self.store = StateStore(self.patch, BATCH if frees_batch else first_input.dims[batch_axis])
-        self.writer = LayerWriter(self.tracker, self.speller, self.patch, self.store, layers)
+        self.frames = FrameWriter(self.speller, self.store)
+        self.writer = LayerWriter(self.tracker, self.frames, self.patch, layers)
+        self._layer_states: set[str] = set()
 
     def run(self, refusals: Mapping[Node, str]) -> Stream:
+        self.write_all(refusals)
+        return self._finish()
+
+    def write_all(self, refusals: Mapping[Node, str]) -> None:
         """Writes every layer and node in turn. An obstacle is stored for the results, and raised when one is needed."""
         layouts = self.tracker.layouts
         inside_layers: set[Tensor] = set()
@@ -123,8 +150,11 @@ class _Attempt:
                 else:
                     self._write_node(item)
             except Obstacle as obstacle:
-                layouts |= dict.fromkeys(results, obstacle)
-        return self._finish()
+                self.stop_at(item, results, obstacle)
+
+    def stop_at(self, item: Node | Recurrence, results: list[Tensor], obstacle: Obstacle) -> None:
+        """Stores the obstacle that keeps a node or a layer from being written."""
+        self.tracker.layouts |= dict.fromkeys(results, obstacle)
 
     def _leave_out(self, node: Node) -> None:
         """Drops a node of a layer that is written anew. Its sizes stay available, and any other use is an obstacle."""
@@ -136,8 +166,10 @@ class _Attempt:
 
     def _write_layer(self, layer: Recurrence) -> None:
         """Writes a layer. An obstacle gets the layer's name."""
+        earlier_states = len(self.store.declared)
         try:
             self.writer.write(layer)
+            self._layer_states.update(state.name for state in self.store.declared[earlier_states:])
         except Obstacle as obstacle:
             raise obstacle.at(layer.node, f"layer {layer.name!r}") from None
 
@@ -158,15 +190,20 @@ class _Attempt:
         """Writes a node that computes values, and follows the steps and the batch into its results."""
         tracker = self.tracker
         order = tracker.row_order(operands_of(node).values())
+        counted = label_of_range(tracker, node) if tracker.has_running_sum else None
         if self._takes_last_step(node):
             self._write_last_step(node)
+        elif counted and not _is_compared(node.outputs[0]):
+            self.patch.define(node.outputs[0], write_range(self.frames.clock, node, counted))
+            tracker.record(node.outputs[0], AxisLabels(((counted,),)))
         elif self._numbers_the_steps(node):
             self._write_step_numbers(node)
         else:
             self._follow_positions(node)
-            tracker.follow(node)
-            tracker.require_no_obstacle(node.outputs[0])
-            self._respell(node)
+            with in_step(tracker, self.frames, self.patch, node):
+                tracker.follow(node)
+                tracker.require_no_obstacle(node.outputs[0])
+                self._respell(node)
         tracker.require_chunkable(node)
         if order:
             tracker.sorted_by |= dict.fromkeys(node.outputs, order)
@@ -183,41 +220,22 @@ class _Attempt:
 
     def _respell(self, node: Node) -> None:
         """Writes a node for any number of steps. One that pads or windows the steps gets a state for its past."""
-        window = self._window_along_time(node)
-        if window:
-            axis, link = window
-            results = [write_window(self.speller, self.store, node, axis, link)]
-        else:
-            # There are no new results if the node can stay as it is.
-            results = self.speller.respelled(node) or []
+        if self.tracker.fixed(STEPS) == 1 and self.tracker.labelled(node.outputs[0]):
+            self._require_no_other_frames(node)
+        crossing = self.tracker.crossings.get(node)
+        if crossing:
+            self.patch.define(node.outputs[0], write_crossing(self.frames, crossing))
+            return
+        # There are no new results if the node can stay as it is.
+        results = self.speller.respelled(node) or []
         for tensor, name in zip(node.outputs, results, strict=False):
             self.patch.define(tensor, name)
 
-    def _window_along_time(self, node: Node) -> tuple[int, AxisLink] | None:
-        """If the node pads the steps or reaches along them: their axis in its data, and what it does to them."""
-        may_pad = operator_of(node.op).rule in ("window", "pad") or (node.op == "Concat" and len(node.reads) == 2)
-        if not may_pad:
-            return None
-        position = data_position(node)
-        layout = self.tracker.labelled(node.input(position))
-        if not layout:
-            return None
-        steps_axis = next((index for index, axis in enumerate(layout.axes) if holds([axis], STEPS)), None)
-        if self.tracker.fixed(STEPS) == 1:
-            self._require_no_other_frames(node, position, steps_axis)
-        if steps_axis is None:
-            return None
-        link = self.tracker.links(node)[position][steps_axis]
-        if link is None or link.is_kept:
-            return None
-        return steps_axis, link
-
-    def _require_no_other_frames(self, node: Node, position: int, steps_axis: int | None) -> None:
+    def _require_no_other_frames(self, node: Node) -> None:
         """For a source of one step: raises if the node pads another axis of size 1 in front, as that may be time."""
-        sizes = node.input(position).dims
-        links = self.tracker.links(node)[position]
-        for axis, (size, link) in enumerate(zip(sizes, links, strict=True)):
-            if axis != steps_axis and size == 1 and link and link.front > 0:
+        for data, axis in padded_unit_axes(node):
+            layout = self.tracker.labelled(data)
+            if layout and not holds([layout.axes[axis]], STEPS):
                 raise Obstacle("pads an axis of size 1, which may be time as well; export the model with more steps")
 
     def _takes_last_step(self, node: Node) -> bool:
@@ -226,22 +244,25 @@ class _Attempt:
             return False
         data = node.input(0)
         layout = self.tracker.labelled(data)
-        if not layout or (STEPS,) not in layout.axes or data in self.tracker.positions:
+        steps_axis = axis_of_steps(layout.axes) if layout else None
+        if not layout or steps_axis is None or data in self.tracker.positions:
             return False
-        steps_axis = layout.axes.index((STEPS,))
         if node.op == "Squeeze":
             squeezed = node.integers("axes", 1) or []
             return [axis % len(layout.axes) for axis in squeezed] == [steps_axis]
+        steps = layout.axes[steps_axis]
         cut = cut_of(node.outputs[0])
         steps_up_to_pick = cut.position + 1 if cut and cut.axis == steps_axis else 0
-        return steps_up_to_pick == data.dims[steps_axis] or self.tracker.factors(steps_up_to_pick) == (STEPS,)
+        return steps_up_to_pick == data.dims[steps_axis] or self.tracker.factors(steps_up_to_pick) == steps
 
     def _write_last_step(self, node: Node) -> None:
         """Takes the last step of the chunk. After the last chunk, that is the last step of the whole run."""
         data = node.input(0)
         result = node.outputs[0]
         axes = self.tracker.layout(data).axes
-        steps_axis = axes.index((STEPS,))
+        steps_axis = axis_of_steps(axes)
+        assert steps_axis is not None
+        require_last_step(labels_in([axes[steps_axis]])[0])
         # The result may have axes of size 1 where the steps were.
         unit_axes = (result.rank or 0) - len(axes) + 1
         last_index = np.full([1] * unit_axes, -1)
@@ -289,34 +310,41 @@ class _Attempt:
         writer = self.writer
         inputs = [self._declared(value) for value in self.model.graph.input]
         outputs = [self._declared(value) for value in self.model.graph.output]
-        if not writer.along_time and not self.store.declared:
-            raise NotAlongTime("no recurrent layer runs along the steps of an input")
         writer.finish()
+        self.frames.clock.finish()
         states = self._states_among(inputs) + self.store.declared
-        for state in states:
-            next_name = state.name + STATE_SUFFIX
-            if next_name not in self.model.outputs:
-                outputs.append(ValueInfoProto(name=next_name, type=state.type))
-        graph = self.patch.graph([*inputs, *self.store.declared], outputs)
+        graph = self.patch.graph([*inputs, *self.store.declared], outputs + next_values(self.model, states))
+        graph = without_unread_states(graph, [state.name for state in self.store.declared], self._layer_states)
         del graph.value_info[:]
+        if not writer.along_time and len(graph.input) == len(inputs):
+            raise NotAlongTime("no recurrent layer runs along the steps of an input")
         self._require_no_other_use_of_lengths(graph)
         self._require_no_obstacle_left(graph)
         if not is_one_frame(self.time_axes):
             writer.require_states_without_steps()
         has_sequence_output = any(map(self.tracker.has_steps, self.scope.outputs))
         reading = Reading(self.time_axes, writer.crossing, writer.apart, has_sequence_output)
-        return Stream(self.model.with_graph(graph), self._chunking(states), self.layers, self._warnings(), reading)
+        pace = pace_of(self.tracker, self.scope, graph)
+        chunking = self._chunking(states, graph, pace)
+        model = chunking.noted_in(refusing_other_lengths(self.model.with_graph(graph), chunking))
+        return Stream(model, chunking, self.layers, self._warnings(), reading, pace.is_causal)
 
     def _states_among(self, inputs: list[ValueInfoProto]) -> list[ValueInfoProto]:
         """The source's own inputs that now carry states from chunk to chunk."""
         names = {tensor.name for tensor, finals in self.writer.own_states.items() if all(finals)}
         return [value for value in inputs if value.name in names]
 
-    def _chunking(self, states: list[ValueInfoProto]) -> Chunking:
+    def _chunking(self, states: list[ValueInfoProto], graph: GraphProto, pace: Pace) -> Chunking:
+        inputs = {value.name for value in graph.input}
         return Chunking(
-            states=[state.name for state in states],
+            states=[state.name for state in states if state.name in inputs],
             time_axes={tensor.name: axis for tensor, axis in self.time_axes.items()},
             lengths=[tensor.name for tensor in self.writer.lengths],
+            hop=pace.hop,
+            output_axes=pace.output_axes,
+            delays=pace.delays,
+            unfinished=pace.unfinished,
+            warm_up=pace.warm_up,
         )
 
     def _warnings(self) -> list[str]:
@@ -326,11 +354,16 @@ class _Attempt:
             warnings.append("a chunk stays one step long, since the source has more than one axis of size 1")
         elif BATCH.name not in self.tracker.sizes and isinstance(self.store.batch, int):
             warnings.append("the batch stays fixed, since the graph depends on its size")
+        for node, crossing in self.tracker.crossings.items():
+            if pads_by_length(crossing):
+                warnings.append(f"{node.mention} pads by the signal's length; the stream is that of whole hops")
         return warnings
 
     def _declared(self, source: ValueInfoProto) -> ValueInfoProto:
         """The declaration of an input or an output, with its steps and its batch dynamic."""
         tensor = self.scope.tensors[source.name]
+        for index in range(len(self.tracker.layout(tensor).axes)):
+            self.tracker.merge_into_steps(tensor, index)
         layout = self.tracker.layout(tensor)
         try:
             self._require_fit_for_caller(tensor, layout)
@@ -343,7 +376,7 @@ class _Attempt:
             if axis and frees_sizes:
                 dim.Clear()
                 if len(axis) == 1 and isinstance(axis[0], Label):
-                    dim.dim_param = axis[0].name
+                    dim.dim_param = name_of_axis(axis[0])
             elif dim.dim_param == STEPS.name:
                 # From now on this name means the steps of a chunk, so no other axis may keep it.
                 dim.Clear()
@@ -352,7 +385,7 @@ class _Attempt:
     def _require_fit_for_caller(self, tensor: Tensor, layout: AxisLabels) -> None:
         """Raises unless the tensor's values in each chunk can be put together into those of the whole run."""
         tracker = self.tracker
-        require_plain_steps(layout.labels)
+        require_no_padding_in_front(layout.labels)
         unknown_sizes = tuple(tracker.unknowns_in(tensor.symbolic or ()))
         if tensor in tracker.positions or labels_in([unknown_sizes]):
             raise Obstacle("depends on the position or the number of the steps")

@@ -10,15 +10,15 @@ import numpy as np
 from onnx import TensorProto
 
 from maskfuse.adapt.stream.captures import require_same_in_every_chunk
+from maskfuse.adapt.stream.frames import FrameWriter
 from maskfuse.adapt.stream.initial_states import InputSlot, is_too_large_to_subtract, slot_of, state_inputs
-from maskfuse.adapt.stream.states import StateStore
-from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_plain_steps
+from maskfuse.adapt.stream.timing import is_as_long, steps_label
+from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_last_step, require_no_padding_in_front
 from maskfuse.graph.labels import STEPS, Axis, labels_in
 from maskfuse.graph.model import STATE_SUFFIX
 from maskfuse.graph.operators import RESHAPES
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import numpy_type
-from maskfuse.graph.respelling import Respeller
 from maskfuse.graph.tracking import AxisLabels, Mixed, Obstacle, is_even
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import CustomCell, InitialState, LengthMask, Output, Recurrence, StepMask
@@ -42,13 +42,11 @@ class _CarriedState(NamedTuple):
 class LayerWriter:
     """Writes each recurrent layer as a Loop over one chunk, and collects what the stream needs to know of them."""
 
-    def __init__(
-        self, tracker: ChunkTracker, speller: Respeller, patch: Patch, store: StateStore, layers: list[Recurrence]
-    ) -> None:
+    def __init__(self, tracker: ChunkTracker, frames: FrameWriter, patch: Patch, layers: list[Recurrence]) -> None:
         self.tracker = tracker
-        self.speller = speller
+        self.frames = frames
         self.patch = patch
-        self.store = store
+        self.store = frames.store
         self.builder = patch.builder
         # The inputs that count a chunk's valid steps, each with the copy of it that may be read.
         self.lengths: dict[Tensor, str] = {}
@@ -76,7 +74,8 @@ class LayerWriter:
         x = Stepped(self._handed_over.get(source.tensor, source.tensor.name), source.steps_axis)
         valid = self._valid_steps(layer, x, steps, rows)
         if steps:
-            run = self._write_along_time(layer, x, valid, rows or tracker.factors(source.batch))
+            all_rows = rows or tracker.factors(source.batch)
+            run = self._write_along_time(layer, x, self._since_start(layer, valid, steps, all_rows), all_rows)
         else:
             run = self._write_within_chunk(layer, x, valid, rows)
         for output in layer.outputs:
@@ -89,12 +88,27 @@ class LayerWriter:
                 if order:
                     tracker.sorted_by[output.tensor] = order
 
+    def _since_start(self, layer: Recurrence, valid: Stepped | None, steps: Axis, rows: Axis) -> Stepped | None:
+        """The valid steps of a layer along time. If it is late, those from before the signal's start are not valid."""
+        mask_steps = steps
+        if isinstance(layer.mask, StepMask):
+            sequence = layer.mask.sequence
+            axes = self.tracker.layout(layer.mask.tensor).axes
+            mask_steps = axes[sequence.steps_axis]
+            rows = axes[sequence.batch_axis] or self.tracker.factors(sequence.batch)
+        mask_label, label = labels_in([mask_steps, steps])
+        return self.frames.valid_since_start(valid, mask_label, label, rows)
+
     def _track_output(self, layer: Recurrence, output: Output, steps: Axis, rows: Axis) -> None:
         """Tells the tracker the axes of a layer's output, and whether it is right only after the last chunk."""
         self.tracker.record(output.tensor, AxisLabels(axes_of(output, steps, rows)))
         self.tracker.mark_results(layer.operands, [output.tensor])
         if steps and output.part != "sequence":
             self.tracker.finals.add(output.tensor)
+            try:
+                require_last_step(labels_in([steps])[0])
+            except Obstacle as obstacle:
+                self.tracker.layouts[output.tensor] = obstacle.at(layer.node, f"layer {layer.name!r}")
 
     def _write_within_chunk(self, layer: Recurrence, x: Stepped, valid: Stepped | None, rows: Axis) -> Run:
         """Writes a layer that does not run along time. It starts from its initial states in every chunk."""
@@ -115,13 +129,14 @@ class LayerWriter:
         """What the axes of steps and of rows of a layer's input hold. Raises if the layer cannot run on a chunk."""
         tracker = self.tracker
         source = layer.input
+        tracker.merge_into_steps(source.tensor, source.steps_axis)
         layout = tracker.layout(source.tensor)
         steps = layout.axes[source.steps_axis]
         rows = layout.axes[source.batch_axis]
         # In a source of one step, a layer of one step may run along time, whichever axis the steps were followed to.
         may_be_time = not steps and layer.steps == 1 and tracker.fixed(STEPS) == 1
-        if any(layout.axes[2:]) or steps not in ((), (STEPS,)) or may_be_time:
-            require_plain_steps(labels_in([steps]))
+        require_no_padding_in_front(labels_in([steps]))
+        if any(layout.axes[2:]) or (steps and not steps_label(steps)) or may_be_time:
             raise NotAlongTime("does not run along the steps of the model's input")
         if not tracker.positions.isdisjoint(layer.operands):
             raise Obstacle("reads the position of each step")
@@ -182,7 +197,9 @@ class LayerWriter:
         Until a row's first valid step, the previous output is not the row's state. So it gets a state of its own.
         """
         builder = self.builder
-        name, shown_before = self.store.new(_owner_name(layer), layer.dtype, [rows, (layer.cell.state_sizes[index],)])
+        name, shown_before = self.store.new(
+            self._owner_name(layer), layer.dtype, [rows, (layer.cell.state_sizes[index],)]
+        )
         has_begun = plain_loop.is_positive(builder, plain_loop.valid_so_far(builder, valid))
         has_any_valid_step = builder.op("Gather", has_begun, -1)
         shown_last = builder.op("Where", has_any_valid_step, run.final[index], shown_before)
@@ -202,7 +219,7 @@ class LayerWriter:
         state = layer.initial[index]
         width = layer.cell.state_sizes[index]
         if state is None:
-            name, value = self.store.new(_owner_name(layer), layer.dtype, [rows, (width,)])
+            name, value = self.store.new(self._owner_name(layer), layer.dtype, [rows, (width,)])
             return _CarriedState(value, functools.partial(self.store.hand_on, name))
         if state.tensor in self.tracker.finals or self.tracker.has_steps(state.tensor):
             raise Obstacle("starts from a state that depends on a whole sequence")
@@ -235,10 +252,10 @@ class LayerWriter:
         and a second input tells whether this is the first chunk.
         """
         axes: list[Axis] = [rows, (width,)]
-        name, value = self.store.new(_owner_name(layer), layer.dtype, axes)
+        name, value = self.store.new(self._owner_name(layer), layer.dtype, axes)
         initial = self._initial_matrix(state, rows)
         if is_too_large_to_subtract(state):
-            has_run = self._has_run(_owner_name(layer), layer.dtype, axes)
+            has_run = self._has_run(self._owner_name(layer), layer.dtype, axes)
             start = self.builder.op("Where", has_run, value, initial)
             return _CarriedState(start, functools.partial(self.store.hand_on, name))
         warning = f"state {name!r} is relative to the initial state of layer {layer.name!r}"
@@ -289,6 +306,8 @@ class LayerWriter:
         forward = mask.mirrored(layer.steps) if layer.input.reverse else mask
         if forward != LengthMask(mask.tensor, inverted=mask.inverted):
             raise Obstacle("does not count its lengths from the first step")
+        if steps and steps != (STEPS,):
+            raise Obstacle("has lengths, and comes after a stride or a look-ahead, so a chunk cannot count them", STEPS)
         if steps:
             lengths = self.within_chunk(mask.tensor)
         else:
@@ -304,7 +323,7 @@ class LayerWriter:
         axes = self.tracker.layout(mask.tensor).axes
         if steps and not axes[sequence.steps_axis]:
             raise Obstacle("has a mask that is not known to have its steps; if it has, name both with --time-axis")
-        has_its_steps = axes[sequence.steps_axis] == steps
+        has_its_steps = _can_wait_for(axes[sequence.steps_axis], steps)
         has_its_rows = axes[sequence.batch_axis] == rows or sequence.batch == 1
         is_whole = runs_whole(self.tracker, layer, sequence) and sequence.reverse == layer.input.reverse
         if not (has_its_steps and has_its_rows and is_whole):
@@ -339,10 +358,18 @@ class LayerWriter:
             return result in self.tracker.sorted_by
         return (node.op in RESHAPES or node.op == "Cast") and result.dtype != TensorProto.BOOL
 
+    def _owner_name(self, layer: Recurrence) -> str:
+        """What a layer's states are named after: the last part of its name, or else its kind of cell."""
+        return self.store.stem_for(layer, layer.name.rpartition("/")[2] or layer.cell.kind)
 
-def _owner_name(layer: Recurrence) -> str:
-    """What a layer's states are named after: the last part of its name, or else its kind of cell."""
-    return layer.name.rpartition("/")[2] or layer.cell.kind
+
+def _can_wait_for(mask_steps: Axis, steps: Axis) -> bool:
+    """Whether a mask has the steps of a layer's input, and has them no later."""
+    mask_label = steps_label(mask_steps)
+    label = steps_label(steps)
+    if mask_label is None or label is None:
+        return mask_steps == steps
+    return is_as_long(mask_label, label) and label.lead <= mask_label.lead <= 0
 
 
 def _is_sum_of_mask(lengths: Tensor) -> bool:

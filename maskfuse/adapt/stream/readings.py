@@ -6,9 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from maskfuse.adapt.stream.chunked import Stream, is_one_frame, stream_along
-from maskfuse.adapt.stream.tracking import LooksAhead, NotAlongTime
-from maskfuse.adapt.time import ask_for_the_axis, axes_with, named_places, only_reading
+from maskfuse.adapt.stream.obstacles import in_words
+from maskfuse.adapt.stream.one_step import is_one_step, stream_one_step
+from maskfuse.adapt.stream.tracking import NotAlongTime
+from maskfuse.adapt.time import Reading, ask_for_the_axis, axes_with, named_places, only_reading
 from maskfuse.errors import MaskfuseError
+from maskfuse.graph.operators import operator_of
 from maskfuse.graph.protos import QUANTISED_LSTM
 from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node
@@ -37,15 +40,43 @@ def stream(findings: Findings, time_axis: Mapping[str, int]) -> Stream:
     named = named_places(model, time_axis)
     candidates = [axes_with(named, sequences)] if named else time_readings(sequences, layers)
     streams, blocked = _try_each(candidates, findings, layers, sequences)
+    if not streams and not named and is_one_step(model, layers, sequences):
+        try:
+            return stream_one_step(model, layers, _refusals(findings))
+        except Obstacle as obstacle:
+            raise MaskfuseError(f"cannot stream the model: {obstacle}") from None
     if not streams:
         raise _why_not(blocked, findings, layers)
-    readings = [made.reading for made in streams]
-    chosen = readings[0] if named else only_reading(readings, sequences)
+    by_reading = {made.reading: made for made in streams if made.reading}
+    chosen = next(iter(by_reading)) if named else _only_stream(by_reading, layers, sequences)
     if chosen is None:
-        choices = [reading.time_axes for reading in readings]
+        choices = [reading.time_axes for reading in by_reading]
         choices += [each.time_axes for each in blocked if each.has_layers]
         raise ask_for_the_axis("stream the model", choices)
-    return streams[readings.index(chosen)]
+    return by_reading[chosen]
+
+
+def _only_stream(streams: Mapping[Reading, Stream], layers: list[Recurrence], sequences: Sequences) -> Reading | None:
+    """The one reading that the graph leaves, if there is just one.
+
+    A convolution along frequency looks ahead just as one along time may. So padding in front alone is a sign of time,
+    and so is a recurrent layer or a dynamic size, but a stream that has none of these must not be a choice of axes.
+    """
+    causal = only_reading([reading for reading, made in streams.items() if made.is_causal], sequences)
+    if causal and not any(other.outweighs(causal) for other in streams):
+        return causal
+    chosen = only_reading(list(streams), sequences)
+    if chosen is None or streams[chosen].is_causal or chosen.is_dynamic:
+        return chosen
+    has_layer_along_it = len(chosen.crossing) + len(chosen.apart) < len(layers)
+    return chosen if has_layer_along_it or not _has_windows_over_planes(chosen) else None
+
+
+def _has_windows_over_planes(reading: Reading) -> bool:
+    """Whether a convolution or a pooling has several axes to slide along, any of which may be time."""
+    scope = next(iter(reading.time_axes)).scope
+    windows = (node for node in scope.live_nodes() if operator_of(node.op).rule == "window")
+    return any(sum(size != 1 for size in node.input(0).dims[2:]) > 1 for node in windows)
 
 
 def _try_each(
@@ -55,12 +86,14 @@ def _try_each(
     refusals = _refusals(findings)
     streams: list[Stream] = []
     blocked: list[_Blocked] = []
+    has_one_frame = False
     for time_axes in candidates:
         # All choices with a single frame keep the source's sizes, so they give one and the same model.
-        if is_one_frame(time_axes) and any(is_one_frame(made.reading.time_axes) for made in streams):
+        if is_one_frame(time_axes) and has_one_frame:
             continue
         try:
             streams.append(stream_along(findings.model, layers, time_axes, refusals))
+            has_one_frame = has_one_frame or is_one_frame(time_axes)
         except Obstacle as obstacle:
             cause = _misplaced_batch(time_axes, layers, sequences) or obstacle
             blocked.append(_Blocked(time_axes, cause, _has_layers(time_axes, layers, sequences)))
@@ -110,15 +143,14 @@ def _misplaced_batch(time_axes: TimeAxes, layers: list[Recurrence], sequences: S
 def _vagueness(blocked: _Blocked) -> tuple[bool, ...]:
     """A sort key that puts the most useful failure first.
 
-    Best is an axis that layers run along, then any obstacle but a wrong axis, then one that looks ahead.
+    Best is an axis that layers run along, then any obstacle but a wrong axis.
     """
     is_wrong_axis = isinstance(blocked.obstacle, NotAlongTime)
-    looks_ahead = isinstance(blocked.obstacle, LooksAhead)
-    return not blocked.has_layers, is_wrong_axis, not looks_ahead
+    return not blocked.has_layers, is_wrong_axis
 
 
 def _why_not(blocked: list[_Blocked], findings: Findings, layers: list[Recurrence]) -> MaskfuseError:
-    """The error for a model that streams along no axis. It gives only the most useful obstacle, with advice."""
+    """The error for a model that streams along no axis. It lists all that stops the likeliest one, with advice."""
     if not blocked:
         return MaskfuseError("cannot stream the model: no input has an axis of time")
     most_useful = min(blocked, key=_vagueness)
@@ -127,4 +159,5 @@ def _why_not(blocked: list[_Blocked], findings: Findings, layers: list[Recurrenc
         advice = ". If --stream made this model, convert the original one again"
     elif layers and all(layer.steps == 1 for layer in layers):
         advice = ". An export of one step may hide which axis is time, so try one of more steps"
-    return MaskfuseError(f"cannot stream the model: {most_useful.obstacle}{advice}")
+    reasons = in_words(findings.model, layers, most_useful.time_axes, _refusals(findings), most_useful.obstacle)
+    return MaskfuseError(f"cannot stream the model: {reasons}{advice}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from onnx import ValueInfoProto, helper
 
@@ -31,6 +31,15 @@ class StateStore:
         self._taken_names = all_names(patch.scope.graph)
         # For each state, the axes that it has inside the graph.
         self._inner_axes: dict[str, Sequence[Axis]] = {}
+        self._stems: dict[Hashable, str] = {}
+
+    def stem_for(self, owner: Hashable, name: str) -> str:
+        """What to name the states of a layer or a node after: `name`, with a number if another owner has that."""
+        if owner not in self._stems:
+            stem = re.sub(r"\W+", "_", name).strip("_") or "layer"
+            candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+            self._stems[owner] = next(each for each in candidates if each not in self._stems.values())
+        return self._stems[owner]
 
     def new(self, owner: str, dtype: int, axes: Sequence[Axis]) -> tuple[str, str]:
         """Declares a state input named after `owner`. Returns its name, and its value rearranged to have `axes`."""
@@ -57,9 +66,8 @@ class StateStore:
             value = self.patch.builder.op("Reshape", value, _reshape_target(unmerged_axes))
         self.patch.define(name + STATE_SUFFIX, self._transposed(value, _batch_first_order(factors)))
 
-    def _free_name(self, owner: str) -> str:
-        """The first name of the form `<owner>_state_<n>` that is free, both for the input and for its output."""
-        stem = re.sub(r"\W+", "_", owner).strip("_") or "layer"
+    def _free_name(self, stem: str) -> str:
+        """The first name of the form `<stem>_state_<n>` that is free, both for the input and for its output."""
         candidates = (f"{stem}_state_{number}" for number in itertools.count())
         return next(name for name in candidates if self._taken_names.isdisjoint((name, name + STATE_SUFFIX)))
 

@@ -1,0 +1,130 @@
+"""Works out a finished stream's hop and delays, and makes a chunk that is no multiple of the hop fail."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from onnx import GraphProto
+
+from maskfuse.adapt.stream.timing import axis_of_steps, delay_of
+from maskfuse.adapt.stream.tracking import ChunkTracker
+from maskfuse.graph.labels import STEPS, Label, labels_in
+from maskfuse.graph.model import STATE_SUFFIX, Model
+from maskfuse.graph.patch import Patch
+from maskfuse.graph.protos import copy_without, declared_shape, reachable, with_nodes
+from maskfuse.graph.tracking import Obstacle
+from maskfuse.graph.view import Scope, Tensor
+from maskfuse.parity.feeding import Chunking
+
+
+class Pace(NamedTuple):
+    """How a stream's outputs keep up with its inputs. `Chunking` says what each field means."""
+
+    hop: int
+    output_axes: dict[str, int]
+    delays: dict[str, int]
+    unfinished: dict[str, int]
+    warm_up: int
+    # Whether no tensor is late or has another rate than the input.
+    is_causal: bool
+
+
+def pace_of(tracker: ChunkTracker, source: Scope, graph: GraphProto) -> Pace:
+    """The pace of `graph`, which was written from `source`. Raises if an output would never be the source's."""
+    needed = reachable(graph.node, (value.name for value in graph.output))
+    layouts = [tracker.labelled(tensor) for name, tensor in source.tensors.items() if name in needed]
+    labels = [label for layout in layouts if layout for label in layout.labels]
+    hop = math.lcm(*tracker.roundings, *(label.period.numerator for label in labels))
+    is_causal = all(label.period == 1 and label.lead >= 0 for label in labels)
+    warm_up = max((math.ceil(delay_of(label) * label.period) for label in labels), default=0)
+    pace = Pace(hop, {}, {}, {}, warm_up, is_causal)
+    for tensor in source.outputs:
+        axes = tracker.layout(tensor).axes
+        axis = axis_of_steps(axes)
+        if axis is None:
+            _require_whole_hops(tracker, tensor, hop)
+            pace.delays[tensor.name] = 0
+            continue
+        (label,) = labels_in([axes[axis]])
+        pace.output_axes[tensor.name] = axis
+        pace.delays[tensor.name] = delay_of(label)
+        pace.unfinished[tensor.name] = _unfinished_frames(tracker, tensor, label, hop)
+    return pace
+
+
+def _require_whole_hops(tracker: ChunkTracker, output: Tensor, hop: int) -> None:
+    """Raises if an output follows from the last step of a source whose steps no chunks add up to."""
+    steps = tracker.fixed(STEPS)
+    if output in tracker.finals and steps is not None and steps % hop:
+        raise Obstacle(
+            f"output {output.name!r} follows from the last of {steps} steps, where no chunk of a multiple of {hop} "
+            "ends; export the model with such a multiple, or with dynamic steps"
+        )
+
+
+def _unfinished_frames(tracker: ChunkTracker, output: Tensor, label: Label, hop: int) -> int:
+    """How many frames at the end of the source's output a stream has not given, after all of its whole hops."""
+    steps = tracker.fixed(STEPS)
+    size = tracker.fixed(label)
+    if steps is None or size is None:
+        return label.trail
+    given = int(steps // hop * hop / label.period) + label.lead
+    if given < 1:
+        raise Obstacle(
+            f"output {output.name!r} looks so far ahead that all of it waits for more than the source's {steps} steps; "
+            "export the model with more steps"
+        )
+    return size - given
+
+
+def name_of_axis(label: Label) -> str:
+    """The name under which an axis of an output is declared, such as "steps" or "steps/8"."""
+    name = label.name
+    if label.period.denominator > 1:
+        name += f"*{label.period.denominator}"
+    if label.period.numerator > 1:
+        name += f"/{label.period.numerator}"
+    return name
+
+
+def without_unread_states(graph: GraphProto, states: Sequence[str], kept: Collection[str]) -> GraphProto:
+    """Drops the states that no output depends on, but for those in `kept`.
+
+    Exporters cut steps out of a tensor just to read their shape. Such a cut was given a state, which nothing needs.
+    """
+    unread = {name for name in states if name not in kept}
+    while True:
+        dropped = unread | {name + STATE_SUFFIX for name in unread}
+        needed = reachable(graph.node, (value.name for value in graph.output if value.name not in dropped))
+        if unread.isdisjoint(needed):
+            break
+        unread -= needed
+    if not unread:
+        return graph
+    smaller = copy_without(graph, ["node", "input", "output"])
+    smaller.input.extend(value for value in graph.input if value.name not in dropped)
+    smaller.output.extend(value for value in graph.output if value.name not in dropped)
+    return with_nodes(smaller, graph.node, needed)
+
+
+def refusing_other_lengths(model: Model, chunking: Chunking) -> Model:
+    """The model with a node that fails unless a chunk is a multiple of the hop. With fixed sizes, it is folded away.
+
+    It reshapes a state's next value to its own shape plus the steps that are left over, which no runtime can do.
+    """
+    if chunking.hop == 1:
+        return model
+    patch = Patch(model.scope)
+    builder = patch.builder
+    name, axis = next(iter(chunking.time_axes.items()))
+    steps = builder.axis_size(name, axis)
+    left_over = builder.op("Sub", steps, builder.op("Mul", builder.op("Div", steps, chunking.hop), chunking.hop))
+    # With a single axis, an optimiser could tell the result's shape, and drop the node.
+    state = max(chunking.states, key=lambda state: len(declared_shape(model.inputs[state]) or ()))
+    next_value = model.scope.tensors[state + STATE_SUFFIX]
+    shape = builder.op("Add", builder.op("Shape", state), left_over)
+    rule = f"a_chunk_must_be_a_multiple_of_{chunking.hop}_steps"
+    patch.define(next_value, builder.node("Reshape", [patch.former(next_value), shape], 1, rule)[0])
+    return patch.applied_to(model)
