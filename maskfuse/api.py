@@ -29,15 +29,20 @@ class _ModelArgument:
 class _FuseArguments(ConvertOptions, _ModelArgument):
     # Named again since, unlike the other options, it may be given by position.
     check: bool = True
-    opset: int | None = field(default=None, kw_only=True)
-    expose_states: bool | None = field(default=None, kw_only=True)
+    opset: int | None = field(default=None, kw_only=True, metadata={"doc": "the opset to export a Keras file at"})
+    expose_states: bool | None = field(
+        default=None, kw_only=True, metadata={"doc": "for a Keras file: False freezes the states of stateful layers"}
+    )
 
 
 @takes_fields_of(_FuseArguments)
 def fuse(arguments: _FuseArguments) -> Result:
-    """Rewrites the recurrent layers of a model, or of the file at a path, as native operators.
+    """Rewrites the recurrent layers of a model as native operators, and confirms the result.
 
-    The argument is not changed. Raises ParityError if the result disagrees with it, and MaskfuseError on bad input.
+    `model` is an `onnx.ModelProto`, which is not changed, or the path of an ONNX file, a Keras file or a SavedModel.
+    `check=False` skips the confirmation. Nothing is written: call `save(path)` on the result.
+
+    Raises ParityError if the result disagrees with the model, and MaskfuseError on bad input.
     """
     if isinstance(arguments.check, (str, os.PathLike)):
         path = os.fspath(arguments.check)
@@ -61,7 +66,7 @@ class _InspectArguments(InspectOptions, _ModelArgument):
 def inspect(arguments: _InspectArguments) -> Inspection:
     """Lists each recurrent layer, and whether it would fuse. Nothing is run or written.
 
-    `model` may also be the path of a Keras file or of a SavedModel.
+    `model` is an `onnx.ModelProto`, or the path of an ONNX file, a Keras file or a SavedModel.
     """
     with contained():
         inspection, _ = opened(arguments.model).inspected(Options.of(arguments))
@@ -78,7 +83,7 @@ class _CheckArguments(CheckOptions):
 def check(arguments: _CheckArguments) -> Comparison:
     """Compares model `b` with the reference `a` on padded inputs. A disagreement is returned, not raised.
 
-    `a` may also be the path of a Keras file or of a SavedModel.
+    Each is an `onnx.ModelProto` or the path of an ONNX file. `a` may also be the path of a Keras file or a SavedModel.
     """
     options = Options.of(arguments)
     with contained(), advice.given_in(options):
@@ -97,9 +102,10 @@ class _BenchArguments(BenchOptions):
 
 @takes_fields_of(_BenchArguments)
 def bench(arguments: _BenchArguments) -> Benchmark:
-    """Times two models in turns on the same padded inputs, for at least `seconds` at each batch size.
+    """Times two models in turns on the same padded inputs. `a` is the baseline.
 
-    Without `b`, it times `a` beside what each target makes of it. `fix`, `assume_binary` and `traced_on` are for that.
+    Each is an `onnx.ModelProto` or the path of an ONNX file. Without `b`, it times `a`, which may then be a Keras file,
+    beside what each target makes of it. `fix`, `assume_binary` and `traced_on` are for that.
     """
     options = Options.of(arguments)
     with contained(), advice.given_in(options):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import enum
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -41,11 +42,16 @@ def option(
     *,
     flag: str | None = None,
     collect: Callable[[Any], Any] | None = None,
+    doc: str | None = None,
     **settings: Any,
 ) -> Any:
-    """A field of a dataclass that is also a flag. `settings` go to argparse's `add_argument`."""
+    """A field of a dataclass that is also a flag. `settings` go to argparse's `add_argument`.
+
+    Docstrings explain the option by `doc`, or else by `help` with each flag spelled as a keyword.
+    """
+    doc = doc or re.sub(r"--([\w-]+)", lambda flag: f"`{flag[1].replace('-', '_')}`", help)
     described = Flag(section, flag, collect, {"help": help, **settings})
-    return dataclasses.field(default=default, metadata={_FLAG: described})
+    return dataclasses.field(default=default, metadata={_FLAG: described, "doc": doc})
 
 
 def flags_of(options: type[Any]) -> dict[str, Flag]:

@@ -9,28 +9,32 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from maskfuse.errors import UsageError
 from maskfuse.flags import Section, flattened, option, read_named_axis, read_named_sizes, read_sizes
-from maskfuse.runtime import REFERENCE, RUNTIMES
+from maskfuse.runtime import REFERENCE, RUNTIMES, RuntimeName
 from maskfuse.targets import TARGETS, target_named
 
 if TYPE_CHECKING:
     from maskfuse.targets.base import Target
 
-PROVIDERS = ("cpu", "cuda")
+Provider = Literal["cpu", "cuda"]
 # The builds of TensorFlow that trace cuDNN nodes. They differ in the order of the gates.
-BUILDS = ("nvidia", "rocm", "apple")
-MASKED_STEPS = ("zero", "previous")
-PADDINGS = ("end", "front", "holes", "full")
+Build = Literal["nvidia", "rocm", "apple"]
+MaskedSteps = Literal["zero", "previous"]
+Padding = Literal["end", "front", "holes", "full"]
+
+PROVIDERS: tuple[Provider, ...] = get_args(Provider)
+BUILDS: tuple[Build, ...] = get_args(Build)
+MASKED_STEPS: tuple[MaskedSteps, ...] = get_args(MaskedSteps)
+PADDINGS: tuple[Padding, ...] = get_args(Padding)
 
 _T = TypeVar("_T")
 Inputs = Mapping[str, Any] | str | os.PathLike[str]
 Shapes = Mapping[str, Sequence[int]]
-MaskedSteps = Literal["zero", "previous"]
 Progress = Callable[[str], None]
 
 # The settings of a flag that gives the sizes of one input, and is repeated for others.
@@ -65,7 +69,11 @@ class SpeedOptions:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SizeOptions:
     fix: Shapes | None = option(
-        None, Section.FACTS, "pin an input's sizes in the model; -1 leaves an axis as it is", **_SIZES_BY_NAME
+        None,
+        Section.FACTS,
+        "pin an input's sizes in the model; -1 leaves an axis as it is",
+        doc='the sizes to pin for each input, as in {"x": [1, 50]}; -1 leaves an axis as it is',
+        **_SIZES_BY_NAME,
     )
 
 
@@ -74,16 +82,21 @@ class FactOptions:
     """What the user knows of a model, and its file does not show."""
 
     assume_binary: Sequence[str] = option(
-        (), Section.FACTS, "promise that an input holds only 0 and 1", action="append", metavar="NAME"
+        (),
+        Section.FACTS,
+        "promise that an input holds only 0 and 1",
+        doc="the names of inputs that hold only 0 and 1",
+        action="append",
+        metavar="NAME",
     )
-    traced_on: str | None = option(
+    traced_on: Build | None = option(
         None, Section.FACTS, "the build of TensorFlow that traced a model's cuDNN nodes", choices=BUILDS
     )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ChangeOptions:
-    """The options that change what a model computes."""
+class RepairOptions:
+    """The options that change what a model computes, and leave its inputs and outputs as they are."""
 
     repair: bool = option(
         False, Section.CHANGES, "mend an exporter's fault, as sequence_lens = sum(mask)", action="store_true"
@@ -91,12 +104,19 @@ class ChangeOptions:
     masked_steps: MaskedSteps | None = option(
         None, Section.CHANGES, "for --repair: what a layer emits at a masked step", choices=MASKED_STEPS
     )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ChangeOptions(RepairOptions):
+    """The options that change what a model computes."""
+
     add_mask: str | Sequence[str] | None = option(
         None,
         Section.CHANGES,
         "ignore the padding that this input marks: lengths, booleans or ids; repeat it for each sequence",
         action="append",
         metavar="NAME[=INPUT]",
+        doc="the name of an input that marks padding to ignore (lengths, booleans or ids), or a list of names",
     )
     dynamic: bool = option(
         False, Section.CHANGES, "free a batch and a number of steps that are built in", action="store_true"
@@ -117,7 +137,14 @@ class ChangeOptions:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CheckSwitch:
-    check: bool = option(True, Section.RUNNING, "do not confirm the result", flag="--no-check", action="store_false")
+    check: bool = option(
+        True,
+        Section.RUNNING,
+        "do not confirm the result",
+        flag="--no-check",
+        action="store_false",
+        doc="False skips the confirmation of the result",
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -125,13 +152,23 @@ class RunningOptions:
     """Where models are run, and on which inputs."""
 
     inputs: Inputs | None = option(
-        None, Section.RUNNING, "use these inputs in place of generated ones", type=Path, metavar="FILE.npz"
+        None,
+        Section.RUNNING,
+        "use these inputs in place of generated ones",
+        type=Path,
+        metavar="FILE.npz",
+        doc="arrays by name, or the path of an .npz file, to use in place of generated inputs",
     )
     shapes: Shapes | None = option(
-        None, Section.RUNNING, "set a generated input's shape", flag="--shape", **_SIZES_BY_NAME
+        None,
+        Section.RUNNING,
+        "set a generated input's shape",
+        flag="--shape",
+        doc='the shapes of generated inputs, as in {"x": [2, 50]}',
+        **_SIZES_BY_NAME,
     )
-    provider: str = option("cpu", Section.RUNNING, "where ONNX Runtime runs (default: cpu)", choices=PROVIDERS)
-    runtime: str = option(REFERENCE, Section.RUNNING, "where to run (default: onnxruntime)", choices=RUNTIMES)
+    provider: Provider = option("cpu", Section.RUNNING, "where ONNX Runtime runs (default: cpu)", choices=PROVIDERS)
+    runtime: RuntimeName = option(REFERENCE, Section.RUNNING, "where to run (default: onnxruntime)", choices=RUNTIMES)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -146,7 +183,9 @@ class ToleranceOptions:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ProgressOption:
-    progress: Progress | None = None
+    progress: Progress | None = field(
+        default=None, metadata={"doc": "a function that gets a short message at each stage"}
+    )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -163,7 +202,7 @@ class Workload:
     batches: Sequence[int] = option(
         (1, 32, 256),
         Section.TIMING,
-        "default: 1 32 256",
+        "the batch sizes (default: 1 32 256)",
         flag="--batch",
         type=read_sizes,
         nargs="+",
@@ -171,10 +210,10 @@ class Workload:
         metavar="N",
     )
     steps: int | None = option(
-        None, Section.TIMING, "if dynamic (default: 64, or 1 for a streamed model)", type=int, metavar="N"
+        None, Section.TIMING, "the steps, if dynamic (default: 64, or 1 for a streamed model)", type=int, metavar="N"
     )
-    padding: str = option("end", Section.TIMING, "where the padding is (default: end)", choices=PADDINGS)
-    threads: int = option(1, Section.TIMING, "default: 1", type=int, metavar="N")
+    padding: Padding = option("end", Section.TIMING, "where the padding is (default: end)", choices=PADDINGS)
+    threads: int = option(1, Section.TIMING, "the threads to run on (default: 1)", type=int, metavar="N")
     seconds: float = option(1.0, Section.TIMING, "least time for each batch (default: 1)", type=float, metavar="X")
 
     def __post_init__(self) -> None:
@@ -206,7 +245,7 @@ class ConvertOptions(
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class InspectOptions(FactOptions, SizeOptions, TargetOption):
+class InspectOptions(ChangeOptions, FactOptions, SizeOptions, TargetOption):
     """The options of `inspect`."""
 
 
@@ -221,8 +260,18 @@ class BenchOptions(FactOptions, SizeOptions, ProgressOption, RunningOptions, Wor
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PluginOptions(FactOptions, ToleranceOptions, RunningOptions, TargetOption, CheckSwitch):
-    """The options of the tf2onnx plugin's `Rewriter`."""
+class PluginOptions(
+    DumpOption,
+    ProgressOption,
+    RepairOptions,
+    FactOptions,
+    ToleranceOptions,
+    RunningOptions,
+    SpeedOptions,
+    TargetOption,
+    CheckSwitch,
+):
+    """The options of the tf2onnx plugin's `Rewriter`: all that leave a model's inputs and outputs as they are."""
 
     def __post_init__(self) -> None:
         Options.of(self)  # a bad option is an error at once, and not a warning in the middle of an export
@@ -241,7 +290,7 @@ class Options(ConvertOptions):
     @staticmethod
     def of(given: ConvertOptions | InspectOptions | CheckOptions | BenchOptions | PluginOptions) -> Options:
         """The settings for the options of one function. What that function does not take keeps its default."""
-        names = {field.name for field in fields(given)} & {field.name for field in fields(Options)}
+        names = {each.name for each in fields(given)} & {each.name for each in fields(Options)}
         return Options(**{name: getattr(given, name) for name in names})
 
     def __post_init__(self) -> None:

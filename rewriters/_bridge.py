@@ -10,6 +10,8 @@ from tf2onnx.graph import Graph
 
 Types = dict[str, onnx.TypeProto]
 
+_BYTE_TYPES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+
 
 def with_contents(graph: Graph, model: onnx.ModelProto) -> Graph:
     """A copy of the graph that computes `model`."""
@@ -27,9 +29,17 @@ def replace_contents(graph: Graph, model: onnx.ModelProto) -> None:
     graph.reset_nodes([*defaults, *graph.inputs])
     _add_nodes(graph, onnx.shape_inference.infer_shapes(model).graph)
     graph.outputs = outputs
+    _import_domains(graph, model)
     for name, (dtype, shape) in declared.items():
         graph.set_dtype(name, dtype)
         graph.set_shape(name, shape)
+
+
+def _import_domains(graph: Graph, model: onnx.ModelProto) -> None:
+    """Lists the domains of the model's operators, such as that of ONNX Runtime's int8 ones."""
+    listed = list(graph.extra_opset or ())
+    known = {"", "ai.onnx.ml", *(entry.domain for entry in listed)}
+    graph._extra_opset = listed + [entry for entry in model.opset_import if entry.domain not in known]
 
 
 def _add_nodes(graph: Graph, source: onnx.GraphProto) -> None:
@@ -38,20 +48,23 @@ def _add_nodes(graph: Graph, source: onnx.GraphProto) -> None:
     for node in source.node:
         if node.op_type == "Reshape" and node.input[0] in types:
             types[node.input[0]].tensor_type.ClearField("shape")
+    inputs_of_casts = {node.input[0] for node in source.node if node.op_type == "Cast"}
     for tensor in source.initializer:
         is_default_of_an_input = graph.get_node_by_output_in_current_graph(tensor.name) is not None
         if not is_default_of_an_input:
-            _add_constant(graph, tensor.name, tensor)
+            _add_constant(graph, tensor.name, tensor, inputs_of_casts)
     for node in source.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
-            _add_constant(graph, node.output[0], node.attribute[0].t)
+            _add_constant(graph, node.output[0], node.attribute[0].t, inputs_of_casts)
         else:
             _add_node(graph, node, types)
 
 
-def _add_constant(graph: Graph, name: str, tensor: onnx.TensorProto) -> None:
+def _add_constant(graph: Graph, name: str, tensor: onnx.TensorProto, inputs_of_casts: set[str]) -> None:
+    # tf2onnx's optimiser would fold int8 weights back into floats. It folds its own Const, but not ONNX's Constant.
+    is_int8_weight = tensor.data_type in _BYTE_TYPES and name in inputs_of_casts
     graph.make_node(
-        "Const",
+        "Constant" if is_int8_weight else "Const",
         [],
         attr={"value": tensor},
         outputs=[name],

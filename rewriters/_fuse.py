@@ -31,7 +31,8 @@ def fuse_graph(graph: Graph, options: Options) -> Report | None:
             options = with_build_of(function, options)
         result = fuse_model(source, options)
         report = result.report
-        is_changed = bool(report.repaired) or any(layer.status == "fused" for layer in report.layers)
+        has_fused_layers = any(layer.status == "fused" for layer in report.layers)
+        is_changed = has_fused_layers or bool(report.repaired) or options.int8
         if is_changed:
             _require_confirmation(report, options)
             _rehearse(graph, result, options)
@@ -98,6 +99,7 @@ def _withdrawn(report: Report, warning: str) -> Report:
         report,
         layers=tuple(layers),
         repaired=(),
+        int8=report.int8 if report.int8 and report.int8.status == "failed" else None,
         nodes_after=report.nodes_before,
         parity=parity,
         warnings=(*report.warnings, warning),
@@ -111,7 +113,9 @@ def _log(report: Report, options: Options) -> None:
         else:
             logger.warning("%s", one_line(f"maskfuse kept {layer.name}: {layer.reason}"))
     notes = [*map(_why_unconfirmed, _unconfirmed(report, options)), *report.warnings]
-    notes += [f"repaired {name}, which ran over the batch in place of the steps" for name in report.repaired]
+    notes += [
+        f"repaired {name}: its results now differ from the plain export's, on purpose" for name in report.repaired
+    ]
     notes += [f"{layer.name}: {warning}" for layer in report.layers for warning in layer.warnings]
     for note in dict.fromkeys(notes):
         logger.warning("%s", one_line(f"maskfuse: {note}"))

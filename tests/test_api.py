@@ -31,7 +31,7 @@ def test_public_names():
     ("function", "arguments"),
     [
         ("fuse", f"model opset expose_states {CONVERTING}"),
-        ("inspect", f"model target {FACTS}"),
+        ("inspect", f"model target repair masked_steps add_mask stream time_axis dynamic {FACTS}"),
         ("check", f"a b {RUNNING}"),
         (
             "bench",

@@ -2,12 +2,16 @@
 
 import inspect
 import pydoc
+import re
+from typing import Literal, get_type_hints
 
 import pytest
 from support import EXAMPLE
 
 import maskfuse
 from maskfuse.cli.arguments import given_options, parser
+from maskfuse.flags import flags_of
+from maskfuse.options import BenchOptions, ConvertOptions
 
 
 @pytest.mark.parametrize(
@@ -27,8 +31,24 @@ def test_the_arguments_that_may_be_given_by_position(function, positional):
 
 def test_help_shows_the_options_with_their_defaults():
     text = pydoc.render_doc(maskfuse.fuse, renderer=pydoc.plaintext)
-    assert "provider: 'str' = 'cpu'" in text
+    assert "provider: Literal['cpu', 'cuda'] = 'cpu'" in text
     assert "Rewrites the recurrent layers" in text
+
+
+@pytest.mark.parametrize("name", ["fuse", "inspect", "check", "bench", "from_keras"])
+def test_the_docstring_explains_every_argument(name):
+    function = getattr(maskfuse, name)
+    explained = re.findall(r"^    (\w+): \S|`(\w+)[`=]", function.__doc__, re.MULTILINE)
+    assert set(inspect.signature(function).parameters) <= {word for pair in explained for word in pair}
+
+
+def test_choices_are_literals():
+    flags = flags_of(ConvertOptions) | flags_of(BenchOptions)
+    types = get_type_hints(maskfuse.fuse) | get_type_hints(maskfuse.bench)
+    for name, flag in flags.items():
+        if "choices" in flag.settings and name != "target":
+            literal = Literal[tuple(flag.settings["choices"])]
+            assert types[name] in (literal, literal | None), name
 
 
 def test_a_keyword_that_a_function_does_not_take_is_a_type_error():

@@ -58,7 +58,10 @@ def load(source: Source) -> Loaded:
             raise BadFileError("the model has no graph, or its graph has no outputs")
         return Loaded(source)
     if not isinstance(source, (str, os.PathLike)):
-        raise UsageError(f"expected an onnx.ModelProto or a path, not {type(source).__name__}")
+        message = f"expected an onnx.ModelProto or a path, not {type(source).__name__}"
+        if hasattr(source, "layers"):
+            message += "; convert a Keras model with maskfuse.from_keras, or save it and pass its path"
+        raise UsageError(message)
     path = Path(source)
     model = _parse(path)
     data_files = [_load_data(tensor, path) for tensor in _external_tensors(model)]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
+from maskfuse import advice
 from maskfuse._text import one_line
 from maskfuse.errors import ParityError
 from maskfuse.graph.model import Model
@@ -23,6 +24,7 @@ from maskfuse.keras.trace import Arrays, Traced, trace_model
 from maskfuse.options import ConvertOptions, Options
 from maskfuse.parity.compare import worst
 from maskfuse.pipeline.fuse import fuse_model
+from maskfuse.pipeline.interface import interface_changes
 from maskfuse.pipeline.resize import frees_sizes, options_for
 from maskfuse.report import Parity, Result
 from maskfuse.signatures import takes_fields_of
@@ -53,9 +55,10 @@ class _FromKerasArguments(ConvertOptions):
 def from_keras(arguments: _FromKerasArguments) -> Result:
     """Export a Keras model, fuse its recurrent layers, and compare the result with Keras on padded inputs.
 
+    `model` is a Keras model in memory; `fuse` takes files.
     `input_signature` holds a `tf.TensorSpec` for each input, and defaults to the inputs that the model declares.
     `opset` defaults to tf2onnx's, and is never raised. Each state of a stateful layer becomes an input and an output,
-    unless `expose_states` is False. The other options are those of `fuse`. The model and its states are not changed.
+    unless `expose_states` is False. The model and its states are not changed.
 
     Raises `ParityError` if a check fails, saying whether the export or the rewrite is at fault, and
     `MaskfuseError` if the model cannot be exported.
@@ -68,8 +71,9 @@ def from_keras(arguments: _FromKerasArguments) -> Result:
             warnings.warn(one_line(warning), stacklevel=_LEVEL_OF_CALLER)
         return traced
 
-    exported = _export(trace, arguments.opset, options, contextlib.nullcontext)
-    return _fuse_and_compare(exported, contextlib.nullcontext)
+    with advice.given_in(options), advice.given(advice.KERAS_MODEL):
+        exported = _export(trace, arguments.opset, options, contextlib.nullcontext)
+        return _fuse_and_compare(exported, contextlib.nullcontext)
 
 
 def convert_saved(path: Path, opset: int | None, expose_states: bool | None, options: Options) -> Result:
@@ -82,7 +86,7 @@ def convert_saved(path: Path, opset: int | None, expose_states: bool | None, opt
 def export_saved(path: Path, options: Options) -> tuple[ModelProto, Options]:
     """The plain export of a saved Keras model, and the options with what tracing the model has shown."""
     require_saved(path, None)
-    exported = _export(lambda: trace_saved(path, None), None, options, silence)
+    exported = _export(lambda: trace_saved(path, None, options.stream), None, options, silence)
     return exported.model, exported.options
 
 
@@ -105,6 +109,7 @@ def _fuse_and_compare(exported: _Export, around_tf: TensorFlowContext) -> Result
     parity = _parity_with_keras(exported, result.model, around_tf)
     report = replace(
         result.report,
+        interface=interface_changes(exported.model.graph, result.model.graph, added=exported.traced.states),
         keras=parity,
         warnings=(*result.report.warnings, *map(one_line, exported.traced.warnings)),
         faults=(*result.report.faults, *exported.traced.faults),

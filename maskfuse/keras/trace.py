@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from maskfuse import advice
 from maskfuse._text import one_line
 from maskfuse.errors import MaskfuseError, SetupError, UsageError
 from maskfuse.graph.model import STATE_SUFFIX
@@ -19,10 +21,8 @@ from maskfuse.report import Fault
 
 Arrays = Mapping[str, Any]
 
-_NOTHING_TO_EXPOSE = (
-    "expose_states (--expose-states) found nothing to expose, as no layer has stateful=True. To run any model in "
-    "chunks, use stream=True (--stream)"
-)
+_NOTHING_TO_EXPOSE = "expose_states (--expose-states) found nothing to expose, as no layer has stateful=True"
+_USE_STREAM = ". To run any model in chunks, use stream=True (--stream)"
 _FROZEN = "the model is stateful, but its states are not exposed: every run starts from the state that it has now"
 
 
@@ -43,6 +43,8 @@ class Traced:
     run_at_any_size: Callable[[Arrays], list[Any]] | None = None
     # What the ONNX model's metadata is to hold.
     metadata: Mapping[str, str] = field(default_factory=dict)
+    # The names of the inputs and outputs that stand for the states of stateful layers.
+    states: Sequence[str] = ()
 
 
 def trace_model(model: Any, input_signature: Any, expose_states: bool | None, stream: bool = False) -> Traced:
@@ -118,13 +120,23 @@ def trace_model(model: Any, input_signature: Any, expose_states: bool | None, st
     if lost or (stateful and not exposing and not stream):
         warnings.append(_FROZEN)
     if expose_states and not stateful:
-        warnings.append(_NOTHING_TO_EXPOSE)
+        warnings.append(_NOTHING_TO_EXPOSE + advice.unless_given("stream", _USE_STREAM))
     faults = []
     if droppers:
         faults.append(Fault("lost-mask", one_line(_lost_mask_warning(droppers))))
     warnings += [fault.warning for fault in faults]
     return Traced(
-        model.name, model, function, inputs, outputs, run, tuple(warnings), tuple(faults), run_at_any_size, cut.metadata
+        model.name,
+        model,
+        function,
+        inputs,
+        outputs,
+        run,
+        tuple(warnings),
+        tuple(faults),
+        run_at_any_size,
+        cut.metadata,
+        states=[*inputs[len(cut.specs) :], *outputs[len(names_of_outputs) :]],
     )
 
 
@@ -179,7 +191,10 @@ def _lost_mask_warning(droppers: list[str]) -> str:
 
 def _require_tensorflow_keras(model: Any) -> None:
     if not (hasattr(model, "_flatten_layers") and callable(model) and not isinstance(model, type)):
-        raise UsageError(f"from_keras takes a Keras model, not {type(model).__name__}")
+        message = f"from_keras takes a Keras model, not {type(model).__name__}"
+        if isinstance(model, (str, os.PathLike)):
+            message += "; maskfuse.fuse takes the path of a Keras file"
+        raise UsageError(message)
     if not isinstance(model, tensorflow().__internal__.tracking.AutoTrackable):
         raise SetupError("tf2onnx needs Keras on its TensorFlow backend: set KERAS_BACKEND=tensorflow")
 

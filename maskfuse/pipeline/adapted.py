@@ -6,10 +6,11 @@ Each makes a new source model, and confirms it against the one before.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from maskfuse import advice
 from maskfuse.adapt import time_distributed
 from maskfuse.adapt.padding.add_mask import add_mask
 from maskfuse.adapt.padding.check import check_rows_alone
@@ -25,8 +26,8 @@ from maskfuse.errors import MaskfuseError, UncheckedError
 from maskfuse.graph.model import Model
 from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
 from maskfuse.options import Options, Shapes
-from maskfuse.parity.chunks import Chunking
 from maskfuse.parity.compare import on_generated, worst
+from maskfuse.parity.feeding import Chunking
 from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.given import fits, given_inputs
 from maskfuse.parity.streams import compare_in_chunks
@@ -80,8 +81,8 @@ class Adapted:
             trial_run = None
         return replace(
             report,
-            layers=self._with_source_forms(report.layers),
-            other_layers=self._with_source_forms(report.other_layers),
+            layers=self.with_source_forms(report.layers),
+            other_layers=self.with_source_forms(report.other_layers),
             parity=worst([*self.checks, rewrite_parity]),
             trial_run=trial_run,
             warnings=tuple(dict.fromkeys([*self.warnings, *report.warnings])),
@@ -91,7 +92,7 @@ class Adapted:
             time_axes=self.time_axes,
         )
 
-    def _with_source_forms(self, layers: Iterable[Layer]) -> tuple[Layer, ...]:
+    def with_source_forms(self, layers: Iterable[Layer]) -> tuple[Layer, ...]:
         return tuple(replace(layer, form=self.forms.get(layer.name, layer.form)) for layer in layers)
 
     def mend_time_distributed(self) -> Model:
@@ -175,9 +176,10 @@ class Adapted:
     def _record_check(self, parity: Parity, flag: str) -> None:
         """Raises if the check could not run: nothing else can confirm a change that was made on purpose."""
         if parity.status == "not_run":
+            inputs = advice.unless_given("inputs", "--inputs", instead="other inputs")
             raise UncheckedError(
                 f"the result of {flag} cannot be checked: {parity.detail}. "
-                "Pass --inputs that the model takes, or --no-check to write it unchecked"
+                f"Pass {inputs} that the model takes, or --no-check to write it unchecked"
             )
         self.checks.append(parity)
 
@@ -185,16 +187,40 @@ class Adapted:
 def adapted(model: Model, options: Options) -> Adapted:
     """Runs the passes that the options ask for. A `TimeDistributed` is mended without being asked."""
     result = Adapted(model, options)
-    run_pass("mend TimeDistributed", result.model, result.mend_time_distributed)
-    if options.repair:
-        run_pass("repair", result.model, result.repair)
-    if frees_sizes(result.model, options):
-        run_pass("free sizes", result.model, result.free_sizes)
-    if options.masks:
-        run_pass("add mask", result.model, result.add_mask)
-    if options.stream:
-        run_pass("stream", result.model, result.stream)
+    for name, change in _passes_asked_for(result):
+        run_pass(name, result.model, change)
     return result
+
+
+def adapted_where_possible(model: Model, options: Options) -> tuple[Adapted, list[MaskfuseError]]:
+    """For `inspect`: runs the passes unchecked, and goes on without any that fails. Returns their errors too.
+
+    If no change is asked for, a `TimeDistributed` stays as it is, so that it is listed as a fault of the source.
+    """
+    result = Adapted(model, replace(options, check=False))
+    errors: list[MaskfuseError] = []
+    if not (options.repair or options.masks or options.stream or frees_sizes(model, options)):
+        return result, errors
+    for name, change in _passes_asked_for(result):
+        try:
+            run_pass(name, result.model, change)
+        except MaskfuseError as error:
+            errors.append(error)
+    return result, errors
+
+
+def _passes_asked_for(result: Adapted) -> Iterator[tuple[str, Callable[[], Model]]]:
+    """The names and the methods of the passes, in their order. Each must have run before the next is asked for."""
+    options = result.options
+    yield "mend TimeDistributed", result.mend_time_distributed
+    if options.repair:
+        yield "repair", result.repair
+    if frees_sizes(result.model, options):
+        yield "free sizes", result.free_sizes
+    if options.masks:
+        yield "add mask", result.add_mask
+    if options.stream:
+        yield "stream", result.stream
 
 
 def streamed_model(model: Model, options: Options) -> tuple[Stream, Findings]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from maskfuse import advice
 from maskfuse.errors import UsageError
 from maskfuse.graph.model import Model
 from maskfuse.ir.block import Block
@@ -147,5 +148,5 @@ def _trial_run(model: Runner, generator: Generator, with_hint: bool = True) -> P
         return parity
     detail = f"ONNX Runtime cannot run the model: {rejections[0]}"
     if with_hint and not generator.given:
-        detail += "; if no generated input suits it, pass --inputs or --shape"
+        detail += f"; if no generated input suits it, {advice.other_inputs()}"
     return Parity("failed", detail=detail)

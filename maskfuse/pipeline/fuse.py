@@ -16,7 +16,7 @@ from maskfuse.match.forms.cudnn import UNKNOWN_ORDER
 from maskfuse.options import Options
 from maskfuse.parity.elsewhere import fix_flags
 from maskfuse.passes import dumping, run_pass
-from maskfuse.pipeline.adapted import adapted
+from maskfuse.pipeline.adapted import adapted, adapted_where_possible
 from maskfuse.pipeline.confirm import Checks, confirm, require_sizes_taken
 from maskfuse.pipeline.describe import UNTOUCHED, layers_and_faults
 from maskfuse.pipeline.finish import for_fixed_sizes
@@ -41,15 +41,20 @@ from maskfuse.targets.base import NATIVE
 def inspect_model(proto: ModelProto, options: Options) -> Inspection:
     """Lists the layers and the faults of a model. It is rewritten too, since only lowering shows some refusals."""
     with contained(), advice.given_in(options):
-        source = _with_branches_decided(_with_sizes_pinned(Model.of(proto), options), options).model
+        original = Model.of(proto)
+        adaptation, errors = adapted_where_possible(original, options)
+        options = adaptation.options
+        # The sizes may be meant for inputs that a failed pass would have freed or added.
+        with_sizes = adaptation.model if errors else _with_sizes_pinned(adaptation.model, options)
+        source = _with_branches_decided(with_sizes, options).model
         findings = rewrite(prepare(source, options), options).findings
         layers, faults = layers_and_faults(findings, hazards_of(source, findings, options), checks=None)
     return Inspection(
         target=options.target_name,
-        layers=tuple(layers),
+        layers=adaptation.with_source_forms(layers),
         nodes=count_nodes(proto),
         opset=opset_of(proto),
-        warnings=tuple(fault.warning for fault in faults),
+        warnings=(*map(str, errors), *adaptation.warnings, *(fault.warning for fault in faults)),
         faults=tuple(faults),
     )
 
@@ -114,9 +119,9 @@ def _require_useful(findings: Findings) -> None:
         return
     flags = fix_flags(findings.model)
     if flags:
-        raise UsageError(
-            f"--target unrolled needs a fixed number of steps, and {dynamic[0].name!r} has none; pin it, as in {flags}"
-        )
+        name = dynamic[0].name
+        lack = advice.unless_given("fix", f"{name!r} has none", instead=f"the given sizes leave it open for {name!r}")
+        raise UsageError(f"--target unrolled needs a fixed number of steps, and {lack}; pin it, as in {flags}")
 
 
 def _with_listed_inputs(result: Rewrite, source: Model, options: Options) -> Rewrite:

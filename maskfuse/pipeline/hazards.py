@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from onnx import TensorProto
 
+from maskfuse import advice
 from maskfuse.adapt import time_distributed
 from maskfuse.adapt.padding.summed_lengths import summed_lengths
 from maskfuse.adapt.sizes.built_in import built_in_sizes
@@ -74,10 +75,8 @@ def _summed_lengths(findings: Findings, options: Options) -> Iterator[_Hazard]:
         sums = summed_lengths(read_as_bool(findings, options))
     for node, count in sums.items():
         if isinstance(count, Count):
-            message = (
-                "sequence_lens is the sum of a mask, which is wrong unless all padding is at the end; "
-                "--repair rewrites it to what Keras computes"
-            )
+            message = "sequence_lens is the sum of a mask, which is wrong unless all padding is at the end"
+            message += advice.unless_given("repair", "; --repair rewrites it to what Keras computes")
             yield node, message
         elif count.is_of_mask:
             message = f"sequence_lens comes from a sum, which is right only if the valid steps come first, and {count}"
@@ -94,9 +93,12 @@ def _unread_lengths(findings: Findings) -> Iterator[_Hazard]:
         tensor = scope.tensors[name]
         has_type_of_mask = tensor.dtype in INDEX_TYPES or tensor.dtype == TensorProto.BOOL
         if has_type_of_mask and tensor.rank in (1, 2) and not _are_values_read(tensor, scope):
+            remedy = f"--add-mask {name} puts that back"
+            if not advice.can_be_given("add_mask"):
+                remedy = "pass that to the layer"
             message = (
                 f"nothing reads the input {name!r}, and {unmasked[0].name} runs on any padding; "
-                f"if the exporter dropped its lengths or its mask, --add-mask {name} puts that back"
+                f"if the exporter dropped its lengths or its mask, {remedy}"
             )
             yield None, message
 
@@ -141,10 +143,12 @@ def _layers_without_their_mask(
             continue
         masked_layer = _layer_whose_mask_is_lost(layer.input.tensor, masked)
         if masked_layer:
+            remedy = (
+                advice.unless_given(advice.KERAS_MODEL, "convert the .keras file, or ") + "pass the mask to each layer"
+            )
             message = (
                 f"the mask is lost: it reads the sequence of the masked layer {masked_layer.name}, and runs on its "
-                "padding too. Keras 3.16 does this to stacked layers; convert the .keras file, or pass the mask to "
-                "each layer"
+                f"padding too. Keras 3.16 does this to stacked layers; {remedy}"
             )
             yield layer.node, message
 

@@ -17,6 +17,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
+from maskfuse import advice
 from maskfuse.graph.axes import links_of
 from maskfuse.graph.dims import Dim, split_on
 from maskfuse.graph.free_axes import FreeAxis, free_axis_behind
@@ -82,11 +83,11 @@ def _longest_runs(scopes: list[Scope]) -> dict[FreeAxis, int]:
 
 
 def _warning(run: _Run) -> str:
+    remedy = advice.unless_given("dynamic", "--dynamic makes it run over all steps", instead="export it as a loop")
     subject = "it" if run.layer else "a loop"
     return (
         f"{subject} was traced at {run.steps} steps, and never reads further ones, though axis {run.along.axis} of "
-        f"the input {run.along.input!r} is dynamic; --dynamic makes it run over all steps, "
-        "or pin the axis with --fix"
+        f"the input {run.along.input!r} is dynamic; {remedy}, or {advice.to_pin('the axis')}"
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class RuntimeEntry(NamedTuple):
@@ -14,8 +14,9 @@ class RuntimeEntry(NamedTuple):
     rounds_by_default: bool = False
 
 
-REFERENCE = "onnxruntime"
-RUNTIMES = {
+RuntimeName = Literal["onnxruntime", "openvino", "opencv", "tract", "mnn"]
+REFERENCE: RuntimeName = "onnxruntime"
+RUNTIMES: dict[str, RuntimeEntry] = {
     REFERENCE: RuntimeEntry("ONNX Runtime", "ort"),
     # Each of these is also the name of the extra that installs it.
     "openvino": RuntimeEntry("OpenVINO", "openvino", rounds_by_default=True),

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from maskfuse.targets.base import Target
 
+TargetName = Literal["generic", "cpu", "cuda", "portable", "unrolled"]
 # Each name, and the class in the module of that name.
 TARGETS = {
     "generic": "Generic",

@@ -6,12 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from maskfuse import advice
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.model import Model
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Refusal
+from maskfuse.lower.plain_steps import MAX_STEPS
 from maskfuse.lower.stages import needs_lengths
 
 # CumSum, Range and ScatterElements came with this opset.
@@ -24,8 +26,6 @@ NATIVE = "native ops"
 LANES = "lanes"
 LEAN_LOOP = "lean Loop"
 PLAIN_STEPS = "plain steps"
-
-FIX_THE_STEPS = "pin the number of steps with --fix, and each step is written as plain operators"
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,11 @@ class Target(ABC):
     def warnings(self, parts: Sequence[str], opset: int) -> list[str]:
         """The warnings for a native op in the result. `parts` are the op's features that some runtime misreads."""
         return []
+
+
+def fix_the_steps() -> str:
+    """The remedy of the targets that write an unusual cell as plain steps."""
+    return f"{advice.to_pin('the number of steps')}, and each step is written as plain operators, up to {MAX_STEPS}"
 
 
 def no_native_op(recurrence: Recurrence, remedy: str) -> Refusal | None:

@@ -21,7 +21,7 @@ from maskfuse.lower.outputs import chains_of, finish, run_stages
 from maskfuse.lower.packing import Reversible
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
-from maskfuse.targets.base import FIX_THE_STEPS, MASKED_OPSET, NATIVE, PLAIN_STEPS, Target, no_native_op
+from maskfuse.targets.base import MASKED_OPSET, NATIVE, PLAIN_STEPS, Target, fix_the_steps, no_native_op
 from maskfuse.targets.generic import Generic
 
 # Up to release 1.26, the provider lacks kernels for the recurrent ops from opset 22 on, and for Equal and Pad from 19.
@@ -49,7 +49,7 @@ class Cuda(Target):
         return [PLAIN_STEPS if plain_steps.can_replace_unusual_cell(block) else NATIVE]
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
-        refusal = no_native_op(recurrence, FIX_THE_STEPS)
+        refusal = no_native_op(recurrence, fix_the_steps())
         if refusal and not plain_steps.can_write(block):
             return refusal
         return super().veto(opset, block, recurrence)
@@ -68,7 +68,7 @@ class Cuda(Target):
         if unsupported:
             found.append(
                 f"the CUDA provider will run this layer on the CPU, because of its {', '.join(unsupported)}; "
-                f"{FIX_THE_STEPS}"
+                f"{fix_the_steps()}"
             )
         if opset > _LAST_OPSET_ON_THE_GPU:
             found.append(

@@ -22,7 +22,7 @@ from maskfuse.lower.outputs import lower_with
 from maskfuse.lower.packing import Reversible
 from maskfuse.lower.stages import NativeOps, needs_lengths
 from maskfuse.lower.unmasked import Unmasked
-from maskfuse.targets.base import FIX_THE_STEPS, MASKED_OPSET, NATIVE, PLAIN_STEPS, Target, no_native_op
+from maskfuse.targets.base import MASKED_OPSET, NATIVE, PLAIN_STEPS, Target, fix_the_steps, no_native_op
 from maskfuse.targets.unrolled import Unrolled
 from maskfuse.workarounds.misread_ops import guard_warnings
 from maskfuse.workarounds.openvino_shared_input import sharing_their_input
@@ -62,7 +62,7 @@ class Portable(Target):
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
         if plain_steps.can_replace_unusual_cell(block):
             return super().veto(opset, block, recurrence)
-        refusal = no_native_op(recurrence, FIX_THE_STEPS)
+        refusal = no_native_op(recurrence, fix_the_steps())
         if refusal:
             return refusal
         if needs_lengths(block, recurrence):
@@ -76,7 +76,7 @@ class Portable(Target):
         return block.is_native and all(_runs_everywhere(recurrence) for recurrence in block.recurrences)
 
     def warnings(self, parts: Sequence[str], opset: int) -> list[str]:
-        return guard_warnings(parts, FIX_THE_STEPS)
+        return guard_warnings(parts, fix_the_steps())
 
 
 def _runs_everywhere(recurrence: Recurrence) -> bool:

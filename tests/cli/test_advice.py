@@ -106,8 +106,42 @@ def test_following_it_ends_it(make, flags, advice, then, call):
     onnx.save(make(), "a.onnx")
     found = re.search(advice, call(f"convert a.onnx {flags}")[1])
     assert found
+    assert not set(re.findall(r"--[\w-]+", found[0])) & set(flags.split())
     status, text = call(f"convert a.onnx {flags} {then or found[0]} --strict")
     assert status == 0 and not re.search(advice, text), text
+
+
+def quantised_steps():
+    source = build()
+    step = next(node for node in source.graph.node if node.op_type == "Loop").attribute[0].g
+    step.node.append(onnx.helper.make_node("DynamicQuantizeLinear", [step.output[1].name], ["q", "scale", "zero"]))
+    return source
+
+
+ONLY_THE_BATCH = "--fix x:1,-1,3 --fix mask:1,-1"
+# A model, flags that do not end its trouble, the flag among them that is advised without them, and what is said now.
+GIVEN = [
+    (swish, f"--target portable {ONLY_THE_BATCH}", "--fix", "give other sizes, which pin the number of steps"),
+    (swish, f"--target cuda {ONLY_THE_BATCH}", "--fix", "give other sizes, which pin the number of steps"),
+    (swish, "--target portable --fix x:1,3000,3", "--fix", "up to 2048"),
+    (build, "--target unrolled --fix x:1,3000,3", "--fix", "it has 3000; use fewer"),
+    (traced, ONLY_THE_BATCH, "--fix", "give other sizes, which pin the axis"),
+    (lambda: build(cell="gru_before"), ONLY_THE_BATCH, "--fix", "--target portable on a fixed number of steps"),
+    (lambda: build(gate="softsign", outputs=("cell",)), f"--target portable {ONLY_THE_BATCH}", "--fix", "other sizes"),
+    (summed_numbers, "--repair", "--repair", "pass --assume-binary mask"),
+    (quantised_steps, "--int8 --no-check", "--int8", "the step is quantised"),
+    (odd_steps, "--inputs short.npz", "--inputs", "pass other inputs"),
+    (odd_steps, "--shape x:2,5,3 --shape mask:2,5", "--shape", "pass other shapes"),
+]
+
+
+@pytest.mark.parametrize(("make", "flags", "flag", "instead"), GIVEN, ids=[f"{row[1]} {row[3]}" for row in GIVEN])
+@pytest.mark.quick("--target unrolled --fix x:1,3000,3 it has 3000; use fewer", "--inputs short.npz pass other inputs")
+def test_what_was_given_is_not_advised(make, flags, flag, instead, call):
+    onnx.save(make(), "a.onnx")
+    np.savez("short.npz", **feeds_for(build(), 2, 5))
+    _, text = call(f"convert a.onnx {flags}")
+    assert instead in text and flag not in text, text
 
 
 def test_the_tolerance_that_would_have_passed(call):
