@@ -23,6 +23,8 @@ _REMEDIES = (
     (r"FFT|Complex|^Real$|^Imag$", "compute the spectrum outside the model, and export the layers after that"),
 )
 _ANY_OTHER = "try a higher opset (--opset), or else compute that part outside the model, or write it with other ops"
+# The ops by which TextVectorization splits a text into words or characters.
+_SPLITTING_OPS = ("StringSplitV2", "UnicodeDecode")
 # How many layers an error names.
 _MOST_PLACES = 3
 
@@ -43,6 +45,9 @@ def unconverted(traced: Traced, nodes: Sequence[NodeProto], opset: int) -> Maskf
     ops = sorted({node.op_type for node in nodes})
     remedies = [remedy for pattern, remedy in _REMEDIES if any(re.search(pattern, op) for op in ops)]
     advice = "; ".join(remedies) or _ANY_OTHER
+    is_saved_model = not hasattr(traced.owner, "_flatten_layers")
+    if is_saved_model and any(op in _SPLITTING_OPS for op in ops):
+        advice += "; or, if that is a TextVectorization layer, convert the .keras file, which then takes token ids"
     places = _places(traced, [node.name for node in nodes])
     return MaskfuseError(f"tf2onnx cannot convert these ops at opset {opset}: {', '.join(ops)}{places}: {advice}")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from maskfuse import advice
 from maskfuse.errors import BadFileError, MaskfuseError, UsageError
-from maskfuse.keras import casts, custom, frameworks, outside_files, releases, repairs, rms_scaling
+from maskfuse.keras import casts, custom, frameworks, outside_files, releases, repairs, rms_scaling, text
 from maskfuse.keras.signature import declared_inputs
 from maskfuse.keras.stored import CONFIG, Stored, copy_weights, entries, files_in, put_together, read
 from maskfuse.keras.trace import Arrays, Traced, trace_model, trace_saved_model
@@ -96,6 +96,7 @@ def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
             f"the model in {stored.path} does not declare its inputs, as a subclassed one does not: "
             "load it yourself, and call maskfuse.from_keras with an input_signature"
         )
+    text.require_vocabularies_as_saved(stored, model)
     releases.require_followable(keras, stored, model)
     releases.restore_padded_outputs(keras, stored, model)
     casts.restore_input_types(stored, model)

@@ -20,6 +20,7 @@ from maskfuse.errors import MaskfuseError
 from maskfuse.keras.frameworks import tensorflow
 from maskfuse.keras.layers import all_layers, set_for_now
 from maskfuse.keras.signature import distinct
+from maskfuse.keras.stored import Stored, records
 from maskfuse.keras.tf_graph import operations_behind
 
 METADATA_KEY = "text_vectorization"
@@ -79,6 +80,22 @@ def from_ids_on(model: Any, call: Call, specs: dict[str, Any]) -> Cut:
         metadata={METADATA_KEY: json.dumps(settings)} if settings else {},
         warnings=[_warning(each) for each in id_inputs],
     )
+
+
+def require_vocabularies_as_saved(stored: Stored, model: Any) -> None:
+    """Raises if loading has changed the size of a vocabulary, which shifts the ids away from the trained embedding.
+
+    Keras writes one word on each line. Some releases then end a line at any Unicode line break, even inside a word.
+    """
+    configs = [record["config"] for record in records(stored.config) if record.get("class_name") == "TextVectorization"]
+    for layer in filter(_tokenises, all_layers(model)):
+        saved_sizes = [config.get("vocabulary_size") for config in configs if config.get("name") == layer.name]
+        if any(saved_sizes) and layer.vocabulary_size() not in saved_sizes:
+            raise MaskfuseError(
+                f"Keras loads {layer.vocabulary_size()} words for layer {layer.name}, but {stored.path} was saved with "
+                f"{saved_sizes[0]}, so the ids would be wrong. A word may hold a line break: "
+                "call maskfuse.from_keras on the model that was trained"
+            )
 
 
 def _tokenises(layer: Any) -> bool:

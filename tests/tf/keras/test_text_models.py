@@ -91,8 +91,8 @@ def test_a_classifier_takes_ids_and_says_so(shape):
 
 @pytest.mark.thorough
 def test_a_file_is_converted_and_checked(tmp_path):
-    # Keras cannot load a vocabulary that has NUL characters.
-    layer = vectoriser(KNOWN[:-1], output_sequence_length=6)
+    # Keras cannot load every vocabulary that has NUL characters or Unicode line breaks.
+    layer = vectoriser(KNOWN[:4], output_sequence_length=6)
     model = keras.Sequential([text_input(), layer, embedding(layer), layers.GRU(3)])
     saved, written = str(tmp_path / "a.keras"), str(tmp_path / "a.onnx")
     model.save(saved)
@@ -101,6 +101,23 @@ def test_a_file_is_converted_and_checked(tmp_path):
     converted = onnx.load(written)
     want = keras.models.load_model(saved)(column())
     np.testing.assert_allclose(outputs(converted, {"text": to_ids(converted, "text")}), want, atol=1e-5)
+
+
+@pytest.mark.thorough
+def test_a_vocabulary_that_keras_loads_wrongly_is_refused(tmp_path, capsys):
+    layer = vectoriser(["left\u2028right", "other words"])
+    saved = str(tmp_path / "a.keras")
+    only_ids(layer).save(saved)
+    is_loaded_right = keras.models.load_model(saved).layers[1].get_vocabulary() == layer.get_vocabulary()
+    assert main(["convert", saved, "-o", str(tmp_path / "a.onnx")]) == (0 if is_loaded_right else 2)
+    assert is_loaded_right or "so the ids would be wrong" in capsys.readouterr().err
+
+
+@pytest.mark.thorough
+def test_a_saved_model_is_sent_to_the_keras_file(tmp_path, capsys):
+    only_ids(vectoriser()).export(str(tmp_path / "saved"))
+    assert main(["convert", str(tmp_path / "saved"), "-o", str(tmp_path / "a.onnx")]) == 2
+    assert "convert the .keras file" in capsys.readouterr().err
 
 
 @pytest.mark.thorough
