@@ -3,32 +3,47 @@
     a pair     [x, mirrored x] --> W = | Wf  .  |   R = | Rf  .  | --> [forward, backward]
                                        | .   Wb |       | .   Rb |
 
-    a stack    x --> W = | W0  . |   R = | R0  W1 | --> [lower at step t, upper at step t - 1]
+    LSTMs      x --> W = | W0  . |   R = | R0  W1 | --> [lower at step t, upper at step t - 1]
                                          | .   R1 |
 
-An upper layer idles until its first step: its candidate's bias comes through an input channel that is 0 until then, so
-its state stays zero. A GRU's reset gate would scale W1 too, so only LSTMs are stacked.
+    GRUs       op      1        2        3       ...   9
+               lower   chunk 1  chunk 2  chunk 3       .
+               upper   .        chunk 1  chunk 2       chunk 8
+
+An upper LSTM idles until its first step: its candidate's bias comes through an input channel that is 0 until then, so
+its state stays zero. A GRU's reset gate would scale W1 too, so stacked GRUs lag by a whole chunk of steps instead. The
+upper layer's input is then known before the op starts, and the layers run side by side as a pair does.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from maskfuse.graph.builder import END, Builder
+from maskfuse.graph.dims import is_at_least
 from maskfuse.graph.protos import Array
 from maskfuse.ir.block import Block, Stage
 from maskfuse.ir.recurrence import Cell, Gate, Recurrence
 from maskfuse.lower.finite import made_finite, states_made_finite
-from maskfuse.lower.native import has_int8_weights
+from maskfuse.lower.native import NativeOp, has_int8_weights
 from maskfuse.lower.packing import DirectionResult, PackedSequence
 from maskfuse.lower.stages import NativeOps, Results, run_in_direction, stacked_states
 from maskfuse.lower.states import States
 
 # On an H200, a forward op of 768 units still took less time a step than two of 384.
 MAX_UNITS = 768
+# On an H100, two GRUs of 64 units over 256 steps ran 1.5 to 1.7 times as fast in 8 chunks, at up to 256 rows.
+_CHUNKS = 8
+_MAX_CHUNKED_ROWS = 256
+# There, 4 and 16 chunks were both slower, so an op costs as much as 2 to 8 steps. Then 64 steps may gain nothing.
+_MIN_CHUNKED_STEPS = 128
+# At batch 32 on an H200, a step of 256 units took 27 microseconds, and two steps of a small cell took 40.
+_MAX_CHUNKED_UNITS = 256
 
 
 def can_pair(stage: Stage) -> bool:
@@ -44,7 +59,26 @@ def can_stack(block: Block, chain: Sequence[Stage], stage: Stage) -> bool:
     # One row of R would hold the weights of two layers, which int8 cannot store with one scale.
     if has_int8_weights(members[0].node.scope):
         return False
-    return all(member.cell.kind == "LSTM" for member in members) and _fit_one_op(members)
+    if not _fit_one_op(members):
+        return False
+    kinds = {member.cell.kind for member in members}
+    if kinds == {"GRU"}:
+        return _gain_from_chunks(block, members)
+    return kinds == {"LSTM"}
+
+
+def runs_in_chunks(chain: Sequence[Stage]) -> bool:
+    """Whether a chain that `can_stack` allowed is cut into chunks. It then needs all of the block's steps."""
+    return len(chain) > 1 and chain[0].recurrences[0].cell.kind == "GRU"
+
+
+def _gain_from_chunks(block: Block, members: Sequence[Recurrence]) -> bool:
+    """Whether stacked GRUs have a fixed number of steps, and sizes at which chunks can be expected to save time."""
+    if not isinstance(block.steps, int) or block.steps < _MIN_CHUNKED_STEPS:
+        return False
+    if is_at_least(block.batch, _MAX_CHUNKED_ROWS + 1):
+        return False
+    return sum(member.cell.hidden_size for member in members) <= _MAX_CHUNKED_UNITS
 
 
 def _fit_one_op(members: Sequence[Recurrence]) -> bool:
@@ -58,14 +92,15 @@ def _fit_one_op(members: Sequence[Recurrence]) -> bool:
 
 @dataclass(frozen=True)
 class MergedOps:
-    """Runs a chain of stages as one op, or the two directions of a stage as one op. Other stages go to `native`."""
+    """Runs the stages of a chain together, or the two directions of a stage. Other stages go to `native`."""
 
     native: NativeOps
 
     def __call__(self, stages: Sequence[Stage], source: PackedSequence) -> Results:
         if len(stages) > 1:
             members = [stage.recurrences[0] for stage in stages]
-            run = functools.partial(self._run_stack, members)
+            run_stack = self._run_gru_stack if runs_in_chunks(stages) else self._run_lstm_stack
+            run = functools.partial(run_stack, members)
             return run_in_direction(self.native.packing, members[0].input.reverse, source, run)
         if can_pair(stages[0]):
             return self._run_pair(stages[0].recurrences, source)
@@ -79,7 +114,7 @@ class MergedOps:
         both_ways = builder.concat([source.dense, packing.mirrored(source).dense], 2)
         x = made_finite(builder, packing.block, both_ways)
         initial = self._initial_of_pair(members)
-        pair = replace(forward, cell=_side_by_side(forward.gated_cell, backward.gated_cell))
+        pair = replace(forward, cell=_side_by_side([forward.gated_cell, backward.gated_cell]))
         returns_cell = any(packing.block.returns_cell(member) for member in members)
         outputs, cell_state = self.native.write_forward_op(pair, x, initial, returns_cell)
 
@@ -103,7 +138,7 @@ class MergedOps:
             halves.append(states_made_finite(packing.builder, member, states))
         return tuple(packing.builder.concat(pair, 2) for pair in zip(*halves, strict=True))
 
-    def _run_stack(self, members: list[Recurrence], source: PackedSequence) -> Results:
+    def _run_lstm_stack(self, members: list[Recurrence], source: PackedSequence) -> Results:
         """Writes stacked LSTMs as one forward op, in which each layer runs one step behind the layer below."""
         builder = self.native.packing.builder
         x = self._input_of_stack(source, upper_layers=len(members) - 1)
@@ -136,6 +171,76 @@ class MergedOps:
         features = builder.with_zeros(features, 3, after=upper_layers)
         return builder.concat([features, channels], 2)
 
+    def _run_gru_stack(self, members: list[Recurrence], source: PackedSequence) -> Results:
+        """Writes stacked GRUs as a series of ops, in which each layer runs one chunk behind the layer below."""
+        packing = self.native.packing
+        builder = packing.builder
+        steps = packing.block.steps
+        assert isinstance(steps, int)
+        # The layers in one op run equally many steps, so steps of zeros fill the last chunk.
+        filler_steps = _CHUNKS * math.ceil(steps / _CHUNKS) - steps
+        x = made_finite(builder, packing.block, source.dense)
+        if filler_steps:
+            x = builder.with_zeros(x, 3, after=filler_steps)
+        chunks_by_layer = _run_chunks(builder, members, builder.split(x, _CHUNKS, axis=0))
+        results = {}
+        for member, chunks in zip(members, chunks_by_layer, strict=True):
+            outputs = builder.concat(chunks, 0)
+            if filler_steps:
+                outputs = builder.slice(outputs, [0], [steps], [0])
+            results[member] = self.native.result_of(outputs, member.cell.hidden_size, "")
+        return results
+
+
+def _run_chunks(builder: Builder, members: list[Recurrence], input_chunks: list[str]) -> list[list[str]]:
+    """Runs stacked GRUs on the chunks of their input. Returns each layer's chunks, as [steps, 1, rows, units].
+
+    In turn t, the layer at level l runs chunk t - l. The op of a turn holds only the layers that have such a chunk.
+    """
+    cells = [member.gated_cell for member in members]
+    outputs: list[list[str]] = [[] for _ in members]
+    # Turns with the same layers share their weights.
+    op_of_levels: dict[range, NativeOp] = {}
+    state = ""
+    for turn in range(len(input_chunks) + len(members) - 1):
+        lowest = max(0, turn - len(input_chunks) + 1)
+        highest = min(turn, len(members) - 1)
+        levels = range(lowest, highest + 1)
+        running = [cells[level] for level in levels]
+        if levels not in op_of_levels:
+            first = members[lowest]
+            op_of_levels[levels] = NativeOp.store(builder, first.name, [_side_by_side(running)], first.dtype)
+
+        if lowest > 0:
+            # The layer below has just run its last chunk.
+            state = builder.slice(state, [cells[lowest - 1].hidden_size], [END], [2])
+        if state and highest == turn:
+            # The highest layer starts now, from zeros.
+            state = builder.with_zeros(state, 3, after=cells[highest].hidden_size, axis=2)
+
+        inputs = []
+        for level in levels:
+            if level == 0:
+                inputs.append(input_chunks[turn])
+            else:
+                inputs.append(builder.squeeze(outputs[level - 1][turn - level], 1))
+        joined, (state,) = op_of_levels[levels].write(builder, builder.concat(inputs, 2), "", (state,))
+        for level, chunk in zip(levels, _outputs_of_cells(builder, joined, running), strict=True):
+            outputs[level].append(chunk)
+    return outputs
+
+
+def _outputs_of_cells(builder: Builder, joined: str, cells: Sequence[Cell]) -> list[str]:
+    """Each cell's part of the Y of an op that ran the cells side by side."""
+    if len(cells) == 1:
+        return [joined]
+    parts = []
+    first_unit = 0
+    for cell in cells:
+        parts.append(builder.slice(joined, [first_unit], [first_unit + cell.hidden_size], [3]))
+        first_unit += cell.hidden_size
+    return parts
+
 
 def _block_diagonal(matrices: Sequence[Array]) -> Array:
     """One matrix with the given ones along its diagonal, and zeros elsewhere."""
@@ -151,16 +256,16 @@ def _block_diagonal(matrices: Sequence[Array]) -> Array:
     return result
 
 
-def _side_by_side(forward: Cell, backward: Cell) -> Cell:
-    """One cell that computes two cells at once, each on its own half of the inputs and of the units."""
+def _side_by_side(cells: Sequence[Cell]) -> Cell:
+    """One cell that computes several cells at once, each on its own part of the inputs and of the units."""
     gates = []
-    for first, second in zip(forward.gates, backward.gates, strict=True):
-        kernel = _block_diagonal([first.kernel, second.kernel])
-        recurrent = _block_diagonal([first.recurrent, second.recurrent])
-        gates.append(Gate(kernel, recurrent, np.concatenate([first.bias, second.bias])))
-    reset_biases = [cell.reset_bias for cell in (forward, backward) if cell.reset_bias is not None]
+    for by_cell in zip(*(cell.gates for cell in cells), strict=True):
+        kernel = _block_diagonal([gate.kernel for gate in by_cell])
+        recurrent = _block_diagonal([gate.recurrent for gate in by_cell])
+        gates.append(Gate(kernel, recurrent, np.concatenate([gate.bias for gate in by_cell])))
+    reset_biases = [cell.reset_bias for cell in cells if cell.reset_bias is not None]
     reset_bias = np.concatenate(reset_biases) if reset_biases else None
-    return replace(forward, gates=tuple(gates), reset_bias=reset_bias)
+    return replace(cells[0], gates=tuple(gates), reset_bias=reset_bias)
 
 
 def _staggered(cells: list[Cell]) -> Cell:

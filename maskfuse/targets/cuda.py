@@ -15,7 +15,7 @@ from maskfuse.ir.recurrence import Recurrence
 from maskfuse.ir.refusal import Refusal
 from maskfuse.lower import plain_steps
 from maskfuse.lower.compaction import Compaction
-from maskfuse.lower.merged import MergedOps, can_pair, can_stack
+from maskfuse.lower.merged import MergedOps, can_pair, can_stack, runs_in_chunks
 from maskfuse.lower.native import WeightStore
 from maskfuse.lower.outputs import chains_of, finish, run_stages
 from maskfuse.lower.packing import Reversible
@@ -40,7 +40,9 @@ class Cuda(Target):
         if block.mask:
             # Trimming and `sequence_lens` both need the lengths on the CPU, which rules out capturing a CUDA graph.
             is_fixed = is_at_least(block.batch, 1) and is_at_least(block.steps, 1)
-            packing = Compaction(builder, block, block.mask, trim=not is_fixed, pad_type=TensorProto.FLOAT)
+            # Chunks have fixed sizes, so they rule out trimming too.
+            trim = not is_fixed and not any(runs_in_chunks(chain) for chain in _chains(block))
+            packing = Compaction(builder, block, block.mask, trim=trim, pad_type=TensorProto.FLOAT)
         native = NativeOps(packing, WeightStore(builder, block), passes_lengths=False)
         values = run_stages(packing, MergedOps(native), functools.partial(_may_stack, block, builder.opset))
         return finish(packing, values, takes_nan_out=_would_merge_ops(block))
@@ -83,8 +85,12 @@ def _may_stack(block: Block, opset: int, chain: Sequence[Stage], stage: Stage) -
     return opset >= MASKED_OPSET and can_stack(block, chain, stage)
 
 
+def _chains(block: Block) -> list[list[Stage]]:
+    """The block's stages, grouped into the chains that run together."""
+    opset = block.recurrences[0].node.scope.opset
+    return chains_of(block, functools.partial(_may_stack, block, opset))
+
+
 def _would_merge_ops(block: Block) -> bool:
     """Whether some of the block's layers, or the two directions of one, would become a single forward op."""
-    opset = block.recurrences[0].node.scope.opset
-    chains = chains_of(block, functools.partial(_may_stack, block, opset))
-    return any(len(chain) > 1 for chain in chains) or any(can_pair(stage) for stage in block.stages)
+    return any(len(chain) > 1 for chain in _chains(block)) or any(can_pair(stage) for stage in block.stages)
