@@ -12,6 +12,7 @@ from maskfuse.report import (
     NOTHING_REWRITTEN,
     Benchmark,
     Comparison,
+    CpuTiming,
     Difference,
     Inspection,
     InterfaceChange,
@@ -215,17 +216,36 @@ def benchmark(result: Benchmark) -> Blocks:
     setting = f"{_where_run(result)}, threads: {result.threads}, padding: {result.padding}"
     measure = "medians for one step" if result.per_step else "medians"
     yield line(f"{setting}; {measure}, with interquartile ranges")
+    for beside in result.on_cpu:
+        yield line(_cpu_beside_gpu(beside, digits))
+    if any(timing.a_captured or timing.b_captured for timing in result.timings):
+        yield line('* replayed as a CUDA graph; for that speed, follow the recipe under "cuda" in docs/targets.md')
     if compares_targets:
         yield line(result.command or "no target is faster than the source")
 
 
+def _cpu_beside_gpu(timing: CpuTiming, digits: int) -> str:
+    winner = "CPU" if timing.cpu_wins else "GPU"
+    where = f"batch {timing.batch}: " if timing.batch else ""
+    times = f"{timing.cpu_ms:.{digits}f} ms on the CPU ({timing.fastest}), {timing.gpu_ms:.{digits}f} on the GPU"
+    return f"{where}the {winner} is faster; at best {times}"
+
+
+def _time_cell(ms: float, spread: float, is_captured: bool, digits: int) -> str:
+    """A median with its spread. A model that did not load has NaN for its time, which is shown as a dash."""
+    if math.isnan(ms):
+        return "-"
+    mark = " *" if is_captured else ""
+    return f"{ms:.{digits}f} ({spread:.{digits}f}){mark}"
+
+
 def _timing_row(timing: Timing, digits: int) -> list[Text]:
-    """The cells for one timing. A model that did not load has NaN for its time, which is shown as a dash."""
+    """The cells for one timing."""
     cells = [str(timing.batch or "-"), str(timing.steps or "-")]
     if timing.target:
         cells.append(timing.target)
-    for ms, spread in ((timing.a_ms, timing.a_spread_ms), (timing.b_ms, timing.b_spread_ms)):
-        cells.append("-" if math.isnan(ms) else f"{ms:.{digits}f} ({spread:.{digits}f})")
+    cells.append(_time_cell(timing.a_ms, timing.a_spread_ms, timing.a_captured, digits))
+    cells.append(_time_cell(timing.b_ms, timing.b_spread_ms, timing.b_captured, digits))
     speedup = "-" if math.isnan(timing.speedup) else f"{timing.speedup:.2f}x"
     return [*map(styled, cells), styled(speedup, "bold")]
 

@@ -326,6 +326,22 @@ class Timing:
     rounds: int
     # With one model: the target that B was converted for.
     target: str | None = None
+    # Whether each model's runs were replays of a CUDA graph.
+    a_captured: bool = False
+    b_captured: bool = False
+
+
+@dataclass(frozen=True)
+class CpuTiming:
+    """The best median on the CPU for one batch, beside the best on the GPU."""
+
+    batch: int | None
+    steps: int | None
+    # What was fastest on the CPU: a target, "the source", "model A" or "model B".
+    fastest: str
+    cpu_ms: float
+    gpu_ms: float
+    cpu_wins: bool
 
 
 @dataclass(frozen=True)
@@ -343,3 +359,5 @@ class Benchmark(_Document):
     per_step: bool = False
     # With one model: the command that writes the fastest, unless that is the source.
     command: str | None = None
+    # With a GPU as the provider: an entry for each batch, unless the CPU cannot run the models.
+    on_cpu: tuple[CpuTiming, ...] = ()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from onnx import ModelProto
@@ -19,7 +20,7 @@ from maskfuse.pipeline.compare import Pair
 from maskfuse.pipeline.fuse import fuse_model
 from maskfuse.pipeline.timing import Entrant, Pace, race, timing_cases
 from maskfuse.prepare.fixed_sizes import pinned
-from maskfuse.report import Benchmark, Timing
+from maskfuse.report import Benchmark, CpuTiming, Timing
 from maskfuse.runtime import REFERENCE
 
 _SOURCE = "the source"
@@ -28,6 +29,9 @@ _DEFAULT_STEPS = 64
 _LEAST_USEFUL_SPEEDUP = 1.05
 # The pace of a source that does not load, such as one with cuDNN nodes.
 _NOT_TIMED = Pace(math.nan, math.nan, 0)
+
+# For each case, the pace of each model by its label.
+_Races = list[dict[str, Pace]]
 
 
 def bench_models(a: ModelProto, b: ModelProto, options: Options, workload: Workload) -> Benchmark:
@@ -39,40 +43,75 @@ def bench_models(a: ModelProto, b: ModelProto, options: Options, workload: Workl
         "model A": Entrant(pair.a, [case.feeds for case in cases]),
         "model B": Entrant(pair.b, [chunk.feeds for chunk in chunks]),
     }
-    races = race(entrants, options, workload.threads, workload.seconds, baselines=())
     is_streamed = bool(pair.b.states)
-    timings = []
-    for case, chunk, paces in zip(cases, chunks, races, strict=True):
-        pace_a = paces["model A"]
-        pace_b = paces["model B"]
+
+    def race_with(options: Options) -> _Races:
+        races = race(entrants, options, workload.threads, workload.seconds, baselines=())
         if is_streamed:
-            pace_a = _per_step(pace_a, case)
-            pace_b = _per_step(pace_b, chunk)
-        timings.append(_timing(case, pace_a, pace_b))
-    return _benchmark(timings, workload, options, per_step=is_streamed)
+            for case, chunk, paces in zip(cases, chunks, races, strict=True):
+                paces["model A"] = _per_step(paces["model A"], case)
+                paces["model B"] = _per_step(paces["model B"], chunk)
+        return races
+
+    races = race_with(options)
+    timings = [_timing(case, paces["model A"], paces["model B"]) for case, paces in zip(cases, races, strict=True)]
+    result = _benchmark(timings, workload, options, per_step=is_streamed)
+    return replace(result, on_cpu=_beside_the_cpu(cases, races, race_with, options))
 
 
 def bench_targets(proto: ModelProto, options: Options, name: str, workload: Workload) -> Benchmark:
     """Times a model beside what each target makes of it. `name` stands for the model in the suggested command."""
     source = pinned(Model.of(proto), options.fix)
     cases = _cases(workload, Generator(source, options), source)
+    race_with = functools.partial(_race_targets, proto, source, cases, workload)
+    races = race_with(options)
+    timings = []
+    for case, paces in zip(cases, races, strict=True):
+        timings += _timings_against_source(case, paces)
+    result = _benchmark(timings, workload, options, per_step=bool(source.states))
+    result = replace(result, on_cpu=_beside_the_cpu(cases, races, race_with, options))
+    fastest = _fastest(races)
+    if fastest == _SOURCE:
+        return result
+    return replace(result, command=_convert_command(name, fastest, options, workload.threads))
+
+
+def _race_targets(proto: ModelProto, source: Model, cases: list[Case], workload: Workload, options: Options) -> _Races:
+    """Times the source and each target's result. A streamed model's times are those of one step."""
     converted = _converted_for_each_target(proto, source, replace(options, check=False, threads=workload.threads))
     feeds = [case.feeds for case in cases]
     entrants = {label: Entrant(model, feeds) for label, model in ({_SOURCE: source} | converted).items()}
     baselines = [_SOURCE] if converted else []
     races = race(entrants, options, workload.threads, workload.seconds, baselines)
+    if source.states:
+        for case, paces in zip(cases, races, strict=True):
+            for label, pace in paces.items():
+                paces[label] = _per_step(pace, case)
+    return races
 
-    is_streamed = bool(source.states)
+
+def _beside_the_cpu(
+    cases: list[Case], races: _Races, race_with: Callable[[Options], _Races], options: Options
+) -> tuple[CpuTiming, ...]:
+    """After races on a GPU, runs them again on the CPU, and sets the best times of the two side by side."""
+    if options.provider == "cpu":
+        return ()
+    try:
+        cpu_races = race_with(replace(options, provider="cpu"))
+    except UncheckedError:
+        # The CPU lacks some kernels that the GPU has. The GPU's times are still of use.
+        return ()
     timings = []
-    for case, paces in zip(cases, races, strict=True):
-        if is_streamed:
-            paces = {label: _per_step(pace, case) for label, pace in paces.items()}
-        timings += _timings_against_source(case, paces)
-    result = _benchmark(timings, workload, options, per_step=is_streamed)
-    fastest = _fastest(races)
-    if fastest == _SOURCE:
-        return result
-    return replace(result, command=_convert_command(name, fastest, options, workload.threads))
+    for case, on_gpu, on_cpu in zip(cases, races, cpu_races, strict=True):
+        fastest = _fastest_in(on_cpu)
+        cpu_ms = on_cpu[fastest].ms
+        gpu_ms = on_gpu[_fastest_in(on_gpu)].ms
+        timings.append(CpuTiming(case.batch, case.steps, fastest, cpu_ms, gpu_ms, cpu_wins=cpu_ms < gpu_ms))
+    return tuple(timings)
+
+
+def _fastest_in(paces: Mapping[str, Pace]) -> str:
+    return min(paces, key=lambda label: paces[label].ms)
 
 
 def _cases(workload: Workload, generator: Generator, model: Model) -> list[Case]:
@@ -144,7 +183,7 @@ def _convert_command(name: str, target: str, options: Options, threads: int) -> 
 
 def _per_step(pace: Pace, case: Case) -> Pace:
     steps = case.steps or 1
-    return Pace(pace.ms / steps, pace.spread_ms / steps, pace.rounds)
+    return pace._replace(ms=pace.ms / steps, spread_ms=pace.spread_ms / steps)
 
 
 def _timing(case: Case, a: Pace, b: Pace, target: str | None = None) -> Timing:
@@ -158,6 +197,8 @@ def _timing(case: Case, a: Pace, b: Pace, target: str | None = None) -> Timing:
         speedup=a.ms / b.ms,
         rounds=b.rounds,
         target=target,
+        a_captured=a.captured,
+        b_captured=b.captured,
     )
 
 

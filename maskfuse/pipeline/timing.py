@@ -36,6 +36,8 @@ class Pace(NamedTuple):
     ms: float
     spread_ms: float
     rounds: int
+    # Whether the runs were replays of a CUDA graph.
+    captured: bool = False
 
 
 def timing_cases(generator: Generator, batches: Sequence[int], steps: int, pattern: str) -> list[Case]:
@@ -123,5 +125,5 @@ def _paces(sessions: Mapping[str, Session], seconds: float) -> dict[str, Pace]:
     paces = {}
     for name, times in milliseconds.items():
         low, median, high = np.quantile(times, [0.25, 0.5, 0.75]).tolist()
-        paces[name] = Pace(median, high - low, rounds)
+        paces[name] = Pace(median, high - low, rounds, sessions[name].is_captured())
     return paces

@@ -65,7 +65,7 @@ class Backend:
         return session
 
 
-class Session:
+class Session(LoadedModel):
     def __init__(self, session: Any) -> None:
         self.session = session
 
@@ -97,6 +97,9 @@ class CapturedSession(LoadedModel):
             value.update_inplace(np.require(feeds[name], requirements="C"))
         self.session.run_with_iobinding(self.binding)
         return [value.numpy() for value in self.outputs]
+
+    def is_captured(self) -> bool:
+        return True
 
     def _bind(self, feeds: dict[str, Any]) -> None:
         on_gpu = functools.partial(onnxruntime.OrtValue.ortvalue_from_numpy, device_type="cuda", device_id=0)

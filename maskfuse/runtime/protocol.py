@@ -41,6 +41,10 @@ class LoadedModel(Protocol):
         """The operator and name of each node that an accelerator left to the CPU."""
         return []
 
+    def is_captured(self) -> bool:
+        """Whether an accelerator records one run and replays it."""
+        return False
+
 
 class Backend(Protocol):
     def __init__(self, settings: Settings) -> None: ...

@@ -53,6 +53,10 @@ class Session:
         """For a profiled session: the operator and name of each node that ran on the CPU provider."""
         return list(self.runtime.call("ran_on_cpu", self.path))
 
+    def is_captured(self) -> bool:
+        """Whether the runs are replays of a CUDA graph."""
+        return bool(self.runtime.call("is_captured", self.path))
+
 
 class Runtime:
     """Use it in a `with` block. See `Settings` for the arguments."""

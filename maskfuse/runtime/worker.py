@@ -65,6 +65,9 @@ class Worker:
     def ran_on_cpu(self, path: str) -> list[tuple[str, str]]:
         return self.models[path].ran_on_cpu()
 
+    def is_captured(self, path: str) -> bool:
+        return self.models[path].is_captured()
+
 
 def serve(runtime: str, lifeline: int) -> None:
     """Answers one request after the other. Standard input is read only here, and never while a library is loaded."""
