@@ -1,6 +1,7 @@
 """Measure realistic Keras 3 models in every form, and write docs/benchmark.md's tables and docs/benchmark.png.
 
 Needs the `benchmark` extra. The forms run in turns, and each figure is a median.
+`--provider cuda` writes the CUDA table instead, and needs a GPU, onnxruntime-gpu and PyTorch's CUDA build.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ import argparse
 import functools
 import platform
 import re
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -24,11 +27,14 @@ import tensorflow as tf
 import tf2onnx
 import torch
 from benchmark_models import (
+    CUDA_TASKS,
     LAYER_NORM,
     STREAM_FEATURES,
     WORKLOADS,
     Classifier,
     Packed,
+    Task,
+    TorchPeer,
     Workload,
     causal_model,
     layer_norm_model,
@@ -37,11 +43,14 @@ from benchmark_models import (
 from matplotlib.figure import Figure
 
 import maskfuse
-from maskfuse.runtime import openvino
-from maskfuse.runtime.protocol import Settings
+from maskfuse.runtime import openvino, ort
+from maskfuse.runtime.protocol import LoadedModel, ModelFile, Settings, Unavailable
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 BATCHES = (1, 8, 32, 256)
+CUDA_BATCHES = (1, 32, 256)
+# TF32 rounds the factors of each product to 10 bits.
+TF32_TOLERANCE = 5e-3
 STREAM_STEPS = 10_000
 TARGETS = ("generic", "cpu", "portable")
 COLUMNS = ("Loop", "onnxslim", "Keras", "PyTorch", "OpenVINO", "sum(mask)", "unpadded", *TARGETS, "int8")
@@ -74,7 +83,7 @@ def exported(model: Any) -> tuple[Any, onnx.ModelProto]:
     return function, tf2onnx.convert.from_function(function, signature, opset=15)[0]
 
 
-def race(runs: Runs, seconds: float) -> dict[str, float]:
+def race(runs: Runs, seconds: float, quantile: float = 0.5) -> dict[str, float]:
     def once(run: Callable[[], Any], repeats: int) -> float:
         if repeats > 1:
             run()  # a short run would otherwise pay for the caches that the form before it emptied
@@ -88,7 +97,7 @@ def race(runs: Runs, seconds: float) -> dict[str, float]:
     end = time.perf_counter() + seconds
     while len(rounds) < 5 or time.perf_counter() < end:
         rounds.append([once(run, repeats[name]) for name, run in runs.items()])
-    return dict(zip(runs, (1e3 * np.median(rounds, axis=0)).tolist(), strict=True))
+    return dict(zip(runs, (1e3 * np.quantile(rounds, quantile, axis=0)).tolist(), strict=True))
 
 
 def measure(workload: Workload, seconds: float) -> Times:
@@ -172,6 +181,71 @@ def measure_stream(seconds: float) -> str:
     return "\n".join(lines)
 
 
+def loaded_in(backend: ort.Backend, model: onnx.ModelProto, capture: bool = False) -> LoadedModel:
+    """The model in ONNX Runtime, loaded as `maskfuse bench` loads it."""
+    outputs = tuple(value.name for value in model.graph.output)
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder) / "model.onnx")
+        onnx.save(model, path)
+        return backend.load(ModelFile(path, ("x",), outputs, capture=capture))
+
+
+def measure_task(task: Task, provider: str, seconds: float) -> list[dict[str, float]]:
+    """For each batch of the CUDA table, the lower quartile of each column's times."""
+    backend = ort.Backend(Settings(provider, threads=1, exact=False))
+    _, export = exported(task.model())
+    loop = loaded_in(backend, export)
+    dynamic = loaded_in(backend, maskfuse.fuse(export, target="cuda").model)
+    peer = TorchPeer(task, provider)
+    times = []
+    for rows in CUDA_BATCHES:
+        at_front, at_end, _ = task.workload.batch(rows)
+        feeds = {"x": at_front}
+        fixed_model = maskfuse.fuse(export, target="cuda", fix={"x": list(at_front.shape)}).model
+        fixed = loaded_in(backend, fixed_model, capture=True)
+        if backend.on_cuda and not fixed.is_captured():
+            sys.exit(f"ONNX Runtime cannot capture {task.workload.name} as a CUDA graph")
+        runs: Runs = {}
+        for column, form in {"Loop": loop, "`cuda`": dynamic, "Fixed and captured": fixed}.items():
+            np.testing.assert_allclose(form.run(feeds)[0], loop.run(feeds)[0], atol=TF32_TOLERANCE)
+            runs[column] = functools.partial(form.run, feeds)
+        is_valid = at_end.reshape(rows, task.workload.steps, -1).any(axis=2)
+        runs["PyTorch, packed"] = functools.partial(peer.packed, at_end, is_valid.sum(axis=1))
+        runs["PyTorch, no mask"] = functools.partial(peer.unmasked, at_front)
+        times.append(race(runs, seconds, quantile=0.25))
+        print(task.workload.name, rows, times[-1], flush=True)
+    return times
+
+
+def cuda_table(times: dict[Task, list[dict[str, float]]]) -> str:
+    """A row for each task and a column for each form. A cell has the times of all batches."""
+    columns = list(next(iter(times.values()))[0])
+    lines = [f"| Model | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
+    for task, by_batch_size in times.items():
+        cells = [task.title]
+        for column in columns:
+            cells.append(" / ".join(f"{ms[column]:.2f}" for ms in by_batch_size))
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def publish_cuda(seconds: float) -> None:
+    """Measures and writes the CUDA table. Without a GPU it exits, and leaves the manual as it is."""
+    if not torch.cuda.is_available():
+        sys.exit("--provider cuda needs an NVIDIA GPU and PyTorch's CUDA build, and PyTorch finds no GPU")
+    # Where TensorFlow sees a GPU, Keras traces cuDNN nodes in place of the Loop.
+    tf.config.set_visible_devices([], "GPU")
+    try:
+        times = {task: measure_task(task, "cuda", seconds) for task in CUDA_TASKS}
+    except Unavailable as error:
+        sys.exit(str(error))
+    setting = (
+        f"{torch.cuda.get_device_name()}, ONNX Runtime {onnxruntime.__version__}, PyTorch {torch.__version__}, "
+        f"maskfuse {maskfuse.__version__}. Milliseconds at batch {' / '.join(map(str, CUDA_BATCHES))}."
+    )
+    publish("cuda", f"{setting}\n\n{cuda_table(times)}")
+
+
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
@@ -228,13 +302,10 @@ def plot(times: Times) -> Figure:
     return figure
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3.0, help="least time for each row of the table")
-    seconds = parser.parse_args().seconds
+def publish_cpu(seconds: float) -> None:
+    """Measures and writes the plot, and every table but that for CUDA."""
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    torch.set_num_threads(1)
     times = {key: row for workload in WORKLOADS for key, row in measure(workload, seconds).items()}
     publish("table", f"{machine()}\n\n{table(times)}")
     publish("threads", gains_table(times, *(f"{name}, two threads" for name in ("Loop", "generic", "cpu"))))
@@ -243,6 +314,18 @@ def main() -> None:
     publish("masking", measure_added_mask(seconds))
     publish("stream", measure_stream(seconds))
     plot(times).savefig(DOCS / "benchmark.png", dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=3.0, help="least time for each row of the table")
+    parser.add_argument("--provider", choices=("cpu", "cuda"), default="cpu", help="which tables to write")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    if arguments.provider == "cuda":
+        publish_cuda(arguments.seconds)
+    else:
+        publish_cpu(arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ class Workload:
     # A bidirectional layer that returns its sequence; otherwise the last output is returned.
     tags: bool = False
 
-    def model(self) -> Any:
+    def model(self, returns_sequence: bool = False) -> Any:
         keras.utils.set_random_seed(0)
         if self.vocabulary:
             x = keras.Input((None,), dtype="int32")
@@ -40,7 +40,7 @@ class Workload:
         y, mask = first(x), first.compute_mask(x)
         kind = keras.layers.SimpleRNN if self.cell == "RNN" else getattr(keras.layers, self.cell)
         for depth in range(self.layers, 0, -1):
-            layer = kind(self.units, return_sequences=self.tags or depth > 1)
+            layer = kind(self.units, return_sequences=returns_sequence or self.tags or depth > 1)
             y = (keras.layers.Bidirectional(layer) if self.tags else layer)(y, mask=mask)
         return keras.Model(x, y)
 
@@ -66,6 +66,43 @@ WORKLOADS = (
 )
 LAYER_NORM = Workload("normed", steps=100, cell="LSTM", features=40, units=128)
 STREAM_FEATURES = 40
+
+
+@dataclass(frozen=True)
+class Task:
+    """A workload with a Dense layer on top, as the CUDA table has them."""
+
+    workload: Workload
+    classes: int
+    # Whether the Dense layer reads every step, or only the last output.
+    per_step: bool = False
+
+    @property
+    def title(self) -> str:
+        workload = self.workload
+        layers = f"{workload.cell} {workload.units}"
+        if workload.tags:
+            layers = f"bidirectional {layers}"
+        if workload.layers > 1:
+            layers = f"{workload.layers} x {layers}"
+        return f"{workload.name}: {layers}, {workload.steps} steps"
+
+    def model(self) -> Any:
+        layers = self.workload.model(returns_sequence=self.per_step)
+        return keras.Model(layers.input, keras.layers.Dense(self.classes)(layers.output))
+
+
+CUDA_TASKS = (
+    Task(Workload("chars", steps=75, cell="LSTM", features=32, units=32, vocabulary=100), classes=1),
+    Task(Workload("sentiment", steps=200, cell="LSTM", features=128, units=128, vocabulary=2_000), classes=1),
+    Task(
+        Workload("tagger", steps=64, cell="LSTM", features=100, units=128, vocabulary=2_000, tags=True),
+        classes=17,
+        per_step=True,
+    ),
+    Task(Workload("sensor", steps=256, cell="GRU", features=16, units=64, layers=2), classes=1),
+    Task(Workload("speech", steps=150, cell="LSTM", features=80, units=384), classes=29, per_step=True),
+)
 
 
 class LayerNormCell(Layer):  # type: ignore[misc]
@@ -140,6 +177,45 @@ class Packed(Module):  # type: ignore[misc]
         names = {"input_names": ["x"], "output_names": ["y"]}
         torch.onnx.export(self, (example,), file, dynamo=False, dynamic_axes=axes, opset_version=15, **names)
         return onnx.utils.Extractor(onnx.load_from_string(file.getvalue())).extract_model(["x"], ["y"])
+
+
+class TorchPeer:
+    """A task's layers in PyTorch, with other weights. Each run includes the copies to the device and back."""
+
+    def __init__(self, task: Task, device: str) -> None:
+        torch.manual_seed(0)
+        workload = task.workload
+        self.task = task
+        self.device = device
+        self.embedding: Any = torch.nn.Identity()
+        if workload.vocabulary:
+            self.embedding = torch.nn.Embedding(workload.vocabulary, workload.features).to(device)
+        kind = getattr(torch.nn, workload.cell)
+        sizes = (workload.features, workload.units, workload.layers)
+        self.recurrent = kind(*sizes, batch_first=True, bidirectional=workload.tags).to(device).eval()
+        directions = 2 if workload.tags else 1
+        self.head = torch.nn.Linear(directions * workload.units, task.classes).to(device)
+
+    def packed(self, x: Any, lengths: Any) -> Any:
+        """Runs the valid steps of rows that are padded at the end."""
+        packing = torch.nn.utils.rnn
+        with torch.inference_mode():
+            features = self.embedding(torch.from_numpy(x).to(self.device))
+            packed = packing.pack_padded_sequence(
+                features, torch.from_numpy(lengths), batch_first=True, enforce_sorted=False
+            )
+            outputs, states = self.recurrent(packed)
+            if self.task.per_step:
+                sequence, _ = packing.pad_packed_sequence(outputs, batch_first=True)
+                return self.head(sequence).cpu()
+            hidden = states[0] if self.task.workload.cell == "LSTM" else states
+            return self.head(hidden[-1]).cpu()
+
+    def unmasked(self, x: Any) -> Any:
+        """Runs all steps, padding included. The results are wrong for padded rows, but cuDNN is fastest so."""
+        with torch.inference_mode():
+            sequence, _ = self.recurrent(self.embedding(torch.from_numpy(x).to(self.device)))
+            return self.head(sequence if self.task.per_step else sequence[:, -1]).cpu()
 
 
 class Classifier(Module):  # type: ignore[misc]
