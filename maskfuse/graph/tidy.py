@@ -13,7 +13,7 @@ those. Some workarounds write such nodes on purpose, so tidying comes before the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.model import Model
@@ -24,9 +24,12 @@ from maskfuse.graph.same_work import operand_key, operation_key
 from maskfuse.graph.view import Node, NotKnown, Scope, Tensor
 
 
-def tidied(model: Model, source: Model) -> Model:
-    """The model without the needless nodes among those that were written since it was `source`."""
-    tidying = _Tidying(Patch(model.scope), all_names(source.graph))
+def tidied(model: Model, source: Model, rewritten: Iterable[str] = ()) -> Model:
+    """The model without the needless nodes among those that were written since it was `source`.
+
+    `rewritten` names tensors of the source that count as new, so that they may go too.
+    """
+    tidying = _Tidying(Patch(model.scope), all_names(source.graph).difference(rewritten))
     tidying.find_needless(model.scope)
     tidying.rewire()
     return tidying.root.applied_to(model)

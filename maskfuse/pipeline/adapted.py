@@ -24,6 +24,7 @@ from maskfuse.adapt.stream.chunked import Stream
 from maskfuse.adapt.stream.readings import stream
 from maskfuse.errors import MaskfuseError, UncheckedError
 from maskfuse.graph.model import Model
+from maskfuse.graph.tidy import tidied
 from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
 from maskfuse.options import Options, Shapes
 from maskfuse.parity.compare import on_generated, worst
@@ -231,7 +232,11 @@ def streamed_model(model: Model, options: Options) -> tuple[Stream, Findings]:
         raise MaskfuseError(f"cannot stream the model: {loop.name!r}: {time_distributed.describe(loop, model)}")
     rolled = run_pass("roll up steps", model, partial(rolled_up, model))
     findings = _found_for_masking(rolled, options)
-    return stream(findings, options.time_axis or {}), findings
+    streamed = stream(findings, options.time_axis or {})
+    # A native op's sequence gets its axis of directions back, only for the source's next node to remove it.
+    results = [output.tensor.name for layer in streamed.layers for output in layer.outputs]
+    tidy = run_pass("tidy", streamed, partial(tidied, streamed.model, findings.model, results))
+    return replace(streamed, model=tidy), findings
 
 
 def _without_sorting(model: Model) -> Model:

@@ -60,6 +60,7 @@ def test_a_streamed_op_only_gains_its_states():
     assert result.report.confirmed
     written = {node.op_type for node in result.model.graph.node}
     assert written <= {"LSTM", "Transpose", "Squeeze", "Unsqueeze"}
+    assert len(result.model.graph.node) == len(stack("LSTM").graph.node) + 2 * len(result.report.states)
 
 
 def test_a_stream_with_lengths_is_confirmed():
