@@ -184,6 +184,18 @@ def _remainder(node: Node, values: list[Array]) -> Any:
     return np.fmod(*values) if node.attributes.get("fmod") else np.mod(*values)
 
 
+def _clip(node: Node, values: list[Array]) -> Any:
+    """The bounds are attributes up to opset 10, and then optional inputs. A missing one is the type's own limit."""
+    data = values[0]
+    limits = np.finfo(data.dtype) if data.dtype.kind == "f" else np.iinfo(data.dtype)
+    bounds = {"min": limits.min, "max": limits.max} | node.attributes
+    given = iter(values[1:])
+    for name, tensor in zip(("min", "max"), node.inputs[1:], strict=False):
+        if tensor:
+            bounds[name] = next(given)
+    return np.minimum(np.maximum(data, bounds["min"]), bounds["max"])
+
+
 def _gemm(node: Node, values: list[Array]) -> Any:
     """`alpha * left @ right + beta * offset`. From opset 29 on, the first input may have any rank."""
     left, right, *offset = values
@@ -250,6 +262,7 @@ _ARITHMETIC: dict[str, Callable[[Node, list[Array]], Any]] = {
     "Div": _divide,
     "Mod": _remainder,
     "Gemm": _gemm,
+    "Clip": _clip,
     "ConstantOfShape": lambda node, _: np.full(node.outputs[0].fixed_shape, fill_of(node)),
     "DequantizeLinear": _dequantize,
     "QuantizeLinear": _quantize,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import NodeProto
 
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.copying import copy_node
+from maskfuse.graph.counted_trips import counted_trips
 from maskfuse.graph.dims import evaluate, symbols_in
 from maskfuse.graph.native import Native
 from maskfuse.graph.operators import NATIVE_OPS
@@ -22,14 +23,17 @@ from maskfuse.lower.plain_steps import MAX_STEPS
 NoteCopy = Callable[[NodeProto, Node], None]
 
 
-def can_unroll(node: Node) -> bool:
-    """Whether the node is a loop that runs a fixed and small enough number of times, and has a valid body."""
+def with_fixed_count(node: Node) -> Loop | None:
+    """The node's loop with a number as its `trips`, if the loop is valid, and that number is small enough to unroll."""
     loop = node.loop
-    if loop is None or not isinstance(loop.trips, int) or not 0 <= loop.trips <= MAX_STEPS:
-        return False
-    if loop.trips == 0 and any(entry.whole in node.scope.live for entry in loop.stacked):
-        return False  # with no slice to stack, runtimes differ on the shape of the result
-    return not any(inner.defect for inner in loop.body.all_nodes())
+    if loop is None or any(inner.defect for inner in loop.body.all_nodes()):
+        return None
+    trips = loop.trips if isinstance(loop.trips, int) else counted_trips(node, MAX_STEPS)
+    if trips is None or not 0 <= trips <= MAX_STEPS:
+        return None
+    if trips == 0 and any(entry.whole in node.scope.live for entry in loop.stacked):
+        return None  # with no slice to stack, runtimes differ on the shape of the result
+    return replace(loop, trips=trips)
 
 
 def steps_written(node: Node) -> int:
@@ -41,8 +45,9 @@ def steps_written(node: Node) -> int:
     inside = 0
     for body in node.bodies.values():
         inside += sum(steps_written(inner) for inner in body.live_nodes())
-    if node.loop and isinstance(node.loop.trips, int):
-        return node.loop.trips * max(inside, 1)
+    loop = with_fixed_count(node) or node.loop
+    if loop and isinstance(loop.trips, int):
+        return loop.trips * max(inside, 1)
     return inside
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from maskfuse.graph.model import Model
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.view import Node
+from maskfuse.graph.view import Loop, Node
 from maskfuse.ir.refusal import Refusal
 from maskfuse.lower.plain_steps import MAX_STEPS
-from maskfuse.lower.unrolling import can_unroll, steps_written, unroll
+from maskfuse.lower.unrolling import steps_written, unroll, with_fixed_count
 from maskfuse.pipeline.lower import Rewrite
 from maskfuse.prepare.decided_branches import without_decided_ifs
 from maskfuse.prepare.findings import Findings, Replaced
@@ -40,20 +41,19 @@ def without_loops(lowered: Rewrite) -> Rewrite:
         refused |= too_long.intersection(map(origin_of, loops))
         root = Patch(model.scope)
         for node in _innermost([node for node in loops if origin_of(node) not in too_long]):
-            assert node.loop
-            unroll(root.inside(node.scope), node.loop, stands_for)
+            unroll(root.inside(node.scope), loops[node], stands_for)
             unrolled.setdefault(origin_of(node), node)
         model = root.applied_to(model)
         if model is previous:
             return Rewrite(_after_unrolling(lowered.findings, unrolled, refused), model)
 
 
-def _loops_of_a_fixed_count(model: Model) -> list[Node]:
+def _loops_of_a_fixed_count(model: Model) -> dict[Node, Loop]:
     nodes = (node for scope in model.scope.all_scopes() for node in scope.live_nodes())
-    return [node for node in nodes if can_unroll(node)]
+    return {node: loop for node in nodes if (loop := with_fixed_count(node))}
 
 
-def _too_long_together(loops: list[Node]) -> set[str]:
+def _too_long_together(loops: Iterable[Node]) -> set[str]:
     """The origins of the loops whose copies, in the written-out iterations of an outer loop, have too many steps."""
     steps: Counter[str] = Counter()
     for node in loops:

@@ -196,3 +196,18 @@ def test_unrolled_writes_out_a_list_that_starts_with_an_item():
     source = g.model(loop(g, g("SequenceLength", items), stacked, lambda b, _, value: b("Cos", value)))
     result = fixed(source, target="unrolled")
     assert not [op for op in ops(result.model) if op in DECIDED or "Sequence" in op]
+
+
+@pytest.mark.parametrize(("stride", "limit"), [(1, 2**63 - 1), (2, 2**63 - 1), (1, 3)])
+def test_unrolled_writes_out_a_loop_that_counts_down(stride, limit):
+    g, x = sequence()
+    inner = g.inner()
+    declare = helper.make_tensor_value_info
+    inputs = [declare("step", INT64, []), declare("going", BOOL, []), declare("t", INT64, [])]
+    earlier = inner("Sub", "t", stride)
+    outputs = [declare(inner("GreaterOrEqual", earlier, 0), BOOL, []), declare(earlier, INT64, [])]
+    outputs.append(declare(inner("Gather", x, "t", axis=1), FLOAT, None))
+    last = g("Clip", g("Sub", size(g, x, 1), 1), "", 4)
+    body = helper.make_graph(inner.nodes, "body", inputs, outputs)
+    _, backwards = g("Loop", limit, g("GreaterOrEqual", last, 0), last, body=body, outputs=2)
+    assert not ops(fixed(g.model(backwards), steps=7, target="unrolled").model, DECIDED | {"Clip"})
