@@ -53,16 +53,28 @@ def frees_sizes(model: Model, options: Options) -> bool:
 
 
 def changed_axes(model: Model, fix: Shapes | None) -> list[FreeAxis]:
-    """The axes that the model fixes, and to which `--fix` gives another size."""
+    """The axes that the model fixes or has a size built in for, and to which `--fix` gives another size."""
+    if not fix:
+        return []
+    built_in = {} if model.has_fixed_sizes else _built_in(model, findings=None)
     changed = []
-    for name, sizes in (fix or {}).items():
+    for name, sizes in fix.items():
         declared = declared_shape(model.inputs[name]) if name in model.inputs else None
         if declared is None or len(declared) != len(sizes):
             continue
-        for axis, (old, new) in enumerate(zip(declared, sizes, strict=True)):
+        for axis, new in enumerate(sizes):
+            old = declared[axis] or built_in.get(FreeAxis(name, axis))
             if old and isinstance(new, (int, np.integer)) and new > 0 and new != old:
                 changed.append(FreeAxis(name, axis))
     return changed
+
+
+def _built_in(model: Model, findings: Findings | None) -> dict[FreeAxis, int]:
+    """For each axis that the model calls dynamic, but runs or is right at one size of: that size."""
+    found = built_in_sizes(model, [])
+    if findings:
+        found |= built_in_sizes(findings.model, findings.layers_in(findings.model.scope))
+    return traced_counts(model, findings) | {axis: built_in.size for axis, built_in in found.items()}
 
 
 def resized(model: Model, options: Options, find: Find) -> Resized:
@@ -71,16 +83,22 @@ def resized(model: Model, options: Options, find: Find) -> Resized:
         raise MaskfuseError(
             f"{_failure(model, options)}: maskfuse has fused the model already; convert the original one"
         )
-    source = _with_built_in_sizes_declared(model, find(model))
+    source = model if model.has_fixed_sizes else _with_built_in_sizes_declared(model, find(model))
     findings = find(run_pass("roll up steps", source, partial(rolled_up, source)))
     # Steps that match no cell are only looked for if something stands in the way.
-    if not _Freeing(model, findings, options).frees_all():
-        looped = run_pass("roll up traced cells", findings, partial(with_traced_cells_as_loops, findings.model))
-        if looped is not findings.model:
-            with_loops = find(looped)
-            if _Freeing(model, with_loops, options).frees_all():
-                findings = with_loops
-    return _Freeing(model, findings, options).result(source)
+    freeing = _Freeing(model, findings, options)
+    if freeing.frees_the_steps():
+        return freeing.result(source)
+    looped = run_pass("roll up traced cells", findings, partial(with_traced_cells_as_loops, findings.model))
+    if looped is not findings.model:
+        with_loops = find(looped)
+        if _count_loops(with_loops) > _count_loops(findings):
+            freeing = _Freeing(model, with_loops, options)
+    return freeing.result(source)
+
+
+def _count_loops(findings: Findings) -> int:
+    return sum(layer.node.loop is not None for layer in findings.layers)
 
 
 def _failure(model: Model, options: Options) -> str:
@@ -93,11 +111,9 @@ def _failure(model: Model, options: Options) -> str:
 
 
 def _with_built_in_sizes_declared(model: Model, findings: Findings) -> Model:
-    """The model with a number for each axis that it calls dynamic, but runs or is right at one size of."""
-    built_in = built_in_sizes(findings.model, findings.layers_in(findings.model.scope))
-    sizes = traced_counts(model, findings) | {axis: found.size for axis, found in built_in.items()}
+    """The model with each built-in size in place of the dynamic axis that it declares."""
     shapes: dict[str, list[int]] = {}
-    for (name, axis), size in sizes.items():
+    for (name, axis), size in _built_in(model, findings).items():
         rank = len(model.scope.tensors[name].dims)
         shapes.setdefault(name, [FREE] * rank)[axis] = size
     return run_pass("declare built-in sizes", model, partial(pinned, model, shapes))
@@ -116,15 +132,17 @@ class _Freeing:
         self._sequences = Sequences(self._model.scope, self._layers)
         self._changed = changed_axes(original, options.fix)
 
-    def frees_all(self) -> bool:
+    def frees_the_steps(self) -> bool:
+        """Whether the axes of time are known, and nothing stands in the way of those that are to be freed."""
         try:
             axes = self._input_axes()
-            self._freed(axes, self._wanted(axes))
+            self._freed(axes, [label for label in self._wanted(axes) if label != BATCH])
         except (Obstacle, MaskfuseError):
             return False
         return True
 
     def result(self, source: Model) -> Resized:
+        """Frees as many of the wanted labels as can be. Raises if a required one, or every one, has to stay."""
         axes = self._input_axes()
         wanted = self._wanted(axes)
         required = self._required(axes)
@@ -170,9 +188,15 @@ class _Freeing:
         return walk.freed(labelling.axis_names(self._original, chosen))
 
     def _wanted(self, axes: InputAxes) -> list[Label]:
-        """The labels to free, the batch first."""
-        labels = labelling.labels_of(axes) if self._options.dynamic else self._required(axes)
+        """The labels to free, the batch first. For `--fix`, an axis that the source calls dynamic is to stay so."""
+        labels = set(labelling.labels_of(axes))
+        if not self._options.dynamic:
+            labels = self._required(axes) | {label for label in labels if self._is_dynamic_in_name(axes, label)}
         return sorted(labels, key=lambda label: (label != BATCH, label.name))
+
+    def _is_dynamic_in_name(self, axes: InputAxes, label: Label) -> bool:
+        is_declared_dynamic = labelling.fixed_size(self._original, axes, label) is None
+        return is_declared_dynamic and labelling.fixed_size(self._model, axes, label) is not None
 
     def _required(self, axes: InputAxes) -> set[Label]:
         """The labels of the axes that `--fix` changes."""

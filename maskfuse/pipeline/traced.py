@@ -50,20 +50,24 @@ def traced_steps(source: Model, findings: Findings) -> Iterator[tuple[Node | Non
         yield run.layer, _warning(run)
 
 
-def traced_counts(source: Model, findings: Findings) -> dict[FreeAxis, int]:
-    """For each dynamic axis along which a loop was traced, the number of steps that it was traced at."""
+def traced_counts(source: Model, findings: Findings | None) -> dict[FreeAxis, int]:
+    """For each dynamic axis along which a loop was traced, the number of steps that it was traced at.
+
+    Without findings, it goes by the source's cuts alone, which is quick.
+    """
     return {run.along: run.steps for run in _traced_runs(source, findings)}
 
 
-def _traced_runs(source: Model, findings: Findings) -> list[_Run]:
+def _traced_runs(source: Model, findings: Findings | None) -> list[_Run]:
     # Preparing a model can hide its cuts behind a window of a fixed length, or bring them out of a function.
     scopes = list(source.scope.all_scopes())
-    if findings.model is not source:
+    if findings and findings.model is not source:
         scopes += findings.model.scope.all_scopes()
     longest = _longest_runs(scopes)
 
     runs = []
-    for layer in findings.layers:
+    layers = findings.layers if findings else []
+    for layer in layers:
         run = _run_of_layer(layer)
         if run:
             # A layer may take its initial state from the first step, which is then not one of the layer's own.

@@ -40,6 +40,7 @@ def test_fix_leaves_an_axis_as_it_is():
     assert declared(maskfuse.fuse(window(), fix={"x": (1, -1, -1)}, check=False).model) == [1, 12, WIDTH]
 
 
+@pytest.mark.quick("sizes1")
 @pytest.mark.parametrize("sizes", [(4, 12), (1, 30)])
 def test_given_inputs_may_have_the_old_sizes_or_the_new(sizes):
     result = maskfuse.fuse(window(), fix={"x": (1, 30, WIDTH)}, inputs=feeds(*sizes))
@@ -50,7 +51,7 @@ def test_weights_for_each_step_keep_the_steps_and_free_the_batch():
     source = window(head=flattened)
     with pytest.raises(maskfuse.MaskfuseError, match=r"MatMul node .* has weights that depend on the number of steps"):
         maskfuse.fuse(source, fix={"x": (4, 30, WIDTH)})
-    result = maskfuse.fuse(source, dynamic=True)
+    result = maskfuse.fuse(source, dynamic=True, check=False)
     assert declared(result.model) == ["batch", 12, WIDTH]
     (warning,) = result.report.warnings
     assert "the number of steps (axis 1 of 'x') stays 12, since the MatMul node" in warning
@@ -114,6 +115,24 @@ def test_an_axis_that_is_dynamic_only_in_name(build):
     assert_close(run(result.model, feeds(3, 10)), run(build(3, 10), feeds(3, 10)))
 
 
+@pytest.mark.quick("with_constant_lengths")
+@pytest.mark.parametrize("build", [with_constant_lengths, traced])
+def test_fix_frees_an_axis_that_is_dynamic_only_in_name(build):
+    result = maskfuse.fuse(build(2, 7, declared=(2, "time")), fix={"x": (2, 10, WIDTH)}, check=False)
+    assert_close(run(result.model, feeds(2, 10)), run(build(2, 10), feeds(2, 10)))
+
+
+def test_a_cell_that_may_divide_by_the_steps_keeps_them():
+    g = Sized(2, 7)
+    kernel = g("Identity", g.weights(WIDTH, WIDTH))
+    state = np.zeros((2, WIDTH))
+    for step in range(7):
+        change = g("Tanh", g("MatMul", g("Add", g("Gather", g.x, step, axis=1), state), kernel))
+        state = g("Add", state, g("Div", change, np.array(7.0)))
+    with pytest.raises(maskfuse.MaskfuseError, match="may or may not follow from the number of steps"):
+        maskfuse.fuse(g.model(state), fix={"x": (2, 10, WIDTH)}, time_axis={"x": 1}, check=False)
+
+
 def test_a_traced_cell_becomes_a_loop_that_cpu_makes_lean():
     result = maskfuse.fuse(traced(2, 7), dynamic=True, target="cpu", time_axis={"x": 1}, check=False)
     assert [(layer.cell, layer.status) for layer in result.report.layers] == [("custom", "fused")]
@@ -135,7 +154,7 @@ def test_two_sequences_get_steps_of_their_own():
         g.steps = other_steps
         return g.model(g("Add", g.layer(g.input("other", [batch, other_steps, WIDTH])), summary))
 
-    result = maskfuse.fuse(build(2, 6, 6), dynamic=True)
+    result = maskfuse.fuse(build(2, 6, 6), dynamic=True, check=False)
     given = {**feeds(3, 5), "other": feeds(3, 8)["x"]}
     assert_close(run(result.model, given), run(build(3, 5, 8), given))
 

@@ -41,6 +41,9 @@ class LayerFreer:
             if state and rows:
                 is_zero = state.uniform == 0
                 self._patch.edit(node).input[position] = "" if is_zero else self._with_rows(state, 1, rows)
+        inputs = self._patch.edit(node).input
+        while not inputs[-1]:
+            inputs.pop()
         sequence, *finals = node.outputs
         self._tracker.record(sequence, AxisLabels((steps, (), rows, ())))
         for final in finals:

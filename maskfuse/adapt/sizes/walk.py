@@ -27,7 +27,7 @@ from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import INDEX_TYPES, copy_without, names_read
 from maskfuse.graph.tracking import AxisLabels, Carried, Obstacle, Untraceable, is_even
 from maskfuse.graph.view import SMALL, Node, NotKnown, Tensor
-from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
+from maskfuse.ir.recurrence import NATIVE_FORM, CustomCell, Recurrence
 from maskfuse.match.sequences import Place, Sequences, in_turn, steps_place
 
 
@@ -88,6 +88,7 @@ class Walk:
             self._require_no_repetition(steps_place(layer.input))
             if not self._changes(layer.operands):
                 return
+            self._require_no_hidden_count_in_cell(layer)
             self._freer.free_layer(layer)
         except (Obstacle, NotKnown) as error:
             self._block(results, error, layer.node, f"layer {layer.name!r}")
@@ -96,6 +97,16 @@ class Walk:
         if layer.input.reverse or not self._looking_ahead.isdisjoint(layer.operands):
             self._looking_ahead.update(results)
         self._looking_ahead.update(each.tensor for each in layer.outputs if each.reverse or each.part != "sequence")
+
+    def _require_no_hidden_count_in_cell(self, layer: Recurrence) -> None:
+        """Raises if a custom cell computes with a constant that may be the number of steps, as `h + f(x) / 12` does."""
+        cell = layer.cell
+        if not isinstance(cell, CustomCell):
+            return
+        nodes, _ = cell.step.parts(cell.updates, [cell.x, *filter(None, cell.states), *cell.contexts])
+        for node in nodes:
+            self._hidden_counts.note_results(layer.operands, node.outputs)
+            self._hidden_counts.require_none_in_arithmetic(node)
 
     def _visit_node(self, node: Node) -> None:
         if not self._inside_layers.isdisjoint(node.outputs):
