@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.axes import window_pads
@@ -106,17 +107,23 @@ class _FrameWriter:
         rows, channels = node.input(0).fixed_shape[:2]
         filters = len(weights)
         by_filter = weights.reshape(filters, -1)
-        if node.attributes.get("group", 1) == 1:
-            window = self._window(node, (rows, by_filter.shape[1]))
-            result = builder.op("MatMul", window, builder.weight(by_filter.T))
-        else:
-            window = self._window(node, (rows, channels, by_filter.shape[1]))
-            weighted = builder.op("Mul", window, builder.weight(by_filter))
-            result = builder.op("ReduceSum", weighted, axes=[2], keepdims=0)
+        taps = by_filter.shape[1]
         bias = node.optional(2)
-        if bias:
-            result = builder.op("Add", result, bias)
+        if node.attributes.get("group", 1) == 1:
+            window = self._window(node, (rows, taps))
+            result = self._with_bias(builder.op("MatMul", window, builder.weight(by_filter.T)), bias)
+        elif rows == 1:
+            # One Gemm sums the taps and adds the bias, and ONNX Runtime fuses the activation into it.
+            weighted = builder.op("Mul", self._window(node, (channels, taps)), builder.weight(by_filter))
+            offsets = bias or np.zeros(filters, np.float32)
+            result = builder.op("Gemm", np.ones((1, taps), np.float32), weighted, offsets, transB=1)
+        else:
+            weighted = builder.op("Mul", self._window(node, (rows, channels, taps)), builder.weight(by_filter))
+            result = self._with_bias(builder.op("ReduceSum", weighted, axes=[2], keepdims=0), bias)
         self._replace(node, {(rows, filters): result})
+
+    def _with_bias(self, value: str, bias: Tensor | None) -> str:
+        return self.builder.op("Add", value, bias) if bias else value
 
     def _window(self, node: Node, shape: Sizes) -> str:
         """The elements that a convolution of one window reads, in this shape."""
