@@ -15,6 +15,7 @@ __all__ = [
     "ParityError",
     "Report",
     "Result",
+    "Stream",
     "__version__",
     "bench",
     "check",
@@ -26,12 +27,14 @@ __all__ = [
 if TYPE_CHECKING:
     from maskfuse.api import bench, check, fuse, inspect
     from maskfuse.keras import from_keras
+    from maskfuse.live import Stream
 else:
     # onnx takes over a second to import, which `maskfuse --help` and the start of ONNX Runtime need not wait for.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'maskfuse' has no attribute {name!r}")
-        return getattr(importlib.import_module("maskfuse.keras" if name == "from_keras" else "maskfuse.api"), name)
+        module = {"from_keras": "maskfuse.keras", "Stream": "maskfuse.live"}.get(name, "maskfuse.api")
+        return getattr(importlib.import_module(module), name)
 
     def __dir__() -> list[str]:
         return sorted(__all__)

@@ -22,7 +22,7 @@ CONVERTING += " time_axis masked_steps dynamic dump"
 
 def test_public_names():
     functions = ["bench", "check", "from_keras", "fuse", "inspect"]
-    classes = ["Benchmark", "Comparison", "Inspection", "MaskfuseError", "ParityError", "Report", "Result"]
+    classes = ["Benchmark", "Comparison", "Inspection", "MaskfuseError", "ParityError", "Report", "Result", "Stream"]
     assert maskfuse.__all__ == [*classes, "__version__", *functions]
     assert all(callable(getattr(maskfuse, name)) for name in (*functions, *classes))
 

@@ -7,7 +7,6 @@ from delay_draws import WIDTH, Draw
 from stream_runs import run
 
 import maskfuse
-from maskfuse.live import Stream
 
 
 def outcome(seed):
@@ -26,7 +25,7 @@ def outcome(seed):
         assert str(error).startswith("cannot stream the model")
         return str(error)
     onnx.checker.check_model(result.model, full_check=True)
-    live = Stream(result.model)
+    live = maskfuse.Stream(result.model)
     cuts = np.cumsum(draw.rng.integers(0, 7, 20))
     parts = [part for chunk in np.split(x, cuts, axis=1) for part in live.push({"x": chunk}).values()]
     got = np.concatenate(parts, axis=1)

@@ -20,7 +20,7 @@ from maskfuse.adapt.stream.layers import LayerWriter
 from maskfuse.adapt.stream.operands import in_step
 from maskfuse.adapt.stream.sorting import skips_sorting
 from maskfuse.adapt.stream.states import StateStore
-from maskfuse.adapt.stream.sums import label_of_range, write_range
+from maskfuse.adapt.stream.sums import has_running_sum, label_of_range, write_range
 from maskfuse.adapt.stream.timing import axis_of_steps
 from maskfuse.adapt.stream.tracking import ChunkTracker, NotAlongTime, require_last_step, require_no_padding_in_front
 from maskfuse.adapt.stream.windows import write_crossing
@@ -190,10 +190,10 @@ class Attempt:
         """Writes a node that computes values, and follows the steps and the batch into its results."""
         tracker = self.tracker
         order = tracker.row_order(operands_of(node).values())
-        counted = label_of_range(tracker, node) if tracker.has_running_sum else None
+        counted = label_of_range(tracker, node)
         if self._takes_last_step(node):
             self._write_last_step(node)
-        elif counted and not _is_compared(node.outputs[0]):
+        elif counted and has_running_sum(self.scope) and not _is_compared(node.outputs[0]):
             self.patch.define(node.outputs[0], write_range(self.frames.clock, node, counted))
             tracker.record(node.outputs[0], AxisLabels(((counted,),)))
         elif self._numbers_the_steps(node):

@@ -6,14 +6,15 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from onnx import GraphProto
+import numpy as np
+from onnx import GraphProto, TensorProto
 
 from maskfuse.adapt.stream.timing import axis_of_steps, delay_of
 from maskfuse.adapt.stream.tracking import ChunkTracker
 from maskfuse.graph.labels import STEPS, Label, labels_in
 from maskfuse.graph.model import STATE_SUFFIX, Model
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.protos import copy_without, declared_shape, reachable, with_nodes
+from maskfuse.graph.protos import FLOATS, copy_without, reachable, rename, with_nodes
 from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Scope, Tensor
 from maskfuse.parity.feeding import Chunking
@@ -110,21 +111,30 @@ def without_unread_states(graph: GraphProto, states: Sequence[str], kept: Collec
 
 
 def refusing_other_lengths(model: Model, chunking: Chunking) -> Model:
-    """The model with a node that fails unless a chunk is a multiple of the hop. With fixed sizes, it is folded away.
+    """The model with a node that fails unless a chunk is a multiple of the hop.
 
-    It reshapes a state's next value to its own shape plus the steps that are left over, which no runtime can do.
+    It reshapes one zero to `1 + the steps that are left over` along two axes, which no runtime can do unless none are.
+    The zero is then added to an input, so that this comes first: too few steps could make a recurrent op abort.
     """
     if chunking.hop == 1:
         return model
-    patch = Patch(model.scope)
-    builder = patch.builder
+    builder = Patch(model.scope).builder
     name, axis = next(iter(chunking.time_axes.items()))
     steps = builder.axis_size(name, axis)
     left_over = builder.op("Sub", steps, builder.op("Mul", builder.op("Div", steps, chunking.hop), chunking.hop))
-    # With a single axis, an optimiser could tell the result's shape, and drop the node.
-    state = max(chunking.states, key=lambda state: len(declared_shape(model.inputs[state]) or ()))
-    next_value = model.scope.tensors[state + STATE_SUFFIX]
-    shape = builder.op("Add", builder.op("Shape", state), left_over)
     rule = f"a_chunk_must_be_a_multiple_of_{chunking.hop}_steps"
-    patch.define(next_value, builder.node("Reshape", [patch.former(next_value), shape], 1, rule)[0])
-    return patch.applied_to(model)
+    (zeros,) = builder.node("Reshape", [np.zeros((1, 1), np.float32), builder.op("Add", left_over, [1, 1])], 1, rule)
+
+    inputs = [model.scope.tensors[name] for name in (*chunking.time_axes, *chunking.states)]
+    first = next((tensor for tensor in inputs if tensor.dtype in FLOATS), inputs[0])
+    zero = builder.op("ReduceSum", zeros, keepdims=0)
+    if first.dtype != TensorProto.FLOAT:
+        zero = builder.cast(zero, first.dtype)
+    guarded = builder.op("Add", first, zero)
+
+    nodes = [copy_without(node) for node in model.graph.node]
+    rename(nodes, {first.name: guarded})
+    graph = copy_without(model.graph, ["node"])
+    graph.node.extend([*builder.nodes, *nodes])
+    graph.initializer.extend(builder.initializers)
+    return model.with_graph(graph)

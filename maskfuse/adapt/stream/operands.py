@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from maskfuse.adapt.stream.frames import FrameWriter
-from maskfuse.adapt.stream.sums import counted_axis, write_counts
+from maskfuse.adapt.stream.sums import counted_axis, has_running_sum, write_counts
 from maskfuse.adapt.stream.timing import is_as_long, steps_label
 from maskfuse.adapt.stream.tracking import ChunkTracker
 from maskfuse.graph.axes import operands_of
@@ -41,7 +41,7 @@ def in_step(tracker: ChunkTracker, writer: FrameWriter, patch: Patch, node: Node
     stand_ins = {}
     if timed:
         latest = _latest(timed)
-        stand_ins = _held_back(tracker, writer, node, timed, latest) | _counts(tracker, writer, node, timed[0], latest)
+        stand_ins = _held_back(tracker, writer, node, timed, latest) | _counts(writer, node, timed[0], latest)
     layouts = {tensor: tracker.layout(tensor) for tensor in stand_ins}
     for tensor, stand_in in stand_ins.items():
         tracker.layouts[tensor] = AxisLabels(stand_in.axes)
@@ -95,15 +95,13 @@ def _held_back(
     return stand_ins
 
 
-def _counts(
-    tracker: ChunkTracker, writer: FrameWriter, node: Node, timed: _Timed, label: Label
-) -> dict[Tensor, _StandIn]:
+def _counts(writer: FrameWriter, node: Node, timed: _Timed, label: Label) -> dict[Tensor, _StandIn]:
     """The constant operands that count the steps of a running sum, which an export with fixed sizes has folded."""
     stand_ins = {}
-    if node.op in SCALINGS and tracker.has_running_sum:
+    if node.op in SCALINGS:
         for tensor in node.reads:
-            axis = counted_axis(tensor)
-            if axis is None or tensor.size != label.size:
+            axis = counted_axis(tensor) if tensor.size == label.size else None
+            if axis is None or not has_running_sum(node.scope):
                 continue
             if axis - len(tensor.dims) == timed.axis - len(timed.tensor.dims):
                 axes = tuple((label,) if index == axis else () for index in range(len(tensor.dims)))

@@ -11,7 +11,7 @@ from maskfuse.graph.builder import END
 from maskfuse.graph.dims import Linear, dim_of, terms_of
 from maskfuse.graph.labels import Label
 from maskfuse.graph.tracking import Tracker
-from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.view import Node, Scope, Tensor
 
 
 def write_running_sum(writer: FrameWriter, node: Node, frames: Frames) -> str:
@@ -25,6 +25,11 @@ def write_running_sum(writer: FrameWriter, node: Node, frames: Frames) -> str:
     if node.attributes.get("exclusive"):
         return builder.slice(sums, [0], [-1], [frames.axis])
     return builder.slice(sums, [1], [END], [frames.axis])
+
+
+def has_running_sum(scope: Scope) -> bool:
+    """Whether the model sums along some axis. Only then is a count of the steps taken for part of a running mean."""
+    return any(node.op == "CumSum" for node in scope.nodes)
 
 
 def counted_axis(constant: Tensor) -> int | None:

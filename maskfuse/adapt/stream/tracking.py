@@ -165,11 +165,6 @@ class ChunkTracker(Tracker):
             raise NotKnown("the stacks have no axis of their own")
         return axes
 
-    @property
-    def has_running_sum(self) -> bool:
-        """Whether one of the nodes so far sums along time."""
-        return any(node.op == "CumSum" for node in self.crossings)
-
     def has_steps(self, tensor: Tensor) -> bool:
         layout = self.labelled(tensor)
         return layout is not None and holds(layout.axes, STEPS)
