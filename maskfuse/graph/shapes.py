@@ -437,6 +437,22 @@ def _range(node: Node) -> Type:
     return dtype, [None]
 
 
+def _spectra(node: Node) -> Type:
+    """For STFT. PyTorch's older exporter gives it a signal of two axes, which ONNX Runtime takes and onnx does not."""
+    signal = node.input(0)
+    step = node.input(1).integer
+    window = node.optional(2)
+    length = window.dim(0) if window else node.input(3).integer
+    if signal.rank not in (2, 3) or not isinstance(length, int):
+        return signal.dtype, [None, None, None, 2]
+    samples = signal.dim(1)
+    frames = None
+    if isinstance(samples, int) and isinstance(step, int) and step > 0 and samples >= length:
+        frames = (samples - length) // step + 1
+    bins = length // 2 + 1 if node.attributes.get("onesided", 1) else length
+    return signal.dtype, [signal.dim(0), frames, bins, 2]
+
+
 def _cudnn(node: Node) -> list[Type]:
     """The types of the output sequence and the two final states of TensorFlow's cuDNN layer."""
     data = node.input(0)
@@ -458,5 +474,6 @@ _RULES: dict[str, Callable[[Node], Type]] = {
     "Slice": _slice,
     "Concat": _concat,
     "Range": _range,
+    "STFT": _spectra,
     "ReverseSequence": lambda node: (node.input(0).dtype, node.input(0).shape),
 }
