@@ -55,8 +55,9 @@ class Draw:
 
     def padded(self, x):
         front, end = self.number(0, 2), self.number(0, 2)
-        padded = self.g("Pad", x, [0, 0, front, 0, 0, end], np.float32(self.pick(0, 0.5)))
-        return self.g("Conv", padded, self.weights(front + self.number(1, 3)))
+        mode = self.pick("constant", "reflect", "edge")
+        padded = self.g("Pad", x, [0, 0, front, 0, 0, end], np.float32(self.pick(0, 0.5)), mode=mode)
+        return self.g("Conv", padded, self.weights(front + self.number(1, 3)), strides=[self.stride()])
 
     def cut(self, x):
         return self.g("Slice", x, [self.number(0, 2)], [self.pick(END, -1, -2)], [2], [self.stride()])

@@ -47,6 +47,10 @@ def spectra(g, x):
     return gru(g, g("ReduceL1", bins, axes=[3], keepdims=0))
 
 
+def centred_spectra(g, x):
+    return spectra(g, g("Pad", x, [0, 2, 0, 2], mode="reflect"))
+
+
 def running_mean(g, x):
     return gru(g, g("Sub", x, g("Div", g("CumSum", x, 1), np.arange(1.0, 25.0).reshape(24, 1))))
 
@@ -80,6 +84,7 @@ STREAMS = {
     "a hop of seven": (lambda g, x: gru(g, conv(g, x, size=7, strides=[7])), ANY, 7, 0),
     "waveform": (waveform, ("n", "t"), 4, 0),
     "spectra": (spectra, (2, 24), 2, 1),
+    "centred spectra": (centred_spectra, ("n", "t"), 2, 1),
     "unfolded": (lambda g, x: gru(g, g("Gather", x, np.arange(11)[:, None] * 2 + np.arange(3), axis=1)), (2, 24), 2, 1),
     "running mean": (running_mean, FIXED, 1, 0),
     "running mean of any length": (running_mean_of_any_length, ANY, 1, 0),
@@ -261,14 +266,14 @@ REFUSED = {
     "its window takes in all the steps": lambda g, x: along_time(g, "AveragePool", gru(g, x), kernel_shape=[24]),
     "the CumSum node .* looks across time": lambda g, x: gru(g, g("CumSum", x, 1, reverse=1)),
     "whose values differ along the steps": lambda g, x: gru(g, g("Div", g("CumSum", x, 1), g.weights(24, 1))),
-    "in front with frames of the signal itself": lambda g, x: gru(g, g("Pad", x, [0, 2, 0, 0, 0, 0], mode="wrap")),
+    "in front with frames of the signal itself": lambda g, x: gru(g, g("Pad", x, [0, 2, 0, 0, 0, 0], mode="edge")),
 }
 
 
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_a_stream_cannot_give(reason):
     with pytest.raises(maskfuse.MaskfuseError, match=reason):
-        maskfuse.fuse(model_of(REFUSED[reason], opset=19 if "itself" in reason else 17), stream=True, check=False)
+        maskfuse.fuse(model_of(REFUSED[reason]), stream=True, check=False)
 
 
 def test_look_ahead_alone_does_not_show_which_axis_is_time():

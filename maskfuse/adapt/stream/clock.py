@@ -83,29 +83,36 @@ class Clock:
 
     def has_begun(self, axes: Sequence[Axis]) -> str:
         """Booleans that are false at the frames from before the signal's start. They broadcast to these axes."""
-        builder = self.builder
-        names = [label.name for label in labels_in(axes)]
-        label = labels_in(axes)[names.index(STEPS.name)]
-        grid = self._rows_by_frames(label)
-        if self._has_rows and BATCH.name not in names:
-            grid = builder.slice(grid, [0], [1], [0])
-        elif BATCH.name in names and names.index(BATCH.name) > names.index(STEPS.name):
-            grid = builder.swap(grid, 2)
-        return self._spread(grid, axes)
+        label = _steps_among(axes)
+        numbers = self._rows_by_frames(label, delay_of(label))
+        return self._arranged(self.builder.op("Greater", numbers, np.array(delay_of(label) - 0.5, np.float32)), axes)
 
-    def _rows_by_frames(self, label: Label) -> str:
-        """Booleans of [rows, frames] that are true from the signal's first frame on."""
+    def distances_to_start(self, axes: Sequence[Axis], delay: int) -> str:
+        """Floats that say how far each frame lies before the signal's start, or 0. They broadcast to these axes."""
         builder = self.builder
-        delay = delay_of(label)
-        self._limit = max(self._limit, math.ceil(delay * label.period))
+        numbers = builder.op("Round", self._rows_by_frames(_steps_among(axes), delay))
+        return self._arranged(builder.op("Relu", builder.op("Sub", np.array(delay, np.float32), numbers)), axes)
+
+    def _rows_by_frames(self, label: Label, delay: int) -> str:
+        """Floats of [rows, frames] that number the frames since the stream began. They are exact up to `delay`."""
+        builder = self.builder
+        self._limit = max(self._limit, math.ceil(delay * label.period), 1)
         if max(self._limit, delay) > _LONGEST_DELAY:
             raise Obstacle(f"would be {self._limit} steps late, which is too many to count", STEPS)
         _, earlier = self._counter
         if label.period != 1:
             earlier = builder.op("Mul", earlier, np.array(float(1 / label.period), np.float32))
         frames = builder.count(self.speller.size((label,)))
-        numbers = builder.op("Add", earlier, builder.cast(frames, TensorProto.FLOAT))
-        return builder.op("Greater", numbers, np.array(delay - 0.5, np.float32))
+        return builder.op("Add", earlier, builder.cast(frames, TensorProto.FLOAT))
+
+    def _arranged(self, grid: str, axes: Sequence[Axis]) -> str:
+        """Makes a grid of [rows, frames] broadcast to these axes."""
+        names = [label.name for label in labels_in(axes)]
+        if self._has_rows and BATCH.name not in names:
+            grid = self.builder.slice(grid, [0], [1], [0])
+        elif BATCH.name in names and names.index(BATCH.name) > names.index(STEPS.name):
+            grid = self.builder.swap(grid, 2)
+        return self._spread(grid, axes)
 
     def _spread(self, grid: str, axes: Sequence[Axis]) -> str:
         """Gives the grid, whose labels are in the order of `axes`, their rank. Labels may share an axis with sizes."""
@@ -121,3 +128,7 @@ class Clock:
             return grid
         grid = builder.op("Expand", grid, builder.concat([size((factor,)) for factor in factors], 0))
         return builder.op("Reshape", grid, builder.concat([size(axis) for axis in labelled], 0))
+
+
+def _steps_among(axes: Sequence[Axis]) -> Label:
+    return next(label for label in labels_in(axes) if label.name == STEPS.name)

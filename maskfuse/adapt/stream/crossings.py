@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,10 +11,10 @@ from maskfuse.adapt.stream.timing import Window, after_window, finer, overlap_of
 from maskfuse.graph.axes import AxisLink, links_of, pad_amounts, window_pads
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import Label
-from maskfuse.graph.operators import operator_of
+from maskfuse.graph.operators import RESHAPES, operator_of
 from maskfuse.graph.shapes import is_endless
 from maskfuse.graph.tracking import Obstacle
-from maskfuse.graph.view import Node, NotKnown
+from maskfuse.graph.view import Node, NotKnown, before
 from maskfuse.match.sequences import Place
 
 # The pairs of a Resize's coordinate mode and rounding with which a whole scale repeats each frame.
@@ -41,6 +41,15 @@ class Crossing:
     # Before the window, each frame becomes `factor` frames, and the last becomes `tail` more.
     factor: int = 1
     tail: int = 0
+    # The Pad that has put frames of the signal itself in front of the input, and how many frames of the window's reach
+    # are only waited for, since its first position reads them as padding.
+    mirror: Crossing | None = None
+    waits: int = 0
+
+    @property
+    def pads_with_own_frames(self) -> bool:
+        is_constant = self.node.attributes.get("mode", b"constant") == b"constant"
+        return self.node.op == "Pad" and self.window.front > 0 and not is_constant
 
     @property
     def upsampled(self) -> Label:
@@ -66,6 +75,26 @@ def crossing_of(node: Node, position: int, axis: int, label: Label, link: AxisLi
         return replace(crossing, window=Window(link.front, link.end, link.reach))
     recognise = _RECOGNISERS.get(node.op)
     return recognise(crossing) if recognise else None
+
+
+def with_mirror(crossing: Crossing, earlier: Mapping[Node, Crossing]) -> Crossing:
+    """The crossing as one that also does the padding before it, if that is made of the signal's first frames."""
+    node = crossing.node
+    is_window = operator_of(node.op).rule in ("window", "spectra", "gather")
+    if not is_window or node.op == "ConvTranspose" or node.attributes.get("ceil_mode") or crossing.window.front > 0:
+        return crossing
+    padded = before(node.input(0), lambda other: other.op in RESHAPES and other not in earlier)
+    pad = earlier.get(padded.node) if padded.node else None
+    if pad is None or not pad.pads_with_own_frames or pad.result != crossing.label or pad.label.lead > 0:
+        return crossing
+    if pad.window.end < 0:
+        return crossing
+    # The first position reads as far as the frame that the padding begins with.
+    needed = pad.window.front * (2 if pad.node.attributes["mode"] == b"reflect" else 1)
+    window = crossing.window
+    waits = max(needed - window.reach, 0)
+    longer = window._replace(reach=window.reach + waits, end=window.end + waits)
+    return replace(crossing, window=longer, mirror=pad, waits=waits)
 
 
 def reaches_and_pads(crossing: Crossing) -> tuple[list[int], list[int]]:
@@ -134,14 +163,13 @@ def _joined_with_padding(crossing: Crossing) -> Crossing | None:
 
 
 def _padded_with_own_frames(crossing: Crossing) -> Crossing | None:
-    """For a Pad that mirrors or repeats frames, which is only ever unseen at the end of the signal."""
+    """For a Pad that mirrors or repeats frames. In front, only the window right after it may read those."""
     node = crossing.node
     amounts = pad_amounts(node)
     front = amounts[crossing.axis]
     end = amounts[len(amounts) // 2 + crossing.axis]
-    if front > 0:
-        mode = node.attributes["mode"].decode(errors="replace")
-        raise Obstacle(f"pads in front with frames of the signal itself (mode {mode!r}), which cannot be streamed")
+    if front > 0 and node.attributes["mode"] not in (b"reflect", b"edge"):
+        raise Obstacle("pads in front with frames from the end of the signal", crossing.label)
     return replace(crossing, window=Window(front, end))
 
 

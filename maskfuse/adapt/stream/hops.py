@@ -35,6 +35,10 @@ class Pace(NamedTuple):
 def pace_of(tracker: ChunkTracker, source: Scope, graph: GraphProto) -> Pace:
     """The pace of `graph`, which was written from `source`. Raises if an output would never be the source's."""
     needed = reachable(graph.node, (value.name for value in graph.output))
+    for node, crossing in tracker.crossings.items():
+        # Such a Pad is written with zeros, which is only right as long as nothing reads it.
+        if crossing.pads_with_own_frames and node.outputs[0].name in needed:
+            raise Obstacle("pads in front with frames of the signal itself, and not just for one window").at(node)
     layouts = [tracker.labelled(tensor) for name, tensor in source.tensors.items() if name in needed]
     labels = [label for layout in layouts if layout for label in layout.labels]
     hop = math.lcm(*tracker.roundings, *(label.period.numerator for label in labels))

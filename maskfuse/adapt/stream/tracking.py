@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 
-from maskfuse.adapt.stream.crossings import Crossing, crossing_of
+from maskfuse.adapt.stream.crossings import Crossing, crossing_of, with_mirror
 from maskfuse.adapt.stream.timing import after_window, finer, stacking, steps_label
 from maskfuse.graph.axes import AxisLink, AxisLinks, operands_of
 from maskfuse.graph.dims import Dim, Linear, Symbol, symbols_in
@@ -63,6 +63,7 @@ class ChunkTracker(Tracker):
         crossing = crossing_of(node, position, index, label, link) if label else None
         if crossing is None:
             raise Mixed(labels_in([axis])[0])
+        crossing = with_mirror(crossing, self.crossings)
         result = self._with_size(crossing.result, node.outputs[0].dim(crossing.result_axis))
         self.crossings[node] = crossing
         return Carried(crossing.result_axis, (result,))

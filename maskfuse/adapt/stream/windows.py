@@ -14,6 +14,7 @@ import numpy as np
 
 from maskfuse.adapt.stream.crossings import Crossing, reaches_and_pads
 from maskfuse.adapt.stream.frames import Frames, FrameWriter, filled_where_unseen
+from maskfuse.adapt.stream.mirrors import mirrored_frames
 from maskfuse.adapt.stream.sums import write_running_sum
 from maskfuse.adapt.stream.timing import Shift, shift_for, unread_frames
 from maskfuse.graph.axes import pad_amounts, with_explicit_pads
@@ -35,6 +36,10 @@ def write_crossing(writer: FrameWriter, crossing: Crossing) -> str:
         return writer.builder.copy(node, node.inputs)[0]
     if crossing.factor > 1:
         return _write_upsampling(writer, crossing, frames)
+    if crossing.mirror:
+        pad = crossing.mirror
+        x = _padded_along_other_axes(writer.speller, pad, writer.builder.name(pad.node.input(0)))
+        return _without_padding(writer.speller, crossing, mirrored_frames(writer, crossing, pad, x))
     shift = shift_for(crossing.label, crossing.window)
     if node.attributes.get("ceil_mode"):
         # The attribute holds for the other axes too, so it stays, and must find no frames for a last, partial window.
