@@ -51,17 +51,21 @@ def classifier():
     return g.model(g("Gemm", g("Add", attended, g("Gather", y, -1, axis=1)), g.weights(UNITS, 2)))
 
 
-def causal_convolution_and_gru():
+def waveform_to_waveform():
     g = Sketch()
-    x = g("Transpose", g.input("x", [4, 20, FEATURES]), perm=[0, 2, 1])
-    frames = g("Relu", g("Conv", x, g.weights(FEATURES, FEATURES, 3), pads=[2, 0]))
-    return g.model(g.swap(g.native(g("Transpose", frames, perm=[2, 0, 1]), op="GRU", linear_before_reset=1)[0]))
+    x = g("Unsqueeze", g.input("x", [4, 160]), [1])
+    frames = g("Relu", g("Conv", x, g.weights(FEATURES, 1, 16), pads=[4, 4], strides=[8]))
+    y, _ = g.native(g("Transpose", frames, perm=[2, 0, 1]), op="GRU", linear_before_reset=1)
+    samples = g("ConvTranspose", g("Transpose", y, perm=[1, 2, 0]), g.weights(UNITS, 1, 16), pads=[4, 4], strides=[8])
+    g("Squeeze", samples, [1])
+    g.nodes[-1].output[0] = "y"
+    return g.model("y")
 
 
 @pytest.mark.thorough
 def test_recipes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    windows = causal_convolution_and_gru()
+    windows = waveform_to_waveform()
     for name, model in {"old": summed(), "classifier": classifier(), "packed": packed(), "windows": windows}.items():
         onnx.save(model, f"{name}.onnx")
     onnx.save(sized.window(), "trained.onnx")
@@ -74,8 +78,7 @@ def test_recipes(tmp_path, monkeypatch):
         elif language == "sh":
             assert [main(shlex.split(line)[1:]) for line in code.splitlines()] == [0] * code.count("\n")
     (whole,) = run(windows, {"x": namespace["signal"].repeat(4, axis=0)})
-    assert_close([np.concatenate(namespace["outputs"], axis=1)], [whole[:1]])
-    assert len(namespace["states"]) == 2
+    assert_close([np.concatenate(namespace["pieces"], axis=1), namespace["waveform"]], [whole[:1, :148]] * 2)
 
     for name, sizes in {"one_row": (1, 12), "longer": (4, 30), "any_size": (2, 5)}.items():
         given = sized.feeds(*sizes)

@@ -5,6 +5,7 @@ Each makes a new source model, and confirms it against the one before.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -22,8 +23,10 @@ from maskfuse.adapt.sizes.check import check_freed
 from maskfuse.adapt.sizes.rolling import rolled_up
 from maskfuse.adapt.stream.chunked import Stream
 from maskfuse.adapt.stream.readings import stream
-from maskfuse.errors import MaskfuseError, UncheckedError
+from maskfuse.adapt.stream.unfolds import with_plain_unfolds
+from maskfuse.errors import MaskfuseError, UncheckedError, UsageError
 from maskfuse.graph.model import Model
+from maskfuse.graph.protos import declared_shape
 from maskfuse.graph.tidy import tidied
 from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
 from maskfuse.options import Options, Shapes
@@ -38,11 +41,15 @@ from maskfuse.pipeline.resize import frees_sizes, options_for, resized
 from maskfuse.prepare.binary import read_as_bool
 from maskfuse.prepare.driver import at_masked_opset, prepare
 from maskfuse.prepare.findings import Findings
-from maskfuse.prepare.fixed_sizes import pinned
+from maskfuse.prepare.fixed_sizes import FREE, pinned
 from maskfuse.report import NOTHING_REWRITTEN, Comparison, Layer, Parity, Report
 from maskfuse.targets import target_named
 from maskfuse.targets.base import MASKED_OPSET
 from maskfuse.targets.cpu import Cpu
+
+# The size of the chunks on which the rewrite of a stream with a hop is checked, after its warm-up.
+_HOPS_TO_CHECK = 6
+_ROWS_TO_CHECK = 7
 
 
 class _EveryCell(Cpu):
@@ -70,6 +77,8 @@ class Adapted:
     states: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     time_axes: dict[str, int] = field(default_factory=dict)
+    hop: int | None = None
+    delays: dict[str, int] = field(default_factory=dict)
 
     def added_to(self, report: Report) -> Report:
         """The report of the rewrite of `model`, with the checks and the changes that led to that model."""
@@ -91,6 +100,8 @@ class Adapted:
             masked=tuple(self.masked),
             states=tuple(self.states),
             time_axes=self.time_axes,
+            hop=self.hop,
+            delays=self.delays,
         )
 
     def with_source_forms(self, layers: Iterable[Layer]) -> tuple[Layer, ...]:
@@ -143,9 +154,11 @@ class Adapted:
 
     def stream(self) -> Model:
         """Makes the model run in chunks, with its states as inputs and outputs."""
-        source = self.model
         whole_run_options = self.options
-        streamed, findings = streamed_model(source, whole_run_options)
+        source, streamed, findings = _streamed_at_some_sizes(self.model, whole_run_options)
+        _require_whole_hops(streamed.chunking, whole_run_options.fix or {})
+        self.hop = streamed.chunking.hop
+        self.delays = dict(streamed.chunking.delays)
         self._go_on_with(streamed.model, findings, streamed.layers)
         self.states = list(streamed.chunking.states)
         self.options = _options_for_one_chunk(whole_run_options, source, streamed)
@@ -231,12 +244,49 @@ def streamed_model(model: Model, options: Options) -> tuple[Stream, Findings]:
         loop = faulty_loops[0]
         raise MaskfuseError(f"cannot stream the model: {loop.name!r}: {time_distributed.describe(loop, model)}")
     rolled = run_pass("roll up steps", model, partial(rolled_up, model))
-    findings = _found_for_masking(rolled, options)
+    unfolded = run_pass("respell unfolds", rolled, partial(with_plain_unfolds, rolled))
+    findings = _found_for_masking(unfolded, options)
     streamed = stream(findings, options.time_axis or {})
     # A native op's sequence gets its axis of directions back, only for the source's next node to remove it.
     results = [output.tensor.name for layer in streamed.layers for output in layer.outputs]
     tidy = run_pass("tidy", streamed, partial(tidied, streamed.model, findings.model, results))
     return replace(streamed, model=tidy), findings
+
+
+def _streamed_at_some_sizes(model: Model, options: Options) -> tuple[Model, Stream, Findings]:
+    """Streams the model as it is, or else with the sizes of `--fix` beside time. Returns the source that was used too.
+
+    A Reshape may keep the steps apart only for the batch that `--fix` asks for.
+    """
+    try:
+        return model, *streamed_model(model, options)
+    except MaskfuseError:
+        found = []
+        for name, axis, sizes in _sizes_with_one_axis_free(model, options.fix or {}):
+            source = pinned(model, sizes)
+            with contextlib.suppress(MaskfuseError):
+                streamed, findings = streamed_model(source, options)
+                if streamed.chunking.time_axes.get(name) == axis:
+                    found.append((source, streamed, findings))
+        if len(found) != 1:
+            raise
+        return found[0]
+
+
+def _sizes_with_one_axis_free(model: Model, fix: Shapes) -> Iterator[tuple[str, int, Shapes]]:
+    """For each dynamic axis of the first fixed input, if it has several: the input, the axis, and its other sizes."""
+    for name, sizes in list(fix.items())[:1]:
+        declared = declared_shape(model.inputs[name]) if name in model.inputs else None
+        if declared is None or len(declared) != len(sizes) or declared.count(None) < 2:
+            return
+        for axis in (axis for axis, size in enumerate(declared) if size is None):
+            yield name, axis, {name: [*sizes[:axis], FREE, *sizes[axis + 1 :]]}
+
+
+def _require_whole_hops(chunking: Chunking, fix: Shapes) -> None:
+    steps = _fixed_chunk_steps(chunking, fix)
+    if steps is not None and steps % chunking.hop:
+        raise UsageError(f"--fix asks for chunks of {steps} steps, but the model needs a multiple of {chunking.hop}")
 
 
 def _without_sorting(model: Model) -> Model:
@@ -289,11 +339,13 @@ def _options_for_one_chunk(options: Options, source: Model, streamed: Stream) ->
     Inputs or shapes that do not suit the sizes of `--fix` are left out, so that the later checks generate their own.
     """
     fix = options.fix or {}
-    if options.inputs is None:
-        return replace(options, shapes=None if fix else options.shapes)
     chunking = streamed.chunking
+    if options.inputs is None:
+        return replace(options, shapes=_shapes_of_a_chunk(streamed, options))
     feeds = chunking.with_zero_states(streamed.model, given_inputs(options.inputs, source.graph))
     steps = _fixed_chunk_steps(chunking, fix)
+    if steps is None and chunking.hop > 1:
+        steps = chunking.steps_of(feeds) // chunking.hop * chunking.hop
     if steps is not None:
         feeds = chunking.chunk(feeds, 0, steps)
     for name, sizes in fix.items():
@@ -301,6 +353,23 @@ def _options_for_one_chunk(options: Options, source: Model, streamed: Stream) ->
         if name not in feeds or not fits(feeds[name].shape, wanted):
             return replace(options, inputs=None)
     return replace(options, inputs=feeds)
+
+
+def _shapes_of_a_chunk(streamed: Stream, options: Options) -> Shapes | None:
+    """The shapes for which the later checks generate inputs. With a hop, most numbers of steps would be rejected."""
+    chunking = streamed.chunking
+    fix = options.fix or {}
+    if chunking.hop == 1 or _fixed_chunk_steps(chunking, fix):
+        return None if fix else options.shapes
+    shapes = {} if fix else dict(options.shapes or {})
+    steps = (chunking.warm_up // chunking.hop + _HOPS_TO_CHECK) * chunking.hop
+    pinned_model = pinned(streamed.model, fix)
+    for name, axis in chunking.time_axes.items():
+        declared = declared_shape(pinned_model.inputs[name]) or []
+        sizes = list(shapes.get(name) or [size or _ROWS_TO_CHECK for size in declared])
+        sizes[axis] = steps
+        shapes[name] = sizes
+    return shapes
 
 
 def _fixed_chunk_steps(chunking: Chunking, fix: Shapes) -> int | None:

@@ -69,6 +69,23 @@ def repeated(g, x):
     return g("Resize", gru(g, x), "", np.array([1.0, 2.0, 1.0]))
 
 
+def stacked_after_look_ahead(g, x):
+    return gru(g, g("Reshape", conv(g, x, pads=[1, 1]), [0, -1, 2 * FEATURES]), width=2 * FEATURES)
+
+
+def stack_of_windows(g, x):
+    """`Tensor.unfold`, as PyTorch's older exporter writes it."""
+    windows = [g("Unsqueeze", g("Slice", x, [start], [start + 3], [1]), [1]) for start in range(0, 22, 2)]
+    return gru(g, g("Concat", *windows, axis=1))
+
+
+def windows_by_a_range(g, x):
+    """`functional.unfold`, as PyTorch's older exporter writes it."""
+    starts = g("Range", 0, g("Sub", g("Gather", g("Shape", x), 1), 2), 1)
+    indices = g("Add", g("Unsqueeze", starts, [0]), np.arange(3).reshape(3, 1))
+    return gru(g, g("Transpose", g("Gather", x, indices, axis=1), perm=[0, 2, 1]))
+
+
 def regrouped_features(g, x):
     return gru(g, g("ReduceMax", g("Reshape", x, [2, 24, FEATURES, 5]), axes=[3], keepdims=0))
 
@@ -86,6 +103,9 @@ STREAMS = {
     "spectra": (spectra, (2, 24), 2, 1),
     "centred spectra": (centred_spectra, ("n", "t"), 2, 1),
     "unfolded": (lambda g, x: gru(g, g("Gather", x, np.arange(11)[:, None] * 2 + np.arange(3), axis=1)), (2, 24), 2, 1),
+    "a stack of windows": (stack_of_windows, (2, 24), 2, 1),
+    "windows by a range": (windows_by_a_range, ("n", "t"), 1, 2),
+    "stacked after look-ahead": (stacked_after_look_ahead, ANY, 2, 1),
     "running mean": (running_mean, FIXED, 1, 0),
     "running mean of any length": (running_mean_of_any_length, ANY, 1, 0),
     "next frame": (next_frame, FIXED, 1, 1),
@@ -266,7 +286,7 @@ REFUSED = {
     "its window takes in all the steps": lambda g, x: along_time(g, "AveragePool", gru(g, x), kernel_shape=[24]),
     "the CumSum node .* looks across time": lambda g, x: gru(g, g("CumSum", x, 1, reverse=1)),
     "whose values differ along the steps": lambda g, x: gru(g, g("Div", g("CumSum", x, 1), g.weights(24, 1))),
-    "in front with frames of the signal itself": lambda g, x: gru(g, g("Pad", x, [0, 2, 0, 0, 0, 0], mode="edge")),
+    "not just for one window": lambda g, x: conv(g, g("Relu", g("Pad", x, [0, 2, 0, 0, 0, 0], mode="edge"))),
 }
 
 

@@ -1,7 +1,7 @@
 """Respells the two forms of `unfold` that PyTorch's older exporter writes, as nodes that a stream can follow.
 
-    stack(x[0:4], x[2:6], x[4:8])          becomes        Gather(x, [[0, 1, 2, 3], [2, 3, 4, 5], [4, 5, 6, 7]])
-    Gather(x, Range(0, n - 2) + [[0], [1], [2]])          stack(x[0:-2], x[1:-1], x[2:])
+stack(x[0:4], x[2:6], x[4:8])          becomes        Gather(x, [[0, 1, 2, 3], [2, 3, 4, 5], [4, 5, 6, 7]])
+Gather(x, Range(0, n - 2) + [[0], [1], [2]])          stack(x[0:-2], x[1:-1], x[2:])
 """
 
 from __future__ import annotations

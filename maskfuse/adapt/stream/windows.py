@@ -41,8 +41,8 @@ def write_crossing(writer: FrameWriter, crossing: Crossing) -> str:
         x = _padded_along_other_axes(writer.speller, pad, writer.builder.name(pad.node.input(0)))
         return _without_padding(writer.speller, crossing, mirrored_frames(writer, crossing, pad, x))
     shift = shift_for(crossing.label, crossing.window)
-    if node.attributes.get("ceil_mode"):
-        # The attribute holds for the other axes too, so it stays, and must find no frames for a last, partial window.
+    if node.attributes.get("ceil_mode") or node.op in RESHAPES:
+        # These cannot leave frames over. `ceil_mode` would make a window of them, and has to stay for the other axes.
         shift = Shift(shift.past, shift.held + unread_frames(crossing.label, crossing.window))
     if crossing.window.front > 0:
         return _write_padded(writer, crossing, frames, shift)
