@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 from maskfuse.errors import UsageError
 from maskfuse.flags import Section, flattened, option, read_named_axis, read_named_sizes, read_sizes
 from maskfuse.runtime import REFERENCE, RUNTIMES, RuntimeName
-from maskfuse.targets import TARGETS, target_named
+from maskfuse.targets import TARGETS, TargetName, target_named
 
 if TYPE_CHECKING:
     from maskfuse.targets.base import Target
@@ -49,7 +49,7 @@ _SIZES_BY_NAME: dict[str, Any] = {
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TargetOption:
     # None leaves the choice to `Options.target_name`.
-    target: str | None = option(None, Section.SPEED, "what to write for (default: generic)", choices=TARGETS)
+    target: TargetName | None = option(None, Section.SPEED, "what to write for (default: generic)", choices=TARGETS)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -143,7 +143,8 @@ def counts_of_layers(result: Report | Inspection) -> str:
     statuses = [layer.status for layer in result.layers]
     kept = f"{statuses.count('kept')} kept"
     if isinstance(result, Inspection):
-        return f"{statuses.count('fusable')} fusable, {kept}"
+        caveat = ", but convert would stop" if result.obstacles else ""
+        return f"{statuses.count('fusable')} fusable, {kept}{caveat}"
     counts = f"{statuses.count('fused')} fused, {kept}"
     if _is_unconfirmed(result):
         counts += ", not confirmed"
@@ -152,6 +153,9 @@ def counts_of_layers(result: Report | Inspection) -> str:
 
 def inspection(result: Inspection) -> Blocks:
     yield from _layers(result.layers)
+    yield from _interface(result.interface)
+    for obstacle in result.obstacles:
+        yield line(styled("convert would stop: ", "red"), obstacle.message)
     yield from _remaining_warnings(result.warnings, result.layers)
     yield line(f"{result.nodes} nodes, opset {result.opset}")
 

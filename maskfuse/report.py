@@ -254,6 +254,14 @@ class Result(_Printable):
 
 
 @dataclass(frozen=True)
+class Obstacle:
+    """The code and the message of an error that a conversion would end with."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
 class Inspection(_Document):
     """The layers of a model, with what a conversion would do to each."""
 
@@ -266,6 +274,10 @@ class Inspection(_Document):
     warnings: tuple[str, ...] = ()
     # Each of these is among the warnings too.
     faults: tuple[Fault, ...] = ()
+    # What would stop the changes that were asked for, such as `stream`. The layers are listed without those changes.
+    obstacles: tuple[Obstacle, ...] = ()
+    # What the other changes would do to the inputs and outputs.
+    interface: tuple[InterfaceChange, ...] = ()
 
 
 @dataclass(frozen=True)

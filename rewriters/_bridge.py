@@ -8,6 +8,8 @@ import onnx
 from tf2onnx import utils
 from tf2onnx.graph import Graph
 
+from maskfuse.int8 import kernels
+
 Types = dict[str, onnx.TypeProto]
 
 _BYTE_TYPES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
@@ -77,6 +79,10 @@ def _add_constant(graph: Graph, name: str, tensor: onnx.TensorProto, inputs_of_c
 def _add_node(graph: Graph, node: onnx.NodeProto, types: Types) -> None:
     # tf2onnx indexes nodes by their outputs, so an omitted output needs a name too.
     outputs = [name or utils.make_name("unused") for name in node.output]
+    dtypes = [_dtype(types.get(name)) for name in outputs]
+    if node.domain == kernels.DOMAIN and node.op_type in (kernels.LSTM, kernels.PRODUCT):
+        # onnx infers no types for these int8 operators, and tf2onnx would declare their outputs as undefined.
+        dtypes = [onnx.TensorProto.FLOAT] * len(outputs)
     bodies = {}
     attributes = {}
     for attribute in node.attribute:
@@ -91,7 +97,7 @@ def _add_node(graph: Graph, node: onnx.NodeProto, types: Types) -> None:
         outputs=outputs,
         name=_free_name(graph, node.name or node.op_type),
         domain=node.domain,
-        dtypes=[_dtype(types.get(name)) for name in outputs],
+        dtypes=dtypes,
         shapes=[_shape(types.get(name)) for name in outputs],
         branches=bodies,
     )

@@ -95,11 +95,12 @@ def _withdrawn(report: Report, warning: str) -> Report:
     parity = report.parity
     if parity.status != "failed":
         parity = Parity("not_run", detail=warning)
+    if report.int8 and report.int8.status != "failed":
+        report = dataclasses.replace(report, int8=None, quantised=())
     return dataclasses.replace(
         report,
         layers=tuple(layers),
         repaired=(),
-        int8=report.int8 if report.int8 and report.int8.status == "failed" else None,
         nodes_after=report.nodes_before,
         parity=parity,
         warnings=(*report.warnings, warning),

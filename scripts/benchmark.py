@@ -45,6 +45,7 @@ from matplotlib.figure import Figure
 import maskfuse
 from maskfuse.runtime import openvino, ort
 from maskfuse.runtime.protocol import LoadedModel, ModelFile, Settings, Unavailable
+from maskfuse.targets import TargetName
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 BATCHES = (1, 8, 32, 256)
@@ -52,7 +53,7 @@ CUDA_BATCHES = (1, 32, 256)
 # TF32 rounds the factors of each product to 10 bits.
 TF32_TOLERANCE = 5e-3
 STREAM_STEPS = 10_000
-TARGETS = ("generic", "cpu", "portable")
+TARGETS: tuple[TargetName, ...] = ("generic", "cpu", "portable")
 COLUMNS = ("Loop", "onnxslim", "Keras", "PyTorch", "OpenVINO", "sum(mask)", "unpadded", *TARGETS, "int8")
 Times = dict[tuple[str, int], dict[str, float]]
 Runs = dict[str, Callable[[], Any]]

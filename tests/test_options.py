@@ -46,7 +46,7 @@ def test_choices_are_literals():
     flags = flags_of(ConvertOptions) | flags_of(BenchOptions)
     types = get_type_hints(maskfuse.fuse) | get_type_hints(maskfuse.bench)
     for name, flag in flags.items():
-        if "choices" in flag.settings and name != "target":
+        if "choices" in flag.settings:
             literal = Literal[tuple(flag.settings["choices"])]
             assert types[name] in (literal, literal | None), name
 

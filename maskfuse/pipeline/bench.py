@@ -22,6 +22,7 @@ from maskfuse.pipeline.timing import Entrant, Pace, race, timing_cases
 from maskfuse.prepare.fixed_sizes import pinned
 from maskfuse.report import Benchmark, CpuTiming, Timing
 from maskfuse.runtime import REFERENCE
+from maskfuse.targets import TargetName
 
 _SOURCE = "the source"
 _DEFAULT_STEPS = 64
@@ -124,6 +125,7 @@ def _cases(workload: Workload, generator: Generator, model: Model) -> list[Case]
 
 def _converted_for_each_target(proto: ModelProto, source: Model, options: Options) -> dict[str, Model]:
     """The results of the targets that suit the runtime and the provider, without any that repeats an earlier model."""
+    targets: list[TargetName]
     if options.runtime == REFERENCE:
         targets = ["generic", options.provider, "portable", "unrolled"]
     else:
@@ -134,7 +136,7 @@ def _converted_for_each_target(proto: ModelProto, source: Model, options: Option
         with contextlib.suppress(MaskfuseError):
             results[target] = fuse_model(proto, replace(options, target=target)).model
     seen = [proto, source.whole()]
-    distinct = {}
+    distinct: dict[str, Model] = {}
     for target, model in results.items():
         if model not in seen:
             seen.append(model)

@@ -33,7 +33,7 @@ from maskfuse.prepare.driver import prepare
 from maskfuse.prepare.findings import Findings
 from maskfuse.prepare.fixed_sizes import pinned
 from maskfuse.prepare.listed_weights import relisted
-from maskfuse.report import Inspection, Report, Result, Trial
+from maskfuse.report import Inspection, Obstacle, Report, Result, Trial
 from maskfuse.targets import target_named
 from maskfuse.targets.base import NATIVE
 
@@ -54,8 +54,10 @@ def inspect_model(proto: ModelProto, options: Options) -> Inspection:
         layers=adaptation.with_source_forms(layers),
         nodes=count_nodes(proto),
         opset=opset_of(proto),
-        warnings=(*map(str, errors), *adaptation.warnings, *(fault.warning for fault in faults)),
+        warnings=(*adaptation.warnings, *(fault.warning for fault in faults)),
         faults=tuple(faults),
+        obstacles=tuple(Obstacle(error.code, str(error)) for error in errors),
+        interface=interface_changes(original.graph, with_sizes.graph),
     )
 
 

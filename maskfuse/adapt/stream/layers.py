@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from maskfuse import advice
 from maskfuse.adapt.stream.captures import require_same_in_every_chunk
 from maskfuse.adapt.stream.frames import FrameWriter
 from maskfuse.adapt.stream.initial_states import InputSlot, is_too_large_to_subtract, slot_of, state_inputs
@@ -332,7 +333,8 @@ class LayerWriter:
     def within_chunk(self, lengths: Tensor) -> str:
         """The lengths in their own type, read from an input that from now on counts the steps of each chunk."""
         if _is_sum_of_mask(lengths):
-            raise Obstacle("has the sum of a mask as its lengths, which looks across time; add --repair")
+            remedy = advice.unless_given("repair", "; add --repair")
+            raise Obstacle(f"has the sum of a mask as its lengths, which looks across time{remedy}")
         self.tracker.require_no_obstacle(lengths)
         given = lengths.origin
         casts: list[int] = []

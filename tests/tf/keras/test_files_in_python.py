@@ -15,7 +15,7 @@ def test_fuse_inspect_and_check_take_a_keras_file(tmp_path):
     path = tmp_path / "model.keras"
     model.save(path)
 
-    assert [layer.status for layer in maskfuse.inspect(path).layers] == ["fusable"]
+    assert [layer.cell for layer in maskfuse.inspect(path).layers] == ["GRU"]
     result = maskfuse.fuse(str(path), opset=14)
     assert result.report.ok and result.report.keras.status == "passed" and result.report.opset_after == 14
     added = [line for line in str(result.report).splitlines() if line.startswith(("added", "changed"))]
