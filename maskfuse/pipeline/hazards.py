@@ -63,9 +63,9 @@ def _built_in_sizes(findings: Findings) -> Iterator[_Hazard]:
     for (name, axis), (size, node) in built_in_sizes(findings.model, layers).items():
         message = (
             f"axis {axis} of the input {name!r} is dynamic, but {node.mention} has the size {size} built in, so the "
-            "model fails or is wrong at other sizes; --dynamic frees it"
+            "model fails or is wrong at other sizes"
         )
-        yield None, message
+        yield None, message + advice.unless_given("dynamic", "; --dynamic frees it")
 
 
 def _summed_lengths(findings: Findings, options: Options) -> Iterator[_Hazard]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
+from maskfuse import advice
 from maskfuse.adapt.padding.marks import LengthsMark, PaddedSequence, StepsMark, batch_axes_of
 from maskfuse.adapt.padding.masking import Aim, Masking
 from maskfuse.adapt.padding.walk import Walk
@@ -186,7 +187,8 @@ class Requests:
                 f"cannot add a mask: no recurrent layer runs along the steps of {request.name!r}; "
                 f"if it marks the steps of another input, pass --add-mask {request.name}=INPUT"
             )
-        return MaskfuseError(f"cannot add a mask: {_NO_LAYER}; to mask it all the same, name the axis with --time-axis")
+        remedy = advice.unless_given("time_axis", "name the axis with --time-axis", instead="name its axis of time too")
+        return MaskfuseError(f"cannot add a mask: {_NO_LAYER}; to mask it all the same, {remedy}")
 
 
 def _require_one_mask_each(requests: list[_Request], sequences: list[PaddedSequence]) -> None:

@@ -34,7 +34,7 @@ def stream(findings: Findings, time_axis: Mapping[str, int]) -> Stream:
     """Makes the model run in chunks. Raises if it cannot, or if the user must say which axis is time."""
     model = findings.model
     if any(node.is_ours for node in model.scope.all_nodes()):
-        raise MaskfuseError("cannot stream a model that maskfuse has fused; convert the original one with --stream")
+        raise MaskfuseError("cannot stream a model that maskfuse has fused; convert the original one instead")
     layers = findings.layers_in(model.scope)
     sequences = Sequences(model.scope, layers)
     named = named_places(model, time_axis)
