@@ -234,6 +234,18 @@ class Builder:
             return self.op("Clip", data, min=floor)
         return self.op("Where", self.op("Greater", data, floor), data, floor)
 
+    def plus(self, data: str, addend: str) -> str:
+        """`data + addend` for integers. An addend that is one constant 0 writes no node, and adds no axis."""
+        return data if self._is_single(addend, 0) else self.op("Add", data, addend)
+
+    def times(self, data: str, factor: str) -> str:
+        """`data * factor` for integers. A factor that is one constant 1 writes no node, and adds no axis."""
+        return data if self._is_single(factor, 1) else self.op("Mul", data, factor)
+
+    def _is_single(self, name: str, number: int) -> bool:
+        """Whether the name is that of a constant with one element, which is this number."""
+        return name in self._integers and self._integers[name].reshape(-1).tolist() == [number]
+
     def minimum(self, a: Operand, b: Operand) -> str:
         """`min(a, b)` for integers, which the Min operator takes only from opset 12."""
         if self.opset >= 12:

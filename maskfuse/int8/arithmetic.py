@@ -66,8 +66,8 @@ def _is_suitable_lstm(node: Node) -> bool:
         return False
     if node.input(KERNEL).varies or node.input(RECURRENT).varies:
         return False
-    # A length of 0, which maskfuse never passes, would corrupt the other rows.
-    if native.lengths and not _is_inside_ours(node):
+    # A length of 0 would corrupt the other rows. Only the source's own lengths can be 0.
+    if native.lengths and (node.was_native or not _is_inside_ours(node)):
         return False
     # At each step the kernel rounds the hidden states of all rows by one scale.
     return has_bounded_output(node)

@@ -11,13 +11,26 @@ negative either, which MNN misreads.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from maskfuse.graph.builder import Builder
-from maskfuse.ir.block import Block
+from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import Mask
 from maskfuse.lower.masked import INT64, Masked
 from maskfuse.lower.packing import PackedSequence, Reversible
+
+
+@dataclass(frozen=True)
+class LayerResult(PackedSequence):
+    """A layer's result. Its table holds [steps, rows] as the layer ran them."""
+
+    width: int = 0
+    # The place of each row along the second of those axes, or the empty name if the rows ran in their own order.
+    columns: str = ""
+    # Whether each row's valid steps are to be read from the table backwards.
+    is_mirrored: bool = False
 
 
 class Compaction(Masked, Reversible):
@@ -68,32 +81,86 @@ class Compaction(Masked, Reversible):
         column_of_row = columns or builder.count(self.rows)
         # Valid steps are counted from 1, so `start` lies one stride before the first.
         start = builder.op("Sub", column_of_row, self.rows)
-        sequence = self._strided(builder.rows_of(dense, width), start, self.rows)
+        table = builder.rows_of(dense, width)
+        result = self._strided(LayerResult("", table, width=width, columns=columns), start, self.rows)
         if columns:
-            return sequence
-        return replace(sequence, dense=dense)
+            return result
+        return replace(result, dense=dense)
 
-    def _strided(self, table: str, start: str, stride: str) -> PackedSequence:
-        """The sequence whose valid step p, from 1, is row `start + p * stride` of `table`.
+    def _strided(self, result: LayerResult, start: str, stride: str) -> LayerResult:
+        """The sequence whose valid step p, from 1, is row `start + p * stride` of the result's table.
 
         Past its end, a row repeats its last step.
         """
         builder = self.builder
         step_numbers = builder.unsqueeze(builder.count(self.steps, first=1), 1)
         step_numbers = builder.minimum(step_numbers, self.lengths)
-        index = builder.op("Add", builder.op("Mul", step_numbers, stride), start)
-        return replace(self._looked_up(table, index), start=start, stride=stride)
+        index = builder.plus(builder.times(step_numbers, stride), start)
+        dense = builder.op("Gather", result.table, index)
+        return replace(result, dense=dense, index=index, start=start, stride=stride)
 
     def mirrored(self, sequence: PackedSequence) -> PackedSequence:
         builder = self.builder
-        is_block_input = not sequence.start
-        if is_block_input:
-            # The valid steps are counted from the row's end, and the padding keeps its places.
-            from_end = builder.op("Sub", self.valid_counts, self.valid_so_far)
-            places = builder.op("Where", self.is_valid, from_end, self._packed_places())
-            return self._input_moved_to(places)
+        if not isinstance(sequence, LayerResult):
+            return self._mirrored_input()
         # A result is read backwards by starting past each row's end, with a negative stride.
-        past_end = builder.op("Mul", builder.op("Add", self.lengths, 1), sequence.stride)
+        past_end = builder.times(builder.op("Add", self.lengths, 1), sequence.stride)
         stride = builder.op("Sub", 0, sequence.stride)
         start = builder.op("Add", sequence.start, past_end)
-        return replace(self._strided(sequence.table, start, stride), is_narrowed=sequence.is_narrowed)
+        return replace(self._strided(sequence, start, stride), is_mirrored=not sequence.is_mirrored)
+
+    def _mirrored_input(self) -> PackedSequence:
+        """The block's input with the valid steps counted from each row's end. The padding keeps its places."""
+        builder = self.builder
+        from_end = builder.op("Sub", self.valid_counts, self.valid_so_far)
+        return self._input_moved_to(builder.op("Where", self.is_valid, from_end, self._packed_places()))
+
+    def last_step(self, result: PackedSequence) -> str:
+        assert isinstance(result, LayerResult)
+        if self.has_rows or not self.trim:
+            # More runtimes have Gather than GatherElements, and a fixed batch has its rows numbered by a constant.
+            return super().last_step(result)
+        builder = self.builder
+        # As [1, rows, width]: `length - 1` for each feature.
+        last_steps = builder.op("Add", self.length_column, np.full((1, 1, result.width), -1, np.int64))
+        return builder.squeeze(builder.op("GatherElements", result.dense, last_steps), 0)
+
+    def _spread(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        """The table opens with one step, which holds what a row shows before any valid one. The parts follow it."""
+        builder = self.builder
+        results = [part for part in parts if isinstance(part, LayerResult)]
+        assert len(results) == len(parts)
+        table = builder.concat([self._opening(output, results[0]), *(part.table for part in parts)], 0)
+        steps_in_table = [self._steps_in_table(output, result, number) for number, result in enumerate(results)]
+        # Both directions run their rows in one order.
+        columns = results[0].columns or builder.count(self.rows)
+        rank = 1 + len(parts)
+        first_rows = builder.times(self._stacked(steps_in_table, 2), self.rows)
+        index = builder.plus(first_rows, builder.unsqueeze(columns, *range(1, rank)))
+        return builder.op("Gather", table, index if output.batch_major else builder.swap(index, rank))
+
+    def _opening(self, output: BlockOutput, result: LayerResult) -> str:
+        """What each row shows before any valid step, as [rows, width]: zeros, or its initial state."""
+        builder = self.builder
+        initial = self.initial(output.members[0])[0] if output.emit == "state" else ""
+        if not initial:
+            return self.zero_state(result.width)
+        if not result.columns:
+            return initial
+        row_of_column = builder.op("ScatterElements", result.columns, result.columns, builder.count(self.rows))
+        return builder.op("Gather", initial, row_of_column)
+
+    def _steps_in_table(self, output: BlockOutput, result: LayerResult, earlier_parts: int) -> str:
+        """For each step of the source, the step of the table that it shows. That is 0 for the opening."""
+        builder = self.builder
+        shown = self._shown_steps(output)
+        if not result.is_mirrored and not earlier_parts:
+            return shown
+        if output.emit == "zero":
+            # Only the valid steps count here, and for those no product with the mask is needed.
+            shown = self.valid_so_far
+        offset = self.steps if earlier_parts else builder.name([0])
+        if result.is_mirrored:
+            shown = builder.op("Sub", self.valid_counts, shown)
+            offset = builder.op("Add", offset, 1)
+        return builder.op("Mul", builder.op("Add", shown, offset), self._shows_result(output))

@@ -20,7 +20,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from maskfuse.graph.builder import Builder
-from maskfuse.ir.block import Block, Stage
+from maskfuse.ir.block import Block, BlockOutput, Stage
 from maskfuse.ir.recurrence import Mask, Recurrence
 from maskfuse.lower import steering
 from maskfuse.lower.finite import has_finite_input, made_finite
@@ -190,6 +190,18 @@ class Lanes(Masked):
 
     def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
         return PackedSequence(dense, self.builder.rows_of(dense, width), start=self.start, stride=self.lane_count)
+
+    def _spread(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        builder = self.builder
+        shown = self._shown_steps(output)
+        indices = []
+        for part in parts:
+            after_zeros = builder.op("Add", part.start, 1)
+            indices.append(self._output_index(output, self._table_rows(shown, after_zeros, part.stride)))
+        # Both directions come of one op, and so share a table.
+        zeros = np.zeros((1, output.width // len(parts)), self.zero.dtype)
+        table = builder.concat([zeros, parts[0].table], 0)
+        return builder.op("Gather", table, self._stacked(indices, 2))
 
     def run(self, stages: Sequence[Stage], source: PackedSequence) -> Results:
         """Writes one stage as a native op over the lanes."""

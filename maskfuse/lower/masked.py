@@ -3,17 +3,17 @@
     valid           0  1  0  1  1  0
     valid so far    0  1  1  2  3  3      CumSum: the valid step whose output is repeated here, counted from 1
     shown           0  1  0  2  3  0      times valid: the same where masked steps emit zeros
-    output          Gather(results, start + shown * stride), with a row of zeros where nothing is shown
+    output          Gather(results, start + shown * stride), with zeros where nothing is shown
 
 Nothing is multiplied by the mask, so a NaN in the padding goes nowhere.
 """
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 from onnx import TensorProto
 
 from maskfuse.graph.builder import END, Builder
@@ -63,21 +63,22 @@ class Masked(Packing):
             self.rows = builder.name(builder.sizes(block.batch))
         else:
             self.rows = builder.op("Gather", self.nonempty_shape, [0])
-        self._true_lengths = self._lengths_of_rows(pad_type)
+        counts = self._with_dummy_row(self.valid_counts, pad_type)
+        self._true_lengths = builder.squeeze(counts, 1)
         # A row without valid steps runs one of filler, and is restored afterwards. In int8, a length of 0 would
         # corrupt the other rows.
-        self.lengths = builder.floored(self._true_lengths, 1)
+        self.length_column = builder.floored(counts, 1)
+        self.lengths = builder.squeeze(self.length_column, 1)
 
-    def _lengths_of_rows(self, pad_type: int) -> str:
-        """A vector with each row's number of valid steps. An empty batch gets a dummy row of length 0."""
+    def _with_dummy_row(self, column: str, pad_type: int) -> str:
+        """A column of integers with an entry for each row. An empty batch gets a dummy row that holds 0."""
         builder = self.builder
-        lengths = builder.squeeze(self.valid_counts, 1)
         if self.has_rows:
-            return lengths
+            return column
         if pad_type == INT64:
-            one_longer = builder.with_zeros(lengths, 1, after=1)
+            one_longer = builder.with_zeros(column, 2, after=1)
         else:
-            one_longer = builder.with_zeros(builder.cast(lengths, pad_type), 1, after=1)
+            one_longer = builder.with_zeros(builder.cast(column, pad_type), 2, after=1)
             one_longer = builder.cast(one_longer, INT64)
         return builder.slice(one_longer, [0], self.rows, [0])
 
@@ -127,39 +128,23 @@ class Masked(Packing):
     def last_step(self, result: PackedSequence) -> str:
         """Each row's last valid step, as [rows, width]."""
         builder = self.builder
-        last_rows = builder.op("Add", builder.op("Mul", self.lengths, result.stride), result.start)
+        last_rows = builder.plus(builder.times(self.lengths, result.stride), result.start)
         return builder.op("Gather", result.table, last_rows)
 
     def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
-        """Spreads packed results over the source's steps, with one Gather from a table that joins all the parts.
-
-        For an output that has per-step layers, it gives only the valid steps, and `finished` spreads them.
-        """
+        """For an output that has per-step layers, this gives only the valid steps, and `finished` spreads them."""
         if output.per_step:
             return self._valid_steps_alone(output, parts)
-        builder = self.builder
-        shown = self._shown_steps(output)
-        # The table opens with what a step shows before any valid one: zeros, or each row's initial state.
-        initial = self.initial(output.members[0])[0] if output.emit == "state" else ""
-        opening = initial or np.zeros((1, output.width // len(parts)), self.zero.dtype)
-        opening_rows = self.rows if initial else 1
-        tables = list(dict.fromkeys(part.table for part in parts))
-        indices = []
-        for part in parts:
-            start = builder.op("Add", part.start, opening_rows)
-            if part.table != tables[0]:
-                # The directions ran apart, so this table follows one of [steps * rows] rows.
-                start = builder.op("Add", start, builder.op("Mul", self.steps, self.rows))
-            index = self._table_rows(shown, start, part.stride)
-            indices.append(self._output_index(output, index, opens_with_states=bool(initial)))
-        table = builder.concat([opening, *tables], 0)
-        return builder.op("Gather", table, self._stacked(indices, 2))
+        return self._spread(output, parts)
+
+    @abstractmethod
+    def _spread(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        """Spreads packed results over the source's steps, with one Gather from a table that joins all the parts."""
 
     def _table_rows(self, step_numbers: str, start: str, stride: str) -> str:
         """`start + step_numbers * stride`: where a table holds the valid steps that a [batch, steps] grid numbers."""
         builder = self.builder
-        offsets = builder.op("Mul", step_numbers, stride)
-        return builder.op("Add", offsets, builder.unsqueeze(start, 1))
+        return builder.plus(builder.times(step_numbers, stride), builder.unsqueeze(start, 1))
 
     def _stacked(self, indices: list[str], axis: int) -> str:
         """The indices of two directions, stacked along a new axis. The index of one direction stays as it is."""
@@ -174,22 +159,27 @@ class Masked(Packing):
     def _valid_steps_alone(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
         """A matrix with the result of each valid step, multiplied by the output's narrowing matrix if it has one."""
         builder = self.builder
+        if parts[0].is_narrowed:
+            # Each direction was multiplied by its half of the matrix, so the whole product is their sum.
+            by_part = [self._side_by_side([part]) for part in parts]
+            return by_part[0] if len(parts) == 1 else builder.op("Add", *by_part)
+        joined = self._side_by_side(parts)
+        if output.narrowing:
+            return builder.op("MatMul", joined, output.narrowing.matrix)
+        return joined
+
+    def _side_by_side(self, parts: list[PackedSequence]) -> str:
+        """A matrix with a row for each valid step, in the source's order, that holds the features of all the parts."""
+        builder = self.builder
         indices = []
         for part in parts:
             table_rows = self._table_rows(self.valid_so_far, part.start, part.stride)
             indices.append(self._at_valid_steps(table_rows))
-        by_part = [builder.op("Gather", part.table, index) for part, index in zip(parts, indices, strict=True)]
-        if parts[0].is_narrowed:
-            # Each direction was multiplied by its half of the matrix, so the whole product is their sum.
-            return by_part[0] if len(parts) == 1 else builder.op("Add", *by_part)
         if len(parts) == 2 and parts[0].table == parts[1].table:
             both_directions = builder.op("Gather", parts[0].table, self._stacked(indices, 1))
-            joined = builder.op("Flatten", both_directions, axis=1)
-        else:
-            joined = builder.concat(by_part, 1)
-        if output.narrowing:
-            return builder.op("MatMul", joined, output.narrowing.matrix)
-        return joined
+            return builder.op("Flatten", both_directions, axis=1)
+        by_part = [builder.op("Gather", part.table, index) for part, index in zip(parts, indices, strict=True)]
+        return builder.concat(by_part, 1)
 
     def finished(self, output: BlockOutput, sequence: str, nans: Sequence[str]) -> str:
         builder = self.builder
@@ -205,10 +195,13 @@ class Masked(Packing):
         """Runs the output's per-step layers on one step of zeros and on the valid steps, and spreads the results."""
         builder = self.builder
         table = write_per_step_layers(builder, output, builder.with_zeros(valid_rows, 2, before=1))
-        shown = self._shown_steps(output)
+        return builder.op("Gather", table, self._shown_steps_of_batch(output))
+
+    def _shown_steps_of_batch(self, output: BlockOutput) -> str:
+        """Like `_shown_steps`, but counted on through the valid steps of all rows, and in the output's layout."""
+        builder = self.builder
         in_earlier_rows = builder.op("CumSum", self.valid_counts, 0, exclusive=1)
-        index = builder.op("Add", shown, in_earlier_rows)
-        return builder.op("Gather", table, self._output_index(output, index))
+        return self._output_index(output, builder.op("Add", self._shown_steps(output), in_earlier_rows))
 
     def _shown_steps(self, output: BlockOutput) -> str:
         """For each step of the source, the valid step whose result the output shows there, from 1; 0 for none."""
@@ -222,20 +215,18 @@ class Masked(Packing):
         has_next = builder.cast(builder.op("Less", valid_before, self.valid_counts), INT64)
         return builder.op("Mul", builder.op("Add", valid_before, 1), has_next)
 
-    def _output_index(self, output: BlockOutput, index: str, opens_with_states: bool = False) -> str:
+    def _shows_result(self, output: BlockOutput) -> str:
+        """As [batch, steps]: 1 where the output shows the result of a valid step, and 0 elsewhere."""
+        if output.emit == "zero":
+            return self.valid
+        return self.builder.minimum(self._shown_steps(output), 1)
+
+    def _output_index(self, output: BlockOutput, index: str) -> str:
         """A [batch, steps] index into a table of results, in the output's layout.
 
-        A step that shows no valid step is sent to the table's opening: to row 0, which is zeros, or with
-        `opens_with_states` to the initial state of its own row.
+        A step that shows no valid step is sent to the table's row 0, which is zeros.
         """
-        builder = self.builder
-        shows_result = self.valid if output.emit == "zero" else builder.minimum(self._shown_steps(output), 1)
-        index = builder.op("Mul", index, shows_result)
-        if opens_with_states:
-            row_numbers = builder.unsqueeze(builder.count(self.rows), 1)
-            shows_opening = builder.op("Sub", 1, shows_result)
-            index = builder.op("Add", index, builder.op("Mul", shows_opening, row_numbers))
-        return self.in_layout(output, index)
+        return self.in_layout(output, self.builder.op("Mul", index, self._shows_result(output)))
 
     def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
         """`value` for the rows that show a result at the end, and `initial` or zeros for the other rows."""

@@ -55,18 +55,10 @@ class NativeOp:
         )
         return NativeOp(layer, cells, weights)
 
-    def widened(self, builder: Builder, columns: Array, is_nested: bool) -> NativeOp:
-        """The op with more input channels, whose weights `columns` are [directions, gates * hidden, channels].
-
-        `is_nested` says that the op goes into a branch of an If.
-        """
-        recurrent = self.weights.recurrent
-        if is_nested:
-            # ONNX Runtime packs a matrix beforehand only if it is stored at most one graph further out. The Reshape is
-            # folded into such a copy.
-            recurrent = builder.op("Reshape", recurrent, [0, 0, -1])
+    def widened(self, builder: Builder, columns: Array) -> NativeOp:
+        """The op with more input channels, whose weights `columns` are [directions, gates * hidden, channels]."""
         kernel = builder.concat([self.weights.kernel, columns], 2)
-        return replace(self, weights=self.weights._replace(kernel=kernel, recurrent=recurrent))
+        return replace(self, weights=self.weights._replace(kernel=kernel))
 
     def write(self, builder: Builder, x: str, lengths: str, initial: States) -> tuple[str, States]:
         """Writes the node, and returns its output Y and its final states.
@@ -111,9 +103,11 @@ class WeightStore:
         for names in zip(*by_direction, strict=True):
             joined.append(builder.concat(names, 0) if names[0] else "")
         weights = Weights(*joined)
-        # `quantize_dynamic` crashes on an LSTM in a branch whose W is stored outside it.
+        # ONNX Runtime packs a matrix beforehand only if it is stored at most one graph further out. A Reshape is
+        # folded into such a copy. `quantize_dynamic` too crashes on an LSTM in a branch whose W is stored outside it.
         kernel = builder.op("Reshape", weights.kernel, [0, 0, -1])
-        return NativeOp(layer, cells, weights._replace(kernel=kernel))
+        recurrent = builder.op("Reshape", weights.recurrent, [0, 0, -1])
+        return NativeOp(layer, cells, weights._replace(kernel=kernel, recurrent=recurrent))
 
     def _shared_weights(self, member: Recurrence) -> Weights:
         """The weights of one direction, which are stored when they are first asked for."""

@@ -122,7 +122,7 @@ def steer(builder: Builder, store: WeightStore, members: Sequence[Recurrence], p
         op = NativeOp.store(builder, members[0].name, wider_cells, store.dtype)
     else:
         added_weights = np.array([np.hstack(by_gate).T for by_gate in columns], dtype)
-        op = store.op_for(builder, members).widened(builder, added_weights, is_nested=store.shared)
+        op = store.op_for(builder, members).widened(builder, added_weights)
     return Steered(op, (channels.value * signs).astype(dtype))
 
 

@@ -89,7 +89,8 @@ class LayerChecker:
             switchable, branches = with_switches(model, excerpt.is_new)
             for branch in branches:
                 forced = replace(candidate.with_model(switchable), presets=branch.forcing)
-                result = compare(reference, forced, cases, tolerance, looks_inside=False)
+                its_cases = list(LayerInputs(excerpt).cases_of_one_row()) if branch.is_for_one_row else cases
+                result = compare(reference, forced, its_cases, tolerance, looks_inside=False)
                 cases_run = list(reference.answers or ())
                 if result.passed and not _is_reached(forced, branch, cases_run):
                     result = not_run(self.runtime.provider, "nothing was compared, since no input reached it")

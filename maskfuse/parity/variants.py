@@ -14,6 +14,7 @@ from maskfuse.graph.operators import NATIVE_OPS
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import Array
 from maskfuse.graph.view import Node, Scope
+from maskfuse.lower.one_row import FOR_ONE_ROW
 from maskfuse.parity.nesting import with_inner_nodes
 
 # Says whether a node of the main graph was written by the rewrite.
@@ -33,6 +34,8 @@ class Branch:
     forcing: Mapping[str, Array]
     # Inputs that lead to the If and make it raise, which shows that it is reached: a Loop around it may not run.
     tripwire: Mapping[str, Array]
+    # Whether the branch takes no other batch than one row.
+    is_for_one_row: bool
 
 
 def without_lengths(model: Model, is_new: IsNew) -> Model:
@@ -80,7 +83,7 @@ class _Switches:
             forcing_branch = forcing | {switch: _vector_of(_SWITCH_FOR_BRANCH[name])}
             # A condition has one element, so reshaping it to two raises.
             tripwire = forcing_branch | {condition_size: _vector_of(2)}
-            self.branches.append(Branch(title, forcing_branch, tripwire))
+            self.branches.append(Branch(title, forcing_branch, tripwire, body.graph.doc_string == FOR_ONE_ROW))
             self._add_in_body(body, forcing_branch)
 
     def _add_in_body(self, body: Scope, forcing: dict[str, Array]) -> None:

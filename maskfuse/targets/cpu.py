@@ -11,17 +11,20 @@ from maskfuse.graph.builder import Builder
 from maskfuse.graph.view import Tensor
 from maskfuse.int8.arithmetic import MIN_UNITS
 from maskfuse.ir.block import Block
+from maskfuse.lower.branches import branch_of, either
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.lanes import Lanes, can_use_lanes
 from maskfuse.lower.lean_loop import LeanLoops
 from maskfuse.lower.native import WeightStore
+from maskfuse.lower.one_row import lower_one_row, lower_one_row_apart
 from maskfuse.lower.outputs import finish, run_stages
+from maskfuse.lower.own_lengths import can_keep_own_lengths, lower_with_own_lengths
 from maskfuse.lower.packing import Packing, Reversible
 from maskfuse.lower.plain_steps import lower_plain_steps
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
 from maskfuse.targets.base import LANES, LEAN_LOOP, NATIVE, PLAIN_STEPS, Target
-from maskfuse.targets.cpu_rule import Way, fastest_ways, lanes_by_batch
+from maskfuse.targets.cpu_rule import Way, fastest_ways, gains_from_one_row_apart, lanes_by_batch
 
 _LANE_COUNTS_TO_TIME = (2, 4, 6, 8, 12, 24)
 
@@ -69,12 +72,40 @@ class Cpu(Target):
     def leaves(self, block: Block) -> bool:
         return block.is_native and self.ways(block) == [Way(NATIVE)]
 
+    def lengths_are_hints(self, block: Block) -> bool:
+        return not self._keeps_own_lengths(block) and super().lengths_are_hints(block)
+
+    def _is_in_int8(self, block: Block) -> bool:
+        return self.int8 and any(member.cell.hidden_size >= MIN_UNITS for member in block.recurrences)
+
+    def _keeps_own_lengths(self, block: Block) -> bool:
+        """Whether small batches get the source's own ops. The int8 kernel cannot take their lengths, which may be 0."""
+        return len(self.ways(block)) > 1 and can_keep_own_lengths(block) and not self._is_in_int8(block)
+
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         if self.takes_one_plain_step(block):
             return lower_plain_steps(builder, block)
         ways = self.ways(block)
-        in_int8 = self.int8 and any(member.cell.hidden_size >= MIN_UNITS for member in block.recurrences)
-        store = WeightStore(builder, block, shared=len(ways) > 1, computes_in_int8=in_int8)
+        store = WeightStore(builder, block, shared=len(ways) > 1, computes_in_int8=self._is_in_int8(block))
+        if self._keeps_own_lengths(block):
+            return self._lower_native_source(builder, block, ways, store)
+        if len(ways) > 1 and gains_from_one_row_apart(block):
+            return lower_one_row_apart(builder, block, store, functools.partial(self._lower_ways, block, ways, store))
+        if block.mask and block.batch == 1 and ways[0].lowering == NATIVE:
+            return lower_one_row(builder, block, store)
+        return self._lower_ways(block, ways, store, builder)
+
+    def _lower_native_source(
+        self, builder: Builder, block: Block, ways: list[Way], store: WeightStore
+    ) -> dict[Tensor, str]:
+        """Writes an If that runs the source's own ops in place of the first way, which is native ops."""
+        is_small = builder.op("Greater", ways[1].from_rows, builder.sizes(block.batch))
+        for_small = branch_of(builder, block, lambda inner: lower_with_own_lengths(inner, block, store))
+        for_larger = branch_of(builder, block, functools.partial(self._lower_ways, block, ways[1:], store))
+        return either(builder, block, is_small, for_small, for_larger)
+
+    def _lower_ways(self, block: Block, ways: list[Way], store: WeightStore, builder: Builder) -> dict[Tensor, str]:
+        """Writes the block in each of the ways, and names the new tensor for each of its outputs."""
         if len(ways) == 1:
             packing, values = self._write_way(builder, block, ways[0], store)
         elif block.mask:

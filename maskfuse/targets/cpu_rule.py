@@ -17,6 +17,8 @@ from maskfuse.targets.base import LANES, LEAN_LOOP, NATIVE
 
 # A cell with fewer units gains nothing from lanes.
 _MIN_UNITS_FOR_LANES = 32
+# Up to this many multiplications in a step, moving the steps of a batch takes a noticeable share of one row's time.
+_MOST_WORK_FOR_ONE_ROW = 2**18
 # Where lanes are used, they run at least the batches between these two sizes.
 _LANES_FROM_ROWS = 6
 _LANES_TO_ROWS = 24
@@ -60,6 +62,15 @@ def fastest_ways(block: Block, is_one_thread: bool) -> list[Way]:
     if not kernel_always_wins:
         ways.append(Way(LEAN_LOOP, _first_batch_for_loop(block, widest, has_lanes, is_one_thread)))
     return ways
+
+
+def gains_from_one_row_apart(block: Block) -> bool:
+    """Whether a masked block is so quick for one row that a branch for that batch alone pays."""
+    if not block.mask or not block.has_native_ops:
+        return False
+    cells = [member.gated_cell for member in block.recurrences]
+    work = sum(len(cell.gates) * cell.hidden_size * (cell.input_size + cell.hidden_size) for cell in cells)
+    return work <= _MOST_WORK_FOR_ONE_ROW
 
 
 def lanes_by_batch(block: Block, is_one_thread: bool) -> dict[int, int]:

@@ -165,8 +165,11 @@ def test_a_narrow_dense_layer(layer, head, way):
 def test_a_native_op_two_graphs_down_has_its_matrices_made_there():
     """ONNX Runtime does not pack a matrix from further out, and lanes then take nearly twice the time."""
     fused = fuse_all(build(**WIDE, outputs=("last",)), target="cpu", threads=1)
-    lanes = attributes(first_in(attributes(first_in(fused.graph, "If"))["else_branch"], "If"))["then_branch"]
-    assert set(first_in(lanes, "LSTM").input[1:3]) <= {name for node in lanes.node for name in node.output}
+    graph = fused.graph
+    for _ in "one row", "native ops", "lanes":
+        branches = attributes(first_in(graph, "If"))
+        taken, graph = branches["then_branch"], branches["else_branch"]
+        assert set(first_in(taken, "LSTM").input[1:3]) <= {name for node in taken.node for name in node.output}
 
 
 def first_in(graph, op):

@@ -25,6 +25,7 @@ _TABLE_ROWS = 16
 _SMALL_SIZE = (7, 6)
 _LONG_SIZE = (2, 260)
 _TALL_SIZE = (260, 3)
+_STEPS_OF_ONE_ROW = 9
 # How much longer the mask is than the data in one case, and the data than the mask in another.
 _EXTRA_STEPS = 3
 
@@ -56,6 +57,17 @@ class LayerInputs:
             if case:
                 yield replace(case, uneven=True)
 
+    def cases_of_one_row(self) -> Iterator[Case]:
+        """A case of one row for each pattern of padding."""
+        rng = np.random.default_rng(0)
+        patterns = [*padding.PATTERNS, padding.BUSY]
+        if self._can_test_nan():
+            patterns.append(padding.NAN)
+        for pattern in patterns:
+            case = self._case(pattern, self._sizes_within_budget(1, _STEPS_OF_ONE_ROW), rng)
+            if case:
+                yield case
+
     def _wanted_cases(self) -> Iterator[tuple[str, int, int]]:
         """The pattern, batch and steps of each case."""
         block = self.block
@@ -64,7 +76,7 @@ class LayerInputs:
         # A small fixed batch has too few rows to hold every pattern in one case.
         if isinstance(block.batch, int) and block.batch < len(padding.PATTERNS):
             for pattern in padding.PATTERNS:
-                yield pattern, 1, 9
+                yield pattern, 1, _STEPS_OF_ONE_ROW
         if not isinstance(block.steps, int):
             yield padding.BUSY, *_LONG_SIZE
         if not isinstance(block.batch, int):

@@ -1,0 +1,109 @@
+"""The packing for a batch of one row, which needs no index arithmetic.
+
+    input      .  a  .  b  c  .
+    packed     a  b  c  0             Compress, and one step of filler, so that the op is never empty
+    table      0  A  B  C  ?          the results, after a step of zeros
+
+The table's last row but one is the last valid result, or zeros if no step is valid. OpenCV and MNN have no Compress.
+"""
+
+from __future__ import annotations
+
+from maskfuse.graph.builder import END, Builder
+from maskfuse.graph.view import Tensor
+from maskfuse.ir.block import Block, BlockOutput
+from maskfuse.ir.recurrence import InitialState, Mask, Recurrence
+from maskfuse.lower.branches import Lowering, branch_of, either
+from maskfuse.lower.compaction import Compaction, LayerResult
+from maskfuse.lower.mask import valid_steps
+from maskfuse.lower.native import WeightStore
+from maskfuse.lower.outputs import lower_with
+from maskfuse.lower.packing import PackedSequence
+from maskfuse.lower.stages import NativeOps
+from maskfuse.lower.unmasked import time_major_input
+
+# The doc string of a branch that takes no other batch than one row. The check gives it only such batches.
+FOR_ONE_ROW = "for one row"
+
+
+def lower_one_row(builder: Builder, block: Block, store: WeightStore) -> dict[Tensor, str]:
+    """Writes a masked block as native ops for one row, and names the new tensor for each of its outputs."""
+    assert block.mask
+    packing = _OneRow(builder, block, block.mask)
+    return lower_with(packing, NativeOps(packing, store, passes_lengths=False))
+
+
+def lower_one_row_apart(builder: Builder, block: Block, store: WeightStore, for_others: Lowering) -> dict[Tensor, str]:
+    """Writes a masked block as an If, with a branch for one row and one for all other batches."""
+    assert block.mask
+    rows = builder.axis_size(valid_steps(builder, block, block.mask), 0)
+    for_one_row = branch_of(builder, block, lambda inner: lower_one_row(inner, block, store))
+    for_one_row.doc_string = FOR_ONE_ROW
+    return either(builder, block, builder.op("Equal", rows, 1), for_one_row, branch_of(builder, block, for_others))
+
+
+class _OneRow(Compaction):
+    """Runs the valid steps of a single row. The new nodes raise for any other batch."""
+
+    def __init__(self, builder: Builder, block: Block, mask: Mask) -> None:
+        super().__init__(builder, block, mask, trim=True)
+        self.rows = builder.name([1])
+        self._true_lengths = builder.squeeze(self.valid_counts, 1)
+        self.length_column = builder.floored(self.valid_counts, 1)
+        self.lengths = builder.squeeze(self.length_column, 1)
+        self.steps = builder.op("Add", self._true_lengths, 1)
+
+    def input(self) -> PackedSequence:
+        return self._valid_input(is_mirrored=False)
+
+    def _mirrored_input(self) -> PackedSequence:
+        return self._valid_input(is_mirrored=True)
+
+    def _valid_input(self, is_mirrored: bool) -> PackedSequence:
+        """The block's valid steps, followed by one of filler. Of an embedding, only the ids are moved."""
+        builder = self.builder
+        block = self.block
+        if not block.lookup:
+            width = block.recurrences[0].cell.input_size
+            return PackedSequence(self._valid_steps_of(time_major_input(builder, block), [1, width], is_mirrored))
+        table, ids, _ = self.input_as_lookup()
+        return self._looked_up(table, self._valid_steps_of(builder.swap(ids, 2), [1], is_mirrored))
+
+    def _valid_steps_of(self, time_major: str, step_shape: list[int], is_mirrored: bool) -> str:
+        """The valid steps of a tensor whose first axis is time, and after them a step of zeros."""
+        builder = self.builder
+        rank = 1 + len(step_shape)
+        steps = builder.op("Compress", time_major, builder.squeeze(self.is_valid, 0), axis=0)
+        if is_mirrored:
+            steps = builder.flip(builder.with_zeros(steps, rank, before=1), 0)
+        else:
+            steps = builder.with_zeros(steps, rank, after=1)
+        if self.block.input.batch == self.block.batch:
+            return steps
+        # This raises if the input has more rows than the mask.
+        return builder.op("Reshape", steps, [0, *step_shape])
+
+    def _side_by_side(self, parts: list[PackedSequence]) -> str:
+        builder = self.builder
+        without_filler = []
+        for part in parts:
+            assert isinstance(part, LayerResult)
+            if part.is_mirrored:
+                without_filler.append(builder.slice(builder.flip(part.table, 0), [1], [END], [0]))
+            else:
+                without_filler.append(builder.slice(part.table, [0], [-1], [0]))
+        return builder.concat(without_filler, 1)
+
+    def _shown_steps_of_batch(self, output: BlockOutput) -> str:
+        return self.in_layout(output, self._shown_steps(output))
+
+    def last_step(self, result: PackedSequence) -> str:
+        """The last valid step of a result that is not mirrored, or zeros if there is none."""
+        builder = self.builder
+        return builder.op("Gather", builder.with_zeros(result.table, 2, before=1), [-2])
+
+    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
+        comes_from_last_step = output.state == 0
+        if comes_from_last_step and initial is None and output.emit != "zero":
+            return value
+        return super().last(output, member, value, initial)
