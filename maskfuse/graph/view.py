@@ -21,7 +21,8 @@ MAX_FOLDED_ELEMENTS = 2**27
 SMALL = 64
 # The doc string of the control flow that maskfuse writes, and of its recurrent ops that run on compacted steps.
 MARK = "written by maskfuse"
-# The doc string of a Loop that a stream, a mask or a repair has written in place of a native op of the source.
+# The doc string of a Loop that a stream, a mask or a repair has written in place of a native op of the source, and of
+# such an op that is written again with the source's own lengths.
 WAS_NATIVE = "written by maskfuse for a native op"
 
 
@@ -200,7 +201,7 @@ class Node:
 
     @property
     def was_native(self) -> bool:
-        """Whether the node is a Loop that stands for a native op of the source."""
+        """Whether the node stands for a native op of the source."""
         return bool(self.proto.doc_string == WAS_NATIVE)
 
     @property

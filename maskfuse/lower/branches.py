@@ -7,7 +7,7 @@ from collections.abc import Callable
 from onnx import GraphProto, ValueInfoProto, helper
 
 from maskfuse.graph.builder import Builder
-from maskfuse.graph.view import Tensor
+from maskfuse.graph.view import MARK, Tensor
 from maskfuse.ir.block import Block
 
 # Writes a block with the given builder, and names the new tensor for each of the block's outputs.
@@ -18,6 +18,9 @@ def branch_of(builder: Builder, block: Block, lowering: Lowering) -> GraphProto:
     """A subgraph that gives the block's outputs, in their order."""
     inner = builder.nested()
     values = lowering(inner)
+    for node in inner.nodes:
+        if node.op_type == "If" or node.op_type == "Loop":
+            node.doc_string = MARK  # the workarounds look for it
     outputs = []
     for tensor, output in block.outputs.items():
         # Per-step layers may end in another type, as an ArgMax does.
