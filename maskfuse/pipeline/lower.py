@@ -13,6 +13,7 @@ from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import MARK, Node, Scope
 from maskfuse.ir.block import Block
 from maskfuse.ir.refusal import Refusal, internal_fault
+from maskfuse.lower.dense import multiply_without_reshapes
 from maskfuse.prepare.find import find_layers
 from maskfuse.prepare.findings import Findings
 from maskfuse.targets.base import Target
@@ -62,6 +63,10 @@ def _lower_all(findings: Findings) -> Model | _FailedBlock:
                 _lower_block(patch, block, findings.target)
             except Exception as error:
                 return _FailedBlock(block, internal_fault(error))
+        for block in plan.blocks:
+            patch.names.layer = block.recurrences[0].name
+            for tensor in block.outputs:
+                multiply_without_reshapes(patch, tensor)
         # These nodes measure a tensor that the rewrite removes, so their sizes are written from what is left.
         for node in plan.measured:
             sizes = node.outputs[0]
