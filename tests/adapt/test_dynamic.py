@@ -139,6 +139,27 @@ def test_a_traced_cell_becomes_a_loop_that_cpu_makes_lean():
     assert_close(run(result.model, feeds(3, 1)), run(traced(3, 1), feeds(3, 1)))
 
 
+def test_two_traced_cells_become_two_loops():
+    def build(batch, steps):
+        g = Sized(batch, steps)
+        return g.model(g.traced(g.traced(g.x), reverse=True))
+
+    result = maskfuse.fuse(build(2, 5), dynamic=True, check=False)
+    assert_close(run(result.model, feeds(3, 8)), run(build(3, 8), feeds(3, 8)))
+
+
+@pytest.mark.parametrize("target", [[1, 7, 8], [7, 1, 8], [-1, 8]])
+def test_a_transpose_that_was_left_out_for_a_batch_of_one(target):
+    g = Sized(1, 7)
+    weights = g.weights(2, WIDTH, WIDTH), g.weights(2, WIDTH, WIDTH)
+    y, _ = g("RNN", g.swap(g.x), *weights, hidden_size=WIDTH, direction="bidirectional", outputs=2)
+    source = g.model(g("Reshape", g.dense(g("Reshape", y, target), 8), [1, 7, WIDTH]))
+    result = maskfuse.fuse(source, dynamic=True, check=False)
+    x = feeds(3, 7)["x"]
+    alone = [run(source, {"x": row[None]})[0] for row in x]
+    assert_close(run(result.model, {"x": x}), [np.concatenate(alone)])
+
+
 def test_without_a_layer_the_axis_of_time_must_be_named():
     g = Sized(4, 12)
     source = g.model(g.dense(g.x))

@@ -11,8 +11,9 @@ step are the states. A tensor is only replaced if it is proved to be computed as
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from maskfuse.graph.layout import cut_of
@@ -25,6 +26,7 @@ from maskfuse.graph.view import Node, NotKnown, Scope, Tensor
 
 # The first step, the pattern, and one that shows how the pattern hands its states on.
 _FEWEST_STEPS = 3
+_MOST_LOOPS = 16
 # For each tensor of the pattern, the one that stands in its place in another step.
 _Counterparts = dict[Tensor, Tensor]
 
@@ -39,15 +41,25 @@ class _Source(NamedTuple):
 
 
 def with_traced_cells_as_loops(model: Model) -> Model:
-    """The model with a Loop for the traced steps that run forwards, and one for those that run backwards."""
-    for reverse in (False, True):
-        for cuts in _cuts_by_length(model.scope):
-            patch = Patch(model.scope)
-            with contextlib.suppress(NotKnown):
-                _Steps(model.scope, cuts, reverse).write_loop(patch)
-                if not patch.is_empty:
-                    model = patch.applied_to(model)
-                    break
+    """The model with a Loop for each run of traced steps, forwards or backwards."""
+    for _ in range(_MOST_LOOPS):
+        looped = _with_one_more_loop(model)
+        if looped is model:
+            break
+        model = looped
+    return model
+
+
+def _with_one_more_loop(model: Model) -> Model:
+    """Tries equally long sequences together, as features and their mask are read, and then each alone."""
+    groups = _cuts_by_length(model.scope)
+    alone = [{source: steps} for group in groups if len(group) > 1 for source, steps in group.items()]
+    for cuts, reverse in itertools.product([*groups, *alone], (False, True)):
+        patch = Patch(model.scope)
+        with contextlib.suppress(NotKnown):
+            _Steps(model.scope, cuts, reverse).write_loop(patch)
+            if not patch.is_empty:
+                return patch.applied_to(model)
     return model
 
 
@@ -71,19 +83,19 @@ class _Steps:
     """The nodes of a graph, sorted into the steps of some sequences, in the order in which those run."""
 
     def __init__(self, scope: Scope, cuts: dict[_Source, list[Tensor]], reverse: bool) -> None:
+        self._scope = scope
         self._reverse = reverse
         self._cuts = {source: steps[::-1] if reverse else steps for source, steps in cuts.items()}
         self._step_of = {tensor: number for steps in self._cuts.values() for number, tensor in enumerate(steps)}
         self._count = max(self._step_of.values()) + 1
         self._nodes: list[list[Node]] = [[] for _ in range(self._count)]
         for node in scope.live_nodes():
-            steps = [self._step_of[read.origin] for read in node.reads if read.origin in self._step_of]
-            is_work = node.op not in SHAPE_READERS and not node.outputs[0].alias
-            if steps and is_work and self._step_of.keys().isdisjoint(node.outputs):
+            steps = [self._step_of[read] for read in node.reads if read in self._step_of]
+            if steps and node.op not in SHAPE_READERS and self._step_of.keys().isdisjoint(node.outputs):
                 self._nodes[max(steps)].append(node)
                 self._step_of |= dict.fromkeys(node.outputs, max(steps))
         self._pattern = self._nodes[1]
-        reads = dict.fromkeys(read.origin for node in self._pattern for read in node.reads)
+        reads = dict.fromkeys(read for node in self._pattern for read in node.reads)
         self._states = [tensor for tensor in reads if self._step_of.get(tensor) == 0]
 
     def _counterparts(self, step: int, states: _Counterparts | None) -> _Counterparts:
@@ -111,15 +123,19 @@ class _Steps:
             return None
         known = dict(found)
         for own, other in zip(node.reads, candidate.reads, strict=False):
-            own = own.origin
-            other = other.origin
             is_earlier = open_step is not None and self._step_of.get(other, -1) < open_step
             if own in self._states and is_earlier and own.shape == other.shape:
                 known.setdefault(own, other)
-            is_same = known.get(own) is other if own in self._step_of else operand_key(own) == operand_key(other)
-            if not is_same or node.bodies:
+            expected = known.get(own) if own in self._step_of else own
+            if expected is None or not self._are_equal(expected, other) or node.bodies:
                 return None
         return known
+
+    def _are_equal(self, one: Tensor, other: Tensor) -> bool:
+        """Whether two operands are one tensor, or are from outside the steps and hold the same values."""
+        if one in self._step_of or other in self._step_of:
+            return one is other
+        return operand_key(one.origin) == operand_key(other.origin)
 
     def write_loop(self, patch: Patch) -> None:
         """Replaces the results of the last step, and the stacks of all steps. Does nothing unless the steps repeat."""
@@ -148,11 +164,18 @@ class _Steps:
         for state, update in updates.items():
             loop.update(names[state], names[update])
         results = self._results(loop, steps, updates, names)
-        if not results:
+        if not results or self._reads_any(results, steps[0]):
             return
         loop.close(count, "")
         for tensor, value in results.items():
             patch.define(tensor, value)
+
+    def _reads_any(self, results: Collection[Tensor], first: _Counterparts) -> bool:
+        """Whether the loop would need one of its own results, as for a sequence that is stacked from them."""
+        reads = [read for node in self._pattern for read in node.reads if read not in self._step_of]
+        reads += [source.sequence for source in self._cuts]
+        reads += [first[state] for state in self._states]
+        return not self._scope.needed_for(reads).isdisjoint(results)
 
     def _write_step(self, loop: NewLoop, count: str, states: dict[Tensor, str]) -> dict[Tensor, str]:
         """Writes the pattern into the loop's body. Returns the names that its tensors have there."""
@@ -163,7 +186,7 @@ class _Steps:
             step = body.op("Gather", source.sequence, position, axis=source.axis)
             names[steps[1]] = body.unsqueeze(step, source.axis) if source.keeps_axis else step
         for node in self._pattern:
-            inputs = [names.get(tensor.origin, tensor.origin) if tensor else None for tensor in node.inputs]
+            inputs = [names.get(tensor, tensor.origin) if tensor else None for tensor in node.inputs]
             names.update(zip(node.outputs, body.copy(node, inputs), strict=True))
         return names
 
@@ -177,14 +200,14 @@ class _Steps:
                 results[steps[-1][update]] = loop.final(names[state])
         in_order_of_time = steps[::-1] if self._reverse else steps
         for node in self._pattern:
-            matrix = node.input(0).origin
+            matrix = node.input(0)
             if node.op != "Unsqueeze" or matrix.rank != 2 or matrix.dtype != loop.dtype:
                 continue
             parts = [step.get(node.outputs[0]) for step in in_order_of_time]
             for stack in node.outputs[0].users:
                 axis = stack.attributes.get("axis", 0) % 3
                 is_new_axis = [added % 3 for added in node.integers("axes", 1) or []] == [axis]
-                if stack.op == "Concat" and axis < 2 and is_new_axis and [read.origin for read in stack.reads] == parts:
+                if stack.op == "Concat" and axis < 2 and is_new_axis and stack.reads == parts:
                     results[stack.outputs[0]] = self._stacked(loop, names[matrix], axis)
         return results
 

@@ -17,12 +17,21 @@ from maskfuse.adapt.sizes.axes import InputAxes
 from maskfuse.adapt.sizes.crossings import outcome_of
 from maskfuse.adapt.sizes.layers import LayerFreer
 from maskfuse.adapt.sizes.measures import Measures
+from maskfuse.adapt.sizes.single_row import moves_the_row
 from maskfuse.adapt.sizes.tracker import MayBeTheSteps, SizeTracker
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.counting import is_range_from_zero
 from maskfuse.graph.labels import BATCH, Axis, Label, holds, labels_in
 from maskfuse.graph.model import Model
-from maskfuse.graph.operators import ELEMENTWISE, NATIVE_OPS, SHAPE_READERS, Trait, has_trait, operator_of
+from maskfuse.graph.operators import (
+    ELEMENTWISE,
+    MERGING_RESHAPES,
+    NATIVE_OPS,
+    SHAPE_READERS,
+    Trait,
+    has_trait,
+    operator_of,
+)
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import INDEX_TYPES, copy_without, names_read
 from maskfuse.graph.tracking import AxisLabels, Carried, Obstacle, Untraceable, is_even
@@ -236,6 +245,8 @@ class Walk:
 
     def _respell(self, node: Node) -> None:
         if self._patch.defines(node.outputs[0].name):
+            return
+        if node.op in MERGING_RESHAPES and moves_the_row(self.tracker, node):
             return
         if node.op == "Gather" and self.tracker.links(node)[0][node.attributes.get("axis", 0)] is None:
             return  # It picks some steps, and the respeller would take it for a list of all of them.
