@@ -21,9 +21,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_examples(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    for model in re.findall(r"models/\S+\.onnx", example):
+        Path(model).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / model, model)
     namespace = {}
     exec(example, namespace)
     assert namespace["result"].report.confirmed
