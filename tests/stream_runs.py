@@ -93,4 +93,9 @@ def assert_right(g, result):
     tolerance = 5e-2 if g.spec.dtype == np.float16 else 1e-4
     for name in names:
         assert got[name].shape == want[name].shape
+        if delay := result.report.delays.get(name):
+            # Nothing is flushed here, so the source's last steps never come out.
+            axis = axes_named(graph.output, "steps")[name]
+            got[name] = got[name].swapaxes(axis, 0)[delay:]
+            want[name] = want[name].swapaxes(axis, 0)[:-delay]
         np.testing.assert_allclose(got[name], want[name], rtol=tolerance, atol=tolerance)
