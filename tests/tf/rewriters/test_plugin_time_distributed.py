@@ -11,6 +11,8 @@ from maskfuse.rewriters import Rewriter
 @pytest.mark.parametrize("is_recurrent", [False, True])
 def test_the_plugin_gives_all_the_steps(is_recurrent):
     x = y = keras.Input((None, 6), name="x")
+    if is_recurrent and not hasattr(keras, "ops"):
+        pytest.skip("Keras 2 cannot give a mask to a Reshape")
     if is_recurrent:
         y = keras.layers.GRU(6, return_sequences=True)(keras.layers.Masking()(x))
     model = keras.Model(x, keras.layers.TimeDistributed(keras.layers.Reshape((3, 2)))(y))
