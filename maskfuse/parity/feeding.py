@@ -135,6 +135,12 @@ class Chunking:
         return [feeds[name].shape[batch_axis_beside(axis)] for name, axis in self.time_axes.items()]
 
 
+def hop_of(model: Model) -> int:
+    """The number of steps that the model takes a multiple of. It is 1 for a model that is not streamed."""
+    is_streamed = any(entry.key == METADATA_KEY for entry in model.skeleton.metadata_props)
+    return Chunking.read_from(model).hop if is_streamed else 1
+
+
 class Feeder:
     """Takes any number of steps at a time, runs the whole hops among them, and keeps the rest and the states."""
 

@@ -14,6 +14,7 @@ from onnx import ModelProto
 from maskfuse.errors import MaskfuseError, UncheckedError
 from maskfuse.graph.model import Model
 from maskfuse.options import Options, Workload
+from maskfuse.parity.feeding import hop_of
 from maskfuse.parity.inputs.generator import Case, Generator
 from maskfuse.parity.inputs.values import NoInputs
 from maskfuse.pipeline.compare import Pair
@@ -38,7 +39,7 @@ _Races = list[dict[str, Pace]]
 def bench_models(a: ModelProto, b: ModelProto, options: Options, workload: Workload) -> Benchmark:
     """Times two models on the same inputs. If B is streamed, the times are those of one step."""
     pair = Pair.of(Model.of(a), Model.of(b), options)
-    cases = _cases(workload, pair.generator, pair.a)
+    cases = _cases(workload, pair.generator, pair.a, hop_of(pair.b))
     chunks = [pair.first_chunk(case) for case in cases]
     entrants = {
         "model A": Entrant(pair.a, [case.feeds for case in cases]),
@@ -63,7 +64,7 @@ def bench_models(a: ModelProto, b: ModelProto, options: Options, workload: Workl
 def bench_targets(proto: ModelProto, options: Options, name: str, workload: Workload) -> Benchmark:
     """Times a model beside what each target makes of it. `name` stands for the model in the suggested command."""
     source = pinned(Model.of(proto), options.fix)
-    cases = _cases(workload, Generator(source, options), source)
+    cases = _cases(workload, Generator(source, options), source, hop_of(source))
     race_with = functools.partial(_race_targets, proto, source, cases, workload)
     races = race_with(options)
     timings = []
@@ -115,8 +116,8 @@ def _fastest_in(paces: Mapping[str, Pace]) -> str:
     return min(paces, key=lambda label: paces[label].ms)
 
 
-def _cases(workload: Workload, generator: Generator, model: Model) -> list[Case]:
-    default_steps = 1 if model.states else _DEFAULT_STEPS
+def _cases(workload: Workload, generator: Generator, model: Model, hop: int) -> list[Case]:
+    default_steps = hop if model.states else _DEFAULT_STEPS * hop
     try:
         return timing_cases(generator, workload.batches, workload.steps or default_steps, workload.padding)
     except NoInputs as error:

@@ -56,7 +56,7 @@ class Pair:
     def first_chunk(self, case: Case) -> Case:
         """What B is fed in one run: the whole case, or if B is streamed, the first chunk with zero states."""
         if self.chunking:
-            steps = self.chunking.fixed_size(self.b) or 1
+            steps = self.chunking.fixed_size(self.b) or self.chunking.hop
             feeds = self.chunking.chunk(self.chunking.with_zero_states(self.b, case.feeds), 0, steps)
             case = replace(case, feeds=feeds, steps=steps)
         return replace(case, feeds=feeds_for(self.b, case.feeds, self.fed_as))

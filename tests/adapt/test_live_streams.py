@@ -240,6 +240,16 @@ def test_the_check_sees_a_layer_that_runs_before_the_signal_starts(monkeypatch):
         maskfuse.fuse(model_of(same_and_strided, ANY), stream=True)
 
 
+def test_bench_times_whole_hops(strided):
+    assert maskfuse.bench(model_of(same_and_strided, ANY), strided.model, batches=[1], seconds=0).per_step
+
+
+def test_a_running_sum_along_frequency_is_not_taken_for_time():
+    g = Sketch()
+    y = g("Conv", g.input("x", [2, 1, 12, 10]), g.weights(2, 1, 3, 1), pads=[2, 0, 0, 0])
+    assert maskfuse.fuse(g.model(g("CumSum", y, 3)), stream=True, check=False).report.time_axes == {"x": 2}
+
+
 def test_the_command_says_the_hop_and_the_delay(tmp_path, capsys):
     onnx.save(model_of(same_and_strided), tmp_path / "a.onnx")
     assert main(["convert", str(tmp_path / "a.onnx"), "--stream", "--no-check"]) == 0

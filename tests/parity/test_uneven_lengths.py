@@ -11,8 +11,8 @@ import maskfuse
 from maskfuse.graph.model import Model
 from maskfuse.lower import masked
 from maskfuse.options import Options
-from maskfuse.parity.chunks import Chunking
 from maskfuse.parity.compare import compare
+from maskfuse.parity.feeding import Chunking
 from maskfuse.parity.runners import Runner
 from maskfuse.parity.streams import compare_in_chunks
 from maskfuse.parity.tolerance import Tolerance

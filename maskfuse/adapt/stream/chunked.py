@@ -55,7 +55,7 @@ class Stream:
     warnings: list[str]
     # None for a model of one step, which has no axis of time.
     reading: Reading | None
-    # Whether no step waits for a later one, and no stride changes the rate.
+    # As in `Pace`.
     is_causal: bool = True
 
 

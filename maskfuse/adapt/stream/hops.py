@@ -13,10 +13,11 @@ from maskfuse.adapt.stream.timing import axis_of_steps, delay_of
 from maskfuse.adapt.stream.tracking import ChunkTracker
 from maskfuse.graph.labels import STEPS, Label, labels_in
 from maskfuse.graph.model import STATE_SUFFIX, Model
+from maskfuse.graph.operators import operator_of
 from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import FLOATS, copy_without, reachable, rename, with_nodes
 from maskfuse.graph.tracking import Obstacle
-from maskfuse.graph.view import Scope, Tensor
+from maskfuse.graph.view import Node, Scope, Tensor
 from maskfuse.parity.feeding import Chunking
 
 
@@ -28,7 +29,7 @@ class Pace(NamedTuple):
     delays: dict[str, int]
     unfinished: dict[str, int]
     warm_up: int
-    # Whether no tensor is late or has another rate than the input.
+    # Whether the graph only pads in front and looks back, which no model does along another axis than time.
     is_causal: bool
 
 
@@ -43,6 +44,7 @@ def pace_of(tracker: ChunkTracker, source: Scope, graph: GraphProto) -> Pace:
     labels = [label for layout in layouts if layout for label in layout.labels]
     hop = math.lcm(*tracker.roundings, *(label.period.numerator for label in labels))
     is_causal = all(label.period == 1 and label.lead >= 0 for label in labels)
+    is_causal = is_causal and not any(_is_no_sign_of_time(node) for node in tracker.crossings)
     warm_up = max((math.ceil(delay_of(label) * label.period) for label in labels), default=0)
     pace = Pace(hop, {}, {}, {}, warm_up, is_causal)
     for tensor in source.outputs:
@@ -56,7 +58,12 @@ def pace_of(tracker: ChunkTracker, source: Scope, graph: GraphProto) -> Pace:
         pace.output_axes[tensor.name] = axis
         pace.delays[tensor.name] = delay_of(label)
         pace.unfinished[tensor.name] = _unfinished_frames(tracker, tensor, label, hop)
-    return pace
+    return pace._replace(is_causal=is_causal and not any(pace.unfinished.values()))
+
+
+def _is_no_sign_of_time(node: Node) -> bool:
+    """Whether a node that only looks back is as usual along frequency, as a running sum is."""
+    return operator_of(node.op).rule in ("along_axis", "gather")
 
 
 def _require_whole_hops(tracker: ChunkTracker, output: Tensor, hop: int) -> None:

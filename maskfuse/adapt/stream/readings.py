@@ -60,7 +60,7 @@ def _only_stream(streams: Mapping[Reading, Stream], layers: list[Recurrence], se
     """The one reading that the graph leaves, if there is just one.
 
     A convolution along frequency looks ahead just as one along time may. So padding in front alone is a sign of time,
-    and so is a recurrent layer or a dynamic size, but a stream that has none of these must not be a choice of axes.
+    as are a recurrent layer and a dynamic size. Without any of these, the windows must have just one axis.
     """
     causal = only_reading([reading for reading, made in streams.items() if made.is_causal], sequences)
     if causal and not any(other.outweighs(causal) for other in streams):
