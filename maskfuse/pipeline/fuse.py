@@ -140,7 +140,9 @@ def _run_checks(unpinned: Model, with_sizes: Model, source: Model, result: Rewri
     if not options.check:
         return Checks.skipped(result, options, "the check was turned off")
     checks = confirm(with_sizes, result, options, unpinned=None if source is with_sizes else unpinned)
-    if options.fix and checks.whole.parity.status != "passed":
+    parity = checks.whole.parity
+    has_run = parity.status == "passed" or (parity.status == "failed" and parity.max_difference is not None)
+    if options.fix and not has_run:
         require_sizes_taken(unpinned, source, options)
     return checks
 
