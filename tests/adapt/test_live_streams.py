@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+from graphs import build
 from natives import FEATURES, FLOAT, UNITS, Sketch
 from stream_runs import run, session
 
@@ -248,6 +249,18 @@ def test_a_running_sum_along_frequency_is_not_taken_for_time():
     g = Sketch()
     y = g("Conv", g.input("x", [2, 1, 12, 10]), g.weights(2, 1, 3, 1), pads=[2, 0, 0, 0])
     assert maskfuse.fuse(g.model(g("CumSum", y, 3)), stream=True, check=False).report.time_axes == {"x": 2}
+
+
+@pytest.mark.parametrize("changes", [{"given_state": True}, {"emit": "zero", "cell": "gru"}])
+@pytest.mark.quick("changes0")
+def test_a_mask_waits_for_a_layer_that_is_late(changes):
+    source = build(masking="inverted", **changes)
+    for node in source.graph.node:
+        node.input[:] = ["late" if name == "x" else name for name in node.input]
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.array([0, -1, 0, 0, 1, 0], np.int64), "ahead"))
+    source.graph.node.insert(0, onnx.helper.make_node("Pad", ["x", "ahead"], ["late"]))
+    report = maskfuse.fuse(source, stream=True).report
+    assert report.confirmed and "mask_state_0" in report.states
 
 
 def test_the_command_says_the_hop_and_the_delay(tmp_path, capsys):

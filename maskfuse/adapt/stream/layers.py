@@ -326,7 +326,10 @@ class LayerWriter:
             raise Obstacle("has a mask that is not known to have its steps; if it has, name both with --time-axis")
         has_its_steps = _can_wait_for(axes[sequence.steps_axis], steps)
         has_its_rows = axes[sequence.batch_axis] == rows or sequence.batch == 1
-        is_whole = runs_whole(self.tracker, layer, sequence) and sequence.reverse == layer.input.reverse
+        # A mask that is less late than the input has another size symbol, though its label shows it to be as long.
+        is_just_earlier = axes[sequence.steps_axis] != steps and sequence.first == 0
+        has_all_steps = is_just_earlier or runs_whole(self.tracker, layer, sequence)
+        is_whole = has_all_steps and sequence.reverse == layer.input.reverse
         if not (has_its_steps and has_its_rows and is_whole):
             raise Obstacle("has a mask whose steps or rows are not those of its input")
 
