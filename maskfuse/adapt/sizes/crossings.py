@@ -169,6 +169,8 @@ _RULES: dict[str, Rule] = {
 def outcome_of(tracker: SizeTracker, node: Node, crossing: Crossing) -> Carried | None:
     """What the node makes of an axis of steps that it does not simply keep."""
     rule = _RULES.get(operator_of(node.op).rule)
+    if node.op == "Split":
+        raise Obstacle("cuts the steps into a fixed number of parts")
     if rule is None:
-        raise Obstacle("takes a fixed number of steps")
+        raise Obstacle("works across the steps, and maskfuse has no rule for it at other sizes")
     return rule(tracker, node, crossing)
