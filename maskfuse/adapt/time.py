@@ -28,24 +28,27 @@ class Reading:
 
     @property
     def size(self) -> Dim:
+        """The number of steps, if these axes are time."""
         tensor, axis = next(iter(self.time_axes.items()))
         return tensor.dim(axis)
 
     @property
     def is_dynamic(self) -> bool:
+        """Whether the model leaves the number of steps open."""
         return not isinstance(self.size, int)
 
     def outweighs(self, other: Reading) -> bool:
-        """Whether the graph shows that this is time, and the other is not."""
+        """Whether the graph shows that this reading's axes are time, and that those of `other` are not."""
         if self.time_axes.keys() & other.time_axes.keys():
             # Within one input, time may have any length, and an axis such as frequency has just one.
             return self.is_dynamic and not other.is_dynamic
         return self.has_sequence_output and not other.has_sequence_output
 
     def is_beyond_doubt(self, sequences: Sequences) -> bool:
-        """False if time may just as well be another axis, even one along which the job could not be done."""
+        """Whether the graph rules out every other axis as time, even one that could not be streamed or masked."""
         if not self.is_dynamic and self.size != 1 and self._has_another_dynamic_axis():
             return False
+        # Layers along another input make that input as likely to be time, unless only these steps reach an output.
         if self.apart and not self.has_sequence_output:
             return False
         if any(sequences.is_in_an_output(steps_place(layer.input)) for layer in self.apart):
@@ -58,17 +61,17 @@ class Reading:
         )
 
     def _has_another_dynamic_axis(self) -> bool:
-        """Apart from the first other axis of the input, which is the batch."""
+        """Whether the first input has a dynamic axis besides time and the batch, which is its first other axis."""
         tensor, time_axis = next(iter(self.time_axes.items()))
-        others = [size for axis, size in enumerate(tensor.dims) if axis != time_axis]
-        return not all(isinstance(size, int) for size in others[1:])
+        other_sizes = [size for axis, size in enumerate(tensor.dims) if axis != time_axis]
+        return not all(isinstance(size, int) for size in other_sizes[1:])
 
 
 def only_reading(readings: Sequence[Reading], sequences: Sequences) -> Reading | None:
-    """The one reading that the graph leaves, if there is just one."""
-    left = [reading for reading in readings if not any(other.outweighs(reading) for other in readings)]
-    if len(left) == 1 and left[0].is_beyond_doubt(sequences):
-        return left[0]
+    """The reading that no other outweighs, if there is exactly one and it is beyond doubt. Otherwise None."""
+    remaining = [reading for reading in readings if not any(other.outweighs(reading) for other in readings)]
+    if len(remaining) == 1 and remaining[0].is_beyond_doubt(sequences):
+        return remaining[0]
     return None
 
 
@@ -89,7 +92,7 @@ def named_places(model: Model, time_axis: Mapping[str, int]) -> list[Place]:
 
 
 def axes_with(places: Iterable[Place], sequences: Sequences) -> TimeAxes:
-    """These axes of inputs, and all others that are proved to equal one of them."""
+    """The given axes of inputs, and every other input axis that is proved to be as long as one of them."""
     given = list(places)
     time_axes: dict[Tensor, int] = dict(given)
     for place in given:

@@ -90,7 +90,7 @@ class Sequences:
             self._inputs_by_root[self._root(place)].append(place)
 
     def inputs_along(self, place: Place) -> list[Place]:
-        """The axes of the model's inputs that this one comes from or must equal. It is empty if none is proved."""
+        """The axes of the model's inputs that `place` comes from or must equal. Empty if none is proved."""
         return self._inputs_by_root.get(self._root(self._origin(place).place), [])
 
     def inputs_as_long_as(self, place: Place) -> list[Place]:
@@ -126,7 +126,7 @@ class Sequences:
                 self._join(map(_Origin, places))
 
     def _root(self, place: Place) -> Place:
-        """The axis that stands for the whole set of equally long axes which this one is in."""
+        """The axis that represents the set of equally long axes which `place` is in."""
         root = place
         while root in self._parents:
             root = self._parents[root]
@@ -135,12 +135,12 @@ class Sequences:
         return root
 
     def _origin(self, place: Place) -> _Origin:
-        """Where an axis first appears. One that continues no other is its own origin."""
+        """The axis upstream that `place` continues, with the positions added since, or else `place` itself."""
         place = Place(place.tensor.origin, place.axis)
         return self._origins.get(place, _Origin(place))
 
     def _join(self, origins: Iterable[_Origin]) -> None:
-        """Records that these axes are equally long where they meet."""
+        """Merges the sets of the given origins, whose axes some node or shared name requires to be equally long."""
         # Axes were equally long at their origins only if as many positions have been added to each.
         roots: dict[int, Place] = {}
         for origin in origins:
@@ -150,7 +150,11 @@ class Sequences:
                 self._parents[root] = first_root
 
     def _record(self, place: Place, meeting: list[_Origin]) -> None:
-        """Joins the axes that meet in an axis with those whose size it has, and makes it continue the first of them."""
+        """Records the origin of an axis of a node's result, and joins all the axes that it must equal.
+
+        Those are the input axes in `meeting`, and the axes that its symbolic size refers to. The first becomes its
+        origin.
+        """
         origins = list(meeting)
         for symbol in size_symbols(place.size):
             if symbol.tensor and symbol.axis is not None and symbol.tensor is not place.tensor:
@@ -181,7 +185,10 @@ class Sequences:
             self._join(map(self._origin, summed))
 
     def _follow_layer(self, layer: Recurrence) -> None:
-        """Joins the steps of a layer's input and mask, and their rows with the states'. The outputs continue those."""
+        """Joins the steps of a layer's input and mask, and the rows of its input, mask and initial states.
+
+        The axes of the layer's outputs continue those of its input.
+        """
         steps = [steps_place(layer.input)]
         rows = [rows_place(layer.input)]
         if isinstance(layer.mask, LengthMask):
@@ -203,14 +210,14 @@ class Sequences:
                 self._origins[Place(output.tensor.origin, steps_axis)] = steps_origins[0]
 
     def _unless_broadcast(self, places: list[Place]) -> list[_Origin]:
-        """The origin of the first axis, and those of the others that are not just repeated along it."""
+        """The origins of the given axes, without those that may be broadcast against the first."""
         first, *others = places
-        meeting = [place for place in others if _meets(place, first)]
-        return [self._origin(place) for place in (first, *meeting)]
+        equally_long = [place for place in others if _must_be_as_long(place, first)]
+        return [self._origin(place) for place in (first, *equally_long)]
 
 
 def output_axes(output: Output) -> tuple[int | None, int]:
-    """The axes of the steps, if it has them, and of the rows in an output of a layer."""
+    """The axis of steps and the axis of rows in an output of a layer. The first is None unless it is a sequence."""
     kinds = ["rows", "units"]
     if output.part == "sequence":
         kinds.insert(1 if output.batch_major else 0, "steps")
@@ -220,8 +227,11 @@ def output_axes(output: Output) -> tuple[int | None, int]:
     return steps_axis, kinds.index("rows")
 
 
-def _meets(place: Place, other: Place) -> bool:
-    """Whether an axis must be as long as the other that it meets. One of a constant or of size 1 need not be."""
+def _must_be_as_long(place: Place, other: Place) -> bool:
+    """Whether `place` must be as long as `other`, with which a node combines it.
+
+    An axis of a constant need not be, nor an axis of size 1 that may be broadcast.
+    """
     if not place.tensor.varies or place.tensor.shape is None:
         return False
     if place.tensor.shape[place.axis] != 1:
@@ -230,7 +240,7 @@ def _meets(place: Place, other: Place) -> bool:
 
 
 def _linked_axes(node: Node, output: int) -> Iterator[tuple[Place, AxisLink]]:
-    """The axes of a node's inputs that go on in one of its outputs."""
+    """Yields each axis of a node's inputs that continues in the given output, with its link to the axis there."""
     try:
         links: dict[int, AxisLinks] = links_of(node, output)
     except NotKnown:
@@ -244,5 +254,5 @@ def _linked_axes(node: Node, output: int) -> Iterator[tuple[Place, AxisLink]]:
             if link is None or link.axis >= len(result.dims):
                 continue
             place = Place(tensor, axis)
-            if _meets(place, Place(result, link.axis)) or (tensor.varies and not link.is_kept):
+            if _must_be_as_long(place, Place(result, link.axis)) or (tensor.varies and not link.is_kept):
                 yield place, link

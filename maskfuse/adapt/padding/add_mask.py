@@ -21,6 +21,7 @@ from maskfuse.prepare.findings import Findings
 
 
 def add_mask(source: Findings, requests: Sequence[str], time_axis: Mapping[str, int]) -> Masked:
+    """Masks the sequences that the values of `--add-mask` name. Returns the source's model if nothing must change."""
     findings = source.of(without_sorting(source.model))
     sequences = Requests(findings, time_axis).sequences_for(requests)
     try:
@@ -33,23 +34,29 @@ def add_mask(source: Findings, requests: Sequence[str], time_axis: Mapping[str, 
 
 
 def _masked(findings: Findings, sequences: list[PaddedSequence]) -> Masked:
-    """Most models take their steps where they stand. Only if that fails are the valid ones moved to the front."""
+    """Masks the model with the steps left in place or, if that fails, with the valid steps moved to the front."""
     try:
         return _attempt(findings, sequences, is_compacted=False)
     except Obstacle:
+        # With lengths the valid steps come first already, so moving them cannot help.
         if all(isinstance(sequence.mark, LengthsMark) for sequence in sequences):
             raise
-    inner = _attempt(findings, sequences, is_compacted=True)
-    return Masked(with_compaction(inner.model, inner.walk.masking), inner.walk)
+    compacted = _attempt(findings, sequences, is_compacted=True)
+    return Masked(with_compaction(compacted.model, compacted.walk.masking), compacted.walk)
 
 
 def _attempt(findings: Findings, sequences: list[PaddedSequence], is_compacted: bool) -> Masked:
+    """Applies the rules to the whole graph, and raises an Obstacle if an output cannot be made to ignore padding.
+
+    With `is_compacted`, the result expects inputs whose valid steps have been moved to the front.
+    """
     model = findings.model
     masking = Masking(model, sequences, Aim.ADD_MASK, is_compacted)
     walk = Walk(masking, findings, findings.layers_in(model.scope), {})
     walk.run()
     walk.require_outputs()
     for tensor in model.scope.outputs:
+        # Reversing a whole row puts its valid steps elsewhere than reversing them alone would.
         if any(label.mirrored for label in masking.tracker.layout(tensor).labels):
             raise DependsOnPositions()
     new_inputs = _new_inputs(model, sequences)
@@ -59,7 +66,7 @@ def _attempt(findings: Findings, sequences: list[PaddedSequence], is_compacted: 
 
 
 def _new_inputs(model: Model, sequences: Sequence[PaddedSequence]) -> list[ValueInfoProto]:
-    """Each has the same size as the batch of its sequence, under the same name."""
+    """Declares the inputs of lengths that the source lacks, each with the batch dimension of its sequence."""
     inputs: dict[str, ValueInfoProto] = {}
     for sequence in sequences:
         mark = sequence.mark

@@ -18,22 +18,26 @@ _QUERY, _KEY, _VALUE, _MASK = range(4)
 
 
 def attend(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
-    """The steps of the keys and values are summed over. Those of the queries stay in their places."""
-    masking.require_free_hand()
+    """Masks the padded keys of an Attention node. Returns where the steps of the queries go in its result."""
+    masking.require_results_may_change()
     if node.attributes.get("is_causal"):
         masking.tracker.require_valid_steps_first()
-    of_keys = [crossing for crossing in crossings if crossing.link is None]
-    if of_keys:
-        _hide_masked_keys(masking, node, of_keys)
+    key_crossings = [crossing for crossing in crossings if crossing.link is None]
+    if key_crossings:
+        _hide_masked_keys(masking, node, key_crossings)
     outcomes = {}
     for crossing in crossings:
         if crossing.link:
-            held = masking.tracker.layout(node.input(crossing.position)).axes[crossing.axis]
-            outcomes[crossing] = Carried(crossing.link.axis, held)
+            axis_contents = masking.tracker.layout(node.input(crossing.position)).axes[crossing.axis]
+            outcomes[crossing] = Carried(crossing.link.axis, axis_contents)
     return outcomes
 
 
 def _hide_masked_keys(masking: Masking, node: Node, crossings: list[Crossing]) -> None:
+    """Zeroes the keys and values at masked steps, and extends the node's mask so that no query attends to them.
+
+    Raises unless the keys and the values both have the same steps, on the axis that attention sums over.
+    """
     label = crossings[0].label
     for crossing in crossings:
         axes = masking.tracker.layout(node.input(crossing.position)).axes
@@ -42,27 +46,28 @@ def _hide_masked_keys(masking: Masking, node: Node, crossings: list[Crossing]) -
             raise ReadsPadding()
         if crossing.position != _MASK and axes[0] not in ((), (BATCH,)):
             raise ReadsPadding()
-    of_data = [crossing for crossing in crossings if crossing.position != _MASK]
-    if [crossing.position for crossing in of_data] != [_KEY, _VALUE]:
+    data_crossings = [crossing for crossing in crossings if crossing.position != _MASK]
+    if [crossing.position for crossing in data_crossings] != [_KEY, _VALUE]:
         raise ReadsPadding()
-    for crossing in of_data:
+    for crossing in data_crossings:
         masking.neutralise(node, crossing, 0)
     _extend_mask(masking, node, crossings)
 
 
 def _extend_mask(masking: Masking, node: Node, crossings: list[Crossing]) -> None:
+    """Gives an Attention node a mask that leaves out the padded keys, as well as all that its old mask left out."""
     builder = masking.builder
     valid = masking.valid(crossings[0].label)
     # A row without valid steps attends to its zeros, since runtimes disagree on a row that may attend to nothing.
     may_attend = builder.op("Or", valid.grid, builder.op("Equal", valid.lengths, 0))
     queries = builder.axis_size(node.input(_QUERY), -2)
     mask = builder.op("Expand", builder.unsqueeze(may_attend, 1, 2), builder.concat([[1, 1], queries, [1]], 0))
-    if own := node.optional(_MASK):
+    if old_mask := node.optional(_MASK):
         if all(crossing.position != _MASK for crossing in crossings):
-            masking.tracker.meets_values(own, crossings[0].label)
-        if own.dtype == TensorProto.BOOL:
-            mask = builder.op("And", mask, own)
+            masking.tracker.meets_values(old_mask, crossings[0].label)
+        if old_mask.dtype == TensorProto.BOOL:
+            mask = builder.op("And", mask, old_mask)
         else:
-            mask = builder.op("Where", mask, own, np.array(-math.inf, numpy_type(own.dtype)))
+            mask = builder.op("Where", mask, old_mask, np.array(-math.inf, numpy_type(old_mask.dtype)))
     inputs = masking.patch.edit(node).input
     inputs[:] = [*inputs[:_MASK], mask]

@@ -44,7 +44,10 @@ _NATIVE_OUTPUTS: list[list[Axis]] = [[(STEPS,), (), (BATCH,), ()], _STATE, _STAT
 
 
 def check_rows_alone(source: Model, masked: Masked, options: Options) -> Parity:
-    """`source` is the model as the user gave it, which the new one must equal on rows without padding."""
+    """Compares the masked model with the old one, which is run on each row's valid steps alone.
+
+    `source` is the model as the user gave it, which the new one must also equal on rows without padding.
+    """
     with Runtime(options.provider) as runtime:
         checker = _Checker(runtime, source, masked, Tolerance.choose(options, source))
         return on_generated(Generator(masked.model, options), checker.on_cases).parity
@@ -66,6 +69,7 @@ class _Checker:
         return self.masked.walk.masking.sequences
 
     def on_cases(self, cases: list[Case]) -> Comparison:
+        """Compares the new model with the old one on each row alone, and with the source on cases without padding."""
         cases = [case for case in cases if (case.batch or 1) <= _MAX_BATCH and not case.has_nan]
         if self.masked.walk.masking.aim is Aim.ADD_MASK:
             cases += self._with_nan_as_padding(cases)
@@ -73,17 +77,17 @@ class _Checker:
         compared = [] if is_by_layer else self._compared()
         marks = [sequence.mark.tensor for sequence in self._sequences if isinstance(sequence.mark, StepsMark)]
         try:
-            seen = self._tensors_of(self._old, [*compared, *marks], cases)
+            tensors_by_case = self._tensors_of(self._old, [*compared, *marks], cases)
         except (Rejected, Crashed) as error:
             return not_run(self.runtime.provider, f"ONNX Runtime cannot run {_OLD}: {error}")
-        grids = {case: self._grids(tensors) for case, tensors in seen.items()}
-        padded = {case: Padded(seen[case], own) for case, own in grids.items() if own}
+        grids = {case: self._grids(tensors) for case, tensors in tensors_by_case.items()}
+        padded = {case: Padded(tensors_by_case[case], case_grids) for case, case_grids in grids.items() if case_grids}
         checks = self._layers_alone(list(padded)) if is_by_layer else [self._rows_alone(compared, padded)]
-        unpadded = [case for case, (_, own) in padded.items() if self._is_unpadded(own)]
+        unpadded = [case for case, (_, case_grids) in padded.items() if self._is_unpadded(case_grids)]
         if unpadded:
             old = Runner(self.runtime, self.source, _OLD)
             new = Runner(self.runtime, self.masked.model, _NEW)
-            checks.append(_in_words(compare(old, new, unpadded, self.tolerance), "on unpadded rows"))
+            checks.append(_with_circumstance(compare(old, new, unpadded, self.tolerance), "on unpadded rows"))
         return Comparison(self.runtime.provider, worst(checks))
 
     def _with_nan_as_padding(self, cases: list[Case]) -> list[Case]:
@@ -100,7 +104,7 @@ class _Checker:
         return []
 
     def _is_unpadded(self, grids: Mapping[Label, Array]) -> bool:
-        """Rows so short that a window leaves no step of them do not count."""
+        """Whether every step of every row is valid, and the rows are long enough for each window to give a step."""
         masking = self.masked.walk.masking
         return all(
             grids[sequence.label].all() and grids[sequence.label].shape[1] >= masking.fewest_steps(sequence)
@@ -108,29 +112,34 @@ class _Checker:
         )
 
     def _compared(self) -> list[Tensor]:
-        """The outputs, and the scores before an output that is a label, since a label can hide a difference."""
+        """The tensors to compare: the outputs, and the scores behind each output that is a decision, as of ArgMax.
+
+        A decision can come out the same though its scores differ.
+        """
         tracker = self.masked.walk.tracker
         outputs = self._old.scope.outputs
         scores = [before(tensor, _only_decides) for tensor in outputs if _is_decided(tensor)]
-        inside = [tensor for tensor in scores if tensor.name in self.masked.model.scope.tensors and tensor.node]
+        shared_scores = [tensor for tensor in scores if tensor.name in self.masked.model.scope.tensors and tensor.node]
         moves_steps = tracker.valid_steps_come_first
-        plain = [
-            tensor for tensor in inside if tracker.labelled(tensor) and not (moves_steps and tracker.steps_axes(tensor))
+        comparable_scores = [
+            tensor
+            for tensor in shared_scores
+            if tracker.labelled(tensor) and not (moves_steps and tracker.steps_axes(tensor))
         ]
-        return list(dict.fromkeys([*outputs, *plain]))
+        return list(dict.fromkeys([*outputs, *comparable_scores]))
 
     def _tensors_of(
         self, model: Model, tensors: Iterable[Tensor], cases: Iterable[Case]
     ) -> dict[Case, dict[str, Array]]:
-        """For each case that the model takes: its inputs, and these tensors."""
+        """Runs a model, and returns its inputs and the given tensors by name, for each case that it accepts."""
         names = list(dict.fromkeys(tensor.name for tensor in tensors if tensor.node or tensor.name in model.outputs))
         if not names:
             return {case: dict(case.feeds) for case in cases}
-        seen = {}
+        tensors_by_case = {}
         with Runner(self.runtime, model.showing(names), "").started(is_reference=True) as run:
             for case in cases:
                 try:
-                    seen[case] = case.feeds | dict(zip(names, run(case, ()), strict=True))
+                    tensors_by_case[case] = case.feeds | dict(zip(names, run(case, ()), strict=True))
                 except Rejected:
                     continue
                 except Crashed:
@@ -139,10 +148,13 @@ class _Checker:
                         raise
                     self.runtime.restart()
                     break
-        return seen
+        return tensors_by_case
 
     def _grids(self, tensors: Mapping[str, Array]) -> dict[Label, Array]:
-        """Empty if a mask does not fit its sequence. The source may not notice that, but such inputs mean nothing."""
+        """The valid steps of each sequence, as booleans of [batch, steps].
+
+        Empty if a mask's shape does not fit its sequence: the source may accept such inputs, but they mean nothing.
+        """
         grids = {sequence.label: _grid_of(sequence, tensors) for sequence in self._sequences}
         for sequence in self._sequences:
             rows, steps = grids[sequence.label].shape
@@ -153,6 +165,7 @@ class _Checker:
         return grids if len({len(grid) for grid in grids.values()}) == 1 else {}
 
     def _rows_alone(self, compared: list[Tensor], padded: Mapping[Case, Padded]) -> Parity:
+        """Compares tensors of the new model, run on padded cases, with the old model's on each row's valid steps."""
         walk = self.masked.walk
         names = [tensor.name for tensor in compared]
         old = with_free_steps(walk) if any(sequence.has_fixed_steps for sequence in self._sequences) else self._old
@@ -164,7 +177,11 @@ class _Checker:
         return self._against(reference)
 
     def _axes_of(self, tensor: Tensor, padded: Mapping[Case, Padded]) -> tuple[Axis, ...]:
-        """After an unknown operator the rows were not followed, and are taken to be the first axis if that fits."""
+        """What each axis of a tensor holds.
+
+        Where an unknown operator has hidden the rows, they are taken to be the first axis, if its size is the batch in
+        every case.
+        """
         tracker = self.masked.walk.tracker
         shapes = [
             (np.shape(tensors[tensor.name]), len(next(iter(grids.values())))) for tensors, grids in padded.values()
@@ -176,35 +193,45 @@ class _Checker:
         return tuple(axes)
 
     def _layers_alone(self, cases: list[Case]) -> list[Parity]:
-        """Where other nodes go on reading the padding, each repaired node is cut out, and fed what the new one is."""
+        """Compares each repaired layer with the old native node, cut out of the model and run on each row alone.
+
+        The old node is fed the inputs that the layer gets in the new model. Whole models cannot be compared, since
+        other nodes go on reading the padding.
+        """
         walk = self.masked.walk
         assert isinstance(walk, RepairWalk)
         checks = []
         for node, mark in {layer.node: mark for layer, mark in walk.marks.items()}.items():
             fed = {tensor: axes for tensor, axes in zip(node.inputs, _NATIVE_INPUTS, strict=False) if tensor and axes}
             pairs = zip(node.outputs, _NATIVE_OUTPUTS, strict=False)
-            given = {tensor: axes for tensor, axes in pairs if tensor.name and tensor in self._old.scope.live}
-            shown = [ValueInfoProto(name=tensor.name) for tensor in dict.fromkeys([*fed, *given, mark.tensor])]
+            produced = {tensor: axes for tensor, axes in pairs if tensor.name and tensor in self._old.scope.live}
+            shown = [ValueInfoProto(name=tensor.name) for tensor in dict.fromkeys([*fed, *produced, mark.tensor])]
             new = self._old.with_graph(walk.masking.patch.graph(self._old.graph.input, shown))
             try:
-                seen = self._tensors_of(new, [*fed, *given, mark.tensor], cases)
+                tensors_by_case = self._tensors_of(new, [*fed, *produced, mark.tensor], cases)
             except (Rejected, Crashed) as error:
                 return [failed(self.runtime.provider, f"cannot run {_NEW}: {error}").parity]
-            padded = {case: Padded(tensors, {STEPS: _marked(mark, tensors)}) for case, tensors in seen.items()}
-            axes = {tensor.name: own for tensor, own in (fed | given).items()}
-            old = _cut_out(self._old, node, list(fed), list(given))
+            padded = {
+                case: Padded(tensors, {STEPS: _marked(mark, tensors)}) for case, tensors in tensors_by_case.items()
+            }
+            axes = {tensor.name: tensor_axes for tensor, tensor_axes in (fed | produced).items()}
+            old = _cut_out(self._old, node, list(fed), list(produced))
             reference = RowsAlone(self.runtime, old, _OLD, axes=axes, padded=padded, fewest_steps={STEPS: 1})
             checks.append(self._against(reference, new))
         return checks
 
     def _against(self, reference: RowsAlone, new: Model | None = None) -> Parity:
+        """Compares the reference with `new`, which is by default the masked model, on the reference's padded cases."""
         candidate = Runner(self.runtime, (new or self.masked.model).showing(reference.model.outputs), _NEW)
         cases = list(reference.padded)
-        return _in_words(compare(reference, candidate, cases, self.tolerance, looks_inside=False), _ALONE)
+        return _with_circumstance(compare(reference, candidate, cases, self.tolerance, looks_inside=False), _ALONE)
 
 
 def _nan_at_masked_steps(sequence: PaddedSequence, feeds: Mapping[str, Array], grid: Array) -> dict[str, Array]:
-    """For the inputs that hold features. An input of two axes may hold ids or a mask, and stays as it is."""
+    """Copies of the sequence's float features, with NaN at the masked steps.
+
+    An input of two axes is left out, since it may hold ids or a mask.
+    """
     changed = {}
     for tensor, time_axis in sequence.time_axes.items():
         array = feeds[tensor.name].copy()
@@ -215,40 +242,45 @@ def _nan_at_masked_steps(sequence: PaddedSequence, feeds: Mapping[str, Array], g
 
 
 def _grid_of(sequence: PaddedSequence, tensors: Mapping[str, Array]) -> Array:
+    """A sequence's valid steps as booleans of [batch, steps], from the values of its lengths or its mask."""
     mark = sequence.mark
     if not isinstance(mark, LengthsMark):
         return _marked(mark, tensors)
     lengths = tensors[mark.name].reshape(-1, 1)
     steps = tensors[sequence.lead.name].shape[sequence.lead.axis]
+    # A length beyond the steps makes the grid too wide, so that `_grids` drops the case.
     return np.asarray(np.arange(max(steps, lengths.max(initial=0))) < lengths)
 
 
 def _marked(mark: StepsMark, tensors: Mapping[str, Array]) -> Array:
+    """The steps that a mask's values say are valid, as booleans of [batch, steps] in the order of the inputs."""
     values = tensors[mark.tensor.name]
     grid = np.moveaxis(values.reshape(values.shape[:2]), mark.time_axis, 1) != mark.padding
     return np.asarray(grid[:, ::-1] if mark.is_mirrored else grid)
 
 
 def _only_decides(node: Node) -> bool:
+    """Whether a node turns scores into a decision, as ArgMax does, or only moves values."""
     return has_trait(node.op, Trait.DECIDES) or node.op in MOVES
 
 
 def _is_decided(tensor: Tensor) -> bool:
+    """Whether a tensor is the result of a decision such as ArgMax, perhaps moved or reshaped since."""
     return has_trait(before(tensor, lambda node: node.op in MOVES).op, Trait.DECIDES)
 
 
-def _cut_out(model: Model, node: Node, fed: list[Tensor], given: list[Tensor]) -> Model:
-    """A model of one node, which takes any batch and any number of steps."""
+def _cut_out(model: Model, node: Node, fed: list[Tensor], produced: list[Tensor]) -> Model:
+    """A model of one node, with `fed` as its inputs and `produced` as its outputs, for any batch and steps."""
     patch = Patch(model.scope)
-    for maker in {tensor.node for tensor in fed if tensor.node}:
-        patch.edit(maker).output[:] = [
-            patch.former(tensor) if tensor in fed else tensor.name for tensor in maker.outputs
+    for producer in {tensor.node for tensor in fed if tensor.node}:
+        patch.edit(producer).output[:] = [
+            patch.former(tensor) if tensor in fed else tensor.name for tensor in producer.outputs
         ]
     inputs = [
         helper.make_tensor_value_info(tensor.name, tensor.dtype or TensorProto.FLOAT, [None] * (tensor.rank or 0))
         for tensor in dict.fromkeys(fed)
     ]
-    graph = patch.graph(inputs, [ValueInfoProto(name=tensor.name) for tensor in given])
+    graph = patch.graph(inputs, [ValueInfoProto(name=tensor.name) for tensor in produced])
     del graph.value_info[:]
     stored = [tensor for tensor in graph.initializer if all(tensor.name != value.name for value in inputs)]
     graph.ClearField("initializer")
@@ -256,6 +288,7 @@ def _cut_out(model: Model, node: Node, fed: list[Tensor], given: list[Tensor]) -
     return model.with_graph(graph)
 
 
-def _in_words(comparison: Comparison, circumstance: str) -> Parity:
+def _with_circumstance(comparison: Comparison, circumstance: str) -> Parity:
+    """The parity of a comparison. Unless it passed, its detail is prefixed with the circumstance."""
     parity = comparison.parity
     return parity if parity.status == "passed" else replace(parity, detail=f"{circumstance}: {parity.detail}")

@@ -25,7 +25,10 @@ from maskfuse.graph.view import NotKnown
 
 
 def with_compaction(inner: Model, masking: Masking) -> Model:
-    """`inner` is what the masking has made. It is right for rows that are padded at the end."""
+    """Wraps a model in nodes that move the valid steps of its inputs to the front, and those of its outputs back.
+
+    `inner` is the model that `masking` has made, which is right for rows that are padded at the end.
+    """
     sequences = [sequence for sequence in masking.sequences if isinstance(sequence.mark, StepsMark)]
     moved_inputs = [tensor.name for sequence in sequences for tensor in sequence.time_axes]
     results = [tensor.name for tensor in inner.scope.outputs if tensor.node]
@@ -46,7 +49,7 @@ def with_compaction(inner: Model, masking: Masking) -> Model:
 
 
 def _renamed(model: Model, new_names: Mapping[str, str]) -> Model:
-    """The graph under the names that its inputs and outputs have on the inside."""
+    """A copy of the model with tensors renamed. A renamed input is declared under both its old and its new name."""
     graph = copy_without(model.graph)
     rename(graph.node, new_names)
     for value in graph.output:
@@ -59,6 +62,7 @@ def _renamed(model: Model, new_names: Mapping[str, str]) -> Model:
 
 
 def _moved_back(builder: Builder, masking: Masking, output: str, value: str, valid: Mapping[Label, ValidSteps]) -> str:
+    """Writes nodes that return the steps of `value`, the compacted form of an output, to their original positions."""
     source = masking.model.scope.tensors[output]
     axes = masking.tracker.layout(source).axes
     try:

@@ -16,7 +16,11 @@ _COMPARISONS = {"Less": (0, False), "Greater": (1, False), "GreaterOrEqual": (0,
 
 
 def follow_comparison(masking: Masking, node: Node) -> bool:
-    """Returns whether the node makes such a mask, and is done with. It then marks the valid steps wherever they are."""
+    """Handles a node that compares step numbers with a sequence's lengths.
+
+    Returns False for any other node. Where the valid steps need not come first, the node's result is replaced by the
+    sequence's real mask.
+    """
     if node.op not in _COMPARISONS:
         return False
     side, at_masked_steps = _COMPARISONS[node.op]
@@ -39,10 +43,13 @@ def follow_comparison(masking: Masking, node: Node) -> bool:
 
 
 def _axis_of_positions(masking: Masking, tensor: Tensor, label: Label) -> int | None:
-    """The axis, counted from the end, along which a tensor numbers the steps. It may be repeated for each row."""
-    single = before(tensor, lambda node: node.op in REPEATS_AND_CAST)
-    numbers = before(single, lambda node: node.op in RESHAPES or node.op == "Cast")
-    sizes = single.dims
+    """The axis, counted from the end, along which a tensor holds the step numbers 0, 1, 2 and so on.
+
+    None if it holds anything else. The numbers may be repeated for each row.
+    """
+    unrepeated = before(tensor, lambda node: node.op in REPEATS_AND_CAST)
+    numbers = before(unrepeated, lambda node: node.op in RESHAPES or node.op == "Cast")
+    sizes = unrepeated.dims
     long_axes = [axis for axis, size in enumerate(sizes) if size != 1]
     if len(long_axes) != 1:
         return None
@@ -63,12 +70,12 @@ def _numbers_the_steps(masking: Masking, numbers: Tensor, label: Label) -> bool:
 def _axes_with_steps(
     masking: Masking, node: Node, lengths: Tensor, time_axis: int | None, label: Label
 ) -> tuple[Axis, ...] | None:
-    """What the axes of the result hold, if that is just the rows and the steps."""
+    """What each axis of a comparison's result holds. None unless it has only rows, steps and axes of size 1."""
     sizes = node.outputs[0].shape
     if time_axis is None or sizes is None:
         return None
-    own = masking.tracker.layout(lengths).axes
-    axes: list[Axis] = [*[()] * (len(sizes) - len(own)), *own]
+    lengths_axes = masking.tracker.layout(lengths).axes
+    axes: list[Axis] = [*[()] * (len(sizes) - len(lengths_axes)), *lengths_axes]
     if axes[time_axis]:
         return None
     axes[time_axis] = (label,)

@@ -29,14 +29,18 @@ class Counts:
         self._columns: dict[Tensor, str] = {}
 
     def is_count(self, tensor: Tensor) -> bool:
+        """Whether a tensor holds the padded number of steps, or a number that is computed from it."""
         return tensor.origin in self._columns or self._tracker.counts_steps(tensor)
 
     def is_derived(self, tensor: Tensor) -> bool:
-        """Whether it follows from a count in a way that the view cannot follow, so that it may not give a shape."""
+        """Whether a tensor is a single number that `Counts` has recomputed for each row.
+
+        Such a number differs from row to row, and so must not be used as a size.
+        """
         return tensor.origin in self._columns
 
     def column_of(self, tensor: Tensor) -> str:
-        """The value of a lone number for each row."""
+        """The name of a [batch, 1] tensor with each row's own value of a single number that depends on the steps."""
         if tensor.origin in self._columns:
             return self._columns[tensor.origin]
         if tensor.size != 1 or not isinstance(size := tensor.uniform, Linear):
@@ -44,6 +48,7 @@ class Counts:
         return self._builder.cast(self.column_for(size), tensor.dtype)
 
     def column_for(self, size: Linear) -> str:
+        """Writes a size such as `steps - 1` as a [batch, 1] column, with each row's length in place of `steps`."""
         if self._masking.aim is not Aim.ADD_MASK:
             raise CountsSteps()
         builder = self._builder
@@ -57,9 +62,9 @@ class Counts:
         return total
 
     def follow(self, node: Node) -> bool:
-        """Returns whether the node computes with a count, and is done with."""
+        """Handles a node that computes with the number of steps. Returns False for any other node."""
         if node.op == "Range" and any(map(self.is_count, node.reads)):
-            self._count_out(node)
+            self._follow_range(node)
         elif node.op == "Slice" and self._cuts_a_table(node):
             self._cut_table(node)
         elif node.op in RESHAPES and self.is_derived(node.input(0)):
@@ -71,14 +76,15 @@ class Counts:
         return True
 
     def _compute_by_row(self, node: Node) -> None:
+        """Rewrites an element-wise node so that each row uses its own length in place of the number of steps."""
         result = node.outputs[0]
         counts = {position: tensor for position, tensor in enumerate(node.inputs) if tensor and self.is_count(tensor)}
-        others = [tensor for tensor in node.reads if not self.is_count(tensor)]
-        if result.size == 1 and all(tensor.is_constant for tensor in others):
+        other_operands = [tensor for tensor in node.reads if not self.is_count(tensor)]
+        if result.size == 1 and all(tensor.is_constant for tensor in other_operands):
             self._columns[result.origin] = self._builder.copy(node, list(map(self._as_column, node.inputs)))[0]
             return
         layout = self._tracker.linked(node, 0)
-        like = next((tensor for tensor in others if self._tracker.layout(tensor).axes == layout.axes), None)
+        like = next((tensor for tensor in other_operands if self._tracker.layout(tensor).axes == layout.axes), None)
         if like is None or node.op == "Clip":  # Clip takes only scalars as its bounds
             raise CountsSteps()
         placed = self._masking.placed(like.name, layout.axes)
@@ -87,6 +93,7 @@ class Counts:
         self._tracker.record(result, layout)
 
     def _as_column(self, tensor: Tensor | None) -> str | None:
+        """An operand as it broadcasts over rows: a count as its [batch, 1] column, and a constant as a scalar."""
         if tensor is None:
             return None
         if self.is_count(tensor):
@@ -104,7 +111,8 @@ class Counts:
             return None
         return self._masking.resized(label, Resizing(end.constant - start), result, axis)
 
-    def _count_out(self, node: Node) -> None:
+    def _follow_range(self, node: Node) -> None:
+        """Labels the result of a Range up to the number of steps as an axis of steps. Raises for any other Range."""
         start, end, step = (tensor.integer for tensor in node.reads)
         label = self._steps_between(start, end, node.outputs[0], 0) if step == 1 else None
         if label is None:
@@ -112,10 +120,11 @@ class Counts:
         self._tracker.record(node.outputs[0], AxisLabels(((label,),)))
 
     def _cuts_a_table(self, node: Node) -> bool:
+        """Whether a Slice cuts a tensor that has no rows or steps, at a bound that depends on the number of steps."""
         return any(map(self.is_count, node.reads[1:])) and not self._tracker.layout(node.input(0)).labels
 
     def _cut_table(self, node: Node) -> None:
-        """As in `positions[:steps]`."""
+        """Labels the cut axis of a Slice such as `positions[:steps]` as an axis of steps."""
         result = node.outputs[0]
         axes: list[Axis] = [()] * (result.rank or 0)
         for axis, (start, end, step) in slice_ranges(node).items():

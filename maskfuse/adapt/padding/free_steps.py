@@ -25,7 +25,7 @@ from maskfuse.lower.mask import Stepped, flags_below, flags_of
 
 
 def with_free_steps(walk: Walk) -> Model:
-    """No mask is added: the model computes what the source does, for as many steps as it is given."""
+    """A copy of the source that takes any number of steps. It gets no mask, and so reads every step it is given."""
     model = walk.masking.model
     freer = _Freer(walk)
     for node in model.scope.live_nodes():
@@ -50,9 +50,11 @@ class _Freer:
         self._of_layers = {output.tensor for layer in walk.layers.along_steps for output in layer.outputs}
 
     def is_of_a_layer(self, node: Node) -> bool:
+        """Whether a node produces an output of a recurrent layer that runs along the steps."""
         return not self._of_layers.isdisjoint(node.outputs)
 
     def free(self, node: Node) -> None:
+        """Rewrites a node that has the fixed number of steps built into a shape, an index, a window or a table."""
         result = node.outputs[0]
         data = node.optional(0)
         has_steps = data is not None and bool(self._tracker.steps_axes(data))
@@ -71,6 +73,7 @@ class _Freer:
             self._cut_tables(node)
 
     def _size_of(self, axis: Axis) -> str:
+        """Writes the run-time size of an axis, the product of its factors, as a one-element vector."""
         builder = self._builder
         total = builder.name([1])
         for factor in axis:
@@ -84,6 +87,7 @@ class _Freer:
         return total
 
     def _number_of(self, label: Label) -> str:
+        """Writes the run-time number of a label's steps: the input's, as changed by each window on the way."""
         masking = self._walk.masking
         sequence = next(each for each in masking.sequences if label.name.startswith(each.label.name))
         steps = self._builder.axis_size(*sequence.lead)
@@ -92,11 +96,12 @@ class _Freer:
         return steps
 
     def _shape_of(self, tensor: Tensor) -> str:
+        """Writes the shape that a tensor has at the run-time batch and number of steps."""
         pairs = zip(self._tracker.layout(tensor).axes, tensor.dims, strict=True)
         return self._builder.concat([self._size_of(axis or (size,)) for axis, size in pairs], 0)
 
     def _cut_tables(self, node: Node) -> None:
-        """An operand without steps that has a value for each of them is cut to their number."""
+        """Cuts each operand that has a value for every fixed step, such as a position table, to the run-time steps."""
         axes = self._tracker.layout(node.outputs[0]).axes
         for position, index, axis in self._tracker.without_labels(node, self._tracker.links(node), axes):
             if steps_in(axis) and node.input(position).dim(index) != 1:
@@ -104,7 +109,10 @@ class _Freer:
                 inputs[position] = self._builder.slice(inputs[position], [0], self._size_of(axis), [index])
 
     def _free_index(self, node: Node) -> bool:
-        """An index or a bound that stands for the last step is written so that it counts from the end."""
+        """Rewrites a Gather or Slice so that what meant the last step counts from the end.
+
+        Returns whether the node needs no further change.
+        """
         builder = self._builder
         data = node.input(0)
         result = node.outputs[0]
@@ -133,7 +141,10 @@ class _Freer:
         return True
 
     def free_layers(self) -> None:
-        """A native node runs any number of steps, unless it has that number as its lengths."""
+        """Rewrites the recurrent layers along the steps as Loops that run any number of steps.
+
+        A native node that has lengths is left as it is.
+        """
         values: list[tuple[Output, str]] = []
         handed_over: dict[Tensor, str] = {}
         for layer in self._walk.layers.along_steps:
@@ -150,6 +161,10 @@ class _Freer:
         plain_loop.define_outputs(self.patch, values)
 
     def _run(self, layer: Recurrence, handed_over: dict[Tensor, str]) -> plain_loop.Run:
+        """Writes a layer as a plain Loop, with the mask that it has in the source.
+
+        `handed_over` names the sequences between stacked cells, which have no name in the source.
+        """
         builder = self._builder
         source = layer.input
         x = Stepped(source.tensor.name or handed_over[source.tensor], source.steps_axis)

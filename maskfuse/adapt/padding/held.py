@@ -17,6 +17,8 @@ VERY_LOW = -1e4
 
 
 class Held(NamedTuple):
+    """The one value that a tensor has at all its masked steps."""
+
     value: float
     # False if it holds only while the padding is finite and not huge, as after a product with zero.
     is_certain: bool = True
@@ -28,13 +30,14 @@ class HeldValues:
         self._known: dict[tuple[Tensor, int], Held] = {}
 
     def at(self, tensor: Tensor, time_axis: int) -> Held | None:
+        """The value that a tensor has at the masked steps along an axis, or None if it is not known."""
         return self._known.get((tensor.origin, time_axis))
 
     def record(self, tensor: Tensor, time_axis: int, held: Held) -> None:
         self._known[tensor.origin, time_axis] = held
 
     def record_mask(self, tensor: Tensor, time_axis: int, value: float) -> None:
-        """For a mask, and for the tensors before it whose value at a masked step follows from the mask's."""
+        """Records a mask's value at masked steps, and what follows from it for the tensors that it is computed from."""
         self.record(tensor, time_axis, Held(value))
         node = tensor.origin.node
         if node is None or tensor.dtype != TensorProto.BOOL or node.input(0).shape != tensor.shape:
@@ -47,25 +50,27 @@ class HeldValues:
             self.record(node.input(0), time_axis, Held(number))
 
     def follow(self, node: Node) -> None:
-        """For a node that keeps the steps."""
+        """Records what a node's result holds at masked steps, for a node that keeps every step in its place."""
         result = node.outputs[0]
         for axis in self._tracker.steps_axes(result):
-            if self.at(result, axis) is None and (held := self._after(node, axis)):
+            if self.at(result, axis) is None and (held := self._in_result(node, axis)):
                 self.record(result, axis, held)
 
-    def _after(self, node: Node, axis: int) -> Held | None:
+    def _in_result(self, node: Node, axis: int) -> Held | None:
+        """The value that a node's result has at the masked steps along an axis, or None if it is not known."""
         if node.op in ELEMENTWISE or node.op == "Concat":
             rank = node.outputs[0].rank or 0
             operands = [self._of_operand(tensor, axis - rank) for tensor in node.reads]
             return _combined(node, operands)
         if node.op not in MOVES:
             return None
-        before = list(self._tracker.steps_axes(node.input(0)))
-        if len(before) != 1 or len(self._tracker.steps_axes(node.outputs[0])) != 1:
+        input_steps_axes = list(self._tracker.steps_axes(node.input(0)))
+        if len(input_steps_axes) != 1 or len(self._tracker.steps_axes(node.outputs[0])) != 1:
             return self._through_link(node, axis)
-        return self.at(node.input(0), before[0])
+        return self.at(node.input(0), input_steps_axes[0])
 
     def _through_link(self, node: Node, axis: int) -> Held | None:
+        """The value at masked steps of the axis of a node's first input that becomes `axis` of its result."""
         for index, link in enumerate(self._tracker.links(node)[0]):
             if link and link.axis == axis:
                 return self.at(node.input(0), index)
@@ -79,6 +84,7 @@ class HeldValues:
 
 
 def _combined(node: Node, operands: list[Held | None]) -> Held | None:
+    """The value that an element-wise node or a Concat gives at masked steps, from those of its operands, if known."""
     if node.op == "Where":
         return _chosen(*operands)
     known = [held for held in operands if held]
@@ -99,12 +105,14 @@ def _combined(node: Node, operands: list[Held | None]) -> Held | None:
 
 
 def _chosen(condition: Held | None, if_true: Held | None, if_false: Held | None) -> Held | None:
+    """The value that a Where gives at masked steps. None unless its condition there is certain."""
     if condition is None or not condition.is_certain:
         return None
     return if_true if condition.value else if_false
 
 
 def _whatever_the_others_hold(op: str, known: list[Held]) -> Held | None:
+    """The result at masked steps if one known operand decides it alone, as False does for And, and 0 for Mul."""
     for held in known:
         if op == "And" and not held.value:
             return held
@@ -116,6 +124,7 @@ def _whatever_the_others_hold(op: str, known: list[Held]) -> Held | None:
 
 
 def _cast(value: float, dtype: int) -> float | None:
+    """A value after a Cast to `dtype`. None for a cast to integers of anything but 0 or 1, which may change it."""
     if dtype == TensorProto.BOOL:
         return float(bool(value))
     return value if value in (0, 1) or dtype in FLOATS else None

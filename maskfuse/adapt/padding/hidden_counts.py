@@ -29,7 +29,10 @@ class HiddenCounts:
         self._after_all_steps: set[Tensor] = set()
 
     def note_results(self, reads: Iterable[Tensor], results: Iterable[Tensor], takes_all_steps: bool = False) -> None:
-        """Passes on what is known of the tensors that a node or a layer reads."""
+        """Records that `results` come from a fixed number of steps, if any tensor in `reads` has or comes from one.
+
+        `takes_all_steps` says that the node combines all the steps, as a sum does.
+        """
         reads = [tensor.origin for tensor in reads]
         steps = next(filter(None, map(self._steps_of, reads)), None)
         if steps is None:
@@ -40,7 +43,10 @@ class HiddenCounts:
                 self._after_all_steps.add(tensor.origin)
 
     def require_none_in_arithmetic(self, node: Node) -> None:
-        """For a node whose results have been noted."""
+        """Raises if an element-wise node computes with a constant that may stand for the number of steps.
+
+        `note_results` must have been called for the node.
+        """
         result = node.outputs[0].origin
         steps = self._steps_behind.get(result)
         if steps is None or node.op not in ELEMENTWISE:
@@ -53,17 +59,18 @@ class HiddenCounts:
                     raise Obstacle(f"computes with {number:g}, {_ADVICE}")
 
     def require_no_repetition(self, place: Place) -> None:
-        """For an axis without steps that a layer runs along, or that an output has."""
+        """Raises if an axis that is not labelled as steps repeats a value exactly as often as there are steps."""
         steps = self._steps_behind.get(place.tensor.origin)
         if place.tensor.dim(place.axis) == steps and self._sequences.is_repetition(place):
             raise Obstacle(f"has something repeated {steps} times, {_ADVICE}")
 
     def require_none_in_output(self, tensor: Tensor) -> None:
+        """Raises if an output holds the fixed number of steps, or repeats a value that many times."""
         for steps in set(self._steps_behind.values()):
             if self._is_read_from_a_shape(tensor, steps):
                 raise Obstacle(f"has the size {steps} in it, {_ADVICE}")
-        for axis, held in enumerate(self._tracker.layout(tensor).axes):
-            if not held:
+        for axis, axis_contents in enumerate(self._tracker.layout(tensor).axes):
+            if not axis_contents:
                 self.require_no_repetition(Place(tensor, axis))
 
     def _steps_of(self, tensor: Tensor) -> int | None:
@@ -82,7 +89,10 @@ class HiddenCounts:
 
 
 def _numbers_behind(tensor: Tensor) -> list[float]:
-    """The numbers that a tensor is computed from, if no data has a part in it and they are the same throughout."""
+    """The uniform constants that a tensor is computed from, other than 0, 1 and infinity, whatever their sign.
+
+    Empty if the tensor depends on the values of an input.
+    """
     if follows_from_data(tensor):
         return []
     parts = list(upstream([tensor], lambda node: node.op in ELEMENTWISE or node.op in RESHAPES))
@@ -93,7 +103,7 @@ def _numbers_behind(tensor: Tensor) -> list[float]:
 
 
 def _may_follow_from(number: float, steps: int, is_after_all_steps: bool) -> bool:
-    """Whether a mean, a scaled sum or an unbiased variance may divide or multiply by a positive number."""
+    """Whether a positive factor may come from the number of steps, as in a mean, a scaled sum or a variance."""
     divisor = max(number, 1 / number)
     suspects = [steps, math.sqrt(steps)]
     if is_after_all_steps:

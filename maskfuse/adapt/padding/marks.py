@@ -46,6 +46,8 @@ class StepsMark:
 
 @dataclass(frozen=True, eq=False)
 class PaddedSequence:
+    """The input axes that are the steps of one sequence, and the tensor that says which steps are valid."""
+
     time_axes: TimeAxes
     # The axis of the rows in each input that has them.
     batch_axes: Mapping[Tensor, int]
@@ -53,11 +55,13 @@ class PaddedSequence:
 
     @property
     def lead(self) -> Stepped:
+        """The first input of the sequence, with its axis of time. It stands for all the others."""
         tensor, axis = next(iter(self.time_axes.items()))
         return Stepped(tensor.name, axis)
 
     @property
     def label(self) -> Label:
+        """The label under which the tracker follows this sequence's steps."""
         return Label(f"steps of {self.lead.name!r}")
 
     @property

@@ -26,6 +26,8 @@ from maskfuse.match.lengths import Count, Unproved, count_behind
 
 
 class Aim(enum.Enum):
+    """What the masking is for, which decides how much the rules may change."""
+
     # Any node may change.
     ADD_MASK = enum.auto()
     # The source is right on rows that are padded at the end, so no result of such a row may change.
@@ -35,6 +37,8 @@ class Aim(enum.Enum):
 
 
 class Masking:
+    """The patch that is being written, and what is known so far of each tensor's axes and masked steps."""
+
     def __init__(self, model: Model, sequences: Sequence[PaddedSequence], aim: Aim, is_compacted: bool) -> None:
         """With `is_compacted`, the graph will get its inputs with the valid steps moved to the front."""
         self.model = model
@@ -51,16 +55,18 @@ class Masking:
             self._start_valid_steps(sequence, is_compacted)
 
     def _start_labels(self) -> None:
+        """Tells the tracker which axes of the model's inputs hold the rows, and which the steps of each sequence."""
         labels: dict[Tensor, dict[int, Label]] = {}
         for sequence in self.sequences:
             for tensor, axis in sequence.batch_axes.items():
                 labels.setdefault(tensor, {})[axis] = BATCH
             for tensor, axis in sequence.time_axes.items():
                 labels.setdefault(tensor, {})[axis] = sequence.label
-        for tensor, own in labels.items():
-            self.tracker.start(tensor, own)
+        for tensor, label_by_axis in labels.items():
+            self.tracker.start(tensor, label_by_axis)
 
     def _start_valid_steps(self, sequence: PaddedSequence, is_compacted: bool) -> None:
+        """Writes the flags of a sequence's valid steps, and records what its mask holds at the masked ones."""
         mark = sequence.mark
         valid = ValidSteps(self.builder, sequence.flags(self.builder), come_first=isinstance(mark, LengthsMark))
         if isinstance(mark, StepsMark):
@@ -71,12 +77,13 @@ class Masking:
     # The valid steps.
 
     def valid(self, label: Label) -> ValidSteps:
+        """The valid steps of a label. Those of a mirrored label are written when they are first asked for."""
         if label not in self._valid:
             self._valid[label] = self._valid[replace(label, mirrored=False)].mirrored()
         return self._valid[label]
 
     def steps_counted_by(self, lengths: Tensor) -> Label | None:
-        """The sequence whose valid steps a tensor is the number of, for each row."""
+        """The label of the sequence whose number of valid steps `lengths` holds for each row, or None."""
         given = before(lengths, lambda node: node.op in RESHAPES or node.op == "Cast")
         try:
             count = count_behind(lengths)
@@ -105,7 +112,7 @@ class Masking:
 
     def fewest_steps(self, sequence: PaddedSequence) -> int:
         """How many valid steps a row needs for every window on its way to give a step."""
-        own = [valid for label, valid in self._valid.items() if label.name.startswith(sequence.label.name)]
+        derived_steps = [valid for label, valid in self._valid.items() if label.name.startswith(sequence.label.name)]
 
         def is_enough(steps: int, valid: ValidSteps) -> bool:
             for resizing in valid.resizings:
@@ -113,17 +120,18 @@ class Masking:
             return steps > 0
 
         steps = 1
-        while not all(is_enough(steps, valid) for valid in own):
+        while not all(is_enough(steps, valid) for valid in derived_steps):
             steps += 1
         return steps
 
     def placed(self, name: str, axes: Sequence[Axis]) -> Placed:
+        """Pairs a tensor's name with its axes. Raises if the model has a batch and the tensor has no axis for it."""
         if BATCH.name in self.tracker.sizes and not holds(axes, BATCH):
             raise Obstacle("has no axis for the batch, and its results would differ from row to row")
         return Placed(name, axes)
 
     def input_of(self, node: Node, position: int) -> Placed:
-        """With what an earlier rule has put in its place."""
+        """A node's input with its axes, under the name that it has after the edits of earlier rules."""
         name = self.patch.edit(node).input[position]
         return self.placed(name, self.tracker.layout(node.input(position)).axes)
 
@@ -137,13 +145,20 @@ class Masking:
 
     # Filling the padding.
 
-    def require_free_hand(self, how: str = "") -> None:
-        """For a rule that changes the results of rows that are padded at the end."""
+    def require_results_may_change(self, how: str = "") -> None:
+        """Raises ReadsPadding unless the aim is to add a mask.
+
+        A rule calls this before it changes the results of rows that are padded at the end, which a repair must not do.
+        `how` is added to the message.
+        """
         if self.aim is not Aim.ADD_MASK:
             raise ReadsPadding(how)
 
     def holds(self, node: Node, crossing: Crossing, value: float) -> Held | None:
-        """What the masked steps of a node's input hold, if it has the same effect as this value."""
+        """What a node's input holds at masked steps, if that is `value` or acts like it, and otherwise None.
+
+        A huge number acts like the infinity of its sign.
+        """
         held = self.held.at(node.input(crossing.position), crossing.axis)
         if held and (held.value == value or (math.isinf(value) and held.value * math.copysign(1, -value) <= VERY_LOW)):
             return held
@@ -155,7 +170,7 @@ class Masking:
         if held and held.is_certain and held.value == neutral:
             return
         if not held or self.aim is Aim.REPAIR_LAYERS:
-            self.require_free_hand()
+            self.require_results_may_change()
         dtype = node.input(crossing.position).dtype
         if held and self.aim is Aim.REPAIR:
             # The node sees what it saw in the source, though the layers may now emit something else there.
@@ -166,7 +181,10 @@ class Masking:
             self.fill(node, crossing, _finite(neutral, dtype))
 
     def _hide_scores(self, node: Node, crossing: Crossing, dtype: int) -> None:
-        """Minus infinity is below even a score that the model hides itself. It would make NaN of an empty row."""
+        """Sets the scores of a Softmax to minus infinity at masked steps, below any that the model itself lowers.
+
+        A row without valid steps keeps its scores, since it would otherwise give NaN.
+        """
         builder = self.builder
         valid = self.valid(crossing.label)
         scores = self.input_of(node, crossing.position)
@@ -176,13 +194,18 @@ class Masking:
         self.patch.edit(node).input[crossing.position] = hidden
 
     def fill(self, node: Node, crossing: Crossing, value: Operand) -> None:
+        """Rewires a node so that the crossing's input holds `value` at the masked steps."""
         data = self.input_of(node, crossing.position)
         is_valid = aligned(self.builder, self.valid(crossing.label).grid, data, crossing.axis)
         dtype = node.input(crossing.position).dtype
         self.patch.edit(node).input[crossing.position] = self.select(is_valid, data.name, value, dtype)
 
     def select(self, condition: str, if_true: Operand, if_false: Operand, dtype: int) -> str:
-        """A Where, never a product, since the padding may hold a NaN. ONNX Runtime has no Where for booleans."""
+        """Writes an element-wise choice between two values.
+
+        It is never a product, since the padding may hold a NaN. Booleans take And and Or, since ONNX Runtime has no
+        Where for them.
+        """
         builder = self.builder
         if dtype != TensorProto.BOOL:
             return builder.op("Where", condition, if_true, if_false)

@@ -40,7 +40,7 @@ class Picks:
         self._builder = masking.builder
 
     def follow(self, node: Node) -> bool:
-        """Returns whether the node picks steps, and is done with."""
+        """Handles a node that picks steps by an index. Returns False for any other node."""
         if node.op == "GatherElements":
             return self._gather_elements(node)
         if pick := self._by_pairs(node) or self._by_flat_index(node):
@@ -49,7 +49,7 @@ class Picks:
         return node.op in INDEXED_PICKS and self._pick_in_all_rows(node)
 
     def _require_valid_step(self, index: Tensor, label: Label) -> None:
-        """A repair takes only `length - 1`. Any other index may point at a masked step of a row padded at the end."""
+        """In a repair, raises unless the index is `length - 1`, since any other may point at a masked step."""
         difference = before(index, _changes_no_index).node
         is_last_step = (
             difference is not None
@@ -58,10 +58,10 @@ class Picks:
             and self._masking.steps_counted_by(difference.input(0)) == replace(label, mirrored=False)
         )
         if not is_last_step:
-            self._masking.require_free_hand(", since it takes a step that may be masked")
+            self._masking.require_results_may_change(", since it takes a step that may be masked")
 
     def _positions(self, valid: ValidSteps, index: str, like: Placed) -> str:
-        """Where the steps that an index counts stand in the padded rows."""
+        """Turns indices among each row's valid steps into positions in the padded row. `like` gives their axes."""
         builder = self._builder
         lengths = aligned(builder, valid.lengths_from_one, like)
         index = builder.op("Where", builder.op("Less", index, 0), builder.op("Add", index, lengths), index)
@@ -74,7 +74,10 @@ class Picks:
         return builder.op("Gather", builder.flat(valid.order), builder.op("Add", index, row_starts))
 
     def _step_of_each_row(self, data: Tensor, time_axis: int, label: Label, column: str) -> tuple[str, list[Axis]]:
-        """The step keeps its axis, which has size 1."""
+        """Picks from each row the valid step that `column` gives for it.
+
+        Returns the result and what its axes hold. The axis of time stays, with size 1.
+        """
         builder = self._builder
         axes = list(self._tracker.layout(data).axes)
         if len(axes[time_axis]) > 1:
@@ -88,6 +91,10 @@ class Picks:
     # One index for all rows.
 
     def _pick_in_all_rows(self, node: Node) -> bool:
+        """Rewrites a node that takes one step by a single index, as in `y[:, -1]`, to count valid steps only.
+
+        Returns False if the node is not of that kind.
+        """
         data = node.input(0)
         result = node.outputs[0]
         steps_axes = self._tracker.steps_axes(data)
@@ -95,18 +102,21 @@ class Picks:
             return False
         time_axis, column = found
         value, axes = self._step_of_each_row(data, time_axis, steps_axes[time_axis], column)
-        added = (result.rank or 0) - len(axes)
-        if added < 0:
+        added_axes = (result.rank or 0) - len(axes)
+        if added_axes < 0:
             value = self._builder.squeeze(value, time_axis)
-        elif added > 0:
-            value = self._builder.unsqueeze(value, *range(time_axis, time_axis + added))
-        axes[time_axis : time_axis + 1] = [()] * (added + 1)
+        elif added_axes > 0:
+            value = self._builder.unsqueeze(value, *range(time_axis, time_axis + added_axes))
+        axes[time_axis : time_axis + 1] = [()] * (added_axes + 1)
         self._masking.patch.define(result, value)
         self._tracker.record(result, AxisLabels(tuple(axes)))
         return True
 
     def _lone_index(self, node: Node, steps_axes: dict[int, Label]) -> tuple[int, str] | None:
-        """The axis of steps that the node takes one of, and a column of that index."""
+        """For a node that takes a single step: the axis of time, and the index as a column or a scalar.
+
+        None for any other node.
+        """
         if node.op == "Gather" and self._counts.is_derived(node.input(1)):
             axis = node.attributes.get("axis", 0) % (node.input(0).rank or 1)
             column = self._builder.cast(self._counts.column_of(node.input(1)), INT64)
@@ -117,10 +127,10 @@ class Picks:
         if isinstance(cut.position, Linear):
             if not self._tracker.counted_steps(cut.position - cut.position.constant):
                 return self._index_from_data(node, cut.axis)
-            self._masking.require_free_hand(", since it counts back from the end of the padded row")
+            self._masking.require_results_may_change(", since it counts back from the end of the padded row")
             return cut.axis, self._counts.column_for(cut.position)
         if cut.position != 0 or self._masking.aim is Aim.REPAIR_LAYERS:
-            self._masking.require_free_hand(", since it takes a step that may be masked")
+            self._masking.require_results_may_change(", since it takes a step that may be masked")
         fixed_steps = self._tracker.fixed(steps_axes[cut.axis])
         if fixed_steps is None or cut.position == 0:
             return cut.axis, self._builder.name(cut.position)
@@ -132,6 +142,7 @@ class Picks:
         """As in `y[:, length - 1]`, in a model whose batch is fixed at 1."""
         if node.op != "Gather" or self._counts.is_count(node.input(1)):
             return None
+        # This raises any obstacle that the index has run into.
         self._tracker.layout(node.input(1))
         self._require_valid_step(node.input(1), self._tracker.steps_axes(node.input(0))[axis])
         return axis, self._builder.op("Reshape", self._builder.cast(node.input(1), INT64), [1, 1])
@@ -139,26 +150,31 @@ class Picks:
     # An index for each row.
 
     def _gather_elements(self, node: Node) -> bool:
+        """Follows a GatherElements, and has its indices count valid steps if it picks along the steps.
+
+        Returns False if neither its data nor its indices have steps.
+        """
         data, index = node.reads
         axis = node.attributes.get("axis", 0) % (data.rank or 1)
         data_axes = list(self._tracker.layout(data).axes)
         index_axes = self._tracker.layout(index).axes
         if not self._tracker.steps_axes(data) and not self._tracker.steps_axes(index):
             return False
-        picked = data_axes[axis]
+        picked_axis = data_axes[axis]
         data_axes[axis] = index_axes[axis]
-        label = steps_in(picked)
-        if tuple(data_axes) != index_axes or self._counts.is_count(index) or picked not in ((), (label,)):
+        label = steps_in(picked_axis)
+        if tuple(data_axes) != index_axes or self._counts.is_count(index) or picked_axis not in ((), (label,)):
             raise ReadsPadding()
         if label:
             self._require_valid_step(index, label)
             like = self._masking.placed(index.name, index_axes)
-            own = self._builder.cast(index, INT64)
-            self._masking.patch.edit(node).input[1] = self._positions(self._masking.valid(label), own, like)
+            wide_index = self._builder.cast(index, INT64)
+            self._masking.patch.edit(node).input[1] = self._positions(self._masking.valid(label), wide_index, like)
         self._tracker.record(node.outputs[0], AxisLabels(index_axes))
         return True
 
     def _pick_in_each_row(self, node: Node, pick: _RowPick) -> None:
+        """Replaces a node that picks one step for each row with nodes whose index counts that row's valid steps."""
         builder = self._builder
         axes = self._tracker.layout(pick.data).axes
         label = steps_in(axes[pick.time_axis])
@@ -174,7 +190,7 @@ class Picks:
         self._tracker.record(node.outputs[0], AxisLabels(((BATCH,), *axes[2:])))
 
     def _by_pairs(self, node: Node) -> _RowPick | None:
-        """A GatherND whose indices pair the number of each row with a step."""
+        """Recognises a GatherND that picks one step of each row, by `batch_dims` or by pairs of row and step."""
         if node.op != "GatherND" or not self._tracker.steps_axes(node.input(0)):
             return None
         data, pairs = node.reads
@@ -191,7 +207,10 @@ class Picks:
         return None
 
     def _by_flat_index(self, node: Node) -> _RowPick | None:
-        """TorchScript flattens the batch and the steps, and gathers at `first * size of the second + second`."""
+        """Recognises a Gather that picks one step of each row from a tensor with its first two axes flattened.
+
+        TorchScript writes this, with the index `first * size of the second axis + second`.
+        """
         flat = node.input(0).origin.node if node.op == "Gather" and not node.attributes.get("axis") else None
         total = node.input(1).origin.node if flat else None
         if not flat or flat.op != "Flatten" or flat.attributes.get("axis") != 2 or not total or total.op != "Add":
@@ -219,7 +238,7 @@ class Picks:
 
 
 def _before_reshaping(index: Tensor) -> Tensor:
-    """Exporters broadcast the two indices against each other, which changes neither."""
+    """An index as it was before any reshaping, Expand or cast to int64, which exporters add to broadcast it."""
     return before(index, lambda node: node.op in RESHAPES or node.op == "Expand" or _widens(node))
 
 
@@ -234,6 +253,7 @@ def _widens(node: Node) -> bool:
 
 
 def _multiplied_by(product: Tensor, size: object) -> Tensor | None:
+    """If `product` is a Mul of some tensor and the integer `size`, returns that tensor."""
     node = product.origin.node
     if node is None or node.op != "Mul":
         return None

@@ -20,7 +20,7 @@ from maskfuse.graph.view import Node
 
 
 def reduce(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
-    """A sum, a mean or an extreme, as a reduction or as global pooling."""
+    """The rule for a sum, a mean or an extreme over the steps, whether as a reduction or as global pooling."""
     neutral = _neutralise(masking, node, crossings)
     if has_trait(node.op, Trait.DECIDES):  # ArgMax gives a position
         masking.tracker.require_valid_steps_first()
@@ -37,7 +37,7 @@ def reduce(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
 
 
 def mix_in_place(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
-    """A Softmax or a running sum, which gives a result for each step."""
+    """The rule for a Softmax or a running sum along the steps, whose result still has a value for each step."""
     _neutralise(masking, node, crossings)
     if node.op == "Softmax":
         for crossing in crossings:
@@ -47,11 +47,14 @@ def mix_in_place(masking: Masking, node: Node, crossings: list[Crossing]) -> Out
 
 
 def sum_products(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
-    """A matrix product over the steps, as when attention weighs them. Zeros in one factor would let a NaN through."""
+    """The rule for a matrix product that sums over the steps, as when attention weighs them.
+
+    Every factor gets zeros at the masked steps, since a zero in just one would let a NaN in the other through.
+    """
     _require_steps_in_each_factor(masking, node, crossings)
     has_zeros = any(masking.holds(node, crossing, 0) for crossing in crossings)
     if not has_zeros or masking.aim is Aim.REPAIR_LAYERS:
-        masking.require_free_hand()
+        masking.require_results_may_change()
     for crossing in crossings:
         if masking.holds(node, crossing, 0) != Held(0):
             masking.fill(node, crossing, np.zeros((), numpy_type(node.input(crossing.position).dtype)))
@@ -59,7 +62,10 @@ def sum_products(masking: Masking, node: Node, crossings: list[Crossing]) -> Out
 
 
 def keep_finite(masking: Masking, node: Node) -> None:
-    """A Resize along other axes still multiplies the next step by zero, which would spread a NaN from the padding."""
+    """Zeroes the masked steps before a Resize that interpolates along other axes.
+
+    Such a Resize still multiplies the next step by zero, which would spread a NaN from the padding.
+    """
     if node.attributes.get("mode", b"nearest") == b"nearest":
         return
     data = node.input(0)
@@ -69,6 +75,7 @@ def keep_finite(masking: Masking, node: Node) -> None:
 
 
 def _neutralise(masking: Masking, node: Node, crossings: list[Crossing]) -> float:
+    """Fills the masked steps of a node's data with its operator's neutral value, such as 0, and returns the value."""
     neutral = operator_of(node.op).neutral
     if neutral is None or any(crossing.position != 0 for crossing in crossings):
         raise ReadsPadding()
@@ -78,19 +85,19 @@ def _neutralise(masking: Masking, node: Node, crossings: list[Crossing]) -> floa
 
 
 def _result_of(masking: Masking, node: Node) -> Placed:
-    """The result of a reduction as the node itself gives it."""
+    """A reduction's uncorrected result, under a new name, with what its axes hold."""
     result = node.outputs[0]
     axes: list[Axis] = [()] * (result.rank or 0)
-    before = masking.tracker.layout(node.input(0)).axes
-    for axis, link in zip(before, masking.tracker.links(node)[0], strict=True):
+    input_axes = masking.tracker.layout(node.input(0)).axes
+    for axis, link in zip(input_axes, masking.tracker.links(node)[0], strict=True):
         if link and link.is_kept:
             axes[link.axis] = axis
     return masking.placed(masking.patch.former(result), axes)
 
 
 def _divide_by_lengths(masking: Masking, node: Node, crossings: list[Crossing]) -> None:
-    """The node has divided by the number of all steps."""
-    masking.require_free_hand(", since it divides by the number of all steps")
+    """Corrects a mean over all steps to one over each row's valid steps, by multiplying it by steps / length."""
+    masking.require_results_may_change(", since it divides by the number of all steps")
     builder = masking.builder
     dtype = node.outputs[0].dtype
     if dtype not in FLOATS:
@@ -106,7 +113,7 @@ def _divide_by_lengths(masking: Masking, node: Node, crossings: list[Crossing]) 
 
 
 def _zero_empty_rows(masking: Masking, node: Node, crossings: list[Crossing]) -> None:
-    """A row without valid steps would otherwise give the limit of its type, and overflow further on."""
+    """Makes a maximum or minimum 0 for a row without valid steps, where the type's limit would overflow later."""
     builder = masking.builder
     dtype = node.outputs[0].dtype
     extreme = _result_of(masking, node)
@@ -118,7 +125,8 @@ def _zero_empty_rows(masking: Masking, node: Node, crossings: list[Crossing]) ->
 
 
 def _require_steps_in_each_factor(masking: Masking, node: Node, crossings: list[Crossing]) -> None:
-    """Each factor must have the same steps along the axis that is summed over."""
+    """Raises unless each factor of a product has the same steps along the axis that is summed over."""
+    # Both are keyed by the Einsum letter of a summed axis. A plain product has one such axis, under "".
     summed: dict[str, list[Crossing]] = {}
     factors: dict[str, int] = {"": 2}
     if node.op == "Einsum":
@@ -130,10 +138,12 @@ def _require_steps_in_each_factor(masking: Masking, node: Node, crossings: list[
         summed[""] = crossings
     else:
         raise ReadsPadding()
-    for letter, own in summed.items():
-        axes = {masking.tracker.layout(node.input(crossing.position)).axes[crossing.axis] for crossing in own}
-        positions = {crossing.position for crossing in own}
-        if len(own) != len(positions) or len(axes) > 1:
+    for letter, summed_crossings in summed.items():
+        axes = {
+            masking.tracker.layout(node.input(crossing.position)).axes[crossing.axis] for crossing in summed_crossings
+        }
+        positions = {crossing.position for crossing in summed_crossings}
+        if len(summed_crossings) != len(positions) or len(axes) > 1:
             raise ReadsPadding()
-        if len(own) != factors[letter]:
+        if len(summed_crossings) != factors[letter]:
             raise Obstacle("has a weight for each step, so it takes only rows of one length")

@@ -29,6 +29,8 @@ from maskfuse.prepare.findings import Findings
 
 
 class RepairWalk(Walk):
+    """A walk that gives each layer in `counts` the mask whose sum it had as its lengths."""
+
     def __init__(self, findings: Findings, counts: Mapping[Node, Count], masked_steps: Emit | None) -> None:
         scope = findings.model.scope
         self.lengths = Lengths(scope, layers_as_written(findings, scope))
@@ -45,18 +47,21 @@ class RepairWalk(Walk):
         super().__init__(masking, findings, list(self.lengths.layers), repairs)
 
     def _sequences(self, counts: Mapping[Node, Count]) -> list[PaddedSequence]:
-        """Layers along the same inputs share a sequence, which has the mask of the first."""
+        """Groups the layers to repair by the inputs that they run along, as one sequence for each group.
+
+        A sequence has the mask of its first layer.
+        """
         groups: list[tuple[dict[Tensor, int], StepsMark]] = []
         for layer in self.marks:
             count = counts[layer.node]
             marked = self.lengths.sources(count.flags, count.time_axis)
             places = [*self.lengths.sources(layer.input.tensor, 0), *marked]
             time_axes = dict(places)
-            shared = next((axes for axes, _ in groups if axes.keys() & time_axes.keys()), None)
-            if shared is None:
+            group_axes = next((axes for axes, _ in groups if axes.keys() & time_axes.keys()), None)
+            if group_axes is None:
                 groups.append((time_axes, _mark_of(count, any(marked.values()))))
             else:
-                shared.update(time_axes | shared)
+                group_axes.update(time_axes | group_axes)
         layers = self.lengths.layers
         return [
             PaddedSequence(time_axes, batch_axes_of(time_axes, [], layers, self.lengths.sequences), mark)
@@ -64,6 +69,7 @@ class RepairWalk(Walk):
         ]
 
     def _repair_of(self, layer: Recurrence, masking: Masking, masked_steps: Emit | None) -> Repair:
+        """The mask that a layer gets, in the order of its input, and what the layer is to emit at masked steps."""
         mark = self.marks[layer]
         flags = mark.flags(masking.builder)
         if mark.is_mirrored:
@@ -75,11 +81,16 @@ class RepairWalk(Walk):
         return Repair(flags, emit, has_the_sequences_mask=is_shared)
 
     def _has_both_directions(self, layer: Recurrence) -> bool:
+        """Whether the layers to repair that read this layer's input include a forward and a backward one."""
         source = _before_layout(layer.input.tensor)
         twins = [other for other in self.marks if _before_layout(other.input.tensor) is source]
         return len({twin.input.reverse != self.marks[twin].is_mirrored for twin in twins}) == 2
 
     def follow_special(self, node: Node) -> bool:
+        """Replaces a ReverseSequence by the summed lengths with a reversal of all steps.
+
+        Returns False for other nodes.
+        """
         if node not in self._reversals:
             return False
         data = node.input(0)
@@ -97,20 +108,23 @@ class RepairWalk(Walk):
         return True
 
     def require_no_other_use(self, counts: Mapping[Node, Count]) -> None:
-        """A node that finds a step by the count, and has not been rewritten, is right only for padding at the end."""
-        numbers = {count.total for count in counts.values()}
+        """Raises if a node that could not be rewritten finds a step by the sum of a mask.
+
+        Such a node is right only for padding at the end.
+        """
+        from_sums = {count.total for count in counts.values()}
         for node in self.masking.model.scope.live_nodes():
-            if numbers.isdisjoint(node.reads) or node in counts or node in self._reversals or node.op == "Shape":
+            if from_sums.isdisjoint(node.reads) or node in counts or node in self._reversals or node.op == "Shape":
                 continue
-            is_lookup = node.op.startswith("Gather") and node.input(0) not in numbers
+            is_lookup = node.op.startswith("Gather") and node.input(0) not in from_sums
             if not is_lookup and node.op not in STEP_FINDERS:
-                numbers.update(tensor for tensor in node.outputs if tensor.dtype not in FLOATS or node.op == "Cast")
+                from_sums.update(tensor for tensor in node.outputs if tensor.dtype not in FLOATS or node.op == "Cast")
             elif isinstance(obstacle := self.tracker.layouts.get(node.outputs[0]), Obstacle):
                 raise MaskfuseError(f"cannot repair {node.mention}, which also goes by the sum of the mask: {obstacle}")
 
 
 def repair_lengths(findings: Findings, masked_steps: Emit | None) -> Masked:
-    """Raises if any node whose lengths come from a sum would be left."""
+    """Gives every native node whose lengths are the sum of a mask that mask. Raises unless all can be repaired."""
     counts: dict[Node, Count] = {}
     for node, found in summed_lengths(findings).items():
         if isinstance(found, Unproved):
@@ -138,6 +152,7 @@ def _mark_of(count: Count, is_mirrored: bool) -> StepsMark:
 
 
 def _is_one_mask(mark: StepsMark, other: StepsMark) -> bool:
+    """Whether two marks are the same mask, apart from reversals and changes of layout."""
     return mark.padding == other.padding and _are_equal(_before_layout(mark.tensor), _before_layout(other.tensor))
 
 
@@ -161,10 +176,12 @@ def _are_equal(tensor: Tensor, other: Tensor) -> bool:
 
 
 def _are_alike(node: Node, other: Node) -> bool:
+    """Whether two nodes are the same known operator of one output, with equal attributes and as many inputs."""
     is_plain = len(node.outputs) == 1 and operator_of(node.op).rule != "unknown"
     has_same_settings = node.proto.attribute == other.proto.attribute and len(node.reads) == len(other.reads)
     return is_plain and node.op == other.op and has_same_settings
 
 
 def _before_layout(tensor: Tensor) -> Tensor:
+    """The tensor as it was before any reversals and changes of layout."""
     return before(tensor, lambda node: node.op == "ReverseSequence" or layout_change_of(node.outputs[0]) is not None)

@@ -26,6 +26,8 @@ _NO_LAYER = "no recurrent layer runs along the steps of an input"
 
 @dataclass(frozen=True)
 class _Request:
+    """One value of `--add-mask`."""
+
     name: str
     # The input of that name, unless it is to be a new input of lengths.
     tensor: Tensor | None
@@ -34,7 +36,7 @@ class _Request:
 
     @property
     def grid(self) -> Tensor | None:
-        """The input, if it has a value for each step."""
+        """The named input if it is a mask with a value for each step, and None if the request is for lengths."""
         return self.tensor if self.tensor and not _holds_lengths(self.tensor) else None
 
 
@@ -57,6 +59,7 @@ class Requests:
         return sequences
 
     def _sequence_for(self, request: _Request) -> PaddedSequence:
+        """The axes of time and batch that a request masks, with the lengths or the mask that marks the valid steps."""
         time_axes = dict(self._time_axes_for(request))
         grid = request.grid
         if grid is None:
@@ -87,7 +90,10 @@ class Requests:
         return self._along_the_layers(request, anchor, found)
 
     def _along_the_layers(self, request: _Request, anchor: Tensor | None, found: list[TimeAxes]) -> TimeAxes:
-        """The one of the found readings that recurrent layers run along. Raises unless the graph leaves just one."""
+        """Picks from `found` the axes of time that recurrent layers run along.
+
+        Raises unless just one choice is left.
+        """
         with_layers = [axes for axes in found if self._has_layers(axes)]
         if not with_layers and anchor:
             return self._only_steps_of(anchor, found)
@@ -100,7 +106,11 @@ class Requests:
         return self._only_one_of(with_layers)
 
     def _tied(self, grid: Tensor | None, readings: list[TimeAxes]) -> Tensor | None:
-        """The mask itself, if the graph reads it or shows whose steps it has. It then marks no other sequence."""
+        """Returns the mask `grid` if the graph shows which sequence it belongs to, and otherwise None.
+
+        The graph shows it by reading the mask's values, or by sharing its steps with another input that a layer runs
+        along.
+        """
         if grid is None:
             return None
         is_read = grid in self._model.scope.live and any(user.op != "Shape" for user in grid.users)
@@ -108,6 +118,7 @@ class Requests:
         return grid if is_read or goes_with_others else None
 
     def _has_layers(self, time_axes: TimeAxes) -> bool:
+        """Whether a recurrent layer runs along these axes."""
         return bool(self._trial(time_axes).layers.along_steps)
 
     def _has_several_sequences(self, with_layers: list[TimeAxes]) -> bool:
@@ -121,7 +132,10 @@ class Requests:
         return any(tensor not in first and (tensor.rank or 0) > 1 for tensor, _ in self._sequences.input_axes)
 
     def _only_one_of(self, candidates: list[TimeAxes]) -> TimeAxes:
-        """Decides among axes of one input, such as frames and frequency. Layers along other inputs do not count."""
+        """Picks the candidate that is time among axes of one input, such as frames and frequency, or asks the user.
+
+        Layers along other inputs play no part in the choice.
+        """
         readings = [
             Reading(axes, self._trial(axes).layers.crossing, apart=[], has_sequence_output=True) for axes in candidates
         ]
@@ -131,14 +145,18 @@ class Requests:
         return reading.time_axes
 
     def _only_steps_of(self, tensor: Tensor, found: list[TimeAxes]) -> TimeAxes:
-        """For an input that no layer is known to run along: its one axis, or dynamic axis, beside the batch."""
+        """The axes of time for an input that no layer is known to run along.
+
+        Time is the input's only axis, or only dynamic axis, beside the batch. If there are several, the user is asked.
+        """
         batch_axes = batch_axes_of({}, [], self._layers, self._sequences)
         sizes = tensor.dims
-        others = [axis for axis in range(len(sizes)) if axis != batch_axes.get(tensor, 0)]
-        dynamic = [axis for axis in others if not isinstance(sizes[axis], int)]
-        axes = dynamic or others
+        other_axes = [axis for axis in range(len(sizes)) if axis != batch_axes.get(tensor, 0)]
+        dynamic = [axis for axis in other_axes if not isinstance(sizes[axis], int)]
+        axes = dynamic or other_axes
         if len(axes) == 1 and (tensor in batch_axes or not self._layers):
             return axes_with([Place(tensor, axes[0])], self._sequences)
+        # Masking these axes will fail with the obstacle, which tells the user more than a question would.
         if found and self._obstacle_in(found[0]):
             return found[0]
         raise ask_for_the_axis("add a mask", ({tensor: axis} for axis in axes))
@@ -160,7 +178,10 @@ class Requests:
         return Place(grid, 1)
 
     def _trial(self, time_axes: TimeAxes) -> Walk:
-        """What following these axes through the graph shows, with lengths that stand for any mask."""
+        """A cached trial walk that takes these axes as time, to see which layers and obstacles they reach.
+
+        Made-up lengths stand in for the real mask.
+        """
         lead = Place(*next(iter(time_axes.items())))
         if lead not in self._trials:
             batch_axes = batch_axes_of(time_axes, [], self._layers, self._sequences)
@@ -171,6 +192,7 @@ class Requests:
         return self._trials[lead]
 
     def _obstacle_in(self, time_axes: TimeAxes) -> Obstacle | None:
+        """The first obstacle that an output runs into if these axes are masked, or None."""
         try:
             self._trial(time_axes).require_outputs()
         except Obstacle as obstacle:
@@ -178,6 +200,7 @@ class Requests:
         return None
 
     def _why_no_layer(self, time_axes: TimeAxes | None, request: _Request) -> MaskfuseError:
+        """The error for a request whose steps reach no recurrent layer. It names the obstacle, if there is one."""
         has_layers = bool(self._layers or self._findings.kept or self._findings.refused_natives)
         obstacle = self._obstacle_in(time_axes) if time_axes and has_layers else None
         if obstacle:
@@ -192,6 +215,7 @@ class Requests:
 
 
 def _require_one_mask_each(requests: list[_Request], sequences: list[PaddedSequence]) -> None:
+    """Raises if two requests mark the steps of the same input."""
     mask_of: dict[Tensor, str] = {}
     for request, sequence in zip(requests, sequences, strict=True):
         for tensor in sequence.time_axes:
@@ -203,6 +227,7 @@ def _require_one_mask_each(requests: list[_Request], sequences: list[PaddedSeque
 
 
 def _parsed(model: Model, text: str) -> _Request:
+    """Reads `NAME` or `NAME=INPUT`. Text that is the name of an input is taken whole, even if it has an `=`."""
     name, sign, owner = text.partition("=")
     if text in model.inputs or not sign:
         return _Request(text, _mask_input(model, text), None)
@@ -212,6 +237,10 @@ def _parsed(model: Model, text: str) -> _Request:
 
 
 def _mask_input(model: Model, name: str) -> Tensor | None:
+    """The input of this name, or None if the name is free for a new input of lengths.
+
+    Raises if another tensor has the name, or if the input can hold neither lengths nor a mask.
+    """
     if name not in model.inputs:
         if not name or name in all_names(model.graph) - {node.name for node in model.graph.node}:
             raise UsageError(
@@ -228,7 +257,10 @@ def _mask_input(model: Model, name: str) -> Tensor | None:
 
 
 def _holds_lengths(tensor: Tensor) -> bool:
-    """Integers of (batch) or (batch, 1). Ids of (steps, 1), for a batch of one, show by being looked up."""
+    """Whether an input holds lengths: integers of shape (batch) or (batch, 1).
+
+    A column that indexes a constant table is not lengths, but token ids of shape (steps, 1).
+    """
     is_column = tensor.rank == 1 or tensor.dims[1:] == (1,)
     is_looked_up = tensor.rank == 2 and any(
         user.op == "Gather" and user.input(0).is_constant and user.input(1) is tensor for user in tensor.users
@@ -237,6 +269,7 @@ def _holds_lengths(tensor: Tensor) -> bool:
 
 
 def _ask_for_the_owner(request: _Request, readings: Sequence[TimeAxes]) -> MaskfuseError:
+    """The error that asks the user which of several sequences a mask belongs to."""
     owners = dict.fromkeys(next(iter(time_axes)).name for time_axes in readings)
     flags = " or ".join(f"--add-mask {request.name}={owner}" for owner in owners)
     return UsageError(

@@ -12,7 +12,7 @@ from maskfuse.graph.view import Node, Tensor
 
 
 def without_sorting(model: Model) -> Model:
-    """Only a sorting that is undone before every output is taken out."""
+    """The model without each sorting of rows that is undone again before every output."""
     orders = [node.outputs[1].name for node in model.scope.live_nodes() if node.op == "TopK" and sorts_a_vector(node)]
     for name in orders:
         order = model.scope.tensors.get(name)
@@ -23,6 +23,10 @@ def without_sorting(model: Model) -> Model:
 
 
 def _unsorted(model: Model, top_k: Node) -> Patch | None:
+    """A patch that removes the sorting by a TopK, and the Gathers that apply and undo its order.
+
+    None if sorted rows meet unsorted ones, or if the order or a sorted tensor reaches an output.
+    """
     lengths, order = top_k.outputs
     patch = Patch(model.scope)
     patch.define(lengths, top_k.input(0))
@@ -57,4 +61,5 @@ def _has_own_rows(tensor: Tensor) -> bool:
 
 
 def _is_alike_for_all_rows(tensor: Tensor) -> bool:
+    """Whether a tensor holds only symbolic integers, such as sizes, which no sorting of the rows affects."""
     return tensor.symbolic is not None

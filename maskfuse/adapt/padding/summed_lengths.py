@@ -30,17 +30,21 @@ def summed_lengths(findings: Findings) -> dict[Node, Count | Unproved]:
 
 
 def layers_as_written(findings: Findings, scope: Scope) -> list[Recurrence]:
-    """The native ones as their nodes have them, since the planner may have taken in the reversals around those."""
+    """The layers of a graph in order, with each native one read from its node alone.
+
+    The findings may have merged the reversals around a native node into its layer, and a repair must see those.
+    """
     layers = findings.layers_in(scope)
     natives = dict.fromkeys(layer.node for layer in layers if layer.form == NATIVE_FORM)
-    own = [
+    as_written = [
         *(layer for layer in layers if layer.form != NATIVE_FORM),
         *(each for node in natives for each in recurrences_of(node)),
     ]
-    return sorted(own, key=lambda layer: layer.node.position)
+    return sorted(as_written, key=lambda layer: layer.node.position)
 
 
 def _require_repairable(node: Node, count: Count, lengths: Lengths, findings: Findings) -> None:
+    """Raises Unproved, with the reason, if a native node cannot be given the mask that `count` sums."""
     if node.op == QUANTISED_LSTM:
         raise Unproved("it is quantised; repair the model before that is done")
     if node.scope.parent:
@@ -49,4 +53,5 @@ def _require_repairable(node: Node, count: Count, lengths: Lengths, findings: Fi
         raise Unproved(
             next(kept.refusal.reason for kept in (*findings.refused_natives, *findings.kept) if kept.node is node)
         )
+    # This raises unless the mask's steps are proved to be those of the node's input, in either order.
     lengths.is_mirrored(Native(node).x, 0, count)

@@ -27,18 +27,21 @@ Outcomes = Mapping[Crossing, Carried]
 
 
 class ReadsPadding(Obstacle):
+    """The obstacle of a node whose result depends on what the masked steps hold."""
+
     def __init__(self, how: str = "") -> None:
         super().__init__(f"reads the padding{how}")
 
 
 class DependsOnPositions(Obstacle):
-    """It is right only while the valid steps are the first ones of their row."""
+    """The obstacle of a node that is right only if the valid steps are the first ones of their row."""
 
     def __init__(self) -> None:
         super().__init__("depends on where in its row a step stands")
 
 
 def steps_in(axis: Axis) -> Label | None:
+    """The label of the steps that an axis holds, or None if it holds none."""
     return next((label for label in labels_in([axis]) if label != BATCH), None)
 
 
@@ -60,12 +63,12 @@ class PaddingTracker(Tracker):
             raise DependsOnPositions()
 
     def steps_axes(self, tensor: Tensor) -> dict[int, Label]:
-        """Raises what stands in the way of the tensor."""
+        """The label of each axis of a tensor that holds steps. Raises the tensor's obstacle, if it has one."""
         found = ((index, steps_in(axis)) for index, axis in enumerate(self.layout(tensor).axes))
         return {index: label for index, label in found if label}
 
     def counted_steps(self, size: Dim) -> Label | None:
-        """The steps, if the size is their number."""
+        """The label of the steps whose padded number `size` is, or None if it is any other size."""
         factors = self.factors(size)
         return steps_in(factors) if len(factors) == 1 else None
 
@@ -75,6 +78,10 @@ class PaddingTracker(Tracker):
         return steps_in(tuple(self.unknowns_in([*(tensor.symbolic or ()), *fill]))) is not None
 
     def crossings(self, node: Node) -> Iterator[Crossing]:
+        """Yields each axis of steps in a node's inputs that the node does not simply keep.
+
+        Raises if such an axis also holds the rows or other steps.
+        """
         for position, links in self.links(node).items():
             for axis, label in self.steps_axes(node.input(position)).items():
                 link = links[axis]
@@ -85,25 +92,30 @@ class PaddingTracker(Tracker):
                 yield Crossing(position, axis, label, link)
 
     def allow(self, node: Node, crossings: list[Crossing], outcomes: Outcomes) -> None:
+        """Records that a rule has made these crossings safe, and what becomes of each in the node's result."""
         for crossing in crossings:
             self._outcomes[node, crossing.position, crossing.axis] = outcomes.get(crossing)
 
     def record_by_sizes(self, tensor: Tensor) -> None:
-        """For the result of a node that is not understood, and reads no steps. Its sizes may still show the rows."""
+        """Labels a tensor's axes by their sizes alone, for the result of an unknown node that reads no steps."""
         axes = [self.factors(size) for size in tensor.dims]
         self.record(tensor, AxisLabels(tuple(axes)))
 
     def across(self, node: Node, position: int, index: int, link: AxisLink | None) -> Carried | None:
+        """What becomes of an axis that a node does not simply keep: the outcome that a rule has allowed, if any."""
         if (node, position, index) in self._outcomes:
             return self._outcomes[node, position, index]
         return super().across(node, position, index, link)
 
     def may_repeat(self, label: Label) -> bool:
-        """Self-attention has a score for each pair of steps."""
+        """Whether a tensor may have a label on two axes. Steps may, as self-attention has a score for each pair."""
         return label != BATCH
 
     def meets_values(self, tensor: Tensor, label: Label) -> None:
-        """A constant with a value for each step is a table of positions, in a model whose steps are fixed."""
+        """Raises unless an unlabelled tensor may have a value for each position of a labelled axis.
+
+        Only a constant along the steps may: it is a table of positions, which is right if the valid steps come first.
+        """
         if label == BATCH or follows_from_data(tensor):
             super().meets_values(tensor, label)
         self.require_valid_steps_first()

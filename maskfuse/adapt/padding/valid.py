@@ -26,9 +26,11 @@ class Resizing(NamedTuple):
     over: int = 1
 
     def applied_to(self, steps: int) -> int:
+        """The number of steps that the window makes of `steps`."""
         return (steps * self.times + self.added) // self.over
 
     def written(self, builder: Builder, steps: str) -> str:
+        """Writes `applied_to` as nodes, for a number of steps that is known only at run time."""
         if self.times != 1:
             steps = builder.op("Mul", steps, self.times)
         if self.added:
@@ -40,7 +42,10 @@ class Resizing(NamedTuple):
 
 @dataclass(frozen=True)
 class ValidSteps:
-    """Each property is the name of a tensor. A grid is [batch, steps], and a column is [batch, 1]."""
+    """Which steps of a sequence are valid, as tensors that are written when they are first asked for.
+
+    Each property is the name of a tensor. A grid is [batch, steps], and a column is [batch, 1].
+    """
 
     builder: Builder
     flags: Stepped
@@ -61,6 +66,7 @@ class ValidSteps:
 
     @cached_property
     def positions(self) -> str:
+        """The step numbers 0, 1, 2 and so on, padding included."""
         return self.builder.count(self.size)
 
     @cached_property
@@ -70,7 +76,7 @@ class ValidSteps:
 
     @cached_property
     def lengths_from_one(self) -> str:
-        """The same, but 1 for a row without a valid step, so that it can be divided by and counted back from."""
+        """The column of lengths with 0 raised to 1, so that it can be divided by and counted back from."""
         return self.builder.floored(self.lengths, 1)
 
     @cached_property
@@ -93,15 +99,17 @@ class ValidSteps:
         return builder.op("ScatterElements", positions, self.places, positions, axis=1)
 
     def mirrored(self) -> ValidSteps:
+        """The valid steps of the sequence after each whole row has been reversed."""
         flags = Stepped(self.builder.flip(*self.flags), self.flags.axis)
         return ValidSteps(self.builder, flags, come_first=False, resizings=self.resizings)
 
     def moved_to_the_front(self) -> ValidSteps:
+        """The valid steps of the sequence after those of each row have been moved to its front."""
         flags = Stepped(self.builder.op("Less", self.positions, self.lengths), 1)
         return ValidSteps(self.builder, flags, come_first=True)
 
     def resized(self, resizing: Resizing) -> ValidSteps:
-        """For valid steps that come first."""
+        """The valid steps after a window has changed their number. They must come first in their rows."""
         builder = self.builder
         positions = builder.count(resizing.written(builder, self.size))
         flags = Stepped(builder.op("Less", positions, resizing.written(builder, self.lengths)), 1)
@@ -116,7 +124,7 @@ class Placed(NamedTuple):
 
 
 def aligned(builder: Builder, values: str, like: Placed, time_axis: int | None = None) -> str:
-    """A grid, or without `time_axis` a column, in a shape that broadcasts against a tensor.
+    """Reshapes a [batch, steps] grid, or without `time_axis` a [batch, 1] column, to broadcast against `like`.
 
     A tensor without an axis for the batch must be that of a model whose batch is fixed at 1.
     """
@@ -148,7 +156,10 @@ def aligned(builder: Builder, values: str, like: Placed, time_axis: int | None =
 
 
 def _at_places(builder: Builder, matrix: str, batch_place: int | None, time_place: int | None, rank: int) -> str:
-    """Gives the two axes of a matrix those places among axes of size 1. An axis without a place has size 1."""
+    """Reshapes a [batch, steps] matrix to `rank` axes, with its two at the given places and all others of size 1.
+
+    A place is None where the matrix has size 1 along that axis.
+    """
     if batch_place is None or time_place is None:
         sizes = [-1 if place in (batch_place, time_place) else 1 for place in range(rank)]
         return builder.op("Reshape", matrix, np.array(sizes, np.int64))

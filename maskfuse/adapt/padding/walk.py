@@ -50,7 +50,10 @@ class Masked(NamedTuple):
 
 
 class Walk:
-    """What stands in the way of a tensor is noted, and only matters if an output needs that tensor."""
+    """One pass that masks a graph.
+
+    An obstacle is recorded on the tensors it affects, and raised only if an output needs one of them.
+    """
 
     def __init__(
         self, masking: Masking, findings: Findings, layers: list[Recurrence], repairs: Mapping[Recurrence, Repair]
@@ -66,6 +69,7 @@ class Walk:
         self._unreadable = _unreadable_layers(findings)
 
     def run(self) -> None:
+        """Visits every recurrent layer and live node in order, and writes the changes into the masking's patch."""
         scope = self.masking.model.scope
         for item in in_turn(scope, self._all_layers):
             if isinstance(item, Recurrence):
@@ -86,10 +90,11 @@ class Walk:
                 raise Obstacle(f"output {tensor.name!r} {obstacle}") from None
 
     def follow_special(self, node: Node) -> bool:
-        """For a subclass that knows more of some nodes. Returns whether the node is done with."""
+        """A hook by which a subclass handles some nodes itself. Returns whether it has handled this one."""
         return False
 
     def _visit_layer(self, layer: Recurrence) -> None:
+        """Masks a recurrent layer, or records on its outputs why that cannot be done."""
         try:
             self.layers.follow(layer)
             self.hidden_counts.note_results(layer.operands, (output.tensor for output in layer.outputs))
@@ -100,6 +105,7 @@ class Walk:
             self._block([output.tensor for output in layer.outputs], obstacle)
 
     def _visit_node(self, node: Node) -> None:
+        """Follows a node whose outputs have no layout yet, or records on them why it cannot be followed."""
         tracker = self.tracker
         pending = [tensor for tensor in node.outputs if tensor not in tracker.layouts and not tracker.is_sizes(tensor)]
         pending = [tensor for tensor in pending if not tensor.alias]
@@ -116,9 +122,11 @@ class Walk:
             self._block(pending, _as_obstacle(error).at(node))
 
     def _block(self, tensors: list[Tensor], obstacle: Obstacle) -> None:
+        """Records an obstacle in place of the layouts of these tensors. It is raised when one of them is read."""
         self.tracker.layouts |= dict.fromkeys(tensors, obstacle)
 
     def _follow(self, node: Node) -> None:
+        """Hands a node to the first rule that applies to it. Raises an Obstacle if it cannot ignore the padding."""
         if self.follow_special(node) or follow_comparison(self.masking, node):
             return
         if windows.reverses_all_steps(self.tracker, node):
@@ -141,6 +149,7 @@ class Walk:
             self._follow_rows(node, kind)
 
     def _follow_steps(self, node: Node, kind: str) -> None:
+        """Follows a node that reads steps. If it looks across them, the rule for its `kind` of operator rewrites it."""
         crossings = list(self.tracker.crossings(node))
         if kind == "resize" and not crossings:
             reductions.keep_finite(self.masking, node)
@@ -161,12 +170,17 @@ class Walk:
         self.hidden_counts.note_results(node.reads, node.outputs, takes_all_steps and kind != "window")
 
     def _follow_plainly(self, node: Node) -> None:
+        """Passes the labels and the values at masked steps through a node that needs no rewriting."""
         self.tracker.follow(node)
+        # This raises the obstacle, if the tracker has just recorded one.
         self.tracker.layout(node.outputs[0])
         self.masking.held.follow(node)
 
     def _follow_rows(self, node: Node, kind: str) -> None:
-        """A node that reads no steps cannot read the padding, even if nothing is known of it."""
+        """Follows the rows through a node that reads no steps, and so no padding.
+
+        Where the node is unknown or cannot be traced, the sizes of its results show the rows.
+        """
         if kind != "unknown":
             self.tracker.follow(node)
         for tensor in node.outputs:

@@ -31,7 +31,7 @@ def pools_all_steps(tracker: PaddingTracker, node: Node) -> bool:
 
 
 def slide(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
-    """A convolution or a pooling."""
+    """The rule for a convolution or a pooling along the steps."""
     outcomes = {}
     for crossing in crossings:
         if crossing.position != 0 or crossing.axis < 2:
@@ -47,7 +47,7 @@ def slide(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
 
 
 def cut(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
-    """A Slice that drops steps at either end, or takes every n-th."""
+    """The rule for a Slice that drops steps at either end, or takes every n-th."""
     outcomes = {}
     for crossing in crossings:
         _require_plain(masking, node, crossing)
@@ -69,6 +69,7 @@ def cut(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
 
 
 def pad(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
+    """The rule for a Pad along the steps. What it adds at the end is made to follow each row's last valid step."""
     amounts = pad_amounts(node)
     outcomes = {}
     for crossing in crossings:
@@ -104,7 +105,7 @@ def extend(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
 
 
 def stay_in_place(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
-    """A node that goes by the positions of the steps, and reads none past a row's end, as a causal mask does."""
+    """The rule for a node that goes by the positions of steps and reads none past a row's end, as a causal mask."""
     for crossing in crossings:
         _require_plain(masking, node, crossing)
     return {crossing: Carried(crossing.axis, (crossing.label,)) for crossing in crossings}
@@ -120,7 +121,7 @@ def reverses_all_steps(tracker: PaddingTracker, node: Node) -> bool:
 
 
 def turn_round(masking: Masking, node: Node, time_axis: int) -> None:
-    """A node that reverses the steps. Where the valid ones have to come first, they are moved there again."""
+    """Follows a node that reverses the steps. If the valid steps must come first, they are moved to the front again."""
     tracker = masking.tracker
     data = node.input(0)
     result = node.outputs[0]
@@ -143,10 +144,12 @@ def turn_round(masking: Masking, node: Node, time_axis: int) -> None:
 
 
 def _has_one_window(masking: Masking, node: Node, crossing: Crossing) -> bool:
+    """Whether a node reduces several steps to a single one, since its window spans them all."""
     return node.outputs[0].dim(crossing.axis) == 1 and masking.tracker.fixed(crossing.label) != 1
 
 
 def _require_plain(masking: Masking, node: Node, crossing: Crossing) -> None:
+    """Raises unless the crossed axis holds nothing but steps, and the valid ones come first."""
     if len(masking.tracker.layout(node.input(crossing.position)).axes[crossing.axis]) > 1:
         raise Mixed(crossing.label)
     masking.tracker.require_valid_steps_first()
@@ -154,6 +157,7 @@ def _require_plain(masking: Masking, node: Node, crossing: Crossing) -> None:
 
 
 def _resized(masking: Masking, node: Node, crossing: Crossing, resizing: Resizing) -> Carried:
+    """The outcome of a crossing whose axis stays in place, with the label of its new number of steps."""
     return Carried(crossing.axis, (masking.resized(crossing.label, resizing, node.outputs[0], crossing.axis),))
 
 
@@ -174,6 +178,10 @@ def _window_along(node: Node, index: int) -> tuple[Resizing, bool]:
 
 
 def _pad_each_row(masking: Masking, node: Node, crossing: Crossing, is_alone: bool) -> None:
+    """Makes a window that reaches past a row's last valid step see what it would see at the end of that row alone.
+
+    `is_alone` says that the node slides along only one axis of steps.
+    """
     neutral = operator_of(node.op).neutral
     if neutral is None:
         raise ReadsPadding()
@@ -187,7 +195,10 @@ def _pad_each_row(masking: Masking, node: Node, crossing: Crossing, is_alone: bo
 
 
 def _correct_by_valid_share(masking: Masking, node: Node, crossing: Crossing, is_mean: bool) -> None:
-    """Pools the flags as the node pools its data. A mean is divided by that, and a window of padding gives zero."""
+    """Corrects a pooling by the share of valid steps in each window, which it gets by pooling the flags.
+
+    A mean is divided by the share, and a window without valid steps gives zero.
+    """
     builder = masking.builder
     result = node.outputs[0]
     data = masking.input_of(node, 0)
