@@ -83,6 +83,7 @@ class Stream:
         return feeds
 
     def _as_input(self, name: str, value: ArrayLike) -> Array:
+        """A value as an array of an input's type. Raises unless its shape fits the input on every axis but time."""
         try:
             array = np.asarray(value).astype(self._types[name], casting="same_kind", copy=False)
         except (TypeError, ValueError) as error:
@@ -113,6 +114,7 @@ class Stream:
 
 
 def _session_for(model: bytes, threads: int) -> Any:
+    """Loads a serialised model into ONNX Runtime on the CPU. With 0 threads, ONNX Runtime chooses their number."""
     import onnxruntime
 
     if not isinstance(threads, int) or threads < 0:

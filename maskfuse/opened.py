@@ -67,6 +67,7 @@ class Opened:
 
 
 def opened(source: Source) -> Opened:
+    """Loads an ONNX model, or only locates a Keras one, and lists the files that it consists of."""
     if is_keras_file(source):
         assert not isinstance(source, ModelProto)
         return Opened(Path(source), tuple(files_of(Path(source))))

@@ -312,6 +312,7 @@ class Options(ConvertOptions):
             require_one_of("traced_on", self.traced_on, BUILDS)
 
     def _validate_running(self) -> None:
+        """Raises UsageError for a bad tolerance, or for options of the check that contradict each other."""
         for name, value in (("atol", self.atol), ("rtol", self.rtol)):
             if value is not None and not (math.isfinite(value) and value >= 0):
                 raise UsageError(f"{name} must be zero or a positive number, not {value}")
@@ -327,6 +328,7 @@ class Options(ConvertOptions):
             raise UsageError("threads must be at least 1")
 
     def _validate_changes(self) -> None:
+        """Raises UsageError if `masked_steps` or `time_axis` is malformed, or lacks the option that it serves."""
         if self.masked_steps is not None:
             require_one_of("masked_steps", self.masked_steps, MASKED_STEPS)
             if not self.repair:

@@ -117,6 +117,7 @@ def _differ(before: Model, after: Model) -> bool:
 
 
 def _record(name: str, before: Model, after: Model) -> None:
+    """Logs what a pass changed, and writes the changed graph to the dump folder, if there is one."""
     if not _differ(before, after):
         _log("no change")
         return

@@ -75,6 +75,7 @@ def report(result: Report, written: str | None = None) -> Blocks:
 
 
 def _changes_on_purpose(result: Report) -> Blocks:
+    """The lines on what options changed or assumed: repairs, masks, axes of time, and how to feed a stream."""
     for verb, names in (("repaired", result.repaired), ("masked", result.masked)):
         for name in names:
             yield line(styled(f"{verb} ", "yellow"), f"{name}: its results now differ from the source's, on purpose")
@@ -91,6 +92,7 @@ def _changes_on_purpose(result: Report) -> Blocks:
 
 
 def _interface(changes: Iterable[InterfaceChange]) -> Blocks:
+    """One line for each input or output that was added, removed or changed."""
     for change in changes:
         subject = f"{change.role} {change.name}"
         if change.before is None:
@@ -108,6 +110,7 @@ def _lowering_in_words(lowering: str) -> str:
 
 
 def _tuning(trials: Sequence[Trial]) -> Blocks:
+    """A table of the lowerings that were timed, with the chosen one marked. Nothing if none was timed."""
     rows = []
     for trial in trials:
         verdict = "chosen" if trial.chosen else ""
@@ -117,6 +120,7 @@ def _tuning(trials: Sequence[Trial]) -> Blocks:
 
 
 def _checks(result: Report) -> Blocks:
+    """One line with the verdict of each check on the whole model, and the errors of quantised outputs."""
     if result.trial_run:
         yield line("nothing to rewrite; trial run in ONNX Runtime ", _verdict(result.trial_run))
     if result.parity != NOTHING_REWRITTEN:
@@ -152,6 +156,7 @@ def counts_of_layers(result: Report | Inspection) -> str:
 
 
 def inspection(result: Inspection) -> Blocks:
+    """The report of `inspect`: the layers, changes of interface, obstacles, warnings, and the model's size."""
     yield from _layers(result.layers)
     yield from _interface(result.interface)
     for obstacle in result.obstacles:
@@ -196,6 +201,7 @@ def _quantised_outputs(outputs: Sequence[QuantisedOutput]) -> Blocks:
 
 
 def _quantised_row(output: QuantisedOutput) -> list[Text]:
+    """One output's row in the int8 table: its error, its spread, their ratio, and how many labels agree."""
     share = None
     if output.error is not None and output.spread:
         share = output.error / output.spread
@@ -210,6 +216,7 @@ def _quantised_row(output: QuantisedOutput) -> list[Text]:
 
 
 def benchmark(result: Benchmark) -> Blocks:
+    """The report of `bench`: a table of timings, how they were taken, and the command for the best target, if any."""
     compares_targets = any(timing.target for timing in result.timings)
     if compares_targets:
         header = ["batch", "steps", "target", "source ms (spread)", "ms (spread)", "speed-up"]

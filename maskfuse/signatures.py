@@ -24,6 +24,7 @@ def takes_fields_of(
     fields_class = cast(type[Any], arguments_class)
 
     def decorate(function: Callable[[_Arguments], _Result]) -> Callable[_Parameters, _Result]:
+        """Turns a function of one dataclass into a function of its fields, with their signature and documentation."""
         returns = get_type_hints(function)["return"]
         signature = inspect.Signature(_parameters_of(fields_class), return_annotation=returns)
 

@@ -45,6 +45,7 @@ def _import_domains(graph: Graph, model: onnx.ModelProto) -> None:
 
 
 def _add_nodes(graph: Graph, source: onnx.GraphProto) -> None:
+    """Adds the initializers and nodes of an ONNX graph to a graph of tf2onnx's."""
     types = {value.name: value.type for value in (*source.value_info, *source.output)}
     # Given the rank, tf2onnx's optimiser would turn a computed shape into one with -1, which fails on empty tensors.
     for node in source.node:
@@ -63,6 +64,7 @@ def _add_nodes(graph: Graph, source: onnx.GraphProto) -> None:
 
 
 def _add_constant(graph: Graph, name: str, tensor: onnx.TensorProto, inputs_of_casts: set[str]) -> None:
+    """Adds a constant to tf2onnx's graph. An int8 weight is added in a form that its optimiser does not fold."""
     # tf2onnx's optimiser would fold int8 weights back into floats. It folds its own Const, but not ONNX's Constant.
     is_int8_weight = tensor.data_type in _BYTE_TYPES and name in inputs_of_casts
     graph.make_node(
@@ -77,6 +79,7 @@ def _add_constant(graph: Graph, name: str, tensor: onnx.TensorProto, inputs_of_c
 
 
 def _add_node(graph: Graph, node: onnx.NodeProto, types: Types) -> None:
+    """Adds one ONNX node to tf2onnx's graph, with its subgraphs and the known types of its outputs."""
     # tf2onnx indexes nodes by their outputs, so an omitted output needs a name too.
     outputs = [name or utils.make_name("unused") for name in node.output]
     dtypes = [_dtype(types.get(name)) for name in outputs]
@@ -104,6 +107,7 @@ def _add_node(graph: Graph, node: onnx.NodeProto, types: Types) -> None:
 
 
 def _body(parent: Graph, source: onnx.GraphProto) -> Graph:
+    """Loads an ONNX subgraph as a graph of tf2onnx's, nested in `parent`."""
     body = parent.create_new_graph_with_same_config()
     body.parent_graph = parent
     body.graph_name = source.name

@@ -108,6 +108,7 @@ def _withdrawn(report: Report, warning: str) -> Report:
 
 
 def _log(report: Report, options: Options) -> None:
+    """Logs what became of each layer, and then each distinct warning of the report."""
     for layer in report.layers:
         if layer.status == "fused":
             logger.info("%s", one_line(f"maskfuse rewrote {layer.name} as {', '.join(layer.lowerings)}"))

@@ -41,6 +41,7 @@ class _Command:
             self.sections[flag.section].add_argument(spelling, dest=option, default=argparse.SUPPRESS, **flag.settings)
 
     def add_import_flag(self) -> None:
+        """Adds `--import`, for the code that defines a Keras model's custom layers."""
         self.sections[Section.KERAS].add_argument(
             "--import",
             dest="imports",
@@ -62,6 +63,7 @@ class _Command:
 
 
 def parser() -> argparse.ArgumentParser:
+    """Builds the parser for `maskfuse` and its four commands."""
     root = _Parser(
         prog="maskfuse",
         description="Rewrite masked LSTM, GRU and RNN loops in ONNX models as native ops, exact for every mask.",
@@ -89,6 +91,7 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _set_up_convert(command: _Command) -> None:
+    """Adds the arguments of `convert` that are not declared in options.py."""
     command.parser.add_argument("models", type=Path, nargs="+", metavar="MODEL", help=_ANY_MODEL)
     command.parser.add_argument(
         "-o",
@@ -119,6 +122,7 @@ def _set_up_inspect(command: _Command) -> None:
 
 
 def _set_up_check(command: _Command) -> None:
+    """Adds the arguments of `check` that are not declared in options.py."""
     command.parser.add_argument(
         "a", type=Path, metavar="A", help="the reference: an .onnx, .keras or .h5 file, or a SavedModel"
     )

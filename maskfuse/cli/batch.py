@@ -29,6 +29,7 @@ def convert_all(args: Namespace, options: Options) -> int:
     model_by_output: dict[Path, Path] = {}
 
     def convert(model: Path) -> Outcome:
+        """Converts one of the models, unless its output would overwrite a model or the output of another."""
         output = default_output(model)
         if folder:
             output = folder / output.name
@@ -100,6 +101,7 @@ def _unknown_input(options: Options, outcomes: list[Outcome]) -> Problem | None:
 
 
 def _json_entry(outcome: Outcome) -> dict[str, object]:
+    """One model's entry in the JSON output of a command that was given several."""
     return {
         "input": str(outcome.model),
         "output": outcome.written,

@@ -38,6 +38,7 @@ def _has_keras_model(args: Namespace) -> bool:
 
 
 def _convert(args: Namespace) -> int:
+    """Converts one model or several, writes the results, and prints their reports."""
     options = Options(**given_options(args), is_shared=len(args.models) > 1)
     if not _has_keras_model(args):
         require_no_export_options(args.opset, args.expose_states, options)
@@ -66,6 +67,7 @@ def _output_path(model: Path, requested: str | None) -> Path:
 
 
 def _inspect(args: Namespace) -> int:
+    """Prints the recurrent layers of one model or several, and whether they would fuse."""
     options = Options(**given_options(args), is_shared=len(args.models) > 1)
 
     def inspect_one(path: Path) -> Outcome:
@@ -78,6 +80,7 @@ def _inspect(args: Namespace) -> int:
 
 
 def _check(args: Namespace) -> int:
+    """Compares model B with model A, prints the verdict, and saves the failing inputs if asked to."""
     require_onnx_candidate(args.b)
     reference = opened(args.a)
     candidate = opened(args.b)
@@ -112,6 +115,7 @@ def _problem_of_check(parity: Parity) -> Problem | None:
 
 
 def _bench(args: Namespace) -> int:
+    """Times two models, or one under each target, and prints the timings."""
     with terminal.progress(args.quiet) as progress:
         result = api.bench(args.a, args.b, progress=progress, **given_options(args))
     if args.json:

@@ -38,6 +38,7 @@ class Dump:
 
 
 def _first_free_number(folder: Path) -> int:
+    """One more than the highest number that starts a file's name in the folder, or 0 if none does."""
     highest = -1
     for path in folder.iterdir():
         numbered = re.match("([0-9]+)-", path.name)

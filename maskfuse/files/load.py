@@ -75,12 +75,14 @@ def data_files_of(path: Path) -> set[Path]:
 
 
 def _parse(path: Path) -> ModelProto:
+    """Reads a file as an ONNX model. Raises BadFileError if it is empty, damaged or something else."""
     data, size = _read(path)
     if not data:
         raise BadFileError(f"{path} is empty")
     model = ModelProto()
     with contextlib.suppress(DecodeError, UnicodeDecodeError):
         model.ParseFromString(data)
+        # Protobuf also parses some files that are no model, so the parts that every model has must be there.
         if model.graph.output and model.opset_import and size <= PROTOBUF_LIMIT:
             require_undamaged(model)
             return model
@@ -102,6 +104,7 @@ def _read(path: Path) -> tuple[bytes, int]:
 
 
 def _why_no_model(path: Path, head: bytes, size: int) -> str:
+    """The error message for a file that is no ONNX model, guessed from its first bytes and its size."""
     for pattern, what in _LOOKALIKES:
         if re.match(pattern, head):
             return f"{path} is not an ONNX model: it seems to be {what}"

@@ -45,6 +45,7 @@ def require_writable(path: Path, protected: Iterable[Path]) -> None:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
+    """Writes a draft and then renames it to `path`, keeping the permissions of a file that it replaces."""
     try:
         target = path.resolve()
         with _draft(target) as (file, draft):

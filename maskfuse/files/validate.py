@@ -15,6 +15,7 @@ _SHOWN_BYTES = 40
 
 
 def require_undamaged(model: ModelProto) -> None:
+    """Raises if the model has text that is not UTF-8, or a graph with an input or output that has no name."""
     pending: list[Message] = [model]
     while pending:
         message = pending.pop()

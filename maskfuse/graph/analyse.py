@@ -65,6 +65,7 @@ class _Analysis:
         return implied_ranks(self.scope.graph, self.ordered)
 
     def _add_input(self, value: onnx.ValueInfoProto) -> Tensor:
+        """Defines the tensor for a graph's input, with its declared type and as much of its shape as can be trusted."""
         tensor = self._define(value.name)
         sizes = declared_shape(value)
         if sizes and self.scope.parent:
@@ -74,6 +75,7 @@ class _Analysis:
         return tensor
 
     def _add_initializers(self) -> None:
+        """Defines the tensors for a graph's dense and sparse initializers. Raises if a dense one is malformed."""
         scope = self.scope
         for proto in scope.graph.initializer:
             if defect := constant_defect(proto):

@@ -77,6 +77,7 @@ class _Counters:
         return [slot.after for slot in self._loop.slots if slot.before is tensor]
 
     def _value(self, tensor: Tensor, values: dict[Tensor, Array], step: int) -> Array:
+        """A tensor's value in iteration `step`: from `values`, from the iteration's number, or as a constant."""
         if tensor in values:
             return values[tensor]
         if tensor.symbolic and self._is_given(tensor):

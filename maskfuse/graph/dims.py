@@ -52,6 +52,7 @@ class Linear:
     constant: int = 0
 
     def __add__(self, other: Dim) -> Dim:
+        """The sum, which is a plain int if all unknowns cancel."""
         if not isinstance(other, Linear):
             return Linear(self.terms, self.constant + int(other))
         factors = dict(self.terms)
@@ -152,6 +153,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
+    """The shape that results from broadcasting all the shapes together, as numpy does."""
     result: Shape = ()
     for shape in shapes:
         if shape != result:

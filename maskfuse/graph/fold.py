@@ -135,6 +135,7 @@ def _split(node: Node, values: list[Array], result: Tensor) -> Array:
 
 
 def _gather(node: Node, values: list[Array], result: Tensor) -> Any:
+    """Evaluates a Gather. Raises NotKnown if an index is out of range."""
     data, index = values
     axis = axis_among(data.ndim, node.attributes.get("axis", 0))
     size = data.shape[axis]

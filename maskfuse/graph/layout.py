@@ -92,6 +92,7 @@ def _cut_by_gather(node: Node, result: Tensor) -> StepSlice | None:
 
 
 def _cut_by_split(node: Node, result: Tensor) -> StepSlice | None:
+    """The source, axis and position of one output of a Split, if it has size 1 along that axis. Otherwise None."""
     source = node.input(0).origin
     axis = axis_among(source.rank, node.attributes.get("axis", 0))
     if result.dim(axis) != 1:

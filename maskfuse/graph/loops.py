@@ -77,12 +77,13 @@ class _LoopAnalysis:
             raise NotKnown("the body does not fit its node")
 
     def _slot_kinds(self) -> list[SlotKind]:
+        """The kind of each loop variable, from how the body computes its next value."""
         reader = SlotReader(self.graph, self.node.scope)
         kinds = []
         for index, initial in enumerate(self.initials):
-            before = self.graph.input[self.first_input + index].name
-            after = self.graph.output[self.first_output + index].name
-            kinds.append(reader.kind(before, after, initial))
+            input_name = self.graph.input[self.first_input + index].name
+            output_name = self.graph.output[self.first_output + index].name
+            kinds.append(reader.kind(input_name, output_name, initial))
         return kinds
 
     def settled_body(self) -> _Body:

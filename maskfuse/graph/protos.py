@@ -149,6 +149,7 @@ def reachable(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> set[str]:
     producers = _producers(nodes)
 
     def operands(name: str) -> list[str]:
+        """The names that the producer of `name` reads. Empty if there is no producer, or it was visited before."""
         if name not in producers:
             return []
         node = nodes[producers[name]]

@@ -206,6 +206,7 @@ def _elementwise(node: Node) -> Type:
 
 
 def _elementwise_dtype(node: Node, operands: list[Tensor]) -> int:
+    """The element type of an element-wise node's result, or 0 if it is not known."""
     if has_trait(node.op, Trait.BOOLEAN):
         return TensorProto.BOOL
     if node.op == "Cast":
@@ -288,6 +289,7 @@ def _squeeze_all(node: Node) -> Type:
 
 
 def _tile(node: Node) -> Type:
+    """The type and shape of a Tile's result. All sizes are unknown if the repeats are."""
     data = node.input(0)
     repeats = _as_sizes(node.input(1))
     if data.shape is None:
@@ -383,6 +385,7 @@ def _reaches(count: Dim, size: Dim) -> bool:
 
 
 def _slice(node: Node) -> Type:
+    """The type and shape of a Slice's result. All sizes are unknown if the bounds cannot be read."""
     data = node.input(0)
     if data.shape is None:
         return data.dtype, None

@@ -37,6 +37,7 @@ def _numbers_among(elements: Array) -> list[float]:
 
 
 def _cast(node: Node, values: list[Array]) -> Array | None:
+    """The elements after a Cast, symbols included. None if the new type may not hold them exactly."""
     elements = values[0]
     dtype = node.outputs[0].dtype
     if dtype in _EXACT_FLOATS:

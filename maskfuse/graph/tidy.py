@@ -73,6 +73,10 @@ class _Tidying:
                 self._rewire_node(patch, node)
 
     def _rewire_node(self, patch: Patch, node: Node) -> None:
+        """Has a node read the earliest tensor that equals each input, and renames its outputs to match.
+
+        An output that is replaced by an earlier tensor gets an unused name, so that its old name is free.
+        """
         inputs = list(node.inputs)
         if node in self._reshaped:
             inputs[0] = self._reshaped[node]

@@ -42,9 +42,11 @@ class _Keras(Runner):
 
     @contextlib.contextmanager
     def started(self, is_reference: bool = False) -> Iterator[Run]:
+        """Yields a function that runs Keras on a case: eagerly until one call has succeeded, and then as a graph."""
         eagerly = True
 
         def run(case: Case, like: Sequence[Any]) -> list[Any]:
+            """Keras' outputs for a case, in the form that ONNX gives them. Raises Rejected if Keras fails."""
             nonlocal eagerly
             try:
                 outputs = self.run_keras(case.feeds, eagerly)
@@ -98,6 +100,7 @@ def compare_at_other_sizes(run_keras: Callable[[Arrays], list[Any]], resized: Mo
 def against_keras(
     run_keras: RunKeras, model: Model, generator: Generator, options: Options, is_coarse: bool = False
 ) -> Comparison:
+    """Compares an ONNX model with Keras on generated inputs. The check is "not run" if Keras itself is random."""
     tolerance = replace(Tolerance.choose(options, model), elsewhere=True, is_coarse=is_coarse)
     with Runtime(options.provider, name=options.runtime) as runtime:
         reference = _Keras(runtime, model, "Keras", run_keras=run_keras)

@@ -43,6 +43,8 @@ def _to_be_cast(layer: Any, arguments: Any) -> list[Any]:
 
 
 def _dropping_masks(call: Any) -> Any:
+    """Wraps a layer's call so that the inputs which it casts have no mask for the time of the call."""
+
     @functools.wraps(call)
     def call_without_masks(layer: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as undo:
@@ -55,6 +57,8 @@ def _dropping_masks(call: Any) -> Any:
 
 
 def _keeping_masks(convert: Any) -> Any:
+    """Wraps a dtype policy's conversion of an input so that the converted tensor keeps the mask."""
+
     def convert_with_mask(policy: Any, x: Any, autocast: bool, dtype: str) -> Any:
         converted = convert(policy, x, autocast, dtype)
         if (mask := getattr(x, "_keras_mask", None)) is not None:
@@ -72,6 +76,7 @@ def _building_graphs_without_casts(keras: Any, call: Any) -> Any:
 
     @functools.wraps(call)
     def retype_and_call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calls a layer with its symbolic inputs declared in its own dtype, so that no cast drops their masks."""
         for x in _to_be_cast(layer, (args, kwargs)):
             if isinstance(x, keras.KerasTensor):
                 x._dtype = layer.input_dtype

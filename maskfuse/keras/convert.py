@@ -91,6 +91,7 @@ def export_saved(path: Path, options: Options) -> tuple[ModelProto, Options]:
 
 
 def _export(trace: Callable[[], Traced], opset: int | None, options: Options, around_tf: TensorFlowContext) -> _Export:
+    """Traces a Keras model and exports it with tf2onnx. The result also has the options for fusing that export."""
     options.announce("exporting with tf2onnx")
     with around_tf():
         require_usable_opset(opset)
@@ -122,6 +123,10 @@ def _fuse_and_compare(exported: _Export, around_tf: TensorFlowContext) -> Result
 
 
 def _parity_with_keras(exported: _Export, fused: ModelProto, around_tf: TensorFlowContext) -> Parity:
+    """Compares the converted model with Keras, or only its export if the options change the results on purpose.
+
+    If sizes were freed, the export is compared at the old sizes, and the converted model at other ones.
+    """
     options = exported.options
     if not options.check:
         return Parity("not_run", detail="the check was turned off")

@@ -47,6 +47,7 @@ def imported(sources: Sequence[str]) -> Iterator[None]:
 
 
 def _run(source: str, is_file: bool) -> ModuleType:
+    """Imports the user's file or module quietly. Any error that its code raises becomes a BadFileError."""
     try:
         with silence():
             return _import_file(Path(source)) if is_file else importlib.import_module(source)
@@ -108,6 +109,11 @@ def objects_for(keras: Any, stored: Stored) -> dict[str, Any]:
 
 
 def _named_definitions(keras: Any, stored: Stored) -> dict[str, Any]:
+    """The classes and functions that a saved model's config names, from Keras' registry or the imported modules.
+
+    Raises if two modules define one name differently.
+    """
+    # The value of "name" is what the user called a layer, and refers to no code.
     names = {value for key, value in entries(stored.config) if key != "name"}
     found: dict[str, Any] = {}
     for module in _modules.get():
@@ -160,6 +166,7 @@ def _is_marked_as_custom(stored: Stored, activation: str) -> bool:
 
 
 def _compute_the_same(first: Any, second: Any) -> bool:
+    """Whether two functions agree on positive and negative numbers from 1e-3 to 1e4. False if either raises."""
     magnitudes = np.geomspace(1e-3, 1e4, 500, dtype=np.float32)
     x = tensorflow().constant(np.stack([magnitudes, -magnitudes], axis=1))
     try:

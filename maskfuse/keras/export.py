@@ -28,6 +28,10 @@ def require_usable_opset(opset: int | None) -> None:
 
 
 def export(traced: Traced, opset: int | None) -> onnx.ModelProto:
+    """Converts a traced function to ONNX.
+
+    Raises, with the likely cause, if tf2onnx fails or leaves an op unconverted.
+    """
     blame.require_no_bfloat16(traced)
     try:
         model, chosen_opset = _through_tf2onnx(traced, opset)

@@ -20,6 +20,7 @@ _INSTALL = 'run pip install ".[tf]" in a checkout of maskfuse'
 
 
 def _imported(name: str) -> Any:
+    """Imports a module. Raises SetupError, which says whether the module is missing or broken."""
     try:
         return importlib.import_module(name)
     except Exception as error:  # mismatched versions of numpy or protobuf fail in many ways

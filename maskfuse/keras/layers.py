@@ -82,6 +82,10 @@ def with_steps_as_rows(model: Any) -> Iterator[None]:
 
 
 def _call_on_rows(inner: Any, call: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    """Stands in for the call of a TimeDistributed, and runs its layer `inner` once on [batch * steps, ...].
+
+    With a fixed number of steps, the original `call` is used.
+    """
     tf = tensorflow()
     if inputs.shape[1] is not None:
         return call(inputs, training=training, mask=mask)

@@ -53,6 +53,7 @@ def require_saved(path: Path, expose_states: bool | None) -> None:
 
 
 def trace_saved(path: Path, expose_states: bool | None, stream: bool = False) -> Traced:
+    """Loads and traces a SavedModel or a Keras file. A Keras file is masked as by the release that saved it."""
     tf = frameworks.tensorflow()
     if is_saved_model(path):
         with frameworks.failing_as(f"cannot load the SavedModel {path}"), tf.device("/cpu:0"):
@@ -104,6 +105,7 @@ def _load(keras: Any, stored: Stored, objects: dict[str, Any]) -> Any:
 
 
 def _repaired_copy(stored: Stored, objects: dict[str, Any], scratch: Path) -> Path:
+    """Writes a copy of a saved model into `scratch`, with its config and weights mended for loading."""
     with frameworks.failing_as(f"cannot read {stored.path}"):
         weights = copy_weights(stored, scratch)
         outside_files.require_none_in_weights(stored, weights)
@@ -114,6 +116,7 @@ def _repaired_copy(stored: Stored, objects: dict[str, Any], scratch: Path) -> Pa
 
 
 def _why_not_loaded(stored: Stored, error: Exception) -> str:
+    """Explains an error that Keras raised on loading a model, and says what the user can try."""
     flag = advice.unless_given("imports", "--import MODULE_OR_FILE", instead="one more module or file to import")
     if unknown := _UNKNOWN.findall(str(error)):
         return (
@@ -127,6 +130,7 @@ def _why_not_loaded(stored: Stored, error: Exception) -> str:
 
 
 def _refuse_code(stored: Stored) -> None:
+    """Raises if a saved model's config has a Lambda that could run Python code when it is loaded."""
     for key, value in entries(stored.config):
         is_bytecode_of_keras_3 = key == "class_name" and value == "__lambda__"
         is_bytecode_of_keras_2 = key.endswith("_type") and value == "lambda"

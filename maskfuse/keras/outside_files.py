@@ -33,6 +33,7 @@ def vocabularies_beside(keras: Any, stored: Stored) -> Iterator[None]:
     refusals: list[MaskfuseError] = []
 
     def set_vocabulary(layer: Any, vocabulary: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Stands in for Keras' method, and lets it read a vocabulary file only from the model's own folder."""
         if isinstance(vocabulary, str):
             try:
                 vocabulary = str(_vocabulary_file(stored, vocabulary))
@@ -51,6 +52,7 @@ def vocabularies_beside(keras: Any, stored: Stored) -> Iterator[None]:
 
 
 def _vocabulary_file(stored: Stored, location: str) -> Path:
+    """The path of a vocabulary that a saved model names. Raises unless it is a file in the model's own folder."""
     what = f"the vocabulary {location!r} of {stored.path}"
     model_file = stored.path / CONFIG if stored.path.is_dir() else stored.path
     try:
@@ -146,6 +148,7 @@ def _assets(meta_graph: Any) -> list[Any]:
 
 
 def _files_named_by_constants(nodes: Any, ignored: set[str]) -> Iterator[str]:
+    """Yields each file name that a TensorFlow op reads from a Const node, unless that node is in `ignored`."""
     constants = {node.name: node for node in nodes if node.op == "Const" and node.name not in ignored}
     for node in nodes:
         if node.op not in _FILE_READING_OPS:

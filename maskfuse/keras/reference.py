@@ -51,6 +51,7 @@ def check_saved(path: Path, proto: ModelProto, options: Options) -> Comparison:
     order = [onnx_outputs.index(name) for name in model.outputs]
 
     def run_keras(feeds: Arrays, eagerly: bool) -> list[Any]:
+        """Runs the Keras model on feeds that have the ONNX model's names, and returns the outputs in its order."""
         with silence():
             keras_feeds = {
                 keras_name: np.asarray(feeds[onnx_name], spec.dtype.as_numpy_dtype)

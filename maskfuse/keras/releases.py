@@ -111,6 +111,11 @@ def _lowered(scores: Any, mask: Any) -> Any:
 
 
 def _lowering_masked_inputs(call: Any) -> Any:
+    """Wraps a Softmax layer's call so that a mask only lowers the masked inputs, as before Keras 3.10.
+
+    A row that is all masked then gets even weights, and not zeros.
+    """
+
     @functools.wraps(call)
     def softmax(layer: Any, inputs: Any, mask: Any = None) -> Any:
         if mask is not None:
@@ -121,6 +126,11 @@ def _lowering_masked_inputs(call: Any) -> Any:
 
 
 def _lowering_masked_scores(apply_scores: Any) -> Any:
+    """Wraps Attention's `apply_scores` so that a mask only lowers the masked scores, as before Keras 3.16.
+
+    A row that is all masked then gets even weights, and not zeros.
+    """
+
     def attend(layer: Any, scores: Any, value: Any, scores_mask: Any = None, training: bool = False) -> Any:
         if scores_mask is not None:
             for_each_query = scores_mask[:, None] if len(scores_mask.shape) == 2 else scores_mask

@@ -43,6 +43,10 @@ def restoring_in_archive(keras: Any, stored: Stored) -> contextlib.AbstractConte
     load_own_variables = keras.layers.LayerNormalization.load_own_variables
 
     def load(layer: Any, store: Any) -> None:
+        """Loads a LayerNormalization's weights.
+
+        If the file has only a gamma and the layer expects otherwise, the layer is switched to `rms_scaling`.
+        """
         if len(store.keys()) == 1 and len(layer.weights) != 1:
             gamma = tensorflow().constant(store["0"][...])
             # Through vars, since Keras allows a built layer no new state.

@@ -80,6 +80,7 @@ def read(path: Path) -> Stored:
 
 
 def _config_and_version_of_hdf5(path: Path) -> tuple[Any, Any]:
+    """The model's config and the Keras version in an HDF5 file. Raises if the file holds only weights."""
     import h5py
 
     with h5py.File(path, "r") as file:

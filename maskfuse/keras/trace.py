@@ -190,6 +190,7 @@ def _lost_mask_warning(droppers: list[str]) -> str:
 
 
 def _require_tensorflow_keras(model: Any) -> None:
+    """Raises unless the object is a Keras model on the TensorFlow backend."""
     if not (hasattr(model, "_flatten_layers") and callable(model) and not isinstance(model, type)):
         message = f"from_keras takes a Keras model, not {type(model).__name__}"
         if isinstance(model, (str, os.PathLike)):
@@ -200,6 +201,10 @@ def _require_tensorflow_keras(model: Any) -> None:
 
 
 def trace_saved_model(name: str, loaded: Any, expose_states: bool | None, stream: bool) -> Traced:
+    """Describes the serving function of a loaded SavedModel for the export.
+
+    Raises if the function updates variables that the export would freeze, unless `expose_states` is False.
+    """
     tf = tensorflow()
     function = _serving_function(loaded)
     specs = function.structured_input_signature[1]
@@ -224,6 +229,7 @@ def trace_saved_model(name: str, loaded: Any, expose_states: bool | None, stream
 
 
 def _serving_function(loaded: Any) -> Any:
+    """A SavedModel's signature `serving_default`, or else its only one. Raises if it has neither."""
     offered = sorted(key for key in loaded.signatures if not key.startswith("_"))
     if "serving_default" in offered:
         return loaded.signatures["serving_default"]

@@ -77,6 +77,10 @@ class Compaction(Masked, Reversible):
         return PackedSequence(self.builder.op("Gather", table, index), table, index)
 
     def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
+        """Describes a layer's result of [steps, rows, width], so that each row's valid steps can be looked up in it.
+
+        `columns` gives each row's place in `dense`, if the rows were reordered.
+        """
         builder = self.builder
         column_of_row = columns or builder.count(self.rows)
         # Valid steps are counted from 1, so `start` lies one stride before the first.
@@ -100,6 +104,7 @@ class Compaction(Masked, Reversible):
         return replace(result, dense=dense, index=index, start=start, stride=stride)
 
     def mirrored(self, sequence: PackedSequence) -> PackedSequence:
+        """The sequence with each row's valid steps in the opposite order. A layer's result is not copied for this."""
         builder = self.builder
         if not isinstance(sequence, LayerResult):
             return self._mirrored_input()
@@ -116,6 +121,7 @@ class Compaction(Masked, Reversible):
         return self._input_moved_to(builder.op("Where", self.is_valid, from_end, self._packed_places()))
 
     def last_step(self, result: PackedSequence) -> str:
+        """Each row's last valid step of a layer's result, as [rows, width]."""
         assert isinstance(result, LayerResult)
         if self.has_rows or not self.trim:
             # More runtimes have Gather than GatherElements, and a fixed batch has its rows numbered by a constant.

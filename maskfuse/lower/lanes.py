@@ -192,6 +192,11 @@ class Lanes(Masked):
         return PackedSequence(dense, self.builder.rows_of(dense, width), start=self.start, stride=self.lane_count)
 
     def _spread(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        """Gathers an output sequence from the lanes back into rows.
+
+        `parts` has the result of each direction. A row of zeros is put before the results, for the steps that show
+        zeros.
+        """
         builder = self.builder
         shown = self._shown_steps(output)
         indices = []

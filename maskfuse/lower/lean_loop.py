@@ -97,13 +97,17 @@ class LeanLoops:
             carried.append(batch.loop.carry(initial))
         return tuple(carried)
 
-    def _final_states(self, batch: LoopBatch, member: Recurrence, before: States, after: States) -> States:
-        """A layer's states after the loop. A state that no output of the block shows is the empty name."""
+    def _final_states(self, batch: LoopBatch, member: Recurrence, step_inputs: States, step_outputs: States) -> States:
+        """Writes each row's states after its last valid step, for the layer `member`, and returns their names.
+
+        `step_inputs` and `step_outputs` name the states as they enter and leave the Loop's body. A state that the block
+        does not output is not written, and gets the empty name.
+        """
         outputs = self.packing.block.outputs.values()
-        wanted = {output.state for output in outputs if output.is_final and member in output.members}
+        output_states = {output.state for output in outputs if output.is_final and member in output.members}
         finals = []
         for index, units in enumerate(member.cell.state_sizes):
-            finals.append(batch.final(before[index], after[index], units) if index in wanted else "")
+            finals.append(batch.final(step_inputs[index], step_outputs[index], units) if index in output_states else "")
         return tuple(finals)
 
     def _write_step(

@@ -80,6 +80,7 @@ class WholeBatch(LoopBatch):
         return rows
 
     def computed_beforehand(self, work: RowWork, width: int) -> list[str]:
+        """Applies `work` before the loop, to every row of every step. Returns this step's rows of each result."""
         outer = self.outer
         step_numbers = outer.unsqueeze(outer.count(self.packing.steps), 1)
         first_row_of_step = outer.op("Mul", step_numbers, self.packing.rows)
@@ -89,6 +90,7 @@ class WholeBatch(LoopBatch):
         return [self.body.op("Gather", result, rows) for result in results]
 
     def stack(self, output: str, units: int) -> PackedSequence:
+        """Collects a step's `output` over all steps, as a packed sequence outside the loop."""
         stacked = self.loop.stack(output)
         block = self.packing.block
         if not block.mask and isinstance(block.steps, int) and self.packing.has_steps:
@@ -150,6 +152,10 @@ class ShrinkingBatch(LoopBatch):
         return self.packing.packed(self.loop.stack(padded), units, self._columns)
 
     def final(self, before: str, after: str, units: int) -> str:
+        """Each row's state after its last valid step, in the original order of the rows.
+
+        `before` names the state as it enters a step, which still has the rows that ended in the previous one.
+        """
         loop = self.loop
         # A second state collects the rows that have ended. Its initial row stays at the end, and is never read.
         ended = loop.carry(self.outer.name(np.zeros((1, units), self.packing.zero.dtype)))

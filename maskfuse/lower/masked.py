@@ -182,6 +182,7 @@ class Masked(Packing):
         return builder.concat(by_part, 1)
 
     def finished(self, output: BlockOutput, sequence: str, nans: Sequence[str]) -> str:
+        """Completes an output sequence: adds the NaN marks, and applies its per-step layers or its final shape."""
         builder = self.builder
         if output.per_step:
             marks = [self._at_valid_steps(grid) for grid in nans]

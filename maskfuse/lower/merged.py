@@ -97,6 +97,10 @@ class MergedOps:
     native: NativeOps
 
     def __call__(self, stages: Sequence[Stage], source: PackedSequence) -> Results:
+        """Runs a stack of stages, or both directions of one stage, as merged ops.
+
+        Any other stage gets plain native ops.
+        """
         if len(stages) > 1:
             members = [stage.recurrences[0] for stage in stages]
             run_stack = self._run_gru_stack if runs_in_chunks(stages) else self._run_lstm_stack

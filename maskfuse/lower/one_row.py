@@ -84,6 +84,7 @@ class _OneRow(Compaction):
         return builder.op("Reshape", steps, [0, *step_shape])
 
     def _side_by_side(self, parts: list[PackedSequence]) -> str:
+        """Joins the results of the directions as [valid steps, width], in the order of time and without the filler."""
         builder = self.builder
         without_filler = []
         for part in parts:

@@ -93,6 +93,10 @@ class JointProducts(Products):
     projected: str
 
     def gate(self, index: int, hidden: str) -> str:
+        """`x W + hidden R + b` for one gate, cut from a product that the gates share.
+
+        A gate past `joint_count` is a GRU's candidate, which has a product of its own.
+        """
         builder = self.builder
         weights = self.weights
         if index >= weights.joint_count:

@@ -72,6 +72,7 @@ class NativeOps:
     for_mnn_and_tract: bool = False
 
     def __call__(self, stages: Sequence[Stage], source: PackedSequence) -> Results:
+        """Runs one stage: as one native op if there is no mask, and otherwise as one op for each direction."""
         (stage,) = stages
         if not self.packing.lengths:
             backward = all(member.input.reverse for member in stage.recurrences)

@@ -120,6 +120,7 @@ class Value:
         return max((atom.depth for atom in self.atoms()), default=0)
 
     def __add__(self, other: Value | float) -> Value:
+        """The element-wise sum. A number is added to every element."""
         if not isinstance(other, Value):
             other = Value.constant(other, self.width)
         if not self.terms:
@@ -138,6 +139,7 @@ class Value:
         return -self + other
 
     def __mul__(self, other: Value | float | Array) -> Value:
+        """The element-wise product with another value, a number or a constant vector."""
         if not isinstance(other, Value):
             return self._scaled(other)
         if not self.terms:
@@ -161,6 +163,7 @@ class Value:
         return _sum(self.width, [(product, weight * factor) for product, weight in self.terms.items()])
 
     def __matmul__(self, matrix: Array) -> Value:
+        """The product with a constant matrix, which is folded into the weight of each term."""
         terms = []
         for product, weight in self.terms.items():
             if weight.ndim == 2 or not product:

@@ -111,6 +111,7 @@ class UnrolledSteps:
         return None
 
     def _claim(self, chain_steps: list[ChainStep]) -> None:
+        """Marks the tensors of a finished chain as claimed, so that no other chain uses them."""
         for step in chain_steps:
             self.claimed.update(step.outputs)
             self.claimed.update(step.inner_tensors())

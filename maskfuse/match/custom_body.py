@@ -36,6 +36,7 @@ class CustomBody:
         self._walk()
 
     def _walk(self) -> None:
+        """Follows the rows through every live node of the body, starting from the states, the input and the mask."""
         for slot in self.slots:
             if slot.before.rank != 2 or slot.before.dtype != self.body.dtype or slot.initial.rank != 2:
                 raise Obstacle("has a state that is no matrix")
@@ -92,6 +93,7 @@ class CustomBody:
         return True
 
     def _follow(self, node: Node) -> None:
+        """Follows the rows and the mask through a node, and records as a context any outer data that it reads whole."""
         result = node.outputs[0]
         cuts_outer_sequence = step_slice_in(self.loop, result) and node.input(0).origin.scope is not self.loop.body
         if not cuts_outer_sequence and not self.tracker.is_sizes(result):

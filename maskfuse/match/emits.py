@@ -77,6 +77,7 @@ class LoopOutputs:
         self._initial_state = initial_state
 
     def __iter__(self) -> Iterator[Output]:
+        """Yields each result of the loop that is the layer's output: of the last step first, and then the sequences."""
         for slot in self._slots:
             emit = self._emit_of_slot(slot)
             if slot.final and emit:

@@ -156,6 +156,7 @@ class EvaluatedOutput:
         return self.mask is not None
 
     def is_output(self, tensor: Tensor) -> bool:
+        """Whether a tensor of the body equals the layer's output at a valid step, under the same mask."""
         try:
             found = self.body.value(tensor)
         except Refusal:

@@ -209,6 +209,7 @@ class Step:
         """The result of comparing a mask that was made a number with a constant, as in `k > 0`."""
 
         def compare(*sides: Value) -> Value:
+            """Evaluates a comparison whose sides are each a constant scalar, or a mask's 0 or 1. Refuses any other."""
             numbers = [side.scalar for side in sides]
             for tensor, number in zip(node.reads, numbers, strict=True):
                 if number is None or not (tensor.is_constant or number in (0, 1)):

@@ -37,6 +37,7 @@ class InChunks(Runner):
         return super().showing(dict.fromkeys([*names, *next_states]))
 
     def outputs_for(self, session: Session, case: Case, like: Sequence[Any]) -> list[Any]:
+        """Runs a case in chunks. Returns each output joined over the chunks, and then the states after the last."""
         feeds = self._with_other_rows_first(case.feeds) if self.doubles_batch else case.feeds
         by_chunk = self._run_chunks(session, feeds)
         if self.doubles_batch:

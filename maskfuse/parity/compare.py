@@ -249,6 +249,10 @@ class _LoadedPair:
         return None
 
     def _add_to_tally(self, case: Case, got: list[Any], want: list[Any]) -> None:
+        """Hands the candidate's outputs `got` and the reference's `want` to the tally.
+
+        The tally also gets two ways to excuse a difference: sensitivity to rounding, and a tie between scores.
+        """
         tolerance = self.tally.tolerance
         if tolerance.elsewhere:
             got = [conformed(actual, expected) for actual, expected in zip(got, want, strict=True)]

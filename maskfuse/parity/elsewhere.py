@@ -130,6 +130,7 @@ def _blocking_node(model: Model, runtime_name: str, failure: Failure | None) -> 
     nodes = [node for node in model.scope.live_nodes() if node.outputs[0].varies]
 
     def is_refused_up_to(last: Node) -> bool:
+        """Whether the runtime fails to load, or to run on the failing inputs, the model cut off after `last`."""
         part = _cut_off_after(last, nodes, model)
         try:
             with Runtime(name=runtime_name) as runtime, runtime.load(part) as session:

@@ -83,6 +83,7 @@ class _FedBack(Runner):
 
     @contextlib.contextmanager
     def started(self, is_reference: bool = False) -> Iterator[Run]:
+        """Yields a function that runs a case, with the states of its previous run in place of the case's own."""
         carried: dict[str, Any] = {}
         with super().started(is_reference) as run_once:
 

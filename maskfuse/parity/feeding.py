@@ -77,6 +77,7 @@ class Chunking:
         raise BadFileError(f"the model's metadata {METADATA_KEY!r} is damaged, or is that of another model")
 
     def _fits(self, model: Model) -> bool:
+        """Whether this description, read from a model's metadata, has valid numbers and names that the model has."""
         numbers = [self.hop - 1, *self.time_axes.values(), *self.output_axes.values(), *self.delays.values()]
         if not all(isinstance(number, int) and number >= 0 for number in numbers):
             return False

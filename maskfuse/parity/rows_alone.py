@@ -58,6 +58,10 @@ class RowsAlone(Runner):
     fewest_steps: Mapping[Label, int]
 
     def outputs_for(self, session: Session, case: Case, like: Sequence[Any]) -> list[Any]:
+        """Runs the model on each row's valid steps alone, and puts the results into arrays of the padded shape.
+
+        Elements that no run gives stay masked. Raises Rejected if the model accepts no row.
+        """
         tensors, grids = self.padded[case]
         if not set(self.model.outputs) <= self.axes.keys() & tensors.keys():
             raise Rejected("the rows and steps of an inner tensor are not known")

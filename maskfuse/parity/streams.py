@@ -32,7 +32,7 @@ def compare_in_chunks(
     cases = [case for case in cases if not case.has_uneven_rows or chunking.has_one_batch(case.feeds)]
     chunk_size = chunking.fixed_size(streamed)
     if chunking.hop > 1 or chunking.warm_up:
-        cases = _long_enough(cases, whole, chunking, chunk_size or chunking.hop)
+        cases = _cases_past_warm_up(cases, whole, chunking, chunk_size or chunking.hop)
     elif chunk_size:
         cases = _cut_to_whole_chunks(cases, chunking, chunk_size)
     if not cases:
@@ -50,22 +50,28 @@ def compare_in_chunks(
         return compare(reference, candidate, cases, tolerance, looks_inside=looks_inside)
 
 
-def _long_enough(cases: Sequence[Case], whole: Model, chunking: Chunking, chunk_size: int) -> list[Case]:
-    """Cases of whole chunks, in which a late stream has begun. A generated case that is short repeats its steps."""
+def _cases_past_warm_up(cases: Sequence[Case], whole: Model, chunking: Chunking, chunk_size: int) -> list[Case]:
+    """Fits the cases to a stream that has a hop or a warm-up, and drops those too short to give any output.
+
+    A short generated case is lengthened by repeating its steps, and each case is then cut to whole chunks. If the
+    source `whole` has a fixed number of steps, the cases cannot change, and all or none are kept.
+    """
     if chunking.fixed_size(whole):
         steps = chunking.fixed_size(whole) or 0
-        # The steps that fill no chunk are left waiting. How much of the outputs that holds back is known for hops only.
+        # Steps that fill no last chunk are never fed. The output that this loses is known only if they fill no hop.
         return list(cases) if steps % chunk_size == steps % chunking.hop else []
-    wanted = chunking.warm_up + _FEWEST_HOPS * chunking.hop + chunk_size
+    fewest_steps = chunking.warm_up + _FEWEST_HOPS * chunking.hop + chunk_size
     lengthened = []
     for case in cases:
         steps = chunking.steps_of(case.feeds)
+        # A case without steps, or whose inputs differ in their number of steps, cannot be repeated or cut.
         if steps == 0 or len(set(chunking.step_counts(case.feeds))) > 1:
             continue
-        if case.pattern == "given" or steps >= wanted:
+        # The user's own inputs are never lengthened.
+        if case.pattern == "given" or steps >= fewest_steps:
             lengthened.append(case)
             continue
-        indices = np.arange(wanted + steps) % steps
+        indices = np.arange(fewest_steps + steps) % steps
         repeated = {name: case.feeds[name].take(indices, axis) for name, axis in chunking.time_axes.items()}
         lengthened.append(replace(case, feeds={**case.feeds, **repeated}))
     whole_chunks = _cut_to_whole_chunks(lengthened, chunking, chunk_size)

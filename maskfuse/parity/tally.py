@@ -201,6 +201,7 @@ class Tally:
         return Comparison(self._provider, parity, tuple(grid), failure, warnings, quantised=quantised)
 
     def _update_statistics(self, case: Case, name: str, got: Array, want: Array) -> None:
+        """Adds one output of one case to that output's statistics. A case with NaN inputs adds only to the spread."""
         statistics = self._statistics[name]
         statistics.spread.add(want)
         if case.has_nan:
@@ -237,16 +238,17 @@ class Tally:
         return Parity("passed", largest)
 
     def _warnings_of_uncompared_values(self) -> list[str]:
+        """One warning for each output with values that were not compared, since the reference's were not finite."""
         warnings = []
-        for name, seen in self._statistics.items():
-            if not seen.uncompared:
+        for name, statistics in self._statistics.items():
+            if not statistics.uncompared:
                 continue
             warning = (
-                f"{seen.uncompared} of {seen.float_values} values of output {name!r} were not compared: "
+                f"{statistics.uncompared} of {statistics.float_values} values of output {name!r} were not compared: "
                 f"{self._reference_label} gives NaN or overflows there"
             )
-            if seen.finite_in_candidate:
-                warning += f", and {self._candidate_label} gives numbers for {seen.finite_in_candidate} of them"
+            if statistics.finite_in_candidate:
+                warning += f", and {self._candidate_label} gives numbers for {statistics.finite_in_candidate} of them"
             warnings.append(warning)
         return warnings
 

@@ -48,6 +48,7 @@ def bench_models(a: ModelProto, b: ModelProto, options: Options, workload: Workl
     is_streamed = bool(pair.b.states)
 
     def race_with(options: Options) -> _Races:
+        """Times both models under these options. Against a streamed model, the times are divided by the steps."""
         races = race(entrants, options, workload.threads, workload.seconds, baselines=())
         if is_streamed:
             for case, chunk, paces in zip(cases, chunks, races, strict=True):
@@ -190,6 +191,7 @@ def _per_step(pace: Pace, case: Case) -> Pace:
 
 
 def _timing(case: Case, a: Pace, b: Pace, target: str | None = None) -> Timing:
+    """The report's row for one case, from the measured paces of models A and B."""
     return Timing(
         batch=case.batch,
         steps=case.steps,

@@ -112,6 +112,7 @@ def check_models(a: ModelProto, b: ModelProto, options: Options) -> Comparison:
 
 
 def _compare_pair(pair: Pair, options: Options, cases: list[Case]) -> Comparison:
+    """Compares model B with model A on the cases: in chunks if B is A's stream, and otherwise in whole runs."""
     only_b_is_coarse = is_coarse(pair.b, options) and not is_coarse(pair.a, options)
     if pair.chunking:
         return compare_in_chunks(pair.a, pair.b, pair.chunking, cases, options, only_b_is_coarse)

@@ -130,6 +130,10 @@ def _trial_run(model: Runner, generator: Generator, with_hint: bool = True) -> P
     rejections: list[Rejected] = []
 
     def run_until_one_is_taken(cases: list[Case]) -> Comparison:
+        """Passes as soon as the model runs one case.
+
+        Each rejection is kept, and if all are rejected it is "not run".
+        """
         for case in cases:
             try:
                 run(case, ())

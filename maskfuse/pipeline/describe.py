@@ -80,6 +80,7 @@ def _status_of_rewritten(checks: Checks | None) -> Literal["fused", "fusable"]:
 
 
 def _fused_layer(recurrence: Recurrence, block: Block, findings: Findings, checks: Checks | None) -> Layer:
+    """The report's entry for a rewritten layer, with its lowerings, its parity and any warnings about runtimes."""
     lowerings = tuple(findings.target.lowerings(block))
     warnings: tuple[str, ...] = ()
     if NATIVE in lowerings:
@@ -123,6 +124,10 @@ def _untouched_entries(findings: Findings, listed: set[str]) -> Iterator[_Entry]
     refusals = {kept.node: kept.refusal for kept in findings.refused_natives}
 
     def visit(scope: Scope, is_inside_layer: bool) -> Iterator[_Entry]:
+        """Yields an entry for each native op, and each Loop that maskfuse wrote, that is not listed yet.
+
+        It searches subgraphs too, and skips native ops that are single steps of another layer.
+        """
         for node in scope.live_nodes():
             origin = origin_of(node)
             is_listed = origin in listed

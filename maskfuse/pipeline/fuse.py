@@ -160,6 +160,7 @@ def _with_int8(model: Model, report: Report, options: Options) -> tuple[Model, R
 
 
 def _report(proto: ModelProto, source: Model, result: Rewrite, checks: Checks, options: Options) -> Report:
+    """Builds the report of a conversion from what was found, rewritten and checked."""
     findings = result.findings
     layers, faults = layers_and_faults(findings, hazards_of(source, findings, options), checks)
     untouched = tuple(layer for layer in layers if layer.status in UNTOUCHED)

@@ -135,6 +135,7 @@ def _masked_sequences(layers: list[Recurrence]) -> _MaskedSequences:
 def _layers_without_their_mask(
     layers: list[Recurrence], timeline: Timeline, masked: _MaskedSequences
 ) -> Iterator[_Hazard]:
+    """Yields a hazard for each layer that has no mask, though it reads the sequence of a masked layer."""
     for layer in layers:
         if layer.mask:
             continue
@@ -154,6 +155,7 @@ def _layers_without_their_mask(
 
 
 def _nodes_without_their_mask(scope: Scope, timeline: Timeline, masked: _MaskedSequences) -> Iterator[_Hazard]:
+    """Yields a hazard for each node that mixes a masked layer's steps without the mask that Keras would apply."""
     for node in scope.live_nodes():
         if node.op not in MASKED_BY_KERAS or not _mixes_steps(timeline, node):
             continue

@@ -9,6 +9,7 @@ from maskfuse.ir.recurrence import LengthMask, Mask
 
 
 def describe_mask(mask: Mask) -> str:
+    """A mask as a report shows it, such as `step < lengths` or `tokens != 0`."""
     if isinstance(mask, LengthMask):
         comparison = ">=" if mask.inverted else "<"
         return f"step {comparison} {_describe_lengths(mask.tensor)}"

@@ -179,6 +179,7 @@ class _Freeing:
         return f"{subject} (axis {axis} of {name!r}) {state}, since {reasons[-1]}"
 
     def _freed(self, axes: InputAxes, labels: Sequence[Label]) -> Freed:
+        """The model with the axes of these labels made dynamic. Raises an Obstacle if that cannot be done."""
         for label in labels:
             if label != BATCH and labelling.fixed_size(self._model, axes, label) == 1:
                 raise Obstacle("an export of one step does not show how its steps belong together")

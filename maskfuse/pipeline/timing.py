@@ -44,6 +44,7 @@ def timing_cases(generator: Generator, batches: Sequence[int], steps: int, patte
     """The user's inputs, or a case with rows of many lengths for each batch size. Raises NoInputs."""
 
     def choose_valid_steps(rows: int, columns: int, rng: np.random.Generator) -> Array:
+        """A [rows, columns] mask with random lengths from a tenth of the steps up. A single row is half valid."""
         if rows > 1:
             shortest = max(1, columns // 10)
             lengths = rng.integers(shortest, columns + 1, rows)
@@ -102,6 +103,7 @@ def _loaded(
 def _run_races(
     sessions: Mapping[str, Session], entrants: Mapping[str, Entrant], options: Options, seconds: float
 ) -> list[dict[str, Pace]]:
+    """Times all models on each set of feeds in turn. Returns, for each set, the pace of each model by its name."""
     race_count = min(len(entrant.feeds) for entrant in entrants.values())
     races = []
     for index in range(race_count):

@@ -59,6 +59,7 @@ def traced_counts(source: Model, findings: Findings | None) -> dict[FreeAxis, in
 
 
 def _traced_runs(source: Model, findings: Findings | None) -> list[_Run]:
+    """The runs of steps that were traced along a dynamic axis of an input whose later steps nothing reads."""
     # Preparing a model can hide its cuts behind a window of a fixed length, or bring them out of a function.
     scopes = list(source.scope.all_scopes())
     if findings and findings.model is not source:
@@ -87,6 +88,7 @@ def _longest_runs(scopes: list[Scope]) -> dict[FreeAxis, int]:
 
 
 def _warning(run: _Run) -> str:
+    """The warning that a traced loop reads only its first steps, with what to do about it."""
     remedy = advice.unless_given("dynamic", "--dynamic makes it run over all steps", instead="export it as a loop")
     subject = "it" if run.layer else "a loop"
     return (

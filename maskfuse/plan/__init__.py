@@ -123,23 +123,32 @@ def _place_in_graph(tensor: Tensor) -> tuple[int, str]:
 
 
 def _obstacle_in_block(scope: Scope, block: Block, recurrence: Recurrence) -> Refusal | None:
-    """Why a layer cannot be rewritten as a part of this block, on any target. None if nothing is in the way."""
+    """Why `recurrence` cannot be rewritten as a layer of `block` on any target, or None if it can.
+
+    Either the block lacks a layer that shares its node, or no value of the block is used, or an input of the block is
+    shadowed.
+    """
     first_stage = block.stages[0].recurrences
     # An input without a name exists only inside the loop that the layer shares with the cell below it.
     if not recurrence.input.tensor.name and recurrence in first_stage:
         return Refusal("inner-value", "it reads the steps of the cell below it, and could not be rewritten with that")
     from_same_node = [other for other in block.recurrences if other.node is recurrence.node]
+    # A bidirectional node is two layers, and can be replaced only if the block has both.
     if recurrence.bidirectional_node and len(from_same_node) == 1:
         return Refusal("inner-value", "its other direction could not be rewritten with it")
     if not block.outputs:
         return Refusal("inner-value", "nothing but the shape of its result is used")
+    # The inputs belong to the whole block, so only its first layer is refused for them.
     if recurrence is first_stage[0]:
-        return _hidden_input(scope, block)
+        return _shadowed_input(scope, block)
     return None
 
 
-def _hidden_input(scope: Scope, block: Block) -> Refusal | None:
-    """Refuses a block that must read an outer tensor whose name the subgraph uses for a tensor of its own."""
+def _shadowed_input(scope: Scope, block: Block) -> Refusal | None:
+    """Refuses a block in a subgraph if it must read a tensor of an outer graph that it cannot refer to by name.
+
+    This happens when the subgraph defines another tensor of the same name, which shadows the outer one.
+    """
     for tensor in block.inputs:
         if tensor.name and scope.find(tensor.name) is not tensor:
             return Refusal("malformed", f"the name {tensor.name!r} means another tensor inside this subgraph")

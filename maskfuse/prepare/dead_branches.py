@@ -73,6 +73,7 @@ def _unless(builder: Builder, is_refused: str, data: str, dtype: int) -> str:
 
 
 def _half_dead_ifs(main: Scope) -> Iterator[_HalfDeadIf]:
+    """Yields each If that has one branch which cannot run. Subgraphs are searched too, except those of such an If."""
     doubtful = with_doubtful_shapes(main)
     pending = [main]
     while pending:

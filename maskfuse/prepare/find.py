@@ -132,6 +132,7 @@ def _reads_of_control_flow(scope: Scope, plans: Mapping[Scope, Plan]) -> dict[No
 
 
 def _reads_after_rewrite(node: Node, plans: Mapping[Scope, Plan]) -> list[Tensor]:
+    """The tensors that a node will read from outside itself once the layers in its subgraphs are rewritten."""
     inner_scopes = [inner for body in node.bodies.values() for inner in _scopes_innermost_first(body)]
     if not any(plans[inner].blocks for inner in inner_scopes):
         return node.reads

@@ -61,19 +61,28 @@ def with_doubtful_shapes(main: Scope) -> set[Tensor]:
 
 
 def _add_doubtful(scope: Scope, doubtful: set[Tensor]) -> None:
+    """Adds to `doubtful` each tensor of a graph and its subgraphs whose recorded shape may be wrong.
+
+    These are the results of an undecided If whose branches differ in rank, and all that is computed from a doubtful
+    tensor.
+    """
     for node in scope.nodes:
         reads_doubtful = not doubtful.isdisjoint(node.reads)
-        taken = node.branch_taken
+        branch_taken = node.branch_taken
         for body in node.bodies.values():
             if reads_doubtful:
                 doubtful.update(body.tensors[value.name] for value in body.graph.input)
             _add_doubtful(body, doubtful)
-        results = [tensor for body in node.bodies.values() if taken in (None, body) for tensor in body.outputs]
-        if reads_doubtful or not doubtful.isdisjoint(results) or _has_branches_of_other_ranks(node):
+        # Where it is known which branch of an If runs, the other cannot affect the node's outputs.
+        body_results = [
+            tensor for body in node.bodies.values() if branch_taken in (None, body) for tensor in body.outputs
+        ]
+        if reads_doubtful or not doubtful.isdisjoint(body_results) or _has_branches_of_other_ranks(node):
             doubtful.update(node.outputs)
 
 
 def _has_branches_of_other_ranks(node: Node) -> bool:
+    """Whether a node is an undecided If whose two branches give some output different ranks."""
     if node.op != "If" or len(node.bodies) != 2 or node.branch_taken:
         return False
     first, second = (branch.outputs for branch in node.bodies.values())

@@ -146,6 +146,7 @@ class Child:
         return f": {words}" if words else ""
 
     def stop(self) -> None:
+        """Kills the child process, waits for it to end, and closes its pipes."""
         self._process.kill()
         self._process.wait()
         self._lifeline.close()

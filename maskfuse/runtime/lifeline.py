@@ -42,6 +42,7 @@ def exit_with_parent(number: int) -> None:
 
 
 def _wait_for_parent(number: int) -> None:
+    """Blocks until the parent has ended. `number` is its process id on Windows, and elsewhere a pipe's descriptor."""
     if sys.platform == "win32":
         import _winapi
 

@@ -19,6 +19,7 @@ class Backend:
         self.precision = expr.PrecisionMode.High if settings.exact else expr.PrecisionMode.Normal
 
     def load(self, model: ModelFile) -> Session:
+        """Converts an ONNX file to MNN's format, in a file beside it, and loads the result."""
         converted = f"{model.path}.mnn"
         _tools.mnnconvert(["mnnconvert", "-f", "ONNX", "--modelFile", model.path, "--MNNModel", converted])
         if not Path(converted).exists():

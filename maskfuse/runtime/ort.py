@@ -36,6 +36,7 @@ class Backend:
             onnxruntime.preload_dlls()
 
     def load(self, model: ModelFile) -> LoadedModel:
+        """Loads a model. On CUDA, a model that asks for capture is replayed as a CUDA graph if it can be."""
         plain = Session(self._session(model))
         if self.on_cuda and model.capture:
             # ONNX Runtime refuses to capture a model that has control flow, or a node on the CPU.
@@ -44,6 +45,7 @@ class Backend:
         return plain
 
     def _session(self, model: ModelFile, **cuda_options: int) -> Any:
+        """Creates an InferenceSession on the chosen provider. Raises Unavailable if CUDA does not start."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _LOG_ONLY_FATAL
         options.intra_op_num_threads = self.settings.threads
@@ -91,6 +93,7 @@ class CapturedSession(LoadedModel):
         self.outputs: list[Any] = []
 
     def run(self, feeds: dict[str, Any]) -> list[Any]:
+        """Copies the feeds into their fixed buffers on the GPU, replays the graph, and copies the outputs back."""
         if not self.outputs:
             self._bind(feeds)
         for name, value in self.inputs.items():
@@ -102,6 +105,7 @@ class CapturedSession(LoadedModel):
         return True
 
     def _bind(self, feeds: dict[str, Any]) -> None:
+        """Binds a new buffer on the GPU to each input and output, since a captured graph needs fixed ones."""
         on_gpu = functools.partial(onnxruntime.OrtValue.ortvalue_from_numpy, device_type="cuda", device_id=0)
         self.inputs = {name: on_gpu(array) for name, array in feeds.items()}
         # A plain run gives the outputs' shapes and types.

@@ -72,6 +72,7 @@ class Runtime:
         self._loaded: list[tuple[ModelFile, int]] = []
 
     def __enter__(self) -> Runtime:
+        """Makes a scratch folder and starts the runtime in a child process. Both are undone if the start fails."""
         with contextlib.ExitStack() as stack:
             try:
                 scratch = tempfile.TemporaryDirectory(prefix="maskfuse-", ignore_cleanup_errors=True)

@@ -34,6 +34,10 @@ class Worker:
         self.feeds: dict[str, Any] = {}
 
     def start(self, settings: Settings, folder: str) -> None:
+        """Moves into the scratch folder and creates the runtime's backend.
+
+        Raises Unavailable if it cannot be imported.
+        """
         os.chdir(folder)  # some runtimes leave files in the working directory
         try:
             self.backend = _module(self.runtime).Backend(settings)

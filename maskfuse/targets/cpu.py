@@ -83,6 +83,7 @@ class Cpu(Target):
         return len(self.ways(block)) > 1 and can_keep_own_lengths(block) and not self._is_in_int8(block)
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
+        """Writes a block in the ways that suit its batch. Returns the new name for each tensor that it replaces."""
         if self.takes_one_plain_step(block):
             return lower_plain_steps(builder, block)
         ways = self.ways(block)

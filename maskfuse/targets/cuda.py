@@ -34,6 +34,10 @@ class Cuda(Target):
     runs_elsewhere = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
+        """Writes a block as few native ops, without `sequence_lens`.
+
+        Returns the new name for each tensor it replaces.
+        """
         if plain_steps.can_replace_unusual_cell(block):
             return plain_steps.lower_plain_steps(builder, block)
         packing: Reversible = Unmasked(builder, block)
@@ -65,6 +69,7 @@ class Cuda(Target):
         return block.is_native and not block.mask and not _would_merge_ops(block)
 
     def warnings(self, parts: Sequence[str], opset: int) -> list[str]:
+        """Warns of the parts of a cell, and of an opset, that make the CUDA provider fall back to the CPU."""
         found = []
         unsupported = [part for part in parts if part not in _SUPPORTED_BY_CUDNN]
         if unsupported:

@@ -33,6 +33,7 @@ class Portable(Target):
     allows_loops = False
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
+        """Writes a block as native ops, or an unusual cell as plain steps. Returns the new name for each output."""
         if plain_steps.can_replace_unusual_cell(block):
             return plain_steps.lower_plain_steps(builder, block)
         packing: Reversible
@@ -60,6 +61,7 @@ class Portable(Target):
         return MASKED_OPSET
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
+        """Refuses a layer that has no native op or needs `sequence_lens`, unless plain steps can replace it."""
         if plain_steps.can_replace_unusual_cell(block):
             return super().veto(opset, block, recurrence)
         refusal = no_native_op(recurrence, fix_the_steps())

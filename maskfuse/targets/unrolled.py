@@ -24,6 +24,7 @@ class Unrolled(Target):
         return [PLAIN_STEPS]
 
     def veto(self, opset: int, block: Block, recurrence: Recurrence) -> Refusal | None:
+        """Refuses a layer whose number of steps is dynamic, or too large to write out."""
         if not plain_steps.can_write(block):
             reason = f"plain steps need a fixed number of steps, up to {plain_steps.MAX_STEPS}"
             if isinstance(recurrence.steps, int):

@@ -43,6 +43,7 @@ def _may_stop_capture(node: NodeProto) -> bool:
 
 
 def _narrow_concats(builder: Builder, concat: Node) -> str:
+    """Writes a Concat as a tree of Concats, each with few enough inputs to be captured."""
     axis = concat.attributes["axis"]
     parts = [tensor.name for tensor in concat.reads]
     while len(parts) > 1:
@@ -52,6 +53,7 @@ def _narrow_concats(builder: Builder, concat: Node) -> str:
 
 
 def _tile_on_the_gpu(builder: Builder, tile: Node) -> str:
+    """Writes a Tile as an Expand if it repeats only axes of size 1, and otherwise as a Tile of int32 between Casts."""
     data = tile.input(0)
     result = tile.outputs[0]
     if data.size and result.size and builder.opset >= _FIRST_OPSET_WITH_EXPAND:

@@ -91,7 +91,7 @@ class _Checker:
         return Comparison(self.runtime.provider, worst(checks))
 
     def _with_nan_as_padding(self, cases: list[Case]) -> list[Case]:
-        """One more case, in which every masked step of the features holds NaN. None if there are no such features."""
+        """A list of one extra case whose features are NaN at every masked step. Empty if none can be made."""
         for case in cases:
             grids = self._grids(case.feeds)
             if not any(grid.any() and not grid.all() and len(grid) > 1 for grid in grids.values()):

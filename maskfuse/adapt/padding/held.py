@@ -77,6 +77,7 @@ class HeldValues:
         return None
 
     def _of_operand(self, tensor: Tensor, axis_from_end: int) -> Held | None:
+        """An operand's value at masked steps: its only value if it is uniform, or else the recorded one."""
         is_cheap = tensor.fill is not None or tensor.elements is not None
         if is_cheap and isinstance(number := tensor.uniform, (int, float)):
             return Held(number)

@@ -136,7 +136,7 @@ class Masking:
         return self.placed(name, self.tracker.layout(node.input(position)).axes)
 
     def padding_to_the_end(self, data: Placed, time_axis: int, label: Label) -> str:
-        """For steps that were turned round, which has left their padding at the front."""
+        """Rotates each row of a reversed sequence, whose padding is in front, so that its valid steps come first."""
         builder = self.builder
         valid = self.valid(replace(label, mirrored=False))
         past_the_end = builder.op("Sub", valid.positions, valid.lengths)
@@ -165,7 +165,7 @@ class Masking:
         return None
 
     def neutralise(self, node: Node, crossing: Crossing, neutral: float) -> None:
-        """Has a node see a value in the padding that leaves its result as it is without the padding."""
+        """Makes a node's input hold `neutral` at masked steps, so that the padding does not affect the result."""
         held = self.holds(node, crossing, neutral)
         if held and held.is_certain and held.value == neutral:
             return

@@ -139,7 +139,7 @@ class Picks:
         return cut.axis, self._builder.name(-1)
 
     def _index_from_data(self, node: Node, axis: int) -> tuple[int, str] | None:
-        """As in `y[:, length - 1]`, in a model whose batch is fixed at 1."""
+        """The axis and the [1, 1] index of a Gather such as `y[:, length - 1]`, where the batch is fixed at 1."""
         if node.op != "Gather" or self._counts.is_count(node.input(1)):
             return None
         # This raises any obstacle that the index has run into.

@@ -86,7 +86,7 @@ def pad(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
 
 
 def extend(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
-    """A Concat that puts a fixed number of steps in front, such as a start token, or one value at the end."""
+    """The rule for a Concat that adds a fixed number of steps in front, as a start token, or a value at the end."""
     if len(crossings) != 1:
         raise ReadsPadding()
     (crossing,) = crossings

@@ -78,6 +78,7 @@ def check_freed(source: Model, freed: Freed, options: Options) -> Parity:
 
 
 def _compare_all(runtime: Runtime, source: Model, freed: Freed, tolerance: Tolerance, cases: list[Case]) -> Comparison:
+    """Compares the freed model with its source at the old sizes and, if that passes, at other sizes."""
     cases = [case for case in cases if not case.has_nan and not case.uneven]
     at_old_sizes = compare(Runner(runtime, source, _OLD), Runner(runtime, freed.model, _NEW), cases, tolerance)
     if at_old_sizes.parity.status != "passed":

@@ -58,6 +58,10 @@ class LayerFreer:
         return self._with_rows(lengths, 0, rows)
 
     def _steps_and_rows(self, sequence: Tensor, steps_axis: int) -> tuple[Axis, Axis]:
+        """What a layer's input holds on its axis of time and on its axis of the batch.
+
+        Raises if the model's rows lie along any other axis than the batch, or its steps along the features.
+        """
         axes = self._tracker.layout(sequence).axes
         steps = axes[steps_axis]
         if holds([steps, *axes[2:]], BATCH):

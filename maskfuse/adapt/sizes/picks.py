@@ -84,18 +84,20 @@ class Cut:
             return ()
         raise Untraceable("cannot be followed: its bounds are computed from the number of steps")
 
-    def _by_constant_bounds(self, axis: int, held: Axis) -> Axis:
+    def _by_constant_bounds(self, axis: int, contents: Axis) -> Axis:
+        """What an axis of rows or steps holds after a Slice with constant bounds. `contents` is what it held before."""
         start, end, stride = self._ranges[axis]
         goes_to_the_end = is_endless(end)
         if start == 0 and stride == 1 and goes_to_the_end:
-            return held
-        if holds([held], BATCH):
-            return self._all_rows(axis, held)
-        [label, *others] = held
+            return contents
+        if holds([contents], BATCH):
+            return self._all_rows(axis, contents)
+        [label, *others] = contents
         if others or not isinstance(label, Label) or not isinstance(start, int) or not isinstance(end, int):
             raise Untraceable("cannot be followed: it cuts an axis that holds more than the steps")
+        # Reversing the whole axis keeps its size.
         if stride == -1 and (start == -1 or is_endless(start)) and end <= -ENDLESS:
-            return held
+            return contents
         return self._some_steps(axis, label, start, end, stride)
 
     def _all_rows(self, axis: int, held: Axis) -> Axis:
@@ -127,6 +129,7 @@ class Cut:
         return maker.input(0).dim(axis) if maker and maker.op in CONVOLUTIONS else None
 
     def _write(self) -> None:
+        """Writes the Slice again, one axis at a time, with new ends in place of those that were an old size."""
         if any(tensor in self._measures for tensor in self._node.reads[1:]):
             raise Untraceable("cannot be followed: only some of its bounds are computed from shapes")
         builder = self._tracker.patch.builder

@@ -155,6 +155,10 @@ class _Steps:
         self._write(patch, steps, updates)
 
     def _write(self, patch: Patch, steps: list[_Counterparts], updates: _Counterparts) -> None:
+        """Writes the steps as one Loop, and replaces the final states and stacked sequences with its results.
+
+        Replaces nothing if the Loop would have no result, or would need one of its own results as an input.
+        """
         builder = patch.builder
         loop = NewLoop(builder, self._states[0].dtype)
         lead = next(iter(self._cuts))

@@ -92,6 +92,10 @@ class Walk:
         return bool(changing)
 
     def _visit_layer(self, layer: Recurrence) -> None:
+        """Rewrites a recurrent layer whose operands change size, or records on its outputs why it cannot be.
+
+        Also notes which of its outputs depend on later steps.
+        """
         results = [output.tensor for output in layer.outputs]
         try:
             self._require_no_repetition(steps_place(layer.input))
@@ -118,6 +122,10 @@ class Walk:
             self._hidden_counts.require_none_in_arithmetic(node)
 
     def _visit_node(self, node: Node) -> None:
+        """Follows a node, or records on its outputs why it cannot take other sizes.
+
+        Its outputs are noted as depending on later steps if an operand does, or is computed from a size.
+        """
         if not self._inside_layers.isdisjoint(node.outputs):
             inner = [tensor for tensor in node.outputs if tensor not in self.tracker.layouts]
             self._block(inner, Obstacle("gives an inner value of a recurrent layer"), node)
@@ -130,6 +138,7 @@ class Walk:
             self._looking_ahead.update(node.outputs)
 
     def _follow(self, node: Node) -> None:
+        """Hands a node to the rule for its kind. Raises an Obstacle if it cannot take other sizes."""
         kind = operator_of(node.op).rule
         if node.op in SHAPE_READERS:
             self._measures.follow_shape(node)
@@ -163,14 +172,17 @@ class Walk:
         return is_small and not any(map(follows_from_data, reads))
 
     def _follow_native(self, node: Node) -> None:
+        """Frees the sizes of a native recurrent node, and notes which of its outputs depend on later steps."""
         self._require_no_repetition(Place(node.input(0), 0))
         if self.tracker.layout(node.input(0)).labels or self._changes(node.reads):
             self._freer.free_native(node)
         self._hidden_counts.note_results(node.reads, node.outputs)
         is_forward = node.attributes.get("direction", b"forward") == b"forward"
+        # Only the sequence of a forward node is causal. Final states depend on all the steps.
         self._looking_ahead.update(node.outputs[1:] if is_forward else node.outputs)
 
     def _follow_slice(self, node: Node) -> None:
+        """Follows a Slice, and notes that its result may depend on later steps if it picks or reverses steps."""
         picks.Cut(self.tracker, self._measures, node).follow()
         self._hidden_counts.note_results(node.reads, node.outputs)
         data = node.input(0)
@@ -244,6 +256,7 @@ class Walk:
         return outcome_of(self.tracker, node, crossing)
 
     def _respell(self, node: Node) -> None:
+        """Writes a node again without the old sizes in its constants, unless that is done or not needed."""
         if self._patch.defines(node.outputs[0].name):
             return
         if node.op in MERGING_RESHAPES and moves_the_row(self.tracker, node):

@@ -335,6 +335,7 @@ class Attempt:
         return [value for value in inputs if value.name in names]
 
     def _chunking(self, states: list[ValueInfoProto], graph: GraphProto, pace: Pace) -> Chunking:
+        """Describes how the new graph is to be fed: its states, its axes of time, and its hop and delays."""
         inputs = {value.name for value in graph.input}
         return Chunking(
             states=[state.name for state in states if state.name in inputs],
@@ -392,6 +393,9 @@ class Attempt:
         if tensor in tracker.sorted_by:
             raise Obstacle("has its rows sorted by length, which differs in each chunk")
         for axis in layout.axes:
+            # An axis with several factors merges the steps or the rows with another size. If the source's batch is 1,
+            # its output does not show that the axis holds rows, so more rows would give it a layout that no caller
+            # expects.
             if len(axis) > 1 and (holds([axis], STEPS) or tracker.fixed(BATCH) == 1):
                 raise Obstacle("has its steps flattened together with another axis")
 

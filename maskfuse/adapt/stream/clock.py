@@ -29,6 +29,7 @@ class ChunkSpeller(Respeller):
         return super()._number(factor)
 
     def _dynamic_size(self, factor: Factor) -> Operand:
+        """The run-time size of a factor. For steps, it is the chunk's size at the label's rate, plus any overlap."""
         if not isinstance(factor, Label) or factor.name != STEPS.name:
             return super()._dynamic_size(factor)
         size: Operand = self.sizes[STEPS.name]

@@ -128,6 +128,7 @@ def padded_unit_axes(node: Node) -> Iterator[Place]:
 
 
 def _convolution_or_pooling(crossing: Crossing) -> Crossing:
+    """The crossing, completed with the window that its convolution or pooling slides along time."""
     node = crossing.node
     reaches, pads = reaches_and_pads(crossing)
     index = crossing.axis - 2

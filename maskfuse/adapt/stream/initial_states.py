@@ -72,10 +72,10 @@ def state_inputs(scope: Scope, layers: list[Recurrence]) -> Iterator[tuple[Tenso
 
     Each slice of such an input is the initial state of exactly one layer, and the input is used for nothing else.
     """
-    used_otherwise = _used_otherwise(scope, layers)
+    has_other_uses = _used_beyond_initial_states(scope, layers)
     for tensor, unordered in _readers_by_input(layers).items():
         readers = sorted(unordered, key=lambda reader: reader.position)
-        if tensor not in used_otherwise and _is_read_whole(tensor, readers) and _is_handed_on(scope, tensor, readers):
+        if tensor not in has_other_uses and _is_read_whole(tensor, readers) and _is_handed_on(scope, tensor, readers):
             yield tensor, len(readers)
 
 
@@ -90,17 +90,23 @@ def _readers_by_input(layers: list[Recurrence]) -> dict[Tensor, list[_Reader]]:
     return readers
 
 
-def _used_otherwise(scope: Scope, layers: list[Recurrence]) -> set[Tensor]:
-    """The tensors whose values reach an output or a layer in another way than as an initial state."""
-    results: set[Tensor] = set()
-    roots = list(scope.outputs)
+def _used_beyond_initial_states(scope: Scope, layers: list[Recurrence]) -> set[Tensor]:
+    """The tensors whose values are needed for more than being fed straight to a layer as its initial state.
+
+    An input in this set cannot serve as a stream's state. The set is found by walking upstream from the model's outputs
+    and from all else that the layers read.
+    """
+    layer_results: set[Tensor] = set()
+    other_uses = list(scope.outputs)
     for layer in layers:
-        results.update(output.tensor for output in layer.outputs)
-        roots += [layer.input.tensor, *layer.cell.reads]
+        layer_results.update(output.tensor for output in layer.outputs)
+        other_uses += [layer.input.tensor, *layer.cell.reads]
         if layer.mask:
-            roots.append(layer.mask.tensor)
-        roots += [state.tensor for state in layer.given_states if not slot_of(state)]
-    return set(upstream(roots, lambda node: node.op != "Shape" and results.isdisjoint(node.outputs)))
+            other_uses.append(layer.mask.tensor)
+        # An initial state that is computed, and not just cut from an input, is another use of what it comes from.
+        other_uses += [state.tensor for state in layer.given_states if not slot_of(state)]
+    # A Shape reads no values. The walk also stops at a layer's results, which would lead back to its initial states.
+    return set(upstream(other_uses, lambda node: node.op != "Shape" and layer_results.isdisjoint(node.outputs)))
 
 
 def _is_read_whole(tensor: Tensor, readers: list[_Reader]) -> bool:

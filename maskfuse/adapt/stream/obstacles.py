@@ -123,6 +123,7 @@ def _is_certain(obstacle: Obstacle, refusals: Mapping[Node, str]) -> bool:
 
 
 def _described(obstacle: Obstacle) -> str:
+    """An obstacle's message, with what its node does to the steps and where it comes from, if those are known."""
     node = obstacle.node
     if node is None:
         return str(obstacle)

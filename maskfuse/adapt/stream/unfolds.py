@@ -23,6 +23,7 @@ _MOST_SLICES = 32
 
 
 def with_plain_unfolds(model: Model) -> Model:
+    """The model with each `unfold` of the two forms above respelled. All other nodes stay as they are."""
     patch = Patch(model.scope)
     for node in model.scope.live_nodes():
         with contextlib.suppress(NotKnown):

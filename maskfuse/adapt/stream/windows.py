@@ -131,6 +131,7 @@ def _convolved(speller: Respeller, crossing: Crossing, x: str) -> str:
 
 
 def _padded_along_other_axes(speller: Respeller, crossing: Crossing, x: str) -> str:
+    """Applies the crossing's Pad to `x` along every axis but time. Returns `x` itself if it pads only time."""
     node = crossing.node
     amounts = pad_amounts(node)
     amounts[crossing.axis] = 0

@@ -114,6 +114,7 @@ def _computing_nodes(scope: Scope, matched: Collection[Recurrence]) -> list[Node
     found = []
 
     def walk_backwards(graph: Scope) -> None:
+        """Adds to `found` each unclaimed node whose values are needed, last to first, inside Ifs too."""
         for node in reversed(graph.nodes):
             results = [tensor for tensor in node.outputs if tensor in needed and tensor.fill is None]
             if not results or node.op in SHAPE_READERS or results[0].is_constant or results[0] in claimed:

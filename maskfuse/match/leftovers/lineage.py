@@ -42,6 +42,7 @@ class Lineage:
         self._follow_graph(scope)
 
     def _follow_graph(self, scope: Scope) -> None:
+        """Follows every node of a graph in order. The results of an If also come from the outputs of its branches."""
         for node in scope.nodes:
             sources = list(node.reads)
             if node.op == "If":
