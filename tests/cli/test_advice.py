@@ -46,9 +46,9 @@ def shapeless():
 
 
 def odd_steps():
-    """It takes only 37 steps, though it declares any number."""
+    """It takes only multiples of 37 steps, though it declares any number."""
     source = build()
-    source.graph.initializer.append(onnx.numpy_helper.from_array(np.array([0, 37, 4]), "sizes"))
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.array([0, 37, -1]), "sizes"))
     source.graph.node.append(onnx.helper.make_node("Reshape", [source.graph.output[0].name, "sizes"], ["odd"]))
     source.graph.output[0].name = "odd"
     return source

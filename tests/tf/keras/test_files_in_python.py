@@ -40,7 +40,7 @@ class Counting(keras.layers.GRU):
         super().build(shape)
         self.calls = self.add_weight(name="calls", shape=(), initializer="zeros", trainable=False)
 
-    def call(self, sequences):
+    def call(self, sequences, initial_state=None):
         self.calls.assign_add(1.0)
         return super().call(sequences) + self.calls
 

@@ -157,7 +157,7 @@ def test_plain_steps_need_a_signature_with_fixed_steps(caplog):
     model, feeds = reference("gru_states")
     rewriter = Rewriter(target="unrolled")
     export(model, feeds, custom_rewriter=[rewriter])
-    assert rewriter.report is None and "needs a fixed number of steps" in caplog.text
+    assert not rewriter.report.ok and "pin it in the input signature" in caplog.text
 
     specs = [tf.TensorSpec((None, *x.shape[1:]), x.dtype, name=name) for name, x in feeds.items()]
     fused, _ = tf2onnx.convert.from_function(function_of(model), specs, custom_rewriter=[rewriter])
