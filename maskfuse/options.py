@@ -217,6 +217,7 @@ class Workload:
     seconds: float = option(1.0, Section.TIMING, "least time for each batch (default: 1)", type=float, metavar="X")
 
     def __post_init__(self) -> None:
+        """Raises UsageError for an unknown padding, a count below 1, or a bad number of seconds."""
         require_one_of("padding", self.padding, PADDINGS)
         counts = [*self.batches, self.threads]
         if self.steps is not None:
@@ -294,6 +295,7 @@ class Options(ConvertOptions):
         return Options(**{name: getattr(given, name) for name in names})
 
     def __post_init__(self) -> None:
+        """Raises UsageError for a malformed option, or for options that contradict each other."""
         self._validate_choices()
         self._validate_running()
         self._validate_speed()

@@ -39,6 +39,6 @@ def copy_node(builder: Builder, node: Node, reads: Mapping[Tensor, str]) -> Node
     copy = builder.nodes[-1]
     captured = {tensor.name: name for tensor, name in reads.items()}
     for graph in subgraphs(copy):
-        own = {name: builder.names.tensor() for name in defined_names(graph)}
-        rename_throughout(graph, captured | own)
+        fresh_names = {name: builder.names.tensor() for name in defined_names(graph)}
+        rename_throughout(graph, captured | fresh_names)
     return copy

@@ -55,7 +55,7 @@ def only(axes: InputAxes, labels: Iterable[Label]) -> InputAxes:
 
 def places_of(axes: InputAxes, label: Label) -> list[tuple[str, int]]:
     """The name of each input that has the label, and the axis."""
-    return [(name, axis) for name, by_axis in axes.items() for axis, own in by_axis.items() if own == label]
+    return [(name, axis) for name, by_axis in axes.items() for axis, each in by_axis.items() if each == label]
 
 
 def fixed_size(model: Model, axes: InputAxes, label: Label) -> int | None:

@@ -122,11 +122,11 @@ class _Steps:
         if not has_same_form or len(node.outputs) != len(candidate.outputs) or has_trait(node.op, Trait.RANDOM):
             return None
         known = dict(found)
-        for own, other in zip(node.reads, candidate.reads, strict=False):
+        for pattern_read, other in zip(node.reads, candidate.reads, strict=False):
             is_earlier = open_step is not None and self._step_of.get(other, -1) < open_step
-            if own in self._states and is_earlier and own.shape == other.shape:
-                known.setdefault(own, other)
-            expected = known.get(own) if own in self._step_of else own
+            if pattern_read in self._states and is_earlier and pattern_read.shape == other.shape:
+                known.setdefault(pattern_read, other)
+            expected = known.get(pattern_read) if pattern_read in self._step_of else pattern_read
             if expected is None or not self._are_equal(expected, other) or node.bodies:
                 return None
         return known

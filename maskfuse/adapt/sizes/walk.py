@@ -321,6 +321,7 @@ class Walk:
         try:
             for index, axis in enumerate(axes):
                 self._require_no_repetition(Place(output, index))
+                # A batch of 1 that is merged into another axis leaves no trace, so more rows have no known place.
                 if len(axis) > 1 and holds([axis], BATCH) and self.tracker.fixed(BATCH) == 1:
                     raise Obstacle("has no axis for the batch", BATCH)
         except Obstacle as obstacle:

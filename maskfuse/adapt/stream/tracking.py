@@ -103,17 +103,17 @@ class ChunkTracker(Tracker):
 
     def _surplus(self, axis: Axis, count: Dim) -> int | None:
         """How much longer a labelled axis is than `count`. That may be rounded down, as in `steps // 2 * 2`."""
-        own = steps_label(axis)
+        axis_steps = steps_label(axis)
         added = count.constant if isinstance(count, Linear) else 0
         counted = self.factors(count - added)
-        other = steps_label(tuple(factor for factor in counted if not isinstance(factor, int)))
-        if not own or not other:
+        counted_steps = steps_label(tuple(factor for factor in counted if not isinstance(factor, int)))
+        if not axis_steps or not counted_steps:
             return super()._surplus(axis, count)
         times = math.prod(factor for factor in counted if isinstance(factor, int))
-        if times < 1 or added < 0 or other.period / times != own.period:
+        if times < 1 or added < 0 or counted_steps.period / times != axis_steps.period:
             return None
-        self.roundings.add(other.period.numerator)
-        return (own.lead + own.trail) - ((other.lead + other.trail) * times + added)
+        self.roundings.add(counted_steps.period.numerator)
+        return (axis_steps.lead + axis_steps.trail) - ((counted_steps.lead + counted_steps.trail) * times + added)
 
     def _regrouped(self, node: Node, label: Label) -> tuple[Axis, ...]:
         """The factors of each axis of a reshape's result, which may stack several frames into one."""
