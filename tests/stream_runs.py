@@ -1,6 +1,7 @@
 """Runs a streamed model in chunks, beside its source in one run. It shares no code with maskfuse."""
 
 import itertools
+import json
 
 import numpy as np
 import onnx
@@ -31,6 +32,12 @@ def axes_named(values, name):
     return axes
 
 
+def output_time_axes(result):
+    """The axis of time of each output that has one, as the model's metadata says."""
+    metadata = {entry.key: entry.value for entry in result.model.metadata_props}
+    return json.loads(metadata["maskfuse.stream"])["output_time_axes"]
+
+
 def in_chunks(result, feeds, rows, sizes=(1, 2, 1, 3)):
     """Runs a streamed model as its interface tells a user to. Gives the outputs by name, joined along their steps."""
     graph = result.model.graph
@@ -40,7 +47,8 @@ def in_chunks(result, feeds, rows, sizes=(1, 2, 1, 3)):
     time_axes = axes_named([*graph.input, *graph.output], "steps")
     lengths = {feeds[name].shape[axis] for name, axis in time_axes.items() if name in feeds}
     assert len(lengths) == 1, "sequences of unequal length are cut into the same chunks"
-    (steps,) = lengths
+    hop = result.report.hop
+    steps = lengths.pop() // hop * hop
 
     feeds = dict(feeds)
     for value in graph.input:
@@ -52,7 +60,7 @@ def in_chunks(result, feeds, rows, sizes=(1, 2, 1, 3)):
     chunks = []
     start = 0
     for size in itertools.cycle(sizes):
-        end = min(start + size, steps)
+        end = min(start + size * hop, steps)
         chunk = dict(feeds)
         for name in time_axes.keys() & feeds.keys():
             chunk[name] = feeds[name].take(range(start, end), time_axes[name])
@@ -66,8 +74,9 @@ def in_chunks(result, feeds, rows, sizes=(1, 2, 1, 3)):
             break
 
     joined = chunks[-1]
-    for name in time_axes.keys() & joined.keys():
-        joined[name] = np.concatenate([chunk[name] for chunk in chunks], time_axes[name])
+    for name, axis in output_time_axes(result).items():
+        all_steps = np.concatenate([chunk[name] for chunk in chunks], axis)
+        joined[name] = np.split(all_steps, [result.report.delays[name]], axis)[1]
     return joined
 
 
@@ -91,6 +100,10 @@ def assert_right(g, result):
             feeds[name] = np.concatenate([feeds[name], more[name]], batch_axes[name])
     got = in_chunks(result, feeds, rows)
     tolerance = 5e-2 if g.spec.dtype == np.float16 else 1e-4
+    for name, axis in output_time_axes(result).items():
+        # The steps that are late, or that come from padding at the end, are still to come.
+        if name in want:
+            want[name] = np.split(want[name], [got[name].shape[axis]], axis)[0]
     for name in names:
         assert got[name].shape == want[name].shape
         if delay := result.report.delays.get(name):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from graphs import feeds_for
 from natives import COUNTS, FLOAT, INT64, Sketch
+from stream_runs import output_time_axes
 from support import assert_close, run, session
 
 import maskfuse
@@ -120,13 +121,16 @@ def stream_or_refuse(seed):
         return False
     # The steps are whichever axis the layer runs along.
     axis = [dim.dim_param for dim in result.model.graph.input[0].type.tensor_type.shape.dim].index("steps")
-    feeds, loaded = feeds_for(source, SIZE, SIZE), session(result.model)
-    (want,), names, chunks = run(source, feeds), [value.name for value in result.model.graph.output], []
-    states = {v.name: np.zeros([SIZE, *v.shape[1:]], np.float32) for v in loaded.get_inputs()[1:]}
-    for chunk in np.split(feeds["x"], [1, 3], axis):
-        outputs = dict(zip(names, loaded.run(None, {"x": chunk, **states}), strict=True))
-        chunks, states = [*chunks, outputs[names[0]]], {name: outputs[f"{name}_out"] for name in states}
-    assert_close([np.concatenate(chunks, chunks[0].shape.index(1))], [want], 1e-4)
+    feeds = feeds_for(source, SIZE, SIZE)
+    (want,) = run(source, feeds)
+    live = maskfuse.Stream(result.model)
+    parts = [part for chunk in np.split(feeds["x"], [1, 3], axis) for part in live.push({"x": chunk}).values()]
+    (output_axis,) = output_time_axes(result).values()
+    got = np.concatenate(parts, output_axis)
+    (delay,) = result.report.delays.values()
+    assert got.shape[output_axis] >= SIZE // result.report.hop - delay
+    if got.size:
+        assert_close([got], [want.take(range(got.shape[output_axis]), output_axis)], 1e-4)
     return True
 
 
