@@ -42,6 +42,8 @@ class Builder:
         self.opset = opset
         self.names = names
         self.scope = scope
+        # Whether the nodes go into a new subgraph.
+        self.is_nested = False
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
         # The names of the constants and of the nodes' outputs that exist already, by what they were made of.
@@ -151,6 +153,7 @@ class Builder:
     def nested(self) -> Builder:
         """A builder for a subgraph, which may read every name made here."""
         inner = Builder(self.opset, self.names, self.scope)
+        inner.is_nested = True
         inner._integers = self._integers
         inner._constants = ChainMap({}, self._constants)
         inner._nodes = ChainMap({}, self._nodes)

@@ -159,7 +159,8 @@ class NanMarks:
     def _from_first_nan_on(self, marks: str, reverse: bool) -> str:
         """A grid that is NaN from each row's first NaN to the row's end. With `reverse`, rows are read backwards."""
         builder = self.builder
-        if builder.opset >= _OPSET_WITH_CUMSUM:
+        # ONNX Runtime's conversion to float16 breaks a model that has a CumSum of floats in a subgraph.
+        if builder.opset >= _OPSET_WITH_CUMSUM and not builder.is_nested:
             return self._running_sum(marks, reverse)
         # Without CumSum, the steps from the first NaN on get the row's sum.
         positions = builder.cast(builder.count(builder.sizes(self.block.steps)), TensorProto.FLOAT)
