@@ -106,9 +106,4 @@ def assert_right(g, result):
             want[name] = np.split(want[name], [got[name].shape[axis]], axis)[0]
     for name in names:
         assert got[name].shape == want[name].shape
-        if delay := result.report.delays.get(name):
-            # Nothing is flushed here, so the source's last steps never come out.
-            axis = axes_named(graph.output, "steps")[name]
-            got[name] = got[name].swapaxes(axis, 0)[delay:]
-            want[name] = want[name].swapaxes(axis, 0)[:-delay]
         np.testing.assert_allclose(got[name], want[name], rtol=tolerance, atol=tolerance)

@@ -88,10 +88,7 @@ def _slice_positions(patch: Patch, gather: Node) -> None:
     offsets = column.value
     if offsets is None or offsets.shape != (offsets.size, 1) or not 0 < offsets.size <= _MOST_SLICES:
         return
-    starts = row.node.input(0).origin.node if row.node and row.op == "Unsqueeze" and row.dim(0) == 1 else None
-    if not starts or starts.op != "Range" or row.node is None or row.node.integers("axes", 1) != [0]:
-        return
-    first, limit, stride = (tensor.integer for tensor in starts.reads)
+    first, limit, stride = (tensor.integer for tensor in _range_in(row).reads)
     axis = gather.attributes.get("axis", 0) % len(data.dims)
     reach = int(offsets.max())
     if first != 0 or not isinstance(stride, int) or stride < 1 or offsets.min() < 0:
@@ -102,6 +99,16 @@ def _slice_positions(patch: Patch, gather: Node) -> None:
     positions = [int(offset) for offset in offsets.flat]
     cuts = [builder.slice(data, [start], [start - reach or END], [axis], [stride]) for start in positions]
     patch.define(gather.outputs[0], builder.concat([builder.unsqueeze(cut, axis) for cut in cuts], axis))
+
+
+def _range_in(row: Tensor) -> Node:
+    """The Range whose result was made a matrix of one row. Raises NotKnown for any other tensor."""
+    if not row.node or row.op != "Unsqueeze" or row.node.integers("axes", 1) != [0]:
+        raise NotKnown("it is no row")
+    numbers = row.node.input(0).origin
+    if not numbers.node or numbers.op != "Range":
+        raise NotKnown("it is no Range")
+    return numbers.node
 
 
 def _size_before_padding(tensor: Tensor, axis: int) -> Dim:
