@@ -155,7 +155,7 @@ class MergedOps:
             end_step = builder.op("Add", self.native.packing.steps, level)
             ends = builder.concat([end_step, [first_unit + units]], 0)
             of_layer = builder.slice(outputs, [level, first_unit], ends, [0, 3])
-            results[member] = self.native.result_of(of_layer, units, "")
+            results[member] = self.native.result_of(of_layer, units, cell_state="")
             first_unit += units
         return results
 
@@ -172,7 +172,7 @@ class MergedOps:
         has_begun = builder.cast(has_begun, packing.block.dtype)
         channels = builder.op("Expand", has_begun, builder.concat([[1], packing.rows, [1]], 0))
         features = made_finite(builder, packing.block, source.dense)
-        features = builder.with_zeros(features, 3, after=upper_layers)
+        features = builder.with_zeros(features, rank=3, after=upper_layers)
         return builder.concat([features, channels], 2)
 
     def _run_gru_stack(self, members: list[Recurrence], source: PackedSequence) -> Results:
@@ -185,14 +185,14 @@ class MergedOps:
         filler_steps = _CHUNKS * math.ceil(steps / _CHUNKS) - steps
         x = made_finite(builder, packing.block, source.dense)
         if filler_steps:
-            x = builder.with_zeros(x, 3, after=filler_steps)
+            x = builder.with_zeros(x, rank=3, after=filler_steps)
         chunks_by_layer = _run_chunks(builder, members, builder.split(x, _CHUNKS, axis=0))
         results = {}
         for member, chunks in zip(members, chunks_by_layer, strict=True):
             outputs = builder.concat(chunks, 0)
             if filler_steps:
                 outputs = builder.slice(outputs, [0], [steps], [0])
-            results[member] = self.native.result_of(outputs, member.cell.hidden_size, "")
+            results[member] = self.native.result_of(outputs, member.cell.hidden_size, cell_state="")
         return results
 
 
@@ -220,7 +220,7 @@ def _run_chunks(builder: Builder, members: list[Recurrence], input_chunks: list[
             state = builder.slice(state, [cells[lowest - 1].hidden_size], [END], [2])
         if state and highest == turn:
             # The highest layer starts now, from zeros.
-            state = builder.with_zeros(state, 3, after=cells[highest].hidden_size, axis=2)
+            state = builder.with_zeros(state, rank=3, after=cells[highest].hidden_size, axis=2)
 
         inputs = []
         for level in levels:

@@ -32,6 +32,7 @@ def stack_into_blocks(stages: list[Stage], outputs: Mapping[Tensor, BlockOutput]
         else:
             block = Block([stage], _input_before_masking(layer), forward_mask(layer))
             blocks.append(block)
+        # Two directions read other parts of a mask that is longer than the data, so such a mask must fail at run time.
         if any(forward_mask(member) != block.mask for member in stage.recurrences):
             block.needs_whole_mask = True
         block_of[stage] = block

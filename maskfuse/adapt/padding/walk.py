@@ -185,7 +185,8 @@ class Walk:
             self.tracker.follow(node)
         for tensor in node.outputs:
             found = self.tracker.layouts.get(tensor)
-            if kind == "unknown" or (isinstance(found, Untraceable) and found.node is node and found.label):
+            has_lost_the_rows = isinstance(found, Untraceable) and found.node is node and found.label is not None
+            if kind == "unknown" or has_lost_the_rows:
                 self.tracker.record_by_sizes(tensor)
 
 

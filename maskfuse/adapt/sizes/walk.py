@@ -344,7 +344,7 @@ class Walk:
         for node in graph.node:
             for name in names_read(node):
                 if name in tensors:
-                    self.tracker.layout(tensors[name])
+                    self.tracker.layout(tensors[name])  # raises the obstacle that the tensor has run into
 
 
 def _may_look_ahead(crossing: Crossing) -> bool:

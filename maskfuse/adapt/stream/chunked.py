@@ -397,7 +397,8 @@ class Attempt:
             # its output does not show that the axis holds rows, so more rows would give it a layout that no caller
             # expects.
             if len(axis) > 1 and (holds([axis], STEPS) or tracker.fixed(BATCH) == 1):
-                raise Obstacle("has its steps flattened together with another axis")
+                merged = "steps" if holds([axis], STEPS) else "rows"
+                raise Obstacle(f"has its {merged} flattened together with another axis")
 
     def _require_no_obstacle_left(self, graph: GraphProto) -> None:
         """Raises if the new graph still reads a tensor that cannot be computed in chunks, even for sizes or bounds."""
