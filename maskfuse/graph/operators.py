@@ -315,3 +315,5 @@ ZERO_AT_ZERO = frozenset({"Tanh", "Relu", "Div"})
 STEP_FINDERS = frozenset(
     {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "OneHot", "ReverseSequence", "Slice"}
 )
+# TensorFlow's operations that Keras puts before a model's first layer, to fit an input to its declared shape.
+TENSORFLOW_INPUT_FITTERS = frozenset({"Identity", "ExpandDims", "Squeeze"})

@@ -187,10 +187,10 @@ def _cuts_off_padding(pad: Node, cut: Node) -> bool:
     return True
 
 
-# For the operators of two nodes in a row: a test of whether the second undoes the first.
-_INVERSES: dict[tuple[str, str], Callable[[Node, Node], bool]] = {
-    ("Unsqueeze", "Squeeze"): _have_same_axes,
-    ("Squeeze", "Unsqueeze"): _have_same_axes,
-    ("Transpose", "Transpose"): _are_inverse_transposes,
-    ("Pad", "Slice"): _cuts_off_padding,
+# By the operator of one node, and then by that of the next: a test of whether the second undoes the first.
+_INVERSES: dict[str, dict[str, Callable[[Node, Node], bool]]] = {
+    "Unsqueeze": {"Squeeze": _have_same_axes},
+    "Squeeze": {"Unsqueeze": _have_same_axes},
+    "Transpose": {"Transpose": _are_inverse_transposes},
+    "Pad": {"Slice": _cuts_off_padding},
 }

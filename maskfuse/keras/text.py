@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskfuse.errors import MaskfuseError
+from maskfuse.graph.operators import TENSORFLOW_INPUT_FITTERS
 from maskfuse.keras.frameworks import tensorflow
 from maskfuse.keras.layers import all_layers, set_for_now
 from maskfuse.keras.signature import distinct
@@ -25,8 +26,6 @@ from maskfuse.keras.tf_graph import operations_behind
 
 METADATA_KEY = "text_vectorization"
 
-# Keras puts these between a model's input and its first layer, to fit the input to its declared shape.
-_FITTING_OPS = ("Identity", "ExpandDims", "Squeeze")
 _KERAS_PACKAGES = ("keras.", "tf_keras.")
 _REMEDY = "turn the text into token ids outside the model, and export the layers after that"
 
@@ -159,7 +158,7 @@ def _require_sole_reader(use: _Use, uses: Sequence[_Use], function: Any, placeho
 
 def _before_fitting(text: Any) -> Any:
     """The tensor that Keras has made this one from, by adding or dropping an axis of size 1."""
-    while tensorflow().is_symbolic_tensor(text) and text.op.type in _FITTING_OPS:
+    while tensorflow().is_symbolic_tensor(text) and text.op.type in TENSORFLOW_INPUT_FITTERS:
         text = text.op.inputs[0]
     return text
 

@@ -54,10 +54,16 @@ def with_constant_weights(
         if fewer == frozen:
             continue
         result = trial(fewer)
-        objection = "a layer needs those inputs built in" if score(result) < score(best) else None
+        is_worse = score(result) < score(best) or _fixed_steps_fused(result) < _fixed_steps_fused(best)
+        objection = "a layer needs those inputs built in" if is_worse else None
         if keep_or_drop("trial", best, result, objection) is result:
             frozen = fewer
     return _with_constants(unprepared, frozen)
+
+
+def _fixed_steps_fused(findings: Findings) -> int:
+    """How many steps the fused layers of a fixed length have in all. An unrolled layer can lose its first step."""
+    return sum(layer.steps for layer in findings.fused if isinstance(layer.steps, int))
 
 
 def _with_constants(findings: Findings, names: list[str]) -> Findings:

@@ -138,6 +138,8 @@ EXAMPLES = [
     *each("ReverseSequence", X, np.array([1, 2, 3, 2])),
     *each("ReverseSequence", X, np.full(4, 3)),
     *each("Trilu", X),
+    *each("DFT", Fed(2, 3, 8, 1), axis=2),
+    *each("STFT", Fed(2, 16, 1), np.int64(4), floats(8)),
     *each("Attention", Fed(2, 3, 4, 5), Fed(2, 3, 6, 5), Fed(2, 3, 6, 5), Fed(2, 1, 4, 6)),
     *each("Attention", Fed(2, 3, 4), Fed(2, 5, 4), Fed(2, 5, 4), q_num_heads=2, kv_num_heads=2),
 ]

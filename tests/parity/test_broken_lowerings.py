@@ -96,7 +96,7 @@ def bias_lost_in_the_loop(patch):
 
 
 def directions_swapped(patch):
-    wrap(patch, merged, "_side_by_side", lambda join, forward, backward: join(backward, forward))
+    wrap(patch, merged, "_side_by_side", lambda join, cells: join(cells[::-1]))
 
 
 def upper_layer_starts_early(patch):
