@@ -125,10 +125,10 @@ class _Tidying:
         if node.op == "Cast" and node.input(0).dtype == node.attributes["to"]:
             return self._first(node.input(0))
         before = self._node_before(node) if node.optional(0) else None
-        if before is None or (before.op, node.op) not in _INVERSES:
+        if before is None or node.op not in _INVERSES.get(before.op, {}):
             return None
         try:
-            undoes = _INVERSES[before.op, node.op](before, node)
+            undoes = _INVERSES[before.op][node.op](before, node)
         except NotKnown:
             return None
         return self._first(before.input(0)) if undoes else None
