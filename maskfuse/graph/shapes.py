@@ -18,6 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from maskfuse.graph.counting import is_range_from_zero
 from maskfuse.graph.dims import Dim, Linear, Shape, broadcast, broadcast_shapes, is_size, size_symbols, without_ones
+from maskfuse.graph.disputed_sizes import without_disputed
 from maskfuse.graph.fold import axis_among, python_slice, slice_ranges
 from maskfuse.graph.native import Native
 from maskfuse.graph.operators import CUDNN_OPS, ELEMENTWISE, NATIVE_OPS, Trait, has_trait
@@ -52,7 +53,7 @@ class ShapeInference:
             return [own_answer]
         question = _question(node)
         if question not in self._answers:
-            self._answers[question] = ask_onnx(node)
+            self._answers[question] = _undisputed_types(node)
         types = self._answers[question]
         return _with_rows_of_states(Native(node), types) if node.op in NATIVE_OPS else types
 
@@ -70,6 +71,11 @@ def _by_own_rule(node: Node) -> Type | None:
         if sizes and sizes.size:
             return node.input(0).dtype, _as_sizes(sizes)
     return None
+
+
+def _undisputed_types(node: Node) -> list[Type]:
+    """onnx's answer for the node, without the sizes that a runtime may not compute."""
+    return [(dtype, sizes and without_disputed(node, sizes)) for dtype, sizes in ask_onnx(node)]
 
 
 def _question(node: Node) -> object:

@@ -49,8 +49,9 @@ class Checks:
 def confirm(source: Model, rewrite: Rewrite, options: Options, unpinned: Model | None = None) -> Checks:
     """Checks each block and then the whole model, and stops at the first failure.
 
-    If `unpinned` is given, it runs in place of `source`, at that model's sizes. It is the source before `--fix`, which
-    still loads where a branch cannot run at those sizes.
+    If `unpinned` is given, it runs in place of `source`, at that model's sizes. It is the source before `--fix`.
+    Pinning alone can change results, since ONNX Runtime folds a Shape to the inferred size even where it computes
+    another. And a pinned model does not load if one of its branches cannot run at those sizes.
     """
     findings = rewrite.findings
     generator = Generator(source, options)

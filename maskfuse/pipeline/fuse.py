@@ -139,7 +139,7 @@ def _run_checks(unpinned: Model, with_sizes: Model, source: Model, result: Rewri
     """Confirms the result. `with_sizes` is `unpinned` after `--fix`, and `source` is that with its branches decided."""
     if not options.check:
         return Checks.skipped(result, options, "the check was turned off")
-    checks = confirm(with_sizes, result, options, unpinned=None if source is with_sizes else unpinned)
+    checks = confirm(with_sizes, result, options, unpinned)
     parity = checks.whole.parity
     has_run = parity.status == "passed" or (parity.status == "failed" and parity.max_difference is not None)
     if options.fix and not has_run:

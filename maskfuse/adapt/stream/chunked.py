@@ -12,8 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
+from maskfuse.adapt.padding.hidden_counts import HiddenCounts
 from maskfuse.adapt.stream.clock import ChunkSpeller
 from maskfuse.adapt.stream.crossings import padded_unit_axes, pads_by_length
+from maskfuse.adapt.stream.fixed_steps import CountedSteps, require_same_in_a_longer_run
 from maskfuse.adapt.stream.frames import FrameWriter
 from maskfuse.adapt.stream.hops import Pace, name_of_axis, pace_of, refusing_other_lengths, without_unread_states
 from maskfuse.adapt.stream.layers import LayerWriter
@@ -36,7 +38,7 @@ from maskfuse.graph.protos import copy_without, names_read
 from maskfuse.graph.tracking import AxisLabels, Obstacle, Untraceable
 from maskfuse.graph.view import Node, NotKnown, Tensor
 from maskfuse.ir.recurrence import Recurrence
-from maskfuse.match.sequences import in_turn
+from maskfuse.match.sequences import Sequences, in_turn
 from maskfuse.match.timeline import TimeAxes, input_labels
 from maskfuse.parity.feeding import Chunking
 from maskfuse.parity.inputs.usage import batch_axis_beside
@@ -127,6 +129,7 @@ class Attempt:
         self.frames = FrameWriter(self.speller, self.store)
         self.writer = LayerWriter(self.tracker, self.frames, self.patch, layers)
         self._layer_states: set[str] = set()
+        self._hidden_counts = HiddenCounts(CountedSteps(self.tracker), Sequences(model.scope, layers))
 
     def run(self, refusals: Mapping[Node, str]) -> Stream:
         self.write_all(refusals)
@@ -169,6 +172,7 @@ class Attempt:
         earlier_states = len(self.store.declared)
         try:
             self.writer.write(layer)
+            self._hidden_counts.note_results(layer.operands, [output.tensor for output in layer.outputs])
             self._layer_states.update(state.name for state in self.store.declared[earlier_states:])
         except Obstacle as obstacle:
             raise obstacle.at(layer.node, f"layer {layer.name!r}") from None
@@ -205,6 +209,8 @@ class Attempt:
                 tracker.require_no_obstacle(node.outputs[0])
                 self._respell(node)
         tracker.require_chunkable(node)
+        self._hidden_counts.note_results(node.reads, node.outputs)
+        self._hidden_counts.require_none_in_arithmetic(node)
         if order:
             tracker.sorted_by |= dict.fromkeys(node.outputs, order)
 
@@ -224,6 +230,7 @@ class Attempt:
             self._require_no_other_frames(node)
         crossing = self.tracker.crossings.get(node)
         if crossing:
+            require_same_in_a_longer_run(self.tracker, crossing)
             self.patch.define(node.outputs[0], write_crossing(self.frames, crossing))
             return
         # There are no new results if the node can stay as it is.
@@ -390,6 +397,7 @@ class Attempt:
         unknown_sizes = tuple(tracker.unknowns_in(tensor.symbolic or ()))
         if tensor in tracker.positions or labels_in([unknown_sizes]):
             raise Obstacle("depends on the position or the number of the steps")
+        self._hidden_counts.require_none_in_output(tensor)
         if tensor in tracker.sorted_by:
             raise Obstacle("has its rows sorted by length, which differs in each chunk")
         for axis in layout.axes:

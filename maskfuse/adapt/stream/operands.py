@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from maskfuse.adapt.stream.frames import FrameWriter
 from maskfuse.adapt.stream.sums import counted_axis, has_running_sum, write_counts
-from maskfuse.adapt.stream.timing import is_as_long, steps_label
+from maskfuse.adapt.stream.timing import delay_of, is_as_long, steps_label
 from maskfuse.adapt.stream.tracking import ChunkTracker
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.labels import STEPS, Axis, Label, holds
-from maskfuse.graph.operators import SCALINGS
+from maskfuse.graph.operators import DIVISIONS, SCALINGS
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.tracking import AxisLabels
+from maskfuse.graph.protos import FLOATS
+from maskfuse.graph.tracking import AxisLabels, Obstacle
 from maskfuse.graph.view import Node, Tensor
 
 
@@ -41,6 +42,7 @@ def in_step(tracker: ChunkTracker, writer: FrameWriter, patch: Patch, node: Node
     stand_ins = {}
     if timed:
         latest = _latest(timed)
+        _require_no_late_divisor(tracker, node, latest)
         stand_ins = _held_back(tracker, writer, node, timed, latest) | _counts(writer, node, timed[0], latest)
     layouts = {tensor: tracker.layout(tensor) for tensor in stand_ins}
     for tensor, stand_in in stand_ins.items():
@@ -78,6 +80,15 @@ def _latest(timed: list[_Timed]) -> Label:
     lead = min(each.label.lead for each in timed)
     extra = min(each.label.lead + each.label.trail for each in timed)
     return replace(timed[0].label, lead=lead, trail=extra - lead)
+
+
+def _require_no_late_divisor(tracker: ChunkTracker, node: Node, latest: Label) -> None:
+    """Raises if the node would divide by integers from before the signal's start. A zero there stops the runtime."""
+    if node.op not in DIVISIONS or not delay_of(latest):
+        return
+    divisor = node.input(1)
+    if divisor.dtype and divisor.dtype not in FLOATS and tracker.has_steps(divisor):
+        raise Obstacle("divides by integers after a look-ahead, and those may be zero before the signal starts", latest)
 
 
 def _held_back(
