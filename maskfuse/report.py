@@ -244,8 +244,9 @@ class Result(_Printable):
         If the source had external data, or the model nears 2 GB, the weights go into `PATH.data`.
         Raises MaskfuseError if the file cannot be written.
         """
-        from maskfuse.files.save import require_writable, save_model
+        from maskfuse.files.save import require_file_name, require_writable, save_model
 
+        require_file_name(os.fspath(path))
         require_writable(Path(path), self._files_read)
         save_model(self.model, Path(path), external=self._has_data_files)
 

@@ -29,6 +29,11 @@ def test_save_writes_what_the_command_does(has_data_file, cli):
     assert ("b.fused.onnx.data" in written) == has_data_file
 
 
+def test_save_does_not_take_a_folder_for_a_file(here):
+    with pytest.raises(maskfuse.MaskfuseError, match="is a folder; name a file"):
+        maskfuse.fuse("a.onnx", check=False).save("out/")
+
+
 def test_save_never_replaces_the_source(here, monkeypatch):
     result = maskfuse.fuse("a.onnx", check=False)
     before = contents(here)

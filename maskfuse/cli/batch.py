@@ -14,7 +14,7 @@ from maskfuse.cli.convert import convert_one, default_output
 from maskfuse.cli.exits import DONE, KEPT, Problem, error_keys, fail, problem_of, worst
 from maskfuse.cli.outcome import Outcome
 from maskfuse.errors import MaskfuseError, UsageError, WriteError
-from maskfuse.files.load import data_files_of
+from maskfuse.files.load import data_files_of, input_names_of
 from maskfuse.keras.load import files_of, is_saved
 from maskfuse.options import Options
 from maskfuse.report import envelope
@@ -24,6 +24,7 @@ from maskfuse.text_blocks import Blocks, Line, line, styled
 def convert_all(args: Namespace, options: Options) -> int:
     """Converts and reports each model, and returns the worst exit code."""
     models: list[Path] = list(dict.fromkeys(args.models))
+    _require_named_inputs(options, models)
     folder = output_folder(args.output) if args.output else None
     input_files = [file for model in models for file in _existing_files_of(model)]
     model_by_output: dict[Path, Path] = {}
@@ -89,15 +90,30 @@ def _unknown_input(options: Options, outcomes: list[Outcome]) -> Problem | None:
     # A model that failed early may be the one that has the input.
     if any(outcome.exit_code not in (DONE, KEPT) for outcome in outcomes):
         return None
-    unknown = set(options.assume_binary)
-    for sizes_by_name in (options.fix, options.shapes):
-        if sizes_by_name:
-            unknown.update(sizes_by_name)
-    for outcome in outcomes:
-        unknown.difference_update(outcome.inputs)
-    if not unknown:
-        return None
-    return problem_of(UsageError(f"none of the models has an input {min(unknown)!r}"))
+    error = _error_for_unknown(options, {name for outcome in outcomes for name in outcome.inputs})
+    return problem_of(error) if error else None
+
+
+def _require_named_inputs(options: Options, models: list[Path]) -> None:
+    """Raises for a mistyped name before any output is replaced. Keras models show their inputs only once exported."""
+    if not _named_inputs(options) or any(map(is_saved, models)):
+        return
+    try:
+        inputs = {name for model in models for name in input_names_of(model)}
+    except MaskfuseError:
+        return  # a bad model gets its own error, and may be the one that has the input
+    if error := _error_for_unknown(options, inputs):
+        raise error
+
+
+def _named_inputs(options: Options) -> set[str]:
+    """The inputs that the options mention."""
+    return {*options.assume_binary, *(options.fix or {}), *(options.shapes or {}), *(options.time_axis or {})}
+
+
+def _error_for_unknown(options: Options, inputs: set[str]) -> UsageError | None:
+    unknown = _named_inputs(options) - inputs
+    return UsageError(f"none of the models has an input {min(unknown)!r}") if unknown else None
 
 
 def _json_entry(outcome: Outcome) -> dict[str, object]:

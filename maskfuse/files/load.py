@@ -74,6 +74,11 @@ def data_files_of(path: Path) -> set[Path]:
     return {path.parent / entry.value for entry in entries if entry.key == "location"}
 
 
+def input_names_of(path: Path) -> list[str]:
+    """The names of a model's inputs. Its external data is not read."""
+    return [value.name for value in _parse(path).graph.input]
+
+
 def _parse(path: Path) -> ModelProto:
     """Reads a file as an ONNX model. Raises BadFileError if it is empty, damaged or something else."""
     data, size = _read(path)

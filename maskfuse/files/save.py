@@ -29,6 +29,12 @@ _PAGE = 4096
 _LARGE_BYTES = 10**8
 
 
+def require_file_name(name: str) -> None:
+    """A Path drops the slash that ends the name of a folder, and would then name a file."""
+    if name.endswith(("/", os.sep)):
+        raise UsageError(f"the output {name} is a folder; name a file")
+
+
 def require_writable(path: Path, protected: Iterable[Path]) -> None:
     """Finds what would stop the write before the work is done. `protected` are the inputs."""
     try:

@@ -317,3 +317,5 @@ STEP_FINDERS = frozenset(
 )
 # TensorFlow's operations that Keras puts before a model's first layer, to fit an input to its declared shape.
 TENSORFLOW_INPUT_FITTERS = frozenset({"Identity", "ExpandDims", "Squeeze"})
+# ONNX Runtime's conversion to float16 leaves these in float32, and puts their Casts into the main graph.
+LEFT_IN_FLOAT32 = ELEMENTWISE_EXTREMES | {"CumSum", "TopK"}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.checked_operands import checked_operand
 from maskfuse.graph.labels import BATCH, STEPS
-from maskfuse.graph.operators import NATIVE_OPS
+from maskfuse.graph.operators import LEFT_IN_FLOAT32, NATIVE_OPS
 from maskfuse.graph.respelling import RowWise
 from maskfuse.graph.tracking import Tracker
 from maskfuse.graph.view import Node, Scope, Tensor
@@ -70,6 +70,9 @@ def _start_following(sequence: Tensor, output: BlockOutput) -> _Followed:
 def _can_move_into_block(node: Node) -> bool:
     """Whether a node does work of a kind that a block can take over, whatever the node reads."""
     if node.outputs[0].alias or node.bodies or node.op in NATIVE_OPS:
+        return False
+    # A block may stand in a subgraph, where ONNX Runtime's conversion to float16 would break such a node.
+    if node.op in LEFT_IN_FLOAT32:
         return False
     # The rewrite also runs the node on a step of zeros, which the source may never give it. So it must not be able to
     # fail on its values, as a lookup or an integer division can.

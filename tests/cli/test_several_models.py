@@ -71,3 +71,4 @@ def test_with_several_models_a_name_applies_to_those_that_have_it(cli):
     steps = [onnx.load(f"{name}.fused.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_value for name in "ab"]
     assert steps == [5, 6]
     assert "none of the models has" in cli("convert", "a.onnx", "b.onnx", "--fix", "y:1", "--no-check", status=2).err
+    assert onnx.load("a.fused.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_value == 5

@@ -87,6 +87,17 @@ def test_float16(target, layer):
     assert_same(half, source, sizes=[(7, 6), (1, 1), (70, 3)], tolerance=5e-3)
 
 
+def test_float16_with_a_minimum_after_the_layer():
+    float16 = pytest.importorskip("onnxruntime.transformers.float16", exc_type=ImportError)
+    source = wide(**LAYERS[1])
+    sequence = source.graph.output[0]
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.array(0.1, np.float32), "cap"))
+    source.graph.node.append(onnx.helper.make_node("Min", [sequence.name, "cap"], ["capped"], "cap_node"))
+    sequence.name = "capped"
+    half = float16.convert_float_to_float16(fuse_all(source, target="cpu"), keep_io_types=True)
+    assert_same(half, source, tolerance=5e-3)
+
+
 @pytest.mark.thorough
 def test_the_ort_format(tmp_path):
     pytest.importorskip("flatbuffers")
