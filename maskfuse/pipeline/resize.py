@@ -22,7 +22,7 @@ from maskfuse.graph.free_axes import FreeAxis
 from maskfuse.graph.labels import BATCH, Label
 from maskfuse.graph.model import Model
 from maskfuse.graph.protos import declared_shape
-from maskfuse.graph.tracking import Obstacle
+from maskfuse.graph.tracking import Mixed, Obstacle
 from maskfuse.match.sequences import Place, Sequences, steps_place
 from maskfuse.match.timeline import TimeAxes, time_readings
 from maskfuse.options import Options, Shapes
@@ -157,6 +157,7 @@ class _Freeing:
                 continue
             left = [label for label in wanted if label not in labels]
             warnings = [self._warning(axes, label, labels, obstacles) for label in left]
+            warnings += self._warnings_of_unproved_axes(axes, labels)
             return Resized(source, self._findings, freed, _time_axes(labelling.only(axes, labels)), warnings)
         # The last try has the fewest axes, so its obstacle cannot be got round.
         reasons = list(obstacles.values())
@@ -176,7 +177,21 @@ class _Freeing:
         subject = "the batch" if label == BATCH else "the number of steps"
         size = labelling.fixed_size(self._model, axes, label)
         state = f"stays {size}" if size else "is left as in the source"
-        return f"{subject} (axis {axis} of {name!r}) {state}, since {reasons[-1]}"
+        reason = reasons[-1]
+        if isinstance(reason, Mixed) and reason.label in freed and reason.node:
+            # The node works across an axis that holds two labels, and takes the freed one alone.
+            reason = Mixed(label).at(reason.node, reason.place)
+        return f"{subject} (axis {axis} of {name!r}) {state}, since {reason}"
+
+    def _warnings_of_unproved_axes(self, axes: InputAxes, freed: Sequence[Label]) -> list[str]:
+        """Names the axes of other inputs that stay fixed, though they are as long as a freed one was."""
+        warnings = []
+        for label in freed:
+            meaning = "the batch" if label == BATCH else "the steps"
+            size = labelling.fixed_size(self._model, axes, label)
+            for name, axis in labelling.unproved_axes(self._model, axes, label):
+                warnings.append(f"axis {axis} of {name!r} stays {size}, since nothing proves that it is {meaning}")
+        return warnings
 
     def _freed(self, axes: InputAxes, labels: Sequence[Label]) -> Freed:
         """The model with the axes of these labels made dynamic. Raises an Obstacle if that cannot be done."""

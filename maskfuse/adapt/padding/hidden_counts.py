@@ -9,7 +9,8 @@ import math
 from collections.abc import Iterable
 
 from maskfuse.adapt.padding.tracker import PaddingTracker, follows_from_data
-from maskfuse.graph.operators import ELEMENTWISE, RESHAPES, SCALINGS
+from maskfuse.graph.axes import keeps_axis, operands_of
+from maskfuse.graph.operators import ELEMENTWISE, RESHAPES, SCALINGS, SHAPE_READERS, operator_of
 from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node, Tensor, upstream
 from maskfuse.match.sequences import Place, Sequences
@@ -43,20 +44,41 @@ class HiddenCounts:
                 self._after_all_steps.add(tensor.origin)
 
     def require_none_in_arithmetic(self, node: Node) -> None:
-        """Raises if an element-wise node computes with a constant that may stand for the number of steps.
+        """Raises if a node computes with a constant that may stand for the number of steps, or sums that many copies.
 
         `note_results` must have been called for the node.
         """
         result = node.outputs[0].origin
         steps = self._steps_behind.get(result)
-        if steps is None or node.op not in ELEMENTWISE:
+        if steps is None:
+            self._require_none_beside_the_steps(node)
             return
-        for operand in node.reads:
-            if self._is_read_from_a_shape(operand, steps):
-                raise Obstacle(f"computes with the size {steps}, {_ADVICE}")
-            for number in _numbers_behind(operand):
-                if node.op in SCALINGS and _may_follow_from(abs(number), steps, result in self._after_all_steps):
-                    raise Obstacle(f"computes with {number:g}, {_ADVICE}")
+        self._require_no_repetition_taken_in(node)
+        if node.op in ELEMENTWISE and any(self._is_read_from_a_shape(operand, steps) for operand in node.reads):
+            raise Obstacle(f"computes with the size {steps}, {_ADVICE}")
+        for number in _numbers_of(node):
+            if _may_stand_for_steps(node, abs(number), steps, result in self._after_all_steps):
+                raise Obstacle(f"computes with {number:g}, {_ADVICE}")
+
+    def _require_none_beside_the_steps(self, node: Node) -> None:
+        """Raises if values that do not come from the steps are scaled by their number, as in `lengths / 7`."""
+        counts = self._tracker.fixed_counts()
+        if not counts or node.op not in SCALINGS or not follows_from_data(node.outputs[0]):
+            return
+        for number in _numbers_of(node):
+            if any(_is_factor_or_divisor(abs(number), steps) for steps in counts):
+                raise Obstacle(f"computes with {number:g}, {_ADVICE}")
+
+    def _require_no_repetition_taken_in(self, node: Node) -> None:
+        """Raises if a node works across an axis that repeats a value as often as there are steps."""
+        if operator_of(node.op).rule in ("elementwise", "reshape", "repeat", "unknown") or node.op in SHAPE_READERS:
+            return
+        for position, tensor in operands_of(node).items():
+            layout = self._tracker.labelled(tensor)
+            for axis, size in enumerate(tensor.dims):
+                is_suspect = size == self._steps_behind.get(tensor.origin) and not (layout and layout.axes[axis])
+                if is_suspect and keeps_axis(node, position, axis) is None:
+                    self.require_no_repetition(Place(tensor, axis))
 
     def require_no_repetition(self, place: Place) -> None:
         """Raises if an axis that is not labelled as steps repeats a value exactly as often as there are steps."""
@@ -88,6 +110,16 @@ class HiddenCounts:
         return tensor.size == 1 and has_number and any(self._steps_of(each) == steps for each in measured)
 
 
+def _numbers_of(node: Node) -> list[float]:
+    """The lone numbers that an element-wise node or a Gemm computes with."""
+    if node.op == "Gemm":
+        factors = [node.attributes.get(name, 1) for name in ("alpha", "beta")]
+        return [factor for factor in factors if abs(factor) not in (0, 1)]
+    if node.op in ELEMENTWISE:
+        return [number for operand in node.reads for number in _numbers_behind(operand)]
+    return []
+
+
 def _numbers_behind(tensor: Tensor) -> list[float]:
     """The uniform constants that a tensor is computed from, other than 0, 1 and infinity, whatever their sign.
 
@@ -100,6 +132,20 @@ def _numbers_behind(tensor: Tensor) -> list[float]:
     # A sum of ones over an axis is the size of that axis.
     numbers += [size for part in parts if part.node and part.op == "ReduceSum" for size in part.node.input(0).dims]
     return [number for number in numbers if isinstance(number, (int, float)) and abs(number) not in (0, 1, math.inf)]
+
+
+def _may_stand_for_steps(node: Node, number: float, steps: int, is_after_all_steps: bool) -> bool:
+    """Whether a positive number may come from the steps: as a factor, as an exponent, or as their logarithm."""
+    if math.isclose(number, math.log(steps), rel_tol=1e-3):
+        return True
+    if node.op == "Pow":
+        return _is_factor_or_divisor(number, steps)
+    is_scaling = node.op in SCALINGS or node.op == "Gemm"
+    return is_scaling and _may_follow_from(number, steps, is_after_all_steps)
+
+
+def _is_factor_or_divisor(number: float, steps: int) -> bool:
+    return math.isclose(max(number, 1 / number), steps, rel_tol=1e-3)
 
 
 def _may_follow_from(number: float, steps: int, is_after_all_steps: bool) -> bool:

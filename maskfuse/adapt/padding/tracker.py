@@ -67,6 +67,11 @@ class PaddingTracker(Tracker):
         found = ((index, steps_in(axis)) for index, axis in enumerate(self.layout(tensor).axes))
         return {index: label for index, label in found if label}
 
+    def fixed_counts(self) -> set[int]:
+        """The numbers of steps that are fixed in the source, and more than one."""
+        sizes = [size for name, size in self.sizes.items() if name != BATCH.name]
+        return {size for size in sizes if isinstance(size, int) and size > 1}
+
     def counted_steps(self, size: Dim) -> Label | None:
         """The label of the steps whose padded number `size` is, or None if it is any other size."""
         factors = self.factors(size)

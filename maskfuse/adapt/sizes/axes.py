@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from maskfuse.graph.labels import BATCH, STEPS, Label
 from maskfuse.graph.model import Model
-from maskfuse.graph.protos import declared_shape
+from maskfuse.graph.protos import declared_shape, required_inputs
 from maskfuse.ir.recurrence import Recurrence
 from maskfuse.match.sequences import Place, Sequences, rows_place
 from maskfuse.match.timeline import TimeAxes
@@ -65,6 +65,19 @@ def fixed_size(model: Model, axes: InputAxes, label: Label) -> int | None:
         if sizes and sizes[axis]:
             return sizes[axis]
     return None
+
+
+def unproved_axes(model: Model, axes: InputAxes, label: Label) -> list[tuple[str, int]]:
+    """For each input without the label: its name, and its first unlabelled axis that has the label's fixed size."""
+    size = fixed_size(model, axes, label)
+    found = []
+    for value in required_inputs(model.graph):
+        labels = axes.get(value.name, {})
+        sizes = declared_shape(value) or ()
+        alike = [axis for axis, each in enumerate(sizes) if each == size and axis not in labels]
+        if size and alike and label not in labels.values():
+            found.append((value.name, alike[0]))
+    return found
 
 
 def axis_names(model: Model, axes: InputAxes) -> dict[Label, str]:

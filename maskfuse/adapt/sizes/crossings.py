@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from maskfuse.adapt.padding.tracker import Crossing
 from maskfuse.adapt.padding.windows import pools_all_steps
+from maskfuse.adapt.sizes import doubts
 from maskfuse.adapt.sizes.tracker import MayBeTheSteps, SizeTracker, WeightForEachStep
 from maskfuse.graph.axes import einsum_terms, window_pads
 from maskfuse.graph.labels import Label
@@ -94,11 +95,13 @@ def _windowed(tracker: SizeTracker, node: Node, crossing: Crossing) -> Carried |
     if crossing.axis < 2:
         raise WeightForEachStep()
     if pools_all_steps(tracker, node):
+        doubts.require_plain_global_pooling(node)
         norm = {"p": node.attributes["p"]} if "p" in node.attributes else {}
         tracker.patch.define(result, tracker.patch.builder.op(f"Global{node.op}", node.input(0), **norm))
         return None
     if result.dim(crossing.axis) == 1:
         raise MayBeTheSteps("has one window over all the steps")
+    doubts.require_plain_window(tracker, node, crossing)
     link = crossing.link
     if link:
         return Carried(link.axis, (shifted(crossing.label, link.front + link.end - link.reach),))
@@ -135,6 +138,7 @@ def _padded(tracker: SizeTracker, node: Node, crossing: Crossing) -> Carried:
     link = crossing.link
     added = link.front + link.end if link else result.dim(crossing.axis) - data.dim(crossing.axis)
     if len(sequences) == 1 and isinstance(added, int):
+        doubts.require_plain_padding(tracker, node, crossing, added)
         return Carried(crossing.axis, (shifted(crossing.label, added),))
     return Carried(crossing.axis, (tracker.own_label(result, crossing.axis),))
 

@@ -6,8 +6,9 @@ from maskfuse.adapt.sizes.measures import Measures
 from maskfuse.adapt.sizes.tracker import MayBeTheSteps, SizeTracker, WeightForEachStep
 from maskfuse.graph.labels import BATCH, Axis, holds, labels_in
 from maskfuse.graph.native import BIAS, INITIAL_HIDDEN, KERNEL, LENGTHS, Native
+from maskfuse.graph.operators import POSITION_CARRIERS
 from maskfuse.graph.tracking import AxisLabels, Mixed, Obstacle, Untraceable, is_even
-from maskfuse.graph.view import Node, Tensor
+from maskfuse.graph.view import Node, Tensor, before
 from maskfuse.ir.recurrence import CustomCell, InitialState, LengthMask, Output, Recurrence, StepMask
 from maskfuse.lower import plain_loop
 from maskfuse.lower.mask import Stepped, flags_below, flags_of
@@ -51,6 +52,12 @@ class LayerFreer:
 
     def _native_lengths(self, native: Native, lengths: Tensor, steps: Axis, rows: Axis) -> str:
         """The new `sequence_lens`. It is left out if it only says that every row has all the steps."""
+        number = before(lengths, lambda node: node.op in POSITION_CARRIERS)
+        if steps and self._measures.is_exactly(number, steps):
+            return ""
+        if isinstance(lengths.uniform, int) and self._measures.may_count_steps(lengths):
+            # Lengths such as `min(steps, 50)` only look constant, and the graph computes them anew.
+            return self._with_rows(lengths, 0, rows)
         if lengths.uniform == native.x.dim(0):
             return ""
         if steps and lengths.is_constant:

@@ -1,7 +1,8 @@
 """Follows the numbers that a graph reads from the shapes of labelled tensors. Their nodes stay, and follow new sizes.
 
 With fixed inputs the view takes such a number for a constant. To see which size it stands for, the arithmetic is
-done once more, with a large prime in place of each label's size.
+done once more, with a large prime in place of each label's size. One such trial only speaks for all sizes
+in sums, products and copies, so the result of `steps % 2` or `min(steps, 50)` is taken to be unknown.
 """
 
 from __future__ import annotations
@@ -13,11 +14,12 @@ import numpy as np
 
 from maskfuse.adapt.sizes.tracker import SizeTracker
 from maskfuse.graph.fold import FOLDABLE, fold
-from maskfuse.graph.labels import Axis, Factor, Label, labels_in
+from maskfuse.graph.labels import BATCH, Axis, Factor, Label, labels_in
+from maskfuse.graph.operators import CASTS, CUTS, ELEMENTWISE_EXTREMES, MOVES_AND_JOINS, POLYNOMIAL_ARITHMETIC
 from maskfuse.graph.protos import Array
 from maskfuse.graph.shapes import shape_window
 from maskfuse.graph.tracking import Untraceable
-from maskfuse.graph.view import Node, NotKnown, Tensor
+from maskfuse.graph.view import Node, NotKnown, Tensor, upstream
 
 # They lie far apart, and the product of two fits into int32.
 _PRIMES = (10007, 13001, 17011, 19013, 23003, 29009, 31013, 37003, 41011, 43003)
@@ -25,6 +27,9 @@ _PRIMES = (10007, 13001, 17011, 19013, 23003, 29009, 31013, 37003, 41011, 43003)
 _LARGEST_SHIFT = 512
 # What stands for a dynamic size that has no label.
 _UNKNOWN_SIZE = 46337
+_KEEP_POLYNOMIALS = MOVES_AND_JOINS | CASTS | CUTS | POLYNOMIAL_ARITHMETIC | {"Neg", "ReduceProd", "ReduceSum"}
+_COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+_BOUNDS = ELEMENTWISE_EXTREMES | {"Clip"}
 
 
 class Measures:
@@ -52,10 +57,37 @@ class Measures:
         known = [operand for operand in operands if operand is not None]
         for index, result in enumerate(node.outputs):
             elements = None
-            if node.op in FOLDABLE and len(known) == len(operands):
+            if node.op in FOLDABLE and len(known) == len(operands) and self._holds_for_all_sizes(node, known):
                 with contextlib.suppress(NotKnown, ValueError, IndexError, ArithmeticError):
                     elements = fold(node, known, index)
             self._record(result, elements)
+
+    def _holds_for_all_sizes(self, node: Node, operands: list[Array]) -> bool:
+        """Whether what the node makes of the primes shows what it makes of any sizes."""
+        if node.op in _KEEP_POLYNOMIALS:
+            return True
+        if node.op == "Div":
+            dividend, divisor = operands
+            return bool(divisor.all()) and not np.fmod(dividend, divisor).any()
+        if node.op in _COMPARISONS or node.op in _BOUNDS:
+            return self._has_one_outcome(node, operands)
+        return False
+
+    def _has_one_outcome(self, node: Node, operands: list[Array]) -> bool:
+        """Whether a size is compared with itself, or with numbers that all sizes lie on one side of, such as -1."""
+        measured = [tensor for tensor in node.reads if tensor in self]
+        if len(measured) > 1:
+            return all(np.array_equal(operand, operands[0]) for operand in operands)
+        below_all_sizes = 1 if node.op in _BOUNDS else 0
+        for tensor, operand in zip(node.reads, operands, strict=True):
+            if tensor in self:
+                # A difference such as `steps - 4` can lie on either side.
+                is_clear = (operand == tensor.value) | np.isin(operand, list(self._primes.values()))
+            else:
+                is_clear = (operand <= below_all_sizes) | (operand >= np.iinfo(np.int32).max)
+            if not is_clear.all():
+                return False
+        return True
 
     def _record(self, tensor: Tensor, elements: Array | None) -> None:
         """A number that the primes have not changed, such as a width, is an ordinary constant."""
@@ -67,7 +99,7 @@ class Measures:
         """For each element of a tensor of sizes, its factors. They are empty for an element that no label changes."""
         elements = self._elements[tensor]
         if elements is None:
-            raise Untraceable("cannot be followed: its sizes are not known")
+            raise Untraceable("cannot be followed: it computes a size from the batch or the steps")
         in_source = tensor.listed or [None] * elements.size
         pairs = zip(elements.flat, in_source, strict=True)
         return [() if number in (old, _UNKNOWN_SIZE) else self._factors(int(number)) for number, old in pairs]
@@ -78,6 +110,16 @@ class Measures:
             return labels_in(self.sizes_in(tensor))
         except Untraceable:
             return []
+
+    def is_exactly(self, tensor: Tensor, axis: Axis) -> bool:
+        """Whether each element of a tensor is known to be the size of this axis."""
+        elements = self._elements.get(tensor)
+        return elements is not None and bool((elements == self._stand_in(axis)).all())
+
+    def may_count_steps(self, tensor: Tensor) -> bool:
+        """Whether a tensor is computed from a size that is not known to be the batch."""
+        parts = upstream([tensor], lambda node: node.outputs[0] not in self)
+        return any(part in self and self.labels_counted(part) != [BATCH] for part in parts)
 
     def _stand_in(self, axis: Axis) -> int:
         """The size of an axis, if each label were as long as its prime."""

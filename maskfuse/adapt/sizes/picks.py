@@ -113,20 +113,27 @@ class Cut:
         steps = self._tracker.fixed(label)
         is_to_the_end = end < 0 or is_endless(end)
         if steps is not None:
-            if (start, stride) == (0, 1) and end < steps and end == self._length_before_convolution(axis):
+            if (start, stride) == (0, 1) and end < steps and end == self._length_before_convolution(axis, label):
                 # A causal convolution pads both ends, and cuts its result to the length of its input.
                 self._new_ends[axis] = end - steps
                 return (shifted(label, end - steps),)
             _require_bounds_from_the_ends(start, end, stride, steps)
+            takes_off_padding = start >= 0 and start - min(end, 0) == label.lead
+            if not takes_off_padding:
+                _require_no_half(start, end, steps)
         if start >= 0 and is_to_the_end and stride == 1:
             return (shifted(label, min(end, 0) - start),)
         takes_a_fixed_count = (start < 0) == is_to_the_end
         return () if takes_a_fixed_count else (self._tracker.own_label(self._result, axis),)
 
-    def _length_before_convolution(self, axis: int) -> Dim | None:
-        """If the Slice cuts the result of a convolution: the length of the axis in that node's input."""
+    def _length_before_convolution(self, axis: int, label: Label) -> int | None:
+        """If the Slice cuts the result of a convolution without a stride: the steps in that node's input."""
         maker = before(self._node.input(0), lambda node: node.op in ELEMENTWISE).node
-        return maker.input(0).dim(axis) if maker and maker.op in CONVOLUTIONS else None
+        if maker is None or maker.op not in CONVOLUTIONS:
+            return None
+        # After a stride, the steps have a label of another name.
+        earlier = self._tracker.steps_axes(maker.input(0)).get(axis)
+        return self._tracker.fixed(earlier) if earlier and earlier.name == label.name else None
 
     def _write(self) -> None:
         """Writes the Slice again, one axis at a time, with new ends in place of those that were an old size."""
@@ -148,5 +155,16 @@ def _require_bounds_from_the_ends(start: int, end: int, stride: Dim, steps: int)
     has_plain_end = is_endless(end) or -steps // 2 < end < 0
     is_forward = isinstance(stride, int) and stride > 0
     if not is_forward or not (is_first_step or (has_plain_start and has_plain_end)):
-        shown_end = "" if is_endless(end) else end
-        raise MayBeTheSteps(f"takes the steps [{start}:{shown_end}] of {steps}")
+        raise _doubtful_cut(start, end, steps)
+
+
+def _require_no_half(start: int, end: int, steps: int) -> None:
+    """Raises if a bound is half of the steps, or all but one. A bound of 1 or -1 is taken as it is."""
+    suspects = {steps // 2, (steps + 1) // 2, steps - 1} - {0, 1}
+    if abs(start) in suspects or abs(end) in suspects:
+        raise _doubtful_cut(start, end, steps)
+
+
+def _doubtful_cut(start: int, end: int, steps: int) -> MayBeTheSteps:
+    shown_end = "" if is_endless(end) else end
+    return MayBeTheSteps(f"takes the steps [{start}:{shown_end}] of {steps}")

@@ -12,7 +12,7 @@ from onnx import GraphProto, ValueInfoProto
 
 from maskfuse.adapt.padding.hidden_counts import HiddenCounts
 from maskfuse.adapt.padding.tracker import Crossing, follows_from_data
-from maskfuse.adapt.sizes import picks
+from maskfuse.adapt.sizes import doubts, picks
 from maskfuse.adapt.sizes.axes import InputAxes
 from maskfuse.adapt.sizes.crossings import outcome_of
 from maskfuse.adapt.sizes.layers import LayerFreer
@@ -33,7 +33,7 @@ from maskfuse.graph.operators import (
     operator_of,
 )
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.protos import INDEX_TYPES, copy_without, names_read
+from maskfuse.graph.protos import copy_without, names_read
 from maskfuse.graph.tracking import AxisLabels, Carried, Obstacle, Untraceable, is_even
 from maskfuse.graph.view import SMALL, Node, NotKnown, Tensor
 from maskfuse.ir.recurrence import NATIVE_FORM, CustomCell, Recurrence
@@ -282,18 +282,16 @@ class Walk:
 
     def _require_no_hidden_count(self, node: Node) -> None:
         """Raises if the node computes with a constant that may be the number of steps."""
-        if node.op not in ELEMENTWISE or any(tensor in self._measures for tensor in node.reads):
+        if node.op in ELEMENTWISE and any(tensor in self._measures for tensor in node.reads):
             return
         self._hidden_counts.require_none_in_arithmetic(node)
         result = node.outputs[0]
-        if not follows_from_data(result) or self.tracker.steps_axes(result):
-            return
-        # Lengths are often clipped to the number of steps, or subtracted from it.
-        counts = [size for name, size in self.tracker.sizes.items() if name != BATCH.name]
-        suspects = {*counts, *(count - 1 for count in counts)} - {0, 1}
-        for tensor in node.reads:
-            if tensor.dtype in INDEX_TYPES and tensor.uniform in suspects:
-                raise MayBeTheSteps(f"computes with {tensor.uniform}")
+        if node.op == "OneHot":
+            doubts.require_no_count_as_depth(self.tracker, node)
+        elif node.op == "Reshape" and node.input(1) not in self._measures:
+            doubts.require_plain_reshape(self.tracker, node)
+        elif node.op in ELEMENTWISE and follows_from_data(result) and not self.tracker.steps_axes(result):
+            doubts.require_no_count_as_operand(self.tracker, node)
 
     def _require_no_repetition(self, place: Place) -> None:
         axes = self.tracker.layout(place.tensor).axes
@@ -319,6 +317,8 @@ class Walk:
         """Raises if the source does not show what shape an output should have at other sizes."""
         axes = self.tracker.layout(output).axes
         try:
+            if output.uniform in self.tracker.fixed_counts() and not self._measures.may_count_steps(output):
+                raise MayBeTheSteps(f"is always {output.uniform:g}")
             for index, axis in enumerate(axes):
                 self._require_no_repetition(Place(output, index))
                 # A batch of 1 that is merged into another axis leaves no trace, so more rows have no known place.
