@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from maskfuse.graph.dims import Dim
-from maskfuse.graph.operators import CONVOLUTIONS, POOLINGS
+from maskfuse.graph.operators import CONVOLUTIONS, POOLINGS, RESIZES
 from maskfuse.graph.view import Node
 
 
@@ -19,7 +19,7 @@ def without_disputed(node: Node, sizes: Sequence[Dim | None]) -> list[Dim | None
 
 def _is_disputed(node: Node, axis: int, inferred: Dim | None) -> bool:
     is_window = axis >= 2 and (node.op in POOLINGS or node.op in CONVOLUTIONS)
-    is_resize = node.op in ("Resize", "Upsample")
+    is_resize = node.op in RESIZES
     if not isinstance(inferred, int) or not (is_window or is_resize):
         return False
     size = node.input(0).dim(axis)

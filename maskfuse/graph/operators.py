@@ -228,6 +228,8 @@ BLEND_PARTS = SUM_AND_PRODUCT | {"Where"}
 MASK_CARRIERS = MOVES | {"Cast", "Sub", "Neg", "Add", "ReverseSequence", "SplitToSequence", "SequenceAt"}
 # Operators that may be all or a part of a recurrent layer.
 RECURRENT_PARTS = LOOPS | PRODUCTS | NATIVE_OPS | {"Sigmoid", "Tanh", *CUDNN_OPS}
+# Operators that say which positions of an axis they take, and never how many they leave off.
+PICKS_BY_PLACE = frozenset({"Gather", "Split"})
 # Resize, and its name before opset 10.
 RESIZES = frozenset({"Resize", "Upsample"})
 # Operators whose float attributes became inputs at opset 11.

@@ -140,6 +140,9 @@ def _run_checks(unpinned: Model, with_sizes: Model, source: Model, result: Rewri
     if not options.check:
         return Checks.skipped(result, options, "the check was turned off")
     checks = confirm(with_sizes, result, options, unpinned)
+    if options.fix and source is with_sizes and checks.whole.parity.status == "not_run":
+        # A source with stale declarations may only run at these sizes once pinning has corrected them.
+        checks = confirm(with_sizes, result, options)
     parity = checks.whole.parity
     has_run = parity.status == "passed" or (parity.status == "failed" and parity.max_difference is not None)
     if options.fix and not has_run:

@@ -12,7 +12,7 @@ from maskfuse.adapt.stream.crossings import Crossing, pads_by_length
 from maskfuse.adapt.stream.tracking import ChunkTracker
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import STEPS, Factor
-from maskfuse.graph.operators import SHAPE_READERS, operator_of
+from maskfuse.graph.operators import PICKS_BY_PLACE, SHAPE_READERS, operator_of
 from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Tensor, upstream
 
@@ -62,7 +62,7 @@ def _cuts_by_place(crossing: Crossing) -> Iterator[int]:
             yield front
         if stop >= 0 or _is_measured(node.optional(2)):
             yield end
-    elif node.op in ("Gather", "Split") or (node.op == "Pad" and _is_measured(node.optional(1))):
+    elif node.op in PICKS_BY_PLACE or (node.op == "Pad" and _is_measured(node.optional(1))):
         yield front
         yield end
 
