@@ -321,3 +321,7 @@ STEP_FINDERS = frozenset(
 TENSORFLOW_INPUT_FITTERS = frozenset({"Identity", "ExpandDims", "Squeeze"})
 # ONNX Runtime's conversion to float16 leaves these in float32, and puts their Casts into the main graph.
 LEFT_IN_FLOAT32 = ELEMENTWISE_EXTREMES | {"CumSum", "TopK"}
+# Operators that compare two numbers.
+COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+# Operators whose results are polynomials in the sizes, if their operands are.
+KEEP_POLYNOMIALS = MOVES_AND_JOINS | CASTS | CUTS | POLYNOMIAL_ARITHMETIC | {"Neg", "ReduceProd", "ReduceSum"}

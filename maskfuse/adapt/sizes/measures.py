@@ -15,7 +15,7 @@ import numpy as np
 from maskfuse.adapt.sizes.tracker import SizeTracker
 from maskfuse.graph.fold import FOLDABLE, fold
 from maskfuse.graph.labels import BATCH, Axis, Factor, Label, labels_in
-from maskfuse.graph.operators import CASTS, CUTS, ELEMENTWISE_EXTREMES, MOVES_AND_JOINS, POLYNOMIAL_ARITHMETIC
+from maskfuse.graph.operators import COMPARISONS, ELEMENTWISE_EXTREMES, KEEP_POLYNOMIALS
 from maskfuse.graph.protos import Array
 from maskfuse.graph.shapes import shape_window
 from maskfuse.graph.tracking import Untraceable
@@ -27,8 +27,6 @@ _PRIMES = (10007, 13001, 17011, 19013, 23003, 29009, 31013, 37003, 41011, 43003)
 _LARGEST_SHIFT = 512
 # What stands for a dynamic size that has no label.
 _UNKNOWN_SIZE = 46337
-_KEEP_POLYNOMIALS = MOVES_AND_JOINS | CASTS | CUTS | POLYNOMIAL_ARITHMETIC | {"Neg", "ReduceProd", "ReduceSum"}
-_COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 _BOUNDS = ELEMENTWISE_EXTREMES | {"Clip"}
 
 
@@ -64,12 +62,12 @@ class Measures:
 
     def _holds_for_all_sizes(self, node: Node, operands: list[Array]) -> bool:
         """Whether what the node makes of the primes shows what it makes of any sizes."""
-        if node.op in _KEEP_POLYNOMIALS:
+        if node.op in KEEP_POLYNOMIALS:
             return True
         if node.op == "Div":
             dividend, divisor = operands
             return bool(divisor.all()) and not np.fmod(dividend, divisor).any()
-        if node.op in _COMPARISONS or node.op in _BOUNDS:
+        if node.op in COMPARISONS or node.op in _BOUNDS:
             return self._has_one_outcome(node, operands)
         return False
 
