@@ -53,6 +53,7 @@ HIDDEN_COUNTS = [
     ("has something repeated 12 times", 12, summed_copies),
 ]
 DOUBTS = [
+    ("has a scale of 1.71", 7, lambda g, y: g("Resize", channels_first(g, y), "", np.array([1, 1, 12 / 7]))),
     ("has a depth of 12", 12, lambda g, y: g("OneHot", best_step(g, y), 12, np.array([0.0, 1.0]))),
     ("a list of 12 positions", 12, lambda g, y: g("Cast", g("Equal", best_step(g, y), np.arange(12)), to=FLOAT)),
     (r"takes the steps \[0:12\] of 24", 12, upsampled_and_cut),

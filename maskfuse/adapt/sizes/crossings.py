@@ -5,6 +5,7 @@ Each says what becomes of one axis of steps, or raises if the node is right for 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -147,6 +148,12 @@ def _resampled(tracker: SizeTracker, node: Node, crossing: Crossing) -> Carried:
     """A Resize, which must have a scale for the steps and not a size."""
     if node.optional(3):
         raise MayBeTheSteps("has a fixed length for its result")
+    scales = node.reads[-1].listed
+    scale = scales[crossing.axis] if scales else 1
+    # Upsampling and downsampling go by whole numbers. Any other scale may have been chosen to reach a length.
+    factor = max(scale, 1 / scale)
+    if not math.isclose(factor, round(factor), rel_tol=1e-5):
+        raise MayBeTheSteps(f"has a scale of {scale:g}")
     require_steps_alone(tracker, node, crossing)
     return Carried(crossing.axis, (tracker.own_label(node.outputs[0], crossing.axis),))
 
