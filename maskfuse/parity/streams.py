@@ -30,6 +30,7 @@ def compare_in_chunks(
     """Runs `whole` on each case at once, and `streamed` on the same case in chunks, and compares the outputs."""
     cases = [case for case in cases if not case.has_nan]
     cases = [case for case in cases if not case.has_uneven_rows or chunking.has_one_batch(case.feeds)]
+    cases = [case for case in cases if _has_equal_named_axes(case, options)]
     chunk_size = chunking.fixed_size(streamed)
     if chunking.hop > 1 or chunking.warm_up:
         cases = _cases_past_warm_up(cases, whole, chunking, chunk_size or chunking.hop)
@@ -48,6 +49,13 @@ def compare_in_chunks(
         # How late an inner tensor is, only the writer of the stream knew.
         looks_inside = not any(chunking.delays.values())
         return compare(reference, candidate, cases, tolerance, looks_inside=looks_inside)
+
+
+def _has_equal_named_axes(case: Case, options: Options) -> bool:
+    """Whether the axes that the user has named as time, and so declared to be one sequence, are equally long."""
+    named = options.time_axis or {}
+    step_counts = {case.feeds[name].shape[axis] for name, axis in named.items() if name in case.feeds}
+    return len(step_counts) <= 1
 
 
 def _cases_past_warm_up(cases: Sequence[Case], whole: Model, chunking: Chunking, chunk_size: int) -> list[Case]:

@@ -158,7 +158,7 @@ def test_a_shape_completes_the_check():
 
 
 def test_inputs_over_the_limit_are_not_generated():
-    report = maskfuse.fuse(build(batch=2**15, steps=2**15)).report
+    report = maskfuse.fuse(build(batch=2**10, steps=2**10, features=128)).report
     assert [parity.status for parity in (report.layers[0].parity, report.parity)] == ["not_run"] * 2
     assert "over 67108864 elements" in report.parity.detail
 
