@@ -114,7 +114,8 @@ def _lost_masks(findings: Findings) -> Iterator[_Hazard]:
     scope = findings.model.scope
     layers = findings.layers_in(scope)
     masked = _masked_sequences(layers)
-    if scope.live.isdisjoint(masked):
+    has_suspects = not all(layer.mask for layer in layers) or any(node.op in MASKED_BY_KERAS for node in scope.nodes)
+    if scope.live.isdisjoint(masked) or not has_suspects:
         return
     readings = time_readings(Sequences(scope, layers), layers)
     if not readings:
