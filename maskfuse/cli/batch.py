@@ -24,7 +24,6 @@ from maskfuse.text_blocks import Blocks, Line, line, styled
 def convert_all(args: Namespace, options: Options) -> int:
     """Converts and reports each model, and returns the worst exit code."""
     models: list[Path] = list(dict.fromkeys(args.models))
-    _require_named_inputs(options, models)
     folder = output_folder(args.output) if args.output else None
     input_files = [file for model in models for file in _existing_files_of(model)]
     model_by_output: dict[Path, Path] = {}
@@ -47,8 +46,11 @@ def for_each_model(args: Namespace, options: Options, work: Callable[[Path], Out
     `participle` says what becomes of a good model, as in "2 of 3 models written".
     """
     prints_text = not args.json and not args.quiet
+    models: list[Path] = list(dict.fromkeys(args.models))
+    if problem := _mistyped_input(options, models):
+        return _finish(args, [], problem)
     outcomes = []
-    for model in dict.fromkeys(args.models):
+    for model in models:
         if prints_text:
             terminal.show([_heading(str(model))])
         try:
@@ -61,15 +63,18 @@ def for_each_model(args: Namespace, options: Options, work: Callable[[Path], Out
         if outcome.problem:
             fail(outcome.problem._replace(message=f"{model}: {outcome.problem.message}"))
 
-    exit_code = worst([outcome.exit_code for outcome in outcomes])
-    problem = _unknown_input(options, outcomes)
-    if problem:
-        exit_code = fail(problem)
+    exit_code = _finish(args, outcomes, _unknown_input(options, outcomes))
+    if prints_text:
+        terminal.show(_summary(outcomes, participle))
+    return exit_code
+
+
+def _finish(args: Namespace, outcomes: list[Outcome], problem: Problem | None) -> int:
+    """Reports a problem of the whole command, prints the JSON document if asked, and returns the exit code."""
+    exit_code = fail(problem) if problem else worst([outcome.exit_code for outcome in outcomes])
     if args.json:
         entries = [_json_entry(outcome) for outcome in outcomes]
         terminal.print_json({**envelope("batch"), "exit_code": exit_code, **error_keys(problem), "models": entries})
-    if prints_text:
-        terminal.show(_summary(outcomes, participle))
     return exit_code
 
 
@@ -90,20 +95,18 @@ def _unknown_input(options: Options, outcomes: list[Outcome]) -> Problem | None:
     # A model that failed early may be the one that has the input.
     if any(outcome.exit_code not in (DONE, KEPT) for outcome in outcomes):
         return None
-    error = _error_for_unknown(options, {name for outcome in outcomes for name in outcome.inputs})
-    return problem_of(error) if error else None
+    return _problem_for_unknown(options, {name for outcome in outcomes for name in outcome.inputs})
 
 
-def _require_named_inputs(options: Options, models: list[Path]) -> None:
-    """Raises for a mistyped name before any output is replaced. Keras models show their inputs only once exported."""
+def _mistyped_input(options: Options, models: list[Path]) -> Problem | None:
+    """The same error before any output is replaced. Keras models show their inputs only once they are exported."""
     if not _named_inputs(options) or any(map(is_saved, models)):
-        return
+        return None
     try:
         inputs = {name for model in models for name in input_names_of(model)}
     except MaskfuseError:
-        return  # a bad model gets its own error, and may be the one that has the input
-    if error := _error_for_unknown(options, inputs):
-        raise error
+        return None  # a bad model gets its own error, and may be the one that has the input
+    return _problem_for_unknown(options, inputs)
 
 
 def _named_inputs(options: Options) -> set[str]:
@@ -111,9 +114,11 @@ def _named_inputs(options: Options) -> set[str]:
     return {*options.assume_binary, *(options.fix or {}), *(options.shapes or {}), *(options.time_axis or {})}
 
 
-def _error_for_unknown(options: Options, inputs: set[str]) -> UsageError | None:
+def _problem_for_unknown(options: Options, inputs: set[str]) -> Problem | None:
     unknown = _named_inputs(options) - inputs
-    return UsageError(f"none of the models has an input {min(unknown)!r}") if unknown else None
+    if not unknown:
+        return None
+    return problem_of(UsageError(f"none of the models has an input {min(unknown)!r}"))
 
 
 def _json_entry(outcome: Outcome) -> dict[str, object]:
