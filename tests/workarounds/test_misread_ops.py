@@ -19,6 +19,11 @@ GUARDED = [
 ]
 
 
+def stable_id(value):
+    """A set prints in another order in each process, and the workers of a parallel run must agree on the ids."""
+    return str(sorted(value) if isinstance(value, set) else value)
+
+
 @pytest.mark.parametrize(
     ("source", "part"),
     [
@@ -50,7 +55,7 @@ def test_an_op_of_the_source_gets_no_guard_beside_one_that_is_written():
 
 
 @pytest.mark.parametrize("tool", ["onnxslim", "onnxsim"])
-@pytest.mark.parametrize(("layer", "guards"), GUARDED, ids=str)
+@pytest.mark.parametrize(("layer", "guards"), GUARDED, ids=stable_id)
 @pytest.mark.quick("{'peepholes': True}-*", "{'cell': 'gru_before'}-*")
 def test_a_guard_survives_simplifying(layer, guards, tool):
     module = pytest.importorskip(tool)
@@ -61,7 +66,7 @@ def test_a_guard_survives_simplifying(layer, guards, tool):
     assert_same(simpler, source)
 
 
-@pytest.mark.parametrize(("layer", "guards"), GUARDED, ids=str)
+@pytest.mark.parametrize(("layer", "guards"), GUARDED, ids=stable_id)
 @pytest.mark.quick("{'cell': 'gru_before'}-*")
 def test_a_guarded_op_is_not_changed_again(layer, guards):
     fused = fuse_all(build(**layer), check=True)
