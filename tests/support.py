@@ -90,6 +90,12 @@ def assert_close(got, want, tolerance=2e-5):
             np.testing.assert_allclose(a, b, rtol=10 * tolerance, atol=tolerance * max(1, np.abs(b).max()))
 
 
+def assert_matches_stored(model, path):
+    """The model gives the outputs that the framework gave for the export at this path."""
+    feeds, outputs = stored(path)
+    assert_close(run(model, feeds), [outputs[value.name] for value in model.graph.output])
+
+
 def assert_same(fused, source, sizes=((7, 6), (1, 1), (2, 11)), tolerance=2e-5):
     sessions = session(fused), session(source, reference=True)
     for seed, size in enumerate(sizes):

@@ -3,7 +3,18 @@
 import onnx
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, RuntimeException
-from support import CONTROL, EXPORTS, NATIVE, ROOT, TARGETS, assert_close, export_id, ops, run, stored
+from support import (
+    CONTROL,
+    EXPORTS,
+    NATIVE,
+    ROOT,
+    TARGETS,
+    assert_matches_stored,
+    export_id,
+    ops,
+    run,
+    stored,
+)
 
 import maskfuse
 
@@ -15,11 +26,6 @@ REASONS = {
     "keep_conv_lstm": "the cell is convolutional",
     "keep_layer_norm": "the cell normalises its values",
 }
-
-
-def assert_matches_keras(model, path):
-    feeds, keras = stored(path)
-    assert_close(run(model, feeds), [keras[value.name] for value in model.graph.output])
 
 
 @pytest.mark.parametrize("path", FUSABLE, ids=export_id)
@@ -41,7 +47,7 @@ def test_fuses_to_what_keras_computes(path):
     assert source.SerializeToString() == untouched
     assert ops(fused, NATIVE)
     assert not ops(fused, CONTROL | {"CudnnRNNV3", "Tanh"})
-    assert_matches_keras(fused, path)
+    assert_matches_stored(fused, path)
     onnx.checker.check_model(fused, full_check=True)
     assert (fused.graph.input, fused.graph.output) == (source.graph.input, source.graph.output)
     # A cuDNN node cannot be run, and a model that is native already needs no check.
@@ -57,7 +63,7 @@ def test_every_target_matches_keras(target):
         result = maskfuse.fuse(path, check=False, target=target, traced_on="nvidia")
         kept = {layer.reason_code for layer in result.report.layers if layer.status == "kept"}
         assert kept <= ({"target"} if target == "portable" else set()), path
-        assert_matches_keras(result.model, path)
+        assert_matches_stored(result.model, path)
     assert len(FUSABLE) > 20
 
 
@@ -101,7 +107,7 @@ def test_names_do_not_matter():
     model.producer_name = ""
     fused = maskfuse.fuse(model, check=False).model
     assert not ops(fused, CONTROL)
-    assert_matches_keras(fused, path)
+    assert_matches_stored(fused, path)
 
 
 def slimmed(path, tmp_path):
@@ -125,7 +131,7 @@ def test_optimised_exports_fuse_as_well(optimiser, tmp_path):
         if not path.stem.startswith("cudnn"):
             fused = maskfuse.fuse(optimiser(path, tmp_path), check=False).model
             assert not ops(fused, CONTROL | {"Tanh"}), path
-            assert_matches_keras(fused, path)
+            assert_matches_stored(fused, path)
 
 
 @pytest.mark.thorough

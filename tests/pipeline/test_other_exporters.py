@@ -5,7 +5,19 @@ import json
 import numpy as np
 import onnx
 import pytest
-from support import CONTROL, NATIVE, ROOT, TARGETS, assert_close, export_id, ops, refusal, run, stored
+from support import (
+    CONTROL,
+    NATIVE,
+    ROOT,
+    TARGETS,
+    assert_close,
+    assert_matches_stored,
+    export_id,
+    ops,
+    refusal,
+    run,
+    stored,
+)
 
 import maskfuse
 from maskfuse.cli import main
@@ -23,18 +35,13 @@ REASONS = {
 }
 
 
-def assert_matches_framework(model, path):
-    feeds, outputs = stored(path)
-    assert_close(run(model, feeds), [outputs[value.name] for value in model.graph.output])
-
-
 def assert_all_native(result, path):
     """One native op for each layer at most, and nothing left of the steps."""
     assert {layer.status for layer in result.report.layers} == {"fused"}
     assert 0 < len(ops(result.model, NATIVE)) <= len(result.report.layers) <= 2
     assert not ops(result.model, CONTROL | {"Tanh", "Sigmoid"})
     assert result.report.confirmed
-    assert_matches_framework(result.model, path)
+    assert_matches_stored(result.model, path)
 
 
 @pytest.mark.parametrize("path", FUSABLE, ids=export_id)
@@ -65,7 +72,7 @@ def test_fuses_to_what_the_framework_computes(path):
 def test_every_target_matches_and_leaves_nothing_that_looks_unfused(target):
     for path in FUSABLE:
         fused = maskfuse.fuse(path, check=False, target=target).model
-        assert_matches_framework(fused, path)
+        assert_matches_stored(fused, path)
         again = maskfuse.fuse(fused, check=False, target=target)
         assert (again.report.layers, again.model) == ((), fused), path
 
@@ -101,7 +108,7 @@ def test_the_command_line_records_the_assumption(tmp_path, capsys):
     output = tmp_path / "out.onnx"
     assert main(["convert", str(BINARY[0]), "-o", str(output), "--assume-binary", "mask", "--strict", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["assumed_binary"] == ["mask"]
-    assert_matches_framework(onnx.load(output), BINARY[0])
+    assert_matches_stored(onnx.load(output), BINARY[0])
 
 
 def test_only_an_input_can_be_assumed_binary():

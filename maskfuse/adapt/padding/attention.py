@@ -59,7 +59,7 @@ def _extend_mask(masking: Masking, node: Node, crossings: list[Crossing]) -> Non
     builder = masking.builder
     valid = masking.valid(crossings[0].label)
     # A row without valid steps attends to its zeros, since runtimes disagree on a row that may attend to nothing.
-    may_attend = builder.op("Or", valid.grid, builder.op("Equal", valid.lengths, 0))
+    may_attend = valid.grid_with_empty_rows
     queries = builder.axis_size(node.input(_QUERY), -2)
     mask = builder.op("Expand", builder.unsqueeze(may_attend, 1, 2), builder.concat([[1, 1], queries, [1]], 0))
     if old_mask := node.optional(_MASK):

@@ -188,7 +188,7 @@ class Masking:
         builder = self.builder
         valid = self.valid(crossing.label)
         scores = self.input_of(node, crossing.position)
-        is_kept = builder.op("Or", valid.grid, builder.op("Equal", valid.lengths, 0))
+        is_kept = valid.grid_with_empty_rows
         lowest = np.array(-math.inf, numpy_type(dtype))
         hidden = builder.op("Where", aligned(builder, is_kept, scores, crossing.axis), scores.name, lowest)
         self.patch.edit(node).input[crossing.position] = hidden

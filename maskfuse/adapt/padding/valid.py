@@ -60,6 +60,11 @@ class ValidSteps:
         return self.flags.name if self.flags.axis == 1 else self.builder.swap(self.flags.name, 2)
 
     @cached_property
+    def grid_with_empty_rows(self) -> str:
+        """A grid that is true at the valid steps, and at every step of a row that has no valid one."""
+        return self.builder.op("Or", self.grid, self.builder.op("Equal", self.lengths, 0))
+
+    @cached_property
     def size(self) -> str:
         """The number of steps with the padding, as a one-element vector."""
         return self.builder.axis_size(*self.flags)
