@@ -17,6 +17,7 @@ from maskfuse.options import BenchOptions, CheckOptions, ConvertOptions, Inspect
 from maskfuse.pipeline.bench import bench_models, bench_targets
 from maskfuse.pipeline.compare import check_models
 from maskfuse.report import Benchmark, Comparison, Inspection, Result
+from maskfuse.runtime.child import kept_ready
 from maskfuse.signatures import takes_fields_of
 
 
@@ -53,7 +54,7 @@ def fuse(arguments: _FuseArguments) -> Result:
     options = Options.of(arguments)
     if not is_keras_file(arguments.model):
         require_no_export_options(arguments.opset, arguments.expose_states, options)
-    with contained():
+    with contained(), kept_ready(options.check):
         return opened(arguments.model).converted(options, arguments.opset, arguments.expose_states)
 
 
@@ -86,7 +87,7 @@ def check(arguments: _CheckArguments) -> Comparison:
     Each is an `onnx.ModelProto` or the path of an ONNX file. `a` may also be the path of a Keras file or a SavedModel.
     """
     options = Options.of(arguments)
-    with contained(), advice.given_in(options):
+    with contained(), advice.given_in(options), kept_ready():
         require_onnx_candidate(arguments.b)
         reference = opened(arguments.a).content
         if isinstance(reference, Path):
@@ -108,7 +109,7 @@ def bench(arguments: _BenchArguments) -> Benchmark:
     beside what each target makes of it. `fix`, `assume_binary` and `traced_on` are for that.
     """
     options = Options.of(arguments)
-    with contained(), advice.given_in(options):
+    with contained(), advice.given_in(options), kept_ready():
         if arguments.b is None:
             name = "model.onnx" if isinstance(arguments.a, ModelProto) else str(arguments.a)
             model, options = opened(arguments.a).as_onnx(options)

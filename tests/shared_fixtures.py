@@ -1,6 +1,6 @@
 """Fixtures that the tests of several folders share."""
 
-import contextlib
+import contextvars
 import shutil
 
 import pytest
@@ -8,8 +8,6 @@ from support import EXAMPLE, contents
 
 from maskfuse.cli import main
 from maskfuse.lower import native
-from maskfuse.runtime import REFERENCE
-from maskfuse.runtime.child import Child
 
 
 @pytest.fixture
@@ -57,33 +55,12 @@ def swapped_gates(monkeypatch):
     monkeypatch.setattr(native, "_arrays", wrong)
 
 
-class ReusedChild(Child):
-    """A process of ONNX Runtime that joins the idle ones when it is stopped, unless it has died or is still busy."""
-
-    def __init__(self, idle):
-        super().__init__(REFERENCE)
-        self.idle = idle
-        self.is_busy = False
-
-    def ask(self, request, seconds):
-        self.is_busy = True
-        reply = super().ask(request, seconds)
-        self.is_busy = False
-        return reply
-
-    def stop(self):
-        if self.is_running and not self.is_busy:
-            self.idle.append(self)
-        else:
-            super().stop()
-
-
 @pytest.fixture(scope="session")
 def idle_children():
     idle = []
     yield idle
     for child in idle:
-        Child.stop(child)
+        child.stop()
 
 
 @pytest.fixture(autouse=True)
@@ -92,15 +69,5 @@ def warm_runtime(request, idle_children, monkeypatch):
 
     A test of how that process starts, or of whether it does, opts out with the marker `fresh_runtime`.
     """
-    if request.node.get_closest_marker("fresh_runtime"):
-        return
-
-    def take(runtime):
-        if runtime != REFERENCE:
-            return Child(runtime)
-        if idle_children:
-            return idle_children.pop()
-        return ReusedChild(idle_children)
-
-    monkeypatch.setattr(Child, "take", take)
-    monkeypatch.setattr("maskfuse.cli.started_early", contextlib.nullcontext)
+    if not request.node.get_closest_marker("fresh_runtime"):
+        monkeypatch.setattr("maskfuse.runtime.child._spares", contextvars.ContextVar("spares", default=idle_children))

@@ -16,7 +16,7 @@ from maskfuse._text import one_line
 from maskfuse.cli.arguments import parser
 from maskfuse.cli.exits import BAD_INPUT, INTERRUPTION, Problem, fail, problem_of
 from maskfuse.report import envelope
-from maskfuse.runtime.child import started_early
+from maskfuse.runtime.child import kept_ready
 
 
 def _clean_up_on_signals() -> None:
@@ -55,7 +55,7 @@ def _run(argv: Sequence[str]) -> int:
         args = parser().parse_args(argv)
         runs_models = args.command != "inspect" and getattr(args, "check", True)
         # The process that runs models starts up while this one imports onnx.
-        with started_early() if runs_models else contextlib.nullcontext():
+        with kept_ready(runs_models):
             from maskfuse.cli import commands  # most of a conversion's time is this import of onnx
 
             status = commands.run(args)

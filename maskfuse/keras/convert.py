@@ -27,6 +27,7 @@ from maskfuse.pipeline.fuse import fuse_model
 from maskfuse.pipeline.interface import interface_changes
 from maskfuse.pipeline.resize import frees_sizes, options_for
 from maskfuse.report import Parity, Result
+from maskfuse.runtime.child import kept_ready
 from maskfuse.signatures import takes_fields_of
 
 # Makes the context that TensorFlow's code runs in. The command line uses one that silences TensorFlow.
@@ -71,7 +72,7 @@ def from_keras(arguments: _FromKerasArguments) -> Result:
             warnings.warn(one_line(warning), stacklevel=_LEVEL_OF_CALLER)
         return traced
 
-    with advice.given_in(options), advice.given(advice.KERAS_MODEL):
+    with advice.given_in(options), advice.given(advice.KERAS_MODEL), kept_ready(options.check):
         exported = _export(trace, arguments.opset, options, contextlib.nullcontext)
         return _fuse_and_compare(exported, contextlib.nullcontext)
 

@@ -122,7 +122,7 @@ def _identity_model(opset: int) -> Model:
 def _is_reached(forced: Runner, branch: Branch, cases: list[Case]) -> bool:
     """Whether any case gets as far as the branch's If. The If is set to raise, so an error shows that one does."""
     try:
-        with replace(forced, presets=branch.tripwire).started(is_reference=True) as run:
+        with replace(forced, presets=branch.tripwire).started() as run:
             for case in cases:
                 run(case, ())
     except Rejected:

@@ -34,7 +34,7 @@ def _has_run_in_onnx_runtime(report: Report) -> bool:
 
 
 def _why_not_loaded(model: Model, options: Options) -> str | None:
-    """ONNX Runtime's error, or None if the model loads. Each model gets a new process, since loading may crash it."""
+    """ONNX Runtime's error, or None if the model loads. Each model gets a `Runtime`, since loading may crash one."""
     with Runtime(options.provider) as runtime:
         try:
             with runtime.load(model):

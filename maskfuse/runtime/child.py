@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +36,10 @@ _CHILD_ENVIRONMENT = {
 }
 # How much of the end of a dead process's standard error is quoted.
 _LAST_WORDS_BYTES = 200
-# Children that were started before anyone asked for one. See `started_early`.
-_spares: list[Child] = []
+# How often a watchdog looks at the clock.
+_WATCH_SECONDS = 0.25
+# The children of ONNX Runtime that wait for work. None outside `kept_ready`.
+_spares: ContextVar[list[Child] | None] = ContextVar("spares", default=None)
 
 
 class Crashed(SetupError):
@@ -63,10 +68,35 @@ def _needs_python(title: str, reason: str) -> MaskfuseError:
     )
 
 
+class _Watchdog:
+    """Kills a process once `deadline` has passed. A timer for each request would cost more than a small model's run."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        # A time on the clock of `time.monotonic`.
+        self.deadline = math.inf
+        self.has_killed = False
+        self._process = process
+        self._dismissed = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def dismiss(self) -> None:
+        self._dismissed.set()
+
+    def _watch(self) -> None:
+        while not self._dismissed.wait(_WATCH_SECONDS):
+            if time.monotonic() > self.deadline:
+                self.has_killed = True
+                self._process.kill()
+                return
+
+
 class Child:
     def __init__(self, runtime: str) -> None:
+        self._runtime = runtime
         self._title = RUNTIMES[runtime].title
         self._has_greeted = False
+        # Stays true if an error, such as Ctrl-C, ends the wait for a reply.
+        self._owes_reply = False
         if reason := _why_no_python():
             raise _needs_python(self._title, reason)
         # Absolute, since the child changes its working directory.
@@ -90,38 +120,45 @@ class Child:
         assert self._process.stdin and self._process.stdout
         self._requests = self._process.stdin
         self._replies = self._process.stdout
+        self._watchdog = _Watchdog(self._process)
 
     @staticmethod
     def take(runtime: str) -> Child:
-        """The child that was started early, if it suits, or else a new one."""
-        if _spares and runtime == REFERENCE:
-            return _spares.pop()
+        """A child that waits for work, if one suits, or else a new one."""
+        spares = _spares.get()
+        if spares and runtime == REFERENCE:
+            return spares.pop()
         return Child(runtime)
+
+    def give_back(self) -> None:
+        """Lets the child wait for the next `take`. It is stopped if it is of no more use."""
+        spares = _spares.get()
+        if spares is not None and self._runtime == REFERENCE and self.can_be_asked:
+            spares.append(self)
+        else:
+            self.stop()
 
     @property
     def is_running(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def can_be_asked(self) -> bool:
+        return self.is_running and not self._owes_reply
+
     def ask(self, request: object, seconds: float) -> Any:
         """Sends a request and returns the reply. A child that takes longer than `seconds` is killed."""
-        expired = threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            self._process.kill()
-
-        timer = threading.Timer(seconds, expire)
-        timer.daemon = True
-        timer.start()
+        self._watchdog.deadline = time.monotonic() + seconds
+        self._owes_reply = True
         try:
             if not self._has_greeted:
                 self._await_greeting()
             pickle.dump(request, self._requests, pickle.HIGHEST_PROTOCOL)
             self._requests.flush()
-            return pickle.load(self._replies)
+            reply = pickle.load(self._replies)
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             status = self._process.wait()
-            if expired.is_set():
+            if self._watchdog.has_killed:
                 what = f"gave no answer in {seconds:.0f} s"
             else:
                 what = f"crashed (status {status}{self._last_words()})"
@@ -130,7 +167,9 @@ class Child:
                 raise _needs_python(self._title, reason) from error
             raise Crashed(f"{self._title} {what}") from error
         finally:
-            timer.cancel()
+            self._watchdog.deadline = math.inf
+        self._owes_reply = False
+        return reply
 
     def _await_greeting(self) -> None:
         for line in self._replies:
@@ -147,6 +186,7 @@ class Child:
 
     def stop(self) -> None:
         """Kills the child process, waits for it to end, and closes its pipes."""
+        self._watchdog.dismiss()
         self._process.kill()
         self._process.wait()
         self._lifeline.close()
@@ -156,13 +196,22 @@ class Child:
 
 
 @contextlib.contextmanager
-def started_early() -> Iterator[None]:
-    """Lets the next child import ONNX Runtime while this process imports onnx and reads the model."""
-    # If no child can be started, that is reported when one is needed.
-    with contextlib.suppress(MaskfuseError):
-        _spares.append(Child(REFERENCE))
+def kept_ready(is_needed: bool = True) -> Iterator[None]:
+    """Starts a child of ONNX Runtime at once, and lets all checks of the block use it in turn.
+
+    It takes longer to start than a small model takes to check. This way it starts while the caller reads the model.
+    """
+    if not is_needed or _spares.get() is not None:
+        yield
+        return
+    spares: list[Child] = []
+    token = _spares.set(spares)
     try:
+        # If no child can be started, that is reported when one is needed.
+        with contextlib.suppress(MaskfuseError):
+            spares.append(Child(REFERENCE))
         yield
     finally:
-        while _spares:
-            _spares.pop().stop()
+        _spares.reset(token)
+        for child in spares:
+            child.stop()

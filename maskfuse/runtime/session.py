@@ -6,19 +6,18 @@ import contextlib
 import itertools
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from maskfuse._text import summary
 from maskfuse.errors import SetupError
 from maskfuse.graph.model import Model
 from maskfuse.graph.protos import Array
 from maskfuse.runtime import REFERENCE, RUNTIMES
-from maskfuse.runtime.child import Child
+from maskfuse.runtime.child import Child, Crashed
 from maskfuse.runtime.protocol import ModelFile, Settings
 
 # For loading a model or running it once. It grows by a second for each megabyte of model or input.
@@ -58,6 +57,21 @@ class Session:
         return bool(self.runtime.call("is_captured", self.path))
 
 
+class _Request(NamedTuple):
+    """A model to load, and how. Equal requests give sessions that do the same."""
+
+    skeleton: bytes
+    profile: bool
+    reference: bool
+    capture: bool
+
+
+class _Loaded(NamedTuple):
+    request: _Request
+    file: ModelFile
+    size: int
+
+
 class Runtime:
     """Use it in a `with` block. See `Settings` for the arguments."""
 
@@ -68,8 +82,9 @@ class Runtime:
         self._settings = Settings(provider, threads, exact)
         self._numbers = itertools.count()
         self._cleanup = contextlib.ExitStack()
-        # The models that are loaded, with their sizes.
-        self._loaded: list[tuple[ModelFile, int]] = []
+        # The loaded models whose sessions are open, and those whose sessions have ended.
+        self._in_use: list[_Loaded] = []
+        self._idle: list[_Loaded] = []
 
     def __enter__(self) -> Runtime:
         """Makes a scratch folder and starts the runtime in a child process. Both are undone if the start fails."""
@@ -80,7 +95,7 @@ class Runtime:
             except OSError as error:
                 raise SetupError(f"cannot make a scratch folder: {error}") from error
             self._child = Child.take(self.name)
-            stack.callback(lambda: self._child.stop())
+            stack.callback(self._release_child)
             try:
                 self.call("start", self._settings, str(self._folder))
             except Rejected as error:
@@ -91,6 +106,18 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    def _release_child(self) -> None:
+        """Hands the child on to the next check. Not after a GPU, where one error can fail all later calls."""
+        if self.provider != "cpu":
+            self._child.stop()
+            return
+        try:
+            if self._child.can_be_asked:
+                with contextlib.suppress(Crashed):
+                    self._child.ask(("finish", (str(self._folder.parent),)), TIME_LIMIT_SECONDS)
+        finally:
+            self._child.give_back()
+
     @property
     def is_running(self) -> bool:
         return self._child.is_running
@@ -100,29 +127,51 @@ class Runtime:
         self._child.stop()
         self._child = Child.take(self.name)
         self.call("start", self._settings, str(self._folder))
-        for file, size in self._loaded:
-            self.call("load", file, size=size)
+        self._idle.clear()
+        for loaded in self._in_use:
+            self.call("load", loaded.file, size=loaded.size)
 
     @contextlib.contextmanager
     def load(
         self, model: Model, profile: bool = False, reference: bool = False, capture: bool = False
     ) -> Iterator[Session]:
-        """Raises Rejected if the runtime cannot load the model. See `ModelFile` for the flags."""
+        """Raises Rejected if the runtime cannot load the model. See `ModelFile` for the flags.
+
+        A model stays loaded until another one has to be, since a check often asks for the same one again.
+        """
+        request = _Request(model.skeleton.SerializeToString(), profile, reference, capture)
+        loaded = self._take_idle(request) or self._load_anew(request, model)
+        self._in_use.append(loaded)
+        try:
+            yield Session(self, loaded.file.path, loaded.size)
+        finally:
+            self._in_use.remove(loaded)
+            self._idle.append(loaded)
+
+    def _take_idle(self, request: _Request) -> _Loaded | None:
+        # A session's profile can be read only once.
+        if request.profile:
+            return None
+        for loaded in self._idle:
+            if loaded.request == request:
+                self._idle.remove(loaded)
+                return loaded
+        return None
+
+    def _load_anew(self, request: _Request, model: Model) -> _Loaded:
+        """Frees the memory of the idle models, writes this one into the scratch folder, and has the child load it."""
+        while self._idle:
+            self.call("unload", self._idle.pop().file.path)
         path = self._folder / f"model{next(self._numbers)}.onnx"
         try:
-            size = path.write_bytes(model.skeleton.SerializeToString()) + model.spill(self._folder)
+            size = path.write_bytes(request.skeleton) + model.spill(self._folder)
         except OSError as error:
             raise SetupError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
-        file = ModelFile(str(path), tuple(model.inputs), tuple(model.outputs), profile, reference, capture)
+        inputs = tuple(model.inputs)
+        outputs = tuple(model.outputs)
+        file = ModelFile(str(path), inputs, outputs, request.profile, request.reference, request.capture)
         self.call("load", file, size=size)
-        self._loaded.append((file, size))
-        try:
-            yield Session(self, str(path), size)
-        finally:
-            self._loaded.remove((file, size))
-            # After any other error, such as Ctrl-C, the child may be in the middle of a request.
-            if self.is_running and sys.exc_info()[0] in (None, Rejected):
-                self.call("unload", str(path))
+        return _Loaded(request, file, size)
 
     def call(self, method: str, *arguments: object, size: int = 0) -> Any:
         """Calls a method of the child's `Worker`. `size` is the bytes that it works on, which add to its time."""

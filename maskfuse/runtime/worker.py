@@ -46,6 +46,12 @@ class Worker:
             title = RUNTIMES[self.runtime].title
             raise Unavailable(f"cannot import {title} ({error}); install it with `pip install {package}`") from error
 
+    def finish(self, folder: str) -> None:
+        """Unloads all models and moves to `folder`, so that the scratch folder can be removed. `start` may follow."""
+        self.models.clear()
+        self.feeds.clear()
+        os.chdir(folder)
+
     def load(self, model: ModelFile) -> None:
         self.models[model.path] = self.backend.load(model)
 
