@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,15 @@ from maskfuse.files.load import Source, load
 from maskfuse.graph.model import STATE_SUFFIX, Model
 from maskfuse.graph.protos import Array, declared_shape, numpy_type
 from maskfuse.parity.feeding import Chunking, Feeder
+
+
+class _InputForm(NamedTuple):
+    """What an array must be like to pass for an input without being validated again."""
+
+    name: str
+    shape: tuple[int, ...]
+    given_type: np.dtype[Any]
+    model_type: np.dtype[Any]
 
 
 class Stream:
@@ -33,8 +42,12 @@ class Stream:
         self._shapes = {value.name: declared_shape(value) for value in proto.graph.input}
         self._required = set(self._model.inputs) - set(self._chunking.states)
         next_states = {name + STATE_SUFFIX for name in self._chunking.states} - self._chunking.delays.keys()
-        self._outputs = [name for name in self._model.outputs if name not in next_states]
+        self._all_outputs = self._model.outputs
+        # The outputs that `push` returns, with their positions among all.
+        self._outputs = [(name, position) for position, name in enumerate(self._all_outputs) if name not in next_states]
         self._no_steps: dict[str, Array] | None = None
+        # The inputs of the last push, if more like them can go straight to the model. Most signals come that way.
+        self._steady_inputs: list[_InputForm] = []
 
     @property
     def hop(self) -> int:
@@ -51,10 +64,14 @@ class Stream:
 
         An output without steps has its value after the latest chunk, and is left out if no chunk was completed.
         """
+        if feeds := self._as_steady_feeds(inputs):
+            results = self._feeder.push_chunk(feeds)
+            return {name: results[position] for name, position in self._outputs}
         feeds = self._validated(inputs)
         outputs = self._feeder.push(feeds)
+        self._steady_inputs = self._forms_of(inputs) if self._feeder.takes_as_one_chunk(feeds) else []
         if outputs:
-            return {name: outputs[name] for name in self._outputs}
+            return {name: outputs[name] for name, _ in self._outputs}
         if self._no_steps is None:
             self._no_steps = self._outputs_of_no_steps(feeds)
         return dict(self._no_steps)
@@ -63,10 +80,32 @@ class Stream:
         """Forgets the signal so far. The next push starts a new one, which may have another batch."""
         self._feeder.reset()
         self._no_steps = None
+        self._steady_inputs = []
 
-    def _run(self, feeds: dict[str, Array]) -> list[Any]:
+    def _as_steady_feeds(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array] | None:
+        """The inputs in the model's types, if they are arrays just like those of the last, steady push."""
+        if not isinstance(inputs, dict) or len(inputs) != len(self._steady_inputs):
+            return None
+        feeds = {}
+        for name, shape, given_type, model_type in self._steady_inputs:
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.shape != shape or array.dtype != given_type:
+                return None
+            feeds[name] = array.astype(model_type, copy=False)
+        return feeds
+
+    def _forms_of(self, inputs: Mapping[str, ArrayLike]) -> list[_InputForm]:
+        """The forms of validated inputs. Empty unless all are arrays."""
+        forms = []
+        for name, array in inputs.items():
+            if not isinstance(array, np.ndarray):
+                return []
+            forms.append(_InputForm(name, array.shape, array.dtype, self._types[name]))
+        return forms
+
+    def _run(self, feeds: dict[str, Array]) -> Any:
         try:
-            return list(self._session.run(None, feeds))
+            return self._session.run(self._all_outputs, feeds)
         except Exception as error:  # ONNX Runtime's errors share no other base class
             raise UsageError(f"the model does not take these inputs: {summary(error)}") from error
 

@@ -152,6 +152,8 @@ class Feeder:
         self._run = run
         self._fixed_size = chunking.fixed_size(model)
         self._output_names = model.outputs
+        # For each state, the position of the output that holds its next value.
+        self._next_states = [(name, model.outputs.index(name + STATE_SUFFIX)) for name in chunking.states]
         self.reset()
 
     def reset(self) -> None:
@@ -175,12 +177,31 @@ class Feeder:
         by_chunk = []
         for start in range(0, ready, size or 1):
             chunk = feeds if size == steps else chunking.chunk(feeds, start, start + size)
-            outputs = dict(zip(self._output_names, self._run(chunk | states), strict=True))
-            states = {name: outputs[name + STATE_SUFFIX] for name in states}
-            by_chunk.append(outputs)
+            results = self._run(chunk | states)
+            states = {name: results[position] for name, position in self._next_states}
+            by_chunk.append(dict(zip(self._output_names, results, strict=True)))
         self.states = states
         self.waiting = self._left_over(feeds, ready, steps)
         return self._joined(by_chunk) if by_chunk else {}
+
+    def takes_as_one_chunk(self, feeds: Mapping[str, Array]) -> bool:
+        """Whether a push of such feeds needs nothing but one run: no states to make, and no steps to cut or drop."""
+        chunking = self.chunking
+        if self.waiting or len(self.states) < len(chunking.states) or not self.states.keys().isdisjoint(feeds):
+            return False
+        if any(self._late.get(name) for name in chunking.output_axes):
+            return False
+        steps = chunking.steps_of(feeds)
+        if self._fixed_size:
+            return steps == self._fixed_size
+        return steps > 0 and steps % chunking.hop == 0
+
+    def push_chunk(self, feeds: dict[str, Array]) -> Sequence[Any]:
+        """A quicker `push` for feeds that `takes_as_one_chunk` allows. Returns the outputs in the model's order."""
+        results = self._run(feeds | self.states)
+        for name, position in self._next_states:
+            self.states[name] = results[position]
+        return results
 
     def _after_waiting(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """The feeds, with the waiting steps in front of theirs."""
