@@ -330,3 +330,64 @@ def test_padding_in_front_alone_still_shows_which_axis_is_time():
     g = Sketch()
     y = g("Conv", g.input("x", [2, 1, 12, 10]), g.weights(2, 1, 3, 3), pads=[2, 1, 0, 1])
     assert maskfuse.fuse(g.model(y), stream=True, check=False).report.time_axes == {"x": 2}
+
+
+# Pushes of one size go straight to the model. A stream must notice each way in which a push differs from those.
+SIGNAL = signal(ANY)
+
+
+@pytest.fixture(scope="module", params=[gru, same_and_strided])
+def steady_models(request):
+    source = model_of(request.param, ANY)
+    return source, maskfuse.fuse(source, stream=True, check=False).model
+
+
+def joined(live, chunks):
+    return np.concatenate([output for chunk in chunks for output in live.push({"x": chunk}).values()], axis=1)
+
+
+def assert_starts_whole_run(got, source):
+    want = run(source, {"x": SIGNAL})[0]
+    assert want.shape[1] - 2 <= got.shape[1]
+    np.testing.assert_allclose(got, want[:, : got.shape[1]], atol=1e-5)
+
+
+@pytest.mark.parametrize("sizes", [[2] * 27, [2] * 5 + [1] + [2] * 5 + [1] + [4] * 5, [4] * 4 + [0] * 2 + [3] * 8])
+def test_runs_of_equal_pushes(steady_models, sizes):
+    source, streamed = steady_models
+    assert_starts_whole_run(joined(maskfuse.Stream(streamed), np.split(SIGNAL, np.cumsum(sizes), axis=1)), source)
+
+
+def test_other_types_among_equal_pushes(steady_models):
+    source, streamed = steady_models
+    chunks = np.split(SIGNAL, 28, axis=1)
+    chunks[5:10] = [chunk.astype(np.float64) for chunk in chunks[5:10]]
+    chunks[15] = chunks[15].tolist()
+    assert_starts_whole_run(joined(maskfuse.Stream(streamed), chunks), source)
+
+
+def test_a_reset_after_equal_pushes(steady_models):
+    source, streamed = steady_models
+    live = maskfuse.Stream(streamed)
+    joined(live, np.split(SIGNAL, 28, axis=1))
+    live.reset()
+    assert_starts_whole_run(joined(live, np.split(SIGNAL, 28, axis=1)), source)
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        ({"y": SIGNAL[:, :2]}, "a dictionary with the inputs"),
+        ({"x": SIGNAL[:, :2], "y": SIGNAL[:, :2]}, "a dictionary with the inputs"),
+        ({"x": SIGNAL[:, :2].astype(complex)}, "must be an array of float32"),
+        ({"x": np.zeros((len(SIGNAL), 2, FEATURES + 1), np.float32)}, "has the shape"),
+    ],
+)
+def test_a_bad_push_among_equal_ones_is_refused_and_changes_nothing(steady_models, bad, reason):
+    source, streamed = steady_models
+    live = maskfuse.Stream(streamed)
+    chunks = np.split(SIGNAL, 28, axis=1)
+    first = joined(live, chunks[:9])
+    with pytest.raises(maskfuse.MaskfuseError, match=reason):
+        live.push(bad)
+    assert_starts_whole_run(np.concatenate([first, joined(live, chunks[9:])], axis=1), source)
