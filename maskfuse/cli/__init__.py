@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import itertools
 import json
@@ -10,13 +11,16 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from maskfuse._text import one_line
 from maskfuse.cli.arguments import parser
 from maskfuse.cli.exits import BAD_INPUT, INTERRUPTION, Problem, fail, problem_of
 from maskfuse.report import envelope
 from maskfuse.runtime.child import kept_ready
+
+# How many more objects there must be before the garbage collector runs. Python's own number is 700 or 2,000.
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 def _clean_up_on_signals() -> None:
@@ -26,16 +30,28 @@ def _clean_up_on_signals() -> None:
             signal.signal(number, signal.default_int_handler)
 
 
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """For a process that ends with the command. Modules and views of graphs are many objects, and few are garbage."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.freeze()  # or else Python goes through all of them again as it exits
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit code. Without `argv`, the arguments are those of the process."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    if argv is None and threading.current_thread() is threading.main_thread():
+    owns_process = argv is None and threading.current_thread() is threading.main_thread()
+    if owns_process:
         _clean_up_on_signals()
     arguments = sys.argv[1:] if argv is None else argv
     try:
-        return _run(arguments)
+        with _rare_collections() if owns_process else contextlib.nullcontext():
+            return _run(arguments)
     except KeyboardInterrupt:
         return _stop(INTERRUPTION, arguments)
 
