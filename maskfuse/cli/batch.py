@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import os
 from argparse import Namespace
 from collections.abc import Callable
@@ -20,22 +22,33 @@ from maskfuse.options import Options
 from maskfuse.report import envelope
 from maskfuse.text_blocks import Blocks, Line, line, styled
 
+# What two names of one file have in common: its real path, or the numbers of its device and inode.
+_Identity = str | tuple[int, int]
+
 
 def convert_all(args: Namespace, options: Options) -> int:
     """Converts and reports each model, and returns the worst exit code."""
     models: list[Path] = list(dict.fromkeys(args.models))
     folder = output_folder(args.output) if args.output else None
-    input_files = [file for model in models for file in _existing_files_of(model)]
-    model_by_output: dict[Path, Path] = {}
+    model_identities = {identity for model in models for identity in _identities(model)}
+    model_by_output: dict[_Identity, Path] = {}
+
+    @functools.cache
+    def input_files() -> list[Path]:
+        return [file for model in models for file in _existing_files_of(model)]
 
     def convert(model: Path) -> Outcome:
         """Converts one of the models, unless its output would overwrite a model or the output of another."""
         output = default_output(model)
         if folder:
             output = folder / output.name
-        _require_free(output, models, model_by_output)
-        model_by_output[output] = model
-        return convert_one(args, _with_own_dump_folder(options, output), model, output, input_files)
+        _require_free(output, model_identities, model_by_output)
+        # Listing these takes reading every model, and a new file cannot be one of them.
+        protected = input_files() if os.path.lexists(output) else []
+        try:
+            return convert_one(args, _with_own_dump_folder(options, output), model, output, protected)
+        finally:
+            model_by_output.update(dict.fromkeys(_identities(output), model))
 
     return for_each_model(args, options, convert, "written")
 
@@ -58,6 +71,8 @@ def for_each_model(args: Namespace, options: Options, work: Callable[[Path], Out
         except Exception as error:
             outcome = Outcome(model, problem=problem_of(error))
         outcomes.append(outcome)
+        # A model's views are cyclic, and hold its weights. The oldest generation is mostly modules, and slow to visit.
+        gc.collect(generation=1)
         if prints_text:
             terminal.show(outcome.text())
         if outcome.problem:
@@ -160,17 +175,20 @@ def _existing_files_of(model: Path) -> list[Path]:
     return [model] if os.path.lexists(model) else []
 
 
-def _require_free(output: Path, models: list[Path], model_by_output: dict[Path, Path]) -> None:
+def _require_free(output: Path, models: set[_Identity], model_by_output: dict[_Identity, Path]) -> None:
     """Raises if the output is that of an earlier model, or is one of the models."""
-    for other_output, other_model in model_by_output.items():
-        if _is_same_file(output, other_output):
+    identities = _identities(output)
+    for identity in identities:
+        if other_model := model_by_output.get(identity):
             raise UsageError(f"its output {output} is also that of {other_model}; convert it on its own, with -o")
-    if any(_is_same_file(output, model) for model in models):
+    if not models.isdisjoint(identities):
         raise UsageError(f"the output {output} is an input, which is never overwritten; name another folder with -o")
 
 
-def _is_same_file(a: Path, b: Path) -> bool:
-    """Whether two paths name one file, which need not exist. On Windows and macOS, names may differ in case."""
+def _identities(path: Path) -> list[_Identity]:
+    """The file need not exist. Its path is not enough, since on Windows and macOS names may differ in case."""
+    identities: list[_Identity] = [os.path.realpath(path)]
     with contextlib.suppress(OSError):
-        return a.samefile(b)
-    return os.path.realpath(a) == os.path.realpath(b)
+        status = path.stat()
+        identities.append((status.st_dev, status.st_ino))
+    return identities

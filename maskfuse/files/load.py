@@ -70,7 +70,11 @@ def load(source: Source) -> Loaded:
 
 def data_files_of(path: Path) -> set[Path]:
     """The files that a model names for its external data, which is not read."""
-    entries = (entry for tensor in _tensors(_parse(path)) for entry in tensor.external_data)
+    data, size = _read(path)
+    # Most models name none, and this search is far quicker than parsing them.
+    if b"location" not in data:
+        return set()
+    entries = (entry for tensor in _tensors(_parsed(path, data, size)) for entry in tensor.external_data)
     return {path.parent / entry.value for entry in entries if entry.key == "location"}
 
 
@@ -81,7 +85,10 @@ def input_names_of(path: Path) -> list[str]:
 
 def _parse(path: Path) -> ModelProto:
     """Reads a file as an ONNX model. Raises BadFileError if it is empty, damaged or something else."""
-    data, size = _read(path)
+    return _parsed(path, *_read(path))
+
+
+def _parsed(path: Path, data: bytes, size: int) -> ModelProto:
     if not data:
         raise BadFileError(f"{path} is empty")
     model = ModelProto()
