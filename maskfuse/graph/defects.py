@@ -20,6 +20,7 @@ _AXIS_ATTRIBUTES = {
     "Split": ["axis"],
     "Concat": ["axis"],
 }
+_DATA_TYPES = frozenset(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}
 # The types whose raw data is checked against the shape.
 _SIZED = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64}
 # Reading the bytes copies them, so larger tensors are left to fail when they are used.
@@ -117,4 +118,4 @@ def constant_defect(tensor: TensorProto) -> str | None:
 
 
 def is_data_type(dtype: int) -> bool:
-    return dtype != TensorProto.UNDEFINED and dtype in TensorProto.DataType.values()
+    return dtype in _DATA_TYPES

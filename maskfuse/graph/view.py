@@ -274,7 +274,11 @@ class Scope:
 
     def live_nodes(self) -> Iterator[Node]:
         """The nodes of this graph that its outputs depend on, in order."""
-        return (node for node in self.nodes if not self.live.isdisjoint(node.outputs))
+        return iter(self._live_nodes)
+
+    @cached_property
+    def _live_nodes(self) -> list[Node]:
+        return [node for node in self.nodes if not self.live.isdisjoint(node.outputs)]
 
     def all_scopes(self) -> Iterator[Scope]:
         """The subgraphs of live nodes at any depth, each before the graph around it. This graph comes last."""

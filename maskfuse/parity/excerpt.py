@@ -37,16 +37,40 @@ class _Cut(NamedTuple):
     reached: set[str]
 
 
+class _Definitions(NamedTuple):
+    """By the name of a tensor: the node that computes it, and the initializer that holds it."""
+
+    producers: dict[str, NodeProto]
+    initializers: dict[str, TensorProto]
+
+
+class ModelPair:
+    """A source and its rewrite, indexed once for the excerpts of all their blocks."""
+
+    def __init__(self, source: Model, rewritten: Model) -> None:
+        self.rewritten = rewritten
+        self.names = Names(lambda: all_names(source.graph) | all_names(rewritten.graph))
+        self._definitions: dict[Scope, tuple[_Definitions, _Definitions]] = {}
+
+    def definitions(self, scope: Scope) -> tuple[_Definitions, _Definitions]:
+        """What a graph of the source can see, and what the matching graph of the rewrite can."""
+        if scope not in self._definitions:
+            in_source = _definitions_in([each.graph for each in _enclosing(scope)])
+            in_rewrite = _definitions_in(_rewritten_graphs(scope, self.rewritten))
+            self._definitions[scope] = (in_source, in_rewrite)
+        return self._definitions[scope]
+
+
 class Excerpt:
     """One block as two small models: `source` has its old nodes, and `shipped` has the nodes that replace them.
 
     Both run from the block's inputs to its outputs. Nothing is assumed about the new nodes.
     """
 
-    def __init__(self, block: Block, source: Model, rewritten: Model, opset: int) -> None:
+    def __init__(self, block: Block, models: ModelPair, opset: int) -> None:
         self.block = block
         self._scope = next(iter(block.outputs)).scope
-        self._names = Names(lambda: all_names(source.graph) | all_names(rewritten.graph))
+        self._names = models.names
         # The embedding table and the token ids, if the block includes their lookup.
         self.table: Tensor | None = None
         self.ids: Tensor | None = None
@@ -60,16 +84,16 @@ class Excerpt:
         # The shapes of tensors outside the cut, by the name of the input that holds each:
         self.shapes: dict[str, Shape] = {}
 
-        source_graphs = [scope.graph for scope in _enclosing(self._scope)]
-        source_cut = self._cut(source_graphs, self._comes_from_outside)
+        in_source, in_rewrite = models.definitions(self._scope)
+        source_cut = self._cut(in_source, self._comes_from_outside)
         inside = source_cut.reached | {tensor.name for tensor in self._derived_from_data()}
 
         def is_outside_rewrite(tensor: Tensor) -> bool:
             return tensor in self.known or (tensor.varies and tensor.name not in inside)
 
-        rewritten_cut = self._cut(_rewritten_graphs(self._scope, rewritten), is_outside_rewrite)
-        self.source = self._model(source_cut, rewritten, opset)
-        self.shipped = self._model(rewritten_cut, rewritten, opset)
+        rewritten_cut = self._cut(in_rewrite, is_outside_rewrite)
+        self.source = self._model(source_cut, models.rewritten, opset)
+        self.shipped = self._model(rewritten_cut, models.rewritten, opset)
 
     def is_new(self, node: Node) -> bool:
         """Whether a node in the main graph of `shipped` was written by the rewrite, and not copied from the source."""
@@ -116,13 +140,12 @@ class Excerpt:
         opsets += [entry for entry in whole.skeleton.opset_import if entry.domain in other_domains]
         return Model(helper.make_model(graph, ir_version=8, opset_imports=opsets), whole.large_weights)
 
-    def _cut(self, graphs: list[GraphProto], is_outside: _IsOutside) -> _Cut:
+    def _cut(self, definitions: _Definitions, is_outside: _IsOutside) -> _Cut:
         """Walks back from the block's outputs to its inputs, and copies the nodes on the way.
 
-        `graphs` go from the outermost to the one that holds the block. The walk also stops at each tensor that
-        `is_outside`, and adds it to the inputs in `self.known`.
+        The walk also stops at each tensor that `is_outside`, and adds it to the inputs in `self.known`.
         """
-        producers, initializers = _definitions_in(graphs)
+        producers, initializers = definitions
         # By the `id` of the node that was copied.
         copies: dict[int, NodeProto] = {}
         shortcuts = []
@@ -211,8 +234,8 @@ class Excerpt:
         return derived
 
 
-def _definitions_in(graphs: list[GraphProto]) -> tuple[dict[str, NodeProto], dict[str, TensorProto]]:
-    """By the name of a tensor: the node that computes it, and the initializer that holds it. Later graphs win."""
+def _definitions_in(graphs: list[GraphProto]) -> _Definitions:
+    """What the graphs define. They go from the outermost in, and an inner graph's definition wins."""
     producers = {}
     initializers = {}
     for graph in graphs:
@@ -221,7 +244,7 @@ def _definitions_in(graphs: list[GraphProto]) -> tuple[dict[str, NodeProto], dic
                 producers[name] = node
         for tensor in graph.initializer:
             initializers[tensor.name] = tensor
-    return producers, initializers
+    return _Definitions(producers, initializers)
 
 
 def _is_better_taken_from_alias(tensor: Tensor) -> bool:

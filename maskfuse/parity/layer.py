@@ -16,7 +16,7 @@ from maskfuse.graph.model import Model
 from maskfuse.ir.block import Block
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare, not_run, worst
-from maskfuse.parity.excerpt import Excerpt
+from maskfuse.parity.excerpt import Excerpt, ModelPair
 from maskfuse.parity.inputs.budget import MAX_INPUT_ELEMENTS
 from maskfuse.parity.inputs.generator import Case
 from maskfuse.parity.inputs.layer import LayerInputs
@@ -36,8 +36,7 @@ class LayerChecker:
 
     def __init__(self, runtime: Runtime, source: Model, rewritten: Model, options: Options) -> None:
         self.runtime = runtime
-        self.source = source
-        self.rewritten = rewritten
+        self.models = ModelPair(source, rewritten)
         self.options = options
         self.opset = _loadable_opset(runtime, rewritten.opset)
 
@@ -46,7 +45,7 @@ class LayerChecker:
 
         With `lengths_are_hints`, the new nodes must also give the same results without their `sequence_lens`.
         """
-        excerpt = Excerpt(block, self.source, self.rewritten, self.opset)
+        excerpt = Excerpt(block, self.models, self.opset)
         cases = list(LayerInputs(excerpt).cases())
         if not cases:
             return not_run(self.runtime.provider, f"its inputs would have over {MAX_INPUT_ELEMENTS} elements")

@@ -128,6 +128,7 @@ def _untouched_entries(findings: Findings, listed: set[str]) -> Iterator[_Entry]
 
         It searches subgraphs too, and skips native ops that are single steps of another layer.
         """
+        sharing = _left_sharing_their_input(scope, findings)
         for node in scope.live_nodes():
             origin = origin_of(node)
             is_listed = origin in listed
@@ -135,13 +136,22 @@ def _untouched_entries(findings: Findings, listed: set[str]) -> Iterator[_Entry]
             if is_native and not is_listed:
                 is_step = node in nodes_of_steps or (is_inside_layer and Native(node).is_one_step)
                 if not is_step:
-                    yield _Entry(origin, _native_layer(node, findings, refusals.get(node)))
+                    yield _Entry(origin, _native_layer(node, findings, refusals.get(node), node in sharing))
             elif node.is_ours and node.loop and not is_listed:
                 yield _Entry(origin, Layer(layer_name(node, ""), "loop", "unchanged", reason=ALREADY_FUSED))
             for body in _bodies_to_search(node, is_listed):
                 yield from visit(body, is_inside_layer or is_listed)
 
     return visit(findings.model.scope, is_inside_layer=False)
+
+
+def _left_sharing_their_input(scope: Scope, findings: Findings) -> set[Node]:
+    """The native nodes of a graph whose input something else reads too, where that matters to the target."""
+    # In a model that is changed anyway, each gets an input of its own.
+    is_changed = bool(findings.blocks or findings.replaced)
+    if is_changed or not findings.target.runs_elsewhere:
+        return set()
+    return {native.node for native in sharing_their_input(scope)}
 
 
 def _bodies_to_search(node: Node, is_listed: bool) -> list[Scope]:
@@ -200,7 +210,7 @@ def _masked_output(recurrence: Recurrence, block: Block | None) -> Emit | None:
     return emits[0] if emits else None
 
 
-def _native_layer(node: Node, findings: Findings, refusal: Refusal | None) -> Layer:
+def _native_layer(node: Node, findings: Findings, refusal: Refusal | None, shares_input: bool) -> Layer:
     """A native node that stays. `refusal` says why the target could not rewrite it, if it tried."""
     native = Native(node)
     hidden_size = node.attributes.get("hidden_size")
@@ -216,7 +226,7 @@ def _native_layer(node: Node, findings: Findings, refusal: Refusal | None) -> La
     if node.op == QUANTISED_LSTM:
         layer = replace(layer, form="quantised", cell="LSTM")
     else:
-        layer = replace(layer, warnings=_warnings_of_source_op(native, findings))
+        layer = replace(layer, warnings=_warnings_of_source_op(native, findings, shares_input))
     if node.is_ours:
         layer = replace(layer, mask="by compaction")
     elif native.lengths:
@@ -247,12 +257,10 @@ def _why_left(node: Node, refusal: Refusal | None) -> str:
     return "this target has nothing to gain from a rewrite"
 
 
-def _warnings_of_source_op(native: Native, findings: Findings) -> tuple[str, ...]:
+def _warnings_of_source_op(native: Native, findings: Findings, shares_input: bool) -> tuple[str, ...]:
     """The warnings about runtimes that misread a native op which was in the source."""
     parts = parts_of_node(native)
-    # In a model that is changed anyway, the op gets an input of its own.
-    is_changed = bool(findings.blocks or findings.replaced)
-    if findings.target.runs_elsewhere and not is_changed and native in sharing_their_input(native.node.scope):
+    if shares_input:
         parts.append(SHARED_INPUT)
     is_replaced = any(origin_of(each.node) == origin_of(native.node) for each in findings.replaced)
     return _warnings_of_misreading(findings, parts, has_guard=is_replaced or is_guarded(native))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import os
 import re
@@ -60,7 +61,8 @@ class Session:
 class _Request(NamedTuple):
     """A model to load, and how. Equal requests give sessions that do the same."""
 
-    skeleton: bytes
+    # A hash of the skeleton, which is large if the weights are in Constant nodes.
+    digest: bytes
     profile: bool
     reference: bool
     capture: bool
@@ -139,14 +141,18 @@ class Runtime:
 
         A model stays loaded until another one has to be, since a check often asks for the same one again.
         """
-        request = _Request(model.skeleton.SerializeToString(), profile, reference, capture)
-        loaded = self._take_idle(request) or self._load_anew(request, model)
+        loaded = self._loaded(model, profile, reference, capture)
         self._in_use.append(loaded)
         try:
             yield Session(self, loaded.file.path, loaded.size)
         finally:
             self._in_use.remove(loaded)
             self._idle.append(loaded)
+
+    def _loaded(self, model: Model, profile: bool, reference: bool, capture: bool) -> _Loaded:
+        skeleton = model.skeleton.SerializeToString()
+        request = _Request(hashlib.sha256(skeleton).digest(), profile, reference, capture)
+        return self._take_idle(request) or self._load_anew(request, model, skeleton)
 
     def _take_idle(self, request: _Request) -> _Loaded | None:
         # A session's profile can be read only once.
@@ -158,13 +164,13 @@ class Runtime:
                 return loaded
         return None
 
-    def _load_anew(self, request: _Request, model: Model) -> _Loaded:
+    def _load_anew(self, request: _Request, model: Model, skeleton: bytes) -> _Loaded:
         """Frees the memory of the idle models, writes this one into the scratch folder, and has the child load it."""
         while self._idle:
             self.call("unload", self._idle.pop().file.path)
         path = self._folder / f"model{next(self._numbers)}.onnx"
         try:
-            size = path.write_bytes(request.skeleton) + model.spill(self._folder)
+            size = path.write_bytes(skeleton) + model.spill(self._folder)
         except OSError as error:
             raise SetupError(f"cannot write to {self._folder.parent} to run the model: {error.strerror}") from error
         inputs = tuple(model.inputs)
