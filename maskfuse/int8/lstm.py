@@ -2,7 +2,7 @@
 
 The kernel rounds the inputs of all steps and rows by one scale, and at each step the hidden states of all rows.
 
-    the graph bounds x and the initial state        DynamicQuantizeLSTM
+    the graph bounds x, and rows start alike        DynamicQuantizeLSTM
     it does not, and the target may branch          If(this batch fits one scale, DynamicQuantizeLSTM, LSTM)
     otherwise                                       the LSTM stays in float32
 """
@@ -27,6 +27,9 @@ _MAX_OVER_TYPICAL = 48
 _MAX_OVER_QUIETEST = 16
 # For a batch: the most that one feature may add to a gate.
 _MAX_PUSH = 6
+# For a batch whose rows start from different states: the least that each step must add to some gate. A fainter row is
+# lost in the rounding of the hidden states, once another row's state has brought those near 1.
+_MIN_PUSH = 1 / 32
 # What a bounded cell gives, with a margin for the rounding of its activations.
 _MAX_HIDDEN = 1.001
 # A cell state that no gate can turn into an infinity or a NaN.
@@ -43,7 +46,7 @@ def write_lstm(patch: Patch, native: Native, ranges: Ranges, may_branch: bool) -
     if _always_fits(native, gains, ranges):
         results = _in_int8(builder, native, without_nan(builder, native.x), kernel)
     elif may_branch:
-        results = _chosen_by_batch(builder, native, gains)
+        results = _chosen_by_batch(builder, native, gains, ranges.starts_rows_alike(native))
     else:
         return
     for tensor, result in zip(_named_outputs(native), results, strict=True):
@@ -52,6 +55,8 @@ def write_lstm(patch: Patch, native: Native, ranges: Ranges, may_branch: bool) -
 
 def _always_fits(native: Native, gains: Array, ranges: Ranges) -> bool:
     """Whether the graph proves that one int8 scale serves the LSTM's input and its initial state, for every batch."""
+    if not ranges.starts_rows_alike(native):
+        return False
     hidden = native.initial[0]
     if hidden:
         of_hidden = ranges.of(hidden)
@@ -65,11 +70,11 @@ def _always_fits(native: Native, gains: Array, ranges: Ranges) -> bool:
     return of_x.largest <= min(_MAX_OVER_TYPICAL * of_x.typical, _MAX_OVER_QUIETEST * of_x.quietest)
 
 
-def _chosen_by_batch(builder: Builder, native: Native, gains: Array) -> list[str]:
+def _chosen_by_batch(builder: Builder, native: Native, gains: Array, starts_rows_alike: bool) -> list[str]:
     """Writes an If that runs the LSTM in int8 if this batch fits one scale, and otherwise in float32."""
     # The features are multiplied by their gains, and the weights are divided by the same.
     scaled_x = builder.op("Mul", native.x, gains)
-    fits = _steps_fit(builder, scaled_x)
+    fits = _steps_fit(builder, scaled_x, starts_rows_alike)
     hidden = native.initial[0]
     if hidden:
         largest_hidden = _largest(builder, builder.op("Abs", hidden))
@@ -86,7 +91,7 @@ def _chosen_by_batch(builder: Builder, native: Native, gains: Array) -> list[str
     return results
 
 
-def _steps_fit(builder: Builder, scaled_x: str) -> str:
+def _steps_fit(builder: Builder, scaled_x: str, starts_rows_alike: bool) -> str:
     """Writes a boolean: whether one scale leaves every step enough digits. An infinity or a NaN gives false."""
     op = builder.op
     magnitudes = op("Abs", scaled_x)
@@ -96,7 +101,10 @@ def _steps_fit(builder: Builder, scaled_x: str) -> str:
     nonzero_peaks = op("Where", op("Greater", peaks, _float(0)), peaks, largest)
     quietest = op("ReduceMin", nonzero_peaks, keepdims=0)
     limit = op("Min", op("Mul", quietest, _float(_MAX_OVER_QUIETEST)), _float(_MAX_PUSH))
-    return op("Less", largest, op("Add", limit, TINY))
+    fits = op("Less", largest, op("Add", limit, TINY))
+    if starts_rows_alike:
+        return fits
+    return op("And", fits, op("Greater", quietest, _float(_MIN_PUSH)))
 
 
 def _largest(builder: Builder, magnitudes: str) -> str:

@@ -19,6 +19,7 @@ from maskfuse.graph.operators import (
     ZERO_KEEPERS,
 )
 from maskfuse.graph.protos import Array
+from maskfuse.graph.tracking import is_even
 from maskfuse.graph.view import Node, Tensor
 from maskfuse.ir.recurrence import DEFAULT_ACTIVATIONS
 
@@ -67,6 +68,12 @@ class Ranges:
             self._known[tensor] = self._proved(tensor)
             self._depth -= 1
         return self._known.get(tensor)
+
+    def starts_rows_alike(self, native: Native) -> bool:
+        """Whether all rows of a native op are proved to have the same initial states."""
+        rows_axis = 0 if native.is_batch_major else 1
+        states = [state for state in native.initial if state and self.of(state) != _ZEROS]
+        return all(state.shape and is_even(state, rows_axis) for state in states)
 
     def _proved(self, tensor: Tensor) -> Range | None:
         """Works out a tensor's range from its type, from its constant values, or from the node that makes it."""
@@ -131,7 +138,8 @@ class Ranges:
         if is_cell_state or not has_bounded_output(node):
             return None
         native = Native(node)
-        squashed = _squashed(self.of(native.x))
+        # Beside a row that starts from a loud state, another may be as quiet as its input leaves it.
+        squashed = _squashed(self.of(native.x) if self.starts_rows_alike(native) else None)
         # A GRU blends its initial state into every output.
         initial = native.initial[0]
         if node.op == "GRU" and initial:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import Spec, build, feeds_for
+from natives import Sketch
 from onnx import TensorProto, helper, numpy_helper
 from support import BOTH, CONTROL, TARGETS, nodes, ops, run, session
 
@@ -120,6 +121,23 @@ def test_drawn_models_keep_rows_apart(seed):
 
 def test_quiet_rows_keep_their_digits_beside_a_loud_one():
     assert_rows_apart(layer(bias=False), "cpu", seed=0, size=0.02)
+
+
+@pytest.mark.parametrize("target", ["generic", "cpu"])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_quiet_rows_keep_their_digits_beside_a_loud_state(layers, target):
+    g = Sketch(17)
+    y = g("Gather", g.weights(30, 16) * np.float32(0.003), g.input("x", ["steps", "batch"], TensorProto.INT64))
+    states = ["", "", "", g.input("c", [1, "batch", 96])]
+    for width in (16, 96)[:layers]:
+        weights = g.weights(1, 384, width) / width**0.5, g.weights(1, 384, 96) / 8
+        y = g("Squeeze", g("LSTM", y, *weights, *states, hidden_size=96), [1])
+        states = []
+    source = g.model(y)
+    rng = np.random.default_rng(0)
+    feeds = {"x": rng.integers(30, size=(6, 2)), "c": (rng.normal(size=(1, 2, 96)) * [[0], [20]]).astype("f")}
+    (got,), (want,) = run(in_int8(source, target), feeds), run(source, feeds)
+    assert np.abs(got - want)[:, 0].max() < 0.05 * np.ptp(want[:, 0])
 
 
 @pytest.mark.parametrize("target", ["generic", "cpu"])
