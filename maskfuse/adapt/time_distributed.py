@@ -19,9 +19,11 @@ from onnx import ValueInfoProto
 
 from maskfuse import advice
 from maskfuse.graph.dims import size_symbols
+from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.model import Model
+from maskfuse.graph.operators import SHAPE_READERS
 from maskfuse.graph.patch import Patch
-from maskfuse.graph.view import Node, Tensor, upstream
+from maskfuse.graph.view import Node, NotKnown, Tensor, upstream
 from maskfuse.graph.walk import walk
 from maskfuse.options import Options
 from maskfuse.parity.compare import compare
@@ -52,6 +54,37 @@ class Mended:
 def over_the_batch(model: Model) -> list[SlicingLoop]:
     """The loops that copy the steps of a sequence, but as many of them as the batch has rows."""
     return [loop for loop in slicing_loops(model.scope) if _counts_the_batch(loop, model)]
+
+
+def over_a_batch_of_one(model: Model) -> list[Node]:
+    """The nodes that take only the first of a dynamic number of steps, to make a sequence of that one step.
+
+    Over a fixed batch of 1, that is all that is left of the loop. It may as well be meant, so it is never mended.
+    """
+    return [node for node in model.scope.live_nodes() if _takes_first_step_only(node) and _is_stacked_again(node)]
+
+
+def _takes_first_step_only(node: Node) -> bool:
+    """Whether a Slice is the only reader of a sequence with one row and dynamic steps, and takes its first step."""
+    if node.op != "Slice":
+        return False
+    sequence = node.input(0)
+    sizes = sequence.dims[:2]
+    if len(sequence.dims) < 3 or 1 not in sizes or all(isinstance(size, int) for size in sizes):
+        return False
+    steps_axis = 1 - sizes.index(1)
+    is_only_reader = all(user is node or user.op in SHAPE_READERS for user in sequence.users)
+    try:
+        return is_only_reader and slice_ranges(node).get(steps_axis) == (0, 1, 1)
+    except NotKnown:
+        return False
+
+
+def _is_stacked_again(pick: Node) -> bool:
+    """Whether the picked step loses its axis, and what is computed from it gets one of size 1 beside the batch."""
+    if [user.op for user in pick.outputs[0].users] != ["Squeeze"]:
+        return False
+    return any(tensor.op == "Unsqueeze" and tensor.dims[:2] == (1, 1) for tensor in _downstream(pick.outputs))
 
 
 def describe(loop: SlicingLoop, model: Model) -> str:

@@ -55,6 +55,12 @@ def _steps_over_the_batch(source: Model) -> Iterator[_Hazard]:
     """Warns of each `TimeDistributed` whose loop runs over the batch in place of the steps."""
     for loop in time_distributed.over_the_batch(source):
         yield loop.node, time_distributed.describe(loop, source)
+    for node in time_distributed.over_a_batch_of_one(source):
+        message = (
+            f"{node.mention} drops all steps but the first, as a TimeDistributed does over a fixed batch of 1 from "
+            "Keras 3.14 on"
+        )
+        yield None, message + advice.unless_given(advice.KERAS_MODEL, "; unless that is meant, convert the .keras file")
 
 
 def _built_in_sizes(findings: Findings) -> Iterator[_Hazard]:

@@ -144,3 +144,20 @@ def test_inspect_names_the_remedy(compute, batch, remedy):
     (fault,) = maskfuse.inspect(model_of(compute, (batch, "steps", 3))).faults
     assert fault.code == "steps-over-batch"
     assert remedy in fault.message
+
+
+def first_step(g, x):
+    return g("Mul", g("Squeeze", g("Slice", x, [0], [1], [1]), [1]), np.float32(2))
+
+
+@pytest.mark.parametrize(
+    ("compute", "batch", "codes"),
+    [
+        (lambda g, x: g("Unsqueeze", first_step(g, x), [0]), 1, ["steps-over-batch"]),
+        (lambda g, x: g("Unsqueeze", first_step(g, x), [0]), 2, []),
+        (lambda g, x: g("Add", x, g("Unsqueeze", first_step(g, x), [0])), 1, []),
+        (first_step, 1, []),
+    ],
+)
+def test_over_one_row_only_the_first_step_is_left(compute, batch, codes):
+    assert [fault.code for fault in maskfuse.inspect(model_of(compute, (batch, "steps", 3))).faults] == codes
