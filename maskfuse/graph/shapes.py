@@ -21,7 +21,7 @@ from maskfuse.graph.dims import Dim, Linear, Shape, broadcast, broadcast_shapes,
 from maskfuse.graph.disputed_sizes import without_disputed
 from maskfuse.graph.fold import axis_among, python_slice, slice_ranges
 from maskfuse.graph.native import Native
-from maskfuse.graph.operators import CUDNN_OPS, ELEMENTWISE, NATIVE_OPS, Trait, has_trait
+from maskfuse.graph.operators import CUDNN_OPS, ELEMENTWISE, NATIVE_OPS, RESIZES, Trait, has_trait, operator_of
 from maskfuse.graph.protos import Array
 from maskfuse.graph.view import SMALL, Node, NotKnown, Tensor
 
@@ -76,6 +76,12 @@ def _by_own_rule(node: Node) -> Type | None:
 def _undisputed_types(node: Node) -> list[Type]:
     """onnx's answer for the node, without the sizes that a runtime may not compute."""
     return [(dtype, sizes and without_disputed(node, sizes)) for dtype, sizes in ask_onnx(node)]
+
+
+def has_disputed_size(node: Node) -> bool:
+    """Whether onnx infers a size for the node's result that a runtime may not compute."""
+    may_be = node.op in RESIZES or operator_of(node.op).rule == "window"
+    return may_be and any(sizes and without_disputed(node, sizes) != list(sizes) for _, sizes in ask_onnx(node))
 
 
 def _question(node: Node) -> object:

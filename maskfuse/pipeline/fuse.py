@@ -23,7 +23,7 @@ from maskfuse.pipeline.finish import for_fixed_sizes
 from maskfuse.pipeline.folding import folds_everything, what_is_left, with_branches_decided
 from maskfuse.pipeline.hazards import hazards_of
 from maskfuse.pipeline.interface import interface_changes
-from maskfuse.pipeline.loading import require_loading
+from maskfuse.pipeline.loading import require_agreed_sizes, require_loading
 from maskfuse.pipeline.lower import Rewrite
 from maskfuse.pipeline.quantise import quantised
 from maskfuse.pipeline.rewrite import rewrite
@@ -91,6 +91,7 @@ def _convert(proto: ModelProto, original: Model, options: Options) -> tuple[Mode
 
     checks = _run_checks(adaptation.model, with_sizes, source, result, options)
     report = replace(_report(proto, source, result, checks, options), tuning=trials)
+    require_agreed_sizes(result.model, adaptation.model, with_sizes, report)
     report = adaptation.added_to(report)
     _require_no_failure(report)
 

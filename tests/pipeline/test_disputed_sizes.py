@@ -6,7 +6,7 @@ from natives import FLOAT, Sketch
 from stream_runs import run
 
 import maskfuse
-from maskfuse.errors import ParityError
+from maskfuse.errors import ParityError, UncheckedError
 
 # The node, and the number of steps at which its size is in dispute.
 DISPUTED = {
@@ -32,10 +32,17 @@ def feeds_of(steps):
 
 
 @pytest.mark.parametrize("name", DISPUTED)
-def test_a_disputed_size_is_not_folded(name):
+def test_a_disputed_size_is_not_read_unchecked(name):
+    layer, steps = DISPUTED[name]
+    with pytest.raises(UncheckedError, match=r"may disagree on the size that the .* node .* Leave that axis dynamic"):
+        maskfuse.fuse(mean_after(layer), fix={"x": [1, 2, steps]}, check=False)
+
+
+@pytest.mark.parametrize("name", DISPUTED)
+def test_the_other_axes_can_be_pinned(name):
     layer, steps = DISPUTED[name]
     source = mean_after(layer)
-    result = maskfuse.fuse(source, fix={"x": [1, 2, steps]}, check=False)
+    result = maskfuse.fuse(source, fix={"x": [1, 2, -1]}, check=False)
     np.testing.assert_allclose(run(result.model, feeds_of(steps)), run(source, feeds_of(steps)), rtol=1e-5)
 
 
