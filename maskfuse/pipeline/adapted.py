@@ -71,6 +71,10 @@ class Adapted:
     forms: dict[str, str] = field(default_factory=dict)
     # The outcome of each pass's own check.
     checks: list[Parity] = field(default_factory=list)
+    # The model as it was before `--add-mask` changed it.
+    unmasked: Model | None = None
+    # What only the check of `--add-mask` could show, in words, if that check is turned off.
+    unproved: str = ""
     # The rest goes into the fields of `Report` that have the same names.
     repaired: list[str] = field(default_factory=list)
     masked: list[str] = field(default_factory=list)
@@ -148,14 +152,18 @@ class Adapted:
     def add_mask(self) -> Model:
         """Makes the model ignore the padding that the inputs named in the options mark."""
         findings = _found_for_masking(self.model, self.options)
-        masked = add_mask(findings, self.options.masks, self.options.time_axis or {})
+        masked = add_mask(findings, self.options.masks, self.options.time_axis or {}, self.options.stream)
+        if masked.model is not findings.model:
+            self.unmasked = self.model
         self.masked += self._accept_masked(masked, findings, "--add-mask")
+        if masked.walk.may_mix_rows and not self.options.check:
+            self.unproved = f"{masked.walk.may_mix_rows[0].mention} keeps the rows of a batch apart"
         return self.model
 
     def stream(self) -> Model:
         """Makes the model run in chunks, with its states as inputs and outputs."""
         whole_run_options = self.options
-        source, streamed, findings = _streamed_at_some_sizes(self.model, whole_run_options)
+        source, streamed, findings = self._streamed()
         _require_whole_hops(streamed.chunking, whole_run_options.fix or {})
         self.hop = streamed.chunking.hop
         self.delays = dict(streamed.chunking.delays)
@@ -167,6 +175,21 @@ class Adapted:
         if whole_run_options.check:
             self._record_check(_check_chunks(source, streamed, whole_run_options), "--stream")
         return self.model
+
+    def _streamed(self) -> tuple[Model, Stream, Findings]:
+        """Streams the model. An error does not name the nodes that `--add-mask` has written, which no user knows."""
+        try:
+            return _streamed_at_some_sizes(self.model, self.options)
+        except MaskfuseError:
+            if self.unmasked is None:
+                raise
+        # This raises if the source's own nodes are in the way.
+        _streamed_at_some_sizes(self.unmasked, self.options)
+        raise MaskfuseError(
+            "cannot stream the model with --add-mask: its last step, or a window over its steps, then goes by all the "
+            "valid steps of a row, which one chunk does not show. Export the layer's sequence or final state as the "
+            "output, or leave out --add-mask"
+        )
 
     def _accept_masked(self, masked: Masked, findings: Findings, flag: str) -> list[str]:
         """Checks a masked model and goes on with it. Returns the names of the layers that were changed."""
@@ -203,6 +226,8 @@ def adapted(model: Model, options: Options) -> Adapted:
     result = Adapted(model, options)
     for name, change in _passes_asked_for(result):
         run_pass(name, result.model, change)
+    if result.unproved:
+        raise UncheckedError(f"cannot add a mask: only the check can show that {result.unproved}. Leave out --no-check")
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from onnx import TensorProto, ValueInfoProto, helper
 
@@ -20,10 +21,11 @@ from maskfuse.graph.view import NotKnown
 from maskfuse.prepare.findings import Findings
 
 
-def add_mask(source: Findings, requests: Sequence[str], time_axis: Mapping[str, int]) -> Masked:
+def add_mask(source: Findings, requests: Sequence[str], time_axis: Mapping[str, int], is_streamed: bool) -> Masked:
     """Masks the sequences that the values of `--add-mask` name. Returns the source's model if nothing must change."""
     findings = source.of(without_sorting(source.model))
     sequences = Requests(findings, time_axis).sequences_for(requests)
+    sequences = [replace(sequence, is_streamed=is_streamed) for sequence in sequences]
     try:
         masked = _masked(findings, sequences)
     except (Obstacle, NotKnown) as obstacle:

@@ -8,14 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from maskfuse.adapt.padding.tracker import PaddingTracker, follows_from_data
+from maskfuse.adapt.padding.tracker import MayBeTheSteps, PaddingTracker, follows_from_data
 from maskfuse.graph.axes import keeps_axis, operands_of
 from maskfuse.graph.operators import ELEMENTWISE, RESHAPES, SCALINGS, SHAPE_READERS, operator_of
-from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node, Tensor, upstream
+from maskfuse.ir.recurrence import CustomCell, Recurrence
 from maskfuse.match.sequences import Place, Sequences
 
-_ADVICE = "which may or may not follow from the number of steps; export the model with dynamic steps"
 # A count of all the elements of a row is the steps times some width, which is taken to be at most this.
 _WIDEST = 2**16
 
@@ -55,10 +54,20 @@ class HiddenCounts:
             return
         self._require_no_repetition_taken_in(node)
         if node.op in ELEMENTWISE and any(self._is_read_from_a_shape(operand, steps) for operand in node.reads):
-            raise Obstacle(f"computes with the size {steps}, {_ADVICE}")
+            raise MayBeTheSteps(f"computes with the size {steps}")
         for number in _numbers_of(node):
             if _may_stand_for_steps(node, abs(number), steps, result in self._after_all_steps):
-                raise Obstacle(f"computes with {number:g}, {_ADVICE}")
+                raise MayBeTheSteps(f"computes with {number:g}")
+
+    def require_none_in_cell(self, layer: Recurrence) -> None:
+        """Raises if a custom cell computes with a constant that may be the number of steps, as `h + f(x) / 12` does."""
+        cell = layer.cell
+        if not isinstance(cell, CustomCell):
+            return
+        nodes, _ = cell.step.parts(cell.updates, [cell.x, *filter(None, cell.states), *cell.contexts])
+        for node in nodes:
+            self.note_results(layer.operands, node.outputs)
+            self.require_none_in_arithmetic(node)
 
     def _require_none_beside_the_steps(self, node: Node) -> None:
         """Raises if values that do not come from the steps are scaled by their number, as in `lengths / 7`."""
@@ -67,7 +76,7 @@ class HiddenCounts:
             return
         for number in _numbers_of(node):
             if any(_is_factor_or_divisor(abs(number), steps) for steps in counts):
-                raise Obstacle(f"computes with {number:g}, {_ADVICE}")
+                raise MayBeTheSteps(f"computes with {number:g}")
 
     def _require_no_repetition_taken_in(self, node: Node) -> None:
         """Raises if a node works across an axis that repeats a value as often as there are steps."""
@@ -84,13 +93,13 @@ class HiddenCounts:
         """Raises if an axis that is not labelled as steps repeats a value exactly as often as there are steps."""
         steps = self._steps_behind.get(place.tensor.origin)
         if place.tensor.dim(place.axis) == steps and self._sequences.is_repetition(place):
-            raise Obstacle(f"has something repeated {steps} times, {_ADVICE}")
+            raise MayBeTheSteps(f"has something repeated {steps} times")
 
     def require_none_in_output(self, tensor: Tensor) -> None:
         """Raises if an output holds the fixed number of steps, or repeats a value that many times."""
         for steps in set(self._steps_behind.values()):
             if self._is_read_from_a_shape(tensor, steps):
-                raise Obstacle(f"has the size {steps} in it, {_ADVICE}")
+                raise MayBeTheSteps(f"has the size {steps} in it")
         for axis, axis_contents in enumerate(self._tracker.layout(tensor).axes):
             if not axis_contents:
                 self.require_no_repetition(Place(tensor, axis))

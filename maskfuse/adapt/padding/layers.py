@@ -173,7 +173,10 @@ class Layers:
         builder = self._builder
         x = self._input_of(layer)
         initial = plain_loop.initial_states(builder, layer, x)
-        run = plain_loop.write_loop(builder, layer, x, _as_long_as(builder, flags, x), initial)
+        # A stream would take the guard for a cut by the number of steps.
+        if not any(sequence.is_streamed for sequence in self._masking.sequences):
+            flags = _as_long_as(builder, flags, x)
+        run = plain_loop.write_loop(builder, layer, x, flags, initial)
         for output in layer.outputs:
             if output.tensor.name and output.tensor not in output.tensor.scope.live:
                 continue

@@ -52,6 +52,8 @@ class PaddedSequence:
     # The axis of the rows in each input that has them.
     batch_axes: Mapping[Tensor, int]
     mark: LengthsMark | StepsMark
+    # Whether the model is to be streamed next, which cuts the mask and the steps into the same chunks.
+    is_streamed: bool = False
 
     @property
     def lead(self) -> Stepped:

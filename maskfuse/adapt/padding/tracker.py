@@ -40,6 +40,14 @@ class DependsOnPositions(Obstacle):
         super().__init__("depends on where in its row a step stands")
 
 
+class MayBeTheSteps(Obstacle):
+    """A node has a number that may have been computed from the number of steps, or may be meant as it is."""
+
+    def __init__(self, what: str) -> None:
+        advice = "export the model with dynamic steps"
+        super().__init__(f"{what}, which may or may not follow from the number of steps; {advice}")
+
+
 def steps_in(axis: Axis) -> Label | None:
     """The label of the steps that an axis holds, or None if it holds none."""
     return next((label for label in labels_in([axis]) if label != BATCH), None)

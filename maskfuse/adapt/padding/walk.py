@@ -9,14 +9,16 @@ from maskfuse.adapt.padding import attention, reductions, windows
 from maskfuse.adapt.padding.comparisons import follow_comparison
 from maskfuse.adapt.padding.counts import Counts, CountsSteps
 from maskfuse.adapt.padding.hidden_counts import HiddenCounts
+from maskfuse.adapt.padding.hidden_places import require_plain_places, require_tables_of_positions
 from maskfuse.adapt.padding.layers import Layers, Repair
 from maskfuse.adapt.padding.masking import Masking
 from maskfuse.adapt.padding.picks import Picks
 from maskfuse.adapt.padding.tracker import Crossing, Outcomes, ReadsPadding
 from maskfuse.graph.axes import operands_of
+from maskfuse.graph.labels import BATCH
 from maskfuse.graph.model import Model
 from maskfuse.graph.operators import Trait, has_trait, operator_of
-from maskfuse.graph.protos import QUANTISED_LSTM
+from maskfuse.graph.protos import QUANTISED_LSTM, STANDARD_DOMAINS
 from maskfuse.graph.tracking import Obstacle, Untraceable
 from maskfuse.graph.view import Node, NotKnown, Tensor
 from maskfuse.ir.recurrence import Recurrence
@@ -64,6 +66,8 @@ class Walk:
         self.counts = Counts(masking)
         self.hidden_counts = HiddenCounts(self.tracker, Sequences(masking.model.scope, layers))
         self.picks = Picks(masking, self.counts)
+        # The nodes that read several rows, of which only the check can show that they keep those apart.
+        self.may_mix_rows: list[Node] = []
         self._all_layers = layers
         self._inside_layers = {tensor for layer in layers for tensor in layer.interior}
         self._unreadable = _unreadable_layers(findings)
@@ -97,6 +101,7 @@ class Walk:
         """Masks a recurrent layer, or records on its outputs why that cannot be done."""
         try:
             self.layers.follow(layer)
+            self.hidden_counts.require_none_in_cell(layer)
             self.hidden_counts.note_results(layer.operands, (output.tensor for output in layer.outputs))
             if layer not in self.layers.along_steps:
                 self.hidden_counts.require_no_repetition(steps_place(layer.input))
@@ -118,6 +123,8 @@ class Walk:
             self._follow(node)
             self.hidden_counts.note_results(node.reads, node.outputs)
             self.hidden_counts.require_none_in_arithmetic(node)
+            require_plain_places(tracker, node)
+            require_tables_of_positions(tracker, node)
         except (Obstacle, NotKnown) as error:
             self._block(pending, _as_obstacle(error).at(node))
 
@@ -188,6 +195,13 @@ class Walk:
             has_lost_the_rows = isinstance(found, Untraceable) and found.node is node and found.label is not None
             if kind == "unknown" or has_lost_the_rows:
                 self.tracker.record_by_sizes(tensor)
+                if self._needs_the_check(node):
+                    self.may_mix_rows.append(node)
+
+    def _needs_the_check(self, node: Node) -> bool:
+        """Whether a node reads several rows. An operator of another domain is left out, since no check can run it."""
+        has_rows = any(map(self.tracker.labelled, node.reads)) and self.tracker.sizes.get(BATCH.name, 1) != 1
+        return has_rows and node.proto.domain in STANDARD_DOMAINS
 
 
 def _as_obstacle(error: Obstacle | NotKnown) -> Obstacle:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from maskfuse.adapt.padding.hidden_places import LARGEST_USUAL_SHIFT, require_no_filling
 from maskfuse.adapt.padding.masking import Aim, Masking
 from maskfuse.adapt.padding.tracker import Crossing, Outcomes, PaddingTracker, ReadsPadding
 from maskfuse.adapt.padding.valid import Resizing, aligned
@@ -79,6 +80,8 @@ def pad(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
         mode = node.attributes.get("mode", b"constant")
         if crossing.position != 0 or mode == b"wrap" or (end > 0 and mode != b"constant"):
             raise ReadsPadding()
+        if abs(front + end) > LARGEST_USUAL_SHIFT:
+            require_no_filling(masking.tracker, node, crossing.label, front + end)
         if end > 0:
             masking.fill(node, crossing, node.optional(2) or np.zeros((), numpy_type(node.input(0).dtype)))
         outcomes[crossing] = _resized(masking, node, crossing, Resizing(front + end))
@@ -97,6 +100,8 @@ def extend(masking: Masking, node: Node, crossings: list[Crossing]) -> Outcomes:
     values_after = [tensor.uniform for tensor in node.reads[crossing.position + 1 :]]
     if len(numbers) < len(sizes) or len(set(values_after)) > 1:
         raise ReadsPadding()
+    if sum(numbers) > LARGEST_USUAL_SHIFT:
+        require_no_filling(masking.tracker, node, crossing.label, sum(numbers))
     if values_after:
         if not isinstance(values_after[0], (int, float)):
             raise ReadsPadding()

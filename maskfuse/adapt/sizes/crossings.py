@@ -9,10 +9,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from maskfuse.adapt.padding.tracker import Crossing
+from maskfuse.adapt.padding.hidden_places import require_no_filling
+from maskfuse.adapt.padding.tracker import Crossing, MayBeTheSteps
 from maskfuse.adapt.padding.windows import pools_all_steps
 from maskfuse.adapt.sizes import doubts
-from maskfuse.adapt.sizes.tracker import MayBeTheSteps, SizeTracker, WeightForEachStep
+from maskfuse.adapt.sizes.tracker import SizeTracker, WeightForEachStep
 from maskfuse.graph.axes import einsum_terms, window_pads
 from maskfuse.graph.labels import Label
 from maskfuse.graph.operators import BROADCASTING_NORMS, operator_of
@@ -139,7 +140,9 @@ def _padded(tracker: SizeTracker, node: Node, crossing: Crossing) -> Carried:
     link = crossing.link
     added = link.front + link.end if link else result.dim(crossing.axis) - data.dim(crossing.axis)
     if len(sequences) == 1 and isinstance(added, int):
-        doubts.require_plain_padding(tracker, node, crossing, added)
+        is_start_token = node.op == "Concat" and added == 1 and data is node.reads[-1]
+        if added and not is_start_token:
+            require_no_filling(tracker, node, crossing.label, added)
         return Carried(crossing.axis, (shifted(crossing.label, added),))
     return Carried(crossing.axis, (tracker.own_label(result, crossing.axis),))
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from maskfuse.adapt.padding.tracker import Crossing, follows_from_data
-from maskfuse.adapt.sizes.tracker import MayBeTheSteps, SizeTracker
-from maskfuse.graph.axes import window_pads
-from maskfuse.graph.operators import POOLINGS, POSITION_CARRIERS, SHAPE_READERS, operator_of
+from maskfuse.adapt.padding.hidden_places import LARGEST_USUAL_WINDOW
+from maskfuse.adapt.padding.tracker import Crossing, MayBeTheSteps
+from maskfuse.adapt.sizes.tracker import SizeTracker
+from maskfuse.graph.operators import POOLINGS
 from maskfuse.graph.protos import INDEX_TYPES
 from maskfuse.graph.view import Node, Tensor
-
-# A pooling window up to this size is as likely to be meant as it is, as to be one over all the steps.
-_LARGEST_USUAL_WINDOW = 4
 
 
 def require_no_count_as_operand(tracker: SizeTracker, node: Node) -> None:
@@ -66,7 +63,7 @@ def require_plain_reshape(tracker: SizeTracker, node: Node) -> None:
 def require_plain_global_pooling(node: Node) -> None:
     """For a pooling with one window of all the steps."""
     [window] = node.attributes["kernel_shape"]
-    if window <= _LARGEST_USUAL_WINDOW:
+    if window <= LARGEST_USUAL_WINDOW:
         raise MayBeTheSteps(f"has a window of {window}")
 
 
@@ -78,35 +75,6 @@ def require_plain_window(tracker: SizeTracker, node: Node, crossing: Crossing) -
     window = node.attributes["kernel_shape"][crossing.axis - 2]
     parts = node.outputs[0].dim(crossing.axis)
     makes_few_parts = isinstance(parts, int) and parts * window == steps and parts < window
-    spans_unpadded_steps = window == steps - crossing.label.lead and window > _LARGEST_USUAL_WINDOW
+    spans_unpadded_steps = window == steps - crossing.label.lead and window > LARGEST_USUAL_WINDOW
     if makes_few_parts or spans_unpadded_steps:
         raise MayBeTheSteps(f"has a window of {window}")
-
-
-def require_plain_padding(tracker: SizeTracker, node: Node, crossing: Crossing, added: int) -> None:
-    """Raises if a Pad or a Concat may fill the steps up to a fixed length, or add as many as there are."""
-    steps = tracker.fixed(crossing.label)
-    if steps is None or abs(added) <= 1:
-        return
-    is_filling = node.op != "Concat" or any(_is_filler(tensor) for tensor in node.reads)
-    if (is_filling or added == steps) and not _is_taken_off_again(node.outputs[0], added):
-        raise MayBeTheSteps(f"changes the length of the steps by {added}")
-
-
-def _is_filler(tensor: Tensor) -> bool:
-    return tensor.uniform is not None and not follows_from_data(tensor)
-
-
-def _is_taken_off_again(padded: Tensor, added: int) -> bool:
-    """Whether only windows that use up the added steps read the tensor, or Slices, as in a shift."""
-    users = [user for user in padded.users if user.op not in SHAPE_READERS]
-    return bool(users) and all(_takes_off(user, added) for user in users)
-
-
-def _takes_off(node: Node, added: int) -> bool:
-    if node.op in POSITION_CARRIERS:
-        return _is_taken_off_again(node.outputs[0], added)
-    if operator_of(node.op).rule == "window":
-        reaches, _ = window_pads(node)
-        return 0 < added <= max(reaches)
-    return node.op == "Slice"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from maskfuse.adapt.padding.tracker import MayBeTheSteps
 from maskfuse.adapt.sizes.measures import Measures
-from maskfuse.adapt.sizes.tracker import MayBeTheSteps, SizeTracker, WeightForEachStep
+from maskfuse.adapt.sizes.tracker import SizeTracker, WeightForEachStep
 from maskfuse.graph.labels import BATCH, Axis, holds, labels_in
 from maskfuse.graph.native import BIAS, INITIAL_HIDDEN, KERNEL, LENGTHS, Native
 from maskfuse.graph.operators import POSITION_CARRIERS

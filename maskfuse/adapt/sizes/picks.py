@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from maskfuse.adapt.padding.tracker import Crossing
+from maskfuse.adapt.padding.hidden_places import doubtful_cut, require_plain_places
+from maskfuse.adapt.padding.tracker import Crossing, MayBeTheSteps
 from maskfuse.adapt.sizes.crossings import require_steps_alone, shifted
 from maskfuse.adapt.sizes.measures import Measures
-from maskfuse.adapt.sizes.tracker import MayBeTheSteps, SizeTracker
+from maskfuse.adapt.sizes.tracker import SizeTracker
 from maskfuse.graph.builder import END
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.fold import slice_ranges
@@ -118,9 +119,7 @@ class Cut:
                 self._new_ends[axis] = end - steps
                 return (shifted(label, end - steps),)
             _require_bounds_from_the_ends(start, end, stride, steps)
-            takes_off_padding = start >= 0 and start - min(end, 0) == label.lead
-            if not takes_off_padding:
-                _require_no_half(start, end, steps)
+            require_plain_places(self._tracker, self._node)
         if start >= 0 and is_to_the_end and stride == 1:
             return (shifted(label, min(end, 0) - start),)
         takes_a_fixed_count = (start < 0) == is_to_the_end
@@ -155,16 +154,4 @@ def _require_bounds_from_the_ends(start: int, end: int, stride: Dim, steps: int)
     has_plain_end = is_endless(end) or -steps // 2 < end < 0
     is_forward = isinstance(stride, int) and stride > 0
     if not is_forward or not (is_first_step or (has_plain_start and has_plain_end)):
-        raise _doubtful_cut(start, end, steps)
-
-
-def _require_no_half(start: int, end: int, steps: int) -> None:
-    """Raises if a bound is half of the steps, or all but one. A bound of 1 or -1 is taken as it is."""
-    suspects = {steps // 2, (steps + 1) // 2, steps - 1} - {0, 1}
-    if abs(start) in suspects or abs(end) in suspects:
-        raise _doubtful_cut(start, end, steps)
-
-
-def _doubtful_cut(start: int, end: int, steps: int) -> MayBeTheSteps:
-    shown_end = "" if is_endless(end) else end
-    return MayBeTheSteps(f"takes the steps [{start}:{shown_end}] of {steps}")
+        raise doubtful_cut(start, end, steps)

@@ -17,13 +17,6 @@ from maskfuse.graph.tracking import Obstacle
 from maskfuse.graph.view import Node, Tensor
 
 
-class MayBeTheSteps(Obstacle):
-    """A node has a number that may have been computed from the number of steps, or may be meant as it is."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what}, which may or may not follow from the number of steps")
-
-
 class WeightForEachStep(Obstacle):
     def __init__(self) -> None:
         super().__init__("has weights that depend on the number of steps")

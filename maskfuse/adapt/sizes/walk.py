@@ -11,14 +11,15 @@ from typing import NamedTuple
 from onnx import GraphProto, ValueInfoProto
 
 from maskfuse.adapt.padding.hidden_counts import HiddenCounts
-from maskfuse.adapt.padding.tracker import Crossing, follows_from_data
+from maskfuse.adapt.padding.hidden_places import require_plain_places
+from maskfuse.adapt.padding.tracker import Crossing, MayBeTheSteps, follows_from_data
 from maskfuse.adapt.sizes import doubts, picks
 from maskfuse.adapt.sizes.axes import InputAxes
 from maskfuse.adapt.sizes.crossings import outcome_of
 from maskfuse.adapt.sizes.layers import LayerFreer
 from maskfuse.adapt.sizes.measures import Measures
 from maskfuse.adapt.sizes.single_row import moves_the_row
-from maskfuse.adapt.sizes.tracker import MayBeTheSteps, SizeTracker
+from maskfuse.adapt.sizes.tracker import SizeTracker
 from maskfuse.graph.axes import operands_of
 from maskfuse.graph.counting import is_range_from_zero
 from maskfuse.graph.labels import BATCH, Axis, Label, holds, labels_in
@@ -36,7 +37,7 @@ from maskfuse.graph.patch import Patch
 from maskfuse.graph.protos import copy_without, names_read
 from maskfuse.graph.tracking import AxisLabels, Carried, Obstacle, Untraceable, is_even
 from maskfuse.graph.view import SMALL, Node, NotKnown, Tensor
-from maskfuse.ir.recurrence import NATIVE_FORM, CustomCell, Recurrence
+from maskfuse.ir.recurrence import NATIVE_FORM, Recurrence
 from maskfuse.match.sequences import Place, Sequences, in_turn, steps_place
 
 
@@ -101,7 +102,7 @@ class Walk:
             self._require_no_repetition(steps_place(layer.input))
             if not self._changes(layer.operands):
                 return
-            self._require_no_hidden_count_in_cell(layer)
+            self._hidden_counts.require_none_in_cell(layer)
             self._freer.free_layer(layer)
         except (Obstacle, NotKnown) as error:
             self._block(results, error, layer.node, f"layer {layer.name!r}")
@@ -110,16 +111,6 @@ class Walk:
         if layer.input.reverse or not self._looking_ahead.isdisjoint(layer.operands):
             self._looking_ahead.update(results)
         self._looking_ahead.update(each.tensor for each in layer.outputs if each.reverse or each.part != "sequence")
-
-    def _require_no_hidden_count_in_cell(self, layer: Recurrence) -> None:
-        """Raises if a custom cell computes with a constant that may be the number of steps, as `h + f(x) / 12` does."""
-        cell = layer.cell
-        if not isinstance(cell, CustomCell):
-            return
-        nodes, _ = cell.step.parts(cell.updates, [cell.x, *filter(None, cell.states), *cell.contexts])
-        for node in nodes:
-            self._hidden_counts.note_results(layer.operands, node.outputs)
-            self._hidden_counts.require_none_in_arithmetic(node)
 
     def _visit_node(self, node: Node) -> None:
         """Follows a node, or records on its outputs why it cannot take other sizes.
@@ -234,6 +225,7 @@ class Walk:
         tracker = self.tracker
         kind = operator_of(node.op).rule
         self._require_plain_use_of_sizes(node)
+        require_plain_places(tracker, node)
         crossings = [] if kind in ("reshape", "repeat") else list(tracker.crossings(node))
         if any(map(_may_look_ahead, crossings)):
             self._looking_ahead.update(node.outputs)

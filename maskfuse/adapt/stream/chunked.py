@@ -13,6 +13,7 @@ import numpy as np
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from maskfuse.adapt.padding.hidden_counts import HiddenCounts
+from maskfuse.adapt.padding.hidden_places import require_plain_places
 from maskfuse.adapt.stream.clock import ChunkSpeller
 from maskfuse.adapt.stream.crossings import padded_unit_axes, pads_by_length
 from maskfuse.adapt.stream.fixed_steps import CountedSteps, require_same_in_a_longer_run
@@ -129,7 +130,8 @@ class Attempt:
         self.frames = FrameWriter(self.speller, self.store)
         self.writer = LayerWriter(self.tracker, self.frames, self.patch, layers)
         self._layer_states: set[str] = set()
-        self._hidden_counts = HiddenCounts(CountedSteps(self.tracker), Sequences(model.scope, layers))
+        self._counted_steps = CountedSteps(self.tracker)
+        self._hidden_counts = HiddenCounts(self._counted_steps, Sequences(model.scope, layers))
 
     def run(self, refusals: Mapping[Node, str]) -> Stream:
         self.write_all(refusals)
@@ -172,6 +174,7 @@ class Attempt:
         earlier_states = len(self.store.declared)
         try:
             self.writer.write(layer)
+            self._hidden_counts.require_none_in_cell(layer)
             self._hidden_counts.note_results(layer.operands, [output.tensor for output in layer.outputs])
             self._layer_states.update(state.name for state in self.store.declared[earlier_states:])
         except Obstacle as obstacle:
@@ -211,6 +214,7 @@ class Attempt:
         tracker.require_chunkable(node)
         self._hidden_counts.note_results(node.reads, node.outputs)
         self._hidden_counts.require_none_in_arithmetic(node)
+        require_plain_places(self._counted_steps, node)
         if order:
             tracker.sorted_by |= dict.fromkeys(node.outputs, order)
 

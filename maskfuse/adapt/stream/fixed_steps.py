@@ -46,7 +46,7 @@ def require_same_in_a_longer_run(tracker: ChunkTracker, crossing: Crossing) -> N
         if not cuts_only_padding and size - cut not in _lengths_after_windows(tracker, crossing):
             raise Obstacle(
                 "picks steps by their place in the whole run; if it is to cut off a number of steps, "
-                "write that as in x[k:] or x[:-k], or export the model with dynamic steps",
+                "write that as in x[k:] or x[:-k], and export the model with dynamic steps",
                 STEPS,
             )
 
