@@ -51,6 +51,8 @@ class Builder:
         self._nodes: MutableMapping[object, list[str]] = {}
         # The input of each Squeeze, by the name of its result.
         self._squeezed: dict[str, str] = {}
+        # The input of each Not, by the name of its result.
+        self._negated: dict[str, str] = {}
         # The values of the integer and bool constants, by name.
         self._integers: dict[str, Array] = {}
 
@@ -155,6 +157,7 @@ class Builder:
         inner = Builder(self.opset, self.names, self.scope)
         inner.is_nested = True
         inner._integers = self._integers
+        inner._negated = self._negated
         inner._constants = ChainMap({}, self._constants)
         inner._nodes = ChainMap({}, self._nodes)
         return inner
@@ -183,6 +186,21 @@ class Builder:
     def rows_of(self, data: str, width: int) -> str:
         """The data as a matrix of this width. If a Squeeze made the data, that node is skipped, to save it."""
         return self.op("Reshape", self._squeezed.get(data, data), [-1, width])
+
+    def negate(self, flags: str) -> str:
+        result = self.op("Not", flags)
+        self._negated[result] = flags
+        return result
+
+    def before_negation(self, flags: str) -> str:
+        """The booleans that `negate` made these of, or else these themselves."""
+        return self._negated.get(flags, flags)
+
+    def where(self, flags: str, if_true: Operand, if_false: Operand) -> str:
+        """Chooses between two values. If `negate` made the flags, that node is skipped, to save it."""
+        if flags in self._negated:
+            return self.op("Where", self._negated[flags], if_false, if_true)
+        return self.op("Where", flags, if_true, if_false)
 
     def unsqueeze(self, data: Operand, *axes: int) -> str:
         return self.op("Unsqueeze", data, axes=list(axes))
@@ -232,7 +250,7 @@ class Builder:
         return self.op("Gather", data, backwards, axis=axis)
 
     def floored(self, data: Operand, floor: int) -> str:
-        """`max(data, floor)` for integers, without a Max: onnxslim takes `Max(size, 1)` for proof that size is 1."""
+        """`max(data, floor)` for int64, without a Max: onnxslim takes `Max(size, 1)` for proof that size is 1."""
         if self.opset >= 12:
             return self.op("Clip", data, min=floor)
         return self.op("Where", self.op("Greater", data, floor), data, floor)
@@ -254,6 +272,12 @@ class Builder:
         if self.opset >= 12:
             return self.op("Min", a, b)
         return self.op("Where", self.op("Greater", a, b), b, a)
+
+    def maximum(self, a: Operand, b: Operand) -> str:
+        """`max(a, b)` for integers that are no sizes. Those take `floored`."""
+        if self.opset >= 12:
+            return self.op("Max", a, b)
+        return self.op("Where", self.op("Greater", a, b), a, b)
 
     def pad_if_empty(self, data: str, sizes: Sequence[Dim], dtype: int) -> str:
         """The data, of shape `sizes`, with each axis that is empty at run time given one position of zeros."""

@@ -212,7 +212,7 @@ POOLINGS = _with_rule("window") - CONVOLUTIONS
 # The index arithmetic that the builder works out itself, when all the operands are constant integers.
 INDEX_ARITHMETIC = frozenset(
     {"Add", "Sub", "Mul", "Neg", "Max", "Min", "Clip", "Equal", "Greater", "Where", "Range", "Cast"}
-    | {"Reshape", "Gather", "Concat", "Transpose", "Squeeze", "Unsqueeze"}
+    | {"Reshape", "Gather", "Concat", "Transpose", "Squeeze", "Unsqueeze", "ReduceProd"}
 )
 # Operators that can lower the rank, and keep all the elements in their order.
 AXIS_REMOVERS = frozenset({"Squeeze", "Reshape"})

@@ -1,12 +1,8 @@
 """Moves each row's valid steps to the front. A masked step changes no state, so that is exact for every mask.
 
-    input           .  a  .  b  c  .
-    valid so far    0  1  1  2  3  3
-    place           5  0  4  1  2  3      one less for a valid step; padding fills the row from its end
-    packed          a  b  c  .  .  .      ScatterElements(input, place)
-
-No two steps share a place: the standard leaves that undefined, and MNN and DirectML get it wrong. No place is
-negative either, which MNN misreads.
+input           .  a  .  b  c  .
+place           5  0  4  1  2  3      see `counts.py`
+packed          a  b  c  .  .  .      ScatterElements(input, place)
 """
 
 from __future__ import annotations
@@ -18,6 +14,7 @@ import numpy as np
 from maskfuse.graph.builder import Builder
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import Mask
+from maskfuse.lower.counts import COUNT, ONE, ZERO, step_numbers
 from maskfuse.lower.masked import INT64, Masked
 from maskfuse.lower.packing import PackedSequence, Reversible
 
@@ -27,7 +24,9 @@ class LayerResult(PackedSequence):
     """A layer's result. Its table holds [steps, rows] as the layer ran them."""
 
     width: int = 0
-    # The place of each row along the second of those axes, or the empty name if the rows ran in their own order.
+    # The table as [steps, 1, rows, width], which is how a native op gives it.
+    by_step: str = ""
+    # The place of each row along the axis of rows, or the empty name if the rows ran in their own order.
     columns: str = ""
     # Whether each row's valid steps are to be read from the table backwards.
     is_mirrored: bool = False
@@ -37,37 +36,31 @@ class Compaction(Masked, Reversible):
     """The packing in which each row keeps a column of its own, with its valid steps first."""
 
     def __init__(
-        self, builder: Builder, block: Block, mask: Mask, trim: bool, count_type: int = INT64, pad_type: int = INT64
+        self, builder: Builder, block: Block, mask: Mask, trim: bool, has_rows: bool = False, is_portable: bool = False
     ) -> None:
-        """With `trim`, steps beyond the longest row are cut, which makes shapes depend on the data."""
-        super().__init__(builder, block, mask, count_type, pad_type)
+        """With `trim`, steps beyond the longest row are cut, which makes shapes depend on the data.
+
+        `is_portable` keeps to the operators that all runtimes have.
+        """
+        super().__init__(builder, block, mask, has_rows)
         self.trim = trim
-        if self.has_steps:
-            all_steps = builder.name(builder.sizes(block.steps))
+        self.is_portable = is_portable
+        if trim:
+            self.steps = builder.cast(builder.op("ReduceMax", self.lengths), INT64)
         else:
-            all_steps = builder.op("Gather", self.nonempty_shape, [1])
-        self.steps = builder.op("ReduceMax", self.lengths) if trim else all_steps
+            self.steps = self.counts.size(1)
 
     def input(self) -> PackedSequence:
-        return self._input_moved_to(self._packed_places())
+        return self._input_moved_to(self.counts.places)
 
-    def _packed_places(self) -> str:
-        """Where each step goes, as [batch, steps]: valid steps to the front in their order, and padding to the end."""
-        builder = self.builder
-        if isinstance(self.block.steps, int):
-            step_count = builder.name(self.block.steps)
-        else:
-            step_count = builder.op("Gather", self.mask_shape, 1)
-        steps_after = builder.op("Range", builder.op("Sub", step_count, 1), -1, -1)
-        offsets = builder.op("Where", self.is_valid, -1, steps_after)
-        return builder.op("Add", self.valid_so_far, offsets)
+    def _mirrored_input(self) -> PackedSequence:
+        return self._input_moved_to(self.counts.mirrored_places)
 
     def _input_moved_to(self, places: str) -> PackedSequence:
         """The block's input, with each step moved within its row to the place that the grid `places` gives it."""
         builder = self.builder
         table, index, index_type = self.input_as_lookup()
-        blank = builder.full(self.nonempty_shape, 0, index_type)
-        moved = builder.op("ScatterElements", blank, places, index, axis=1)
+        moved = self.counts.moved(index, places, index_type)
         if self.trim:
             moved = builder.slice(moved, [0], self.steps, [1])
         return self._looked_up(table, builder.swap(moved, 2))
@@ -82,11 +75,12 @@ class Compaction(Masked, Reversible):
         `columns` gives each row's place in `dense`, if the rows were reordered.
         """
         builder = self.builder
-        column_of_row = columns or builder.count(self.rows)
+        row_count = self.counts.row_count
         # Valid steps are counted from 1, so `start` lies one stride before the first.
-        start = builder.op("Sub", column_of_row, self.rows)
+        start = builder.op("Sub", columns or self.counts.row_numbers, row_count)
         table = builder.rows_of(dense, width)
-        result = self._strided(LayerResult("", table, width=width, columns=columns), start, self.rows)
+        result = LayerResult("", table, width=width, by_step=builder.unsqueeze(dense, 1), columns=columns)
+        result = self._strided(result, start, row_count)
         if columns:
             return result
         return replace(result, dense=dense)
@@ -97,9 +91,8 @@ class Compaction(Masked, Reversible):
         Past its end, a row repeats its last step.
         """
         builder = self.builder
-        step_numbers = builder.unsqueeze(builder.count(self.steps, first=1), 1)
-        step_numbers = builder.minimum(step_numbers, self.lengths)
-        index = builder.plus(builder.times(step_numbers, stride), start)
+        shown_steps = builder.minimum(step_numbers(builder, self.steps), self.lengths)
+        index = builder.plus(builder.times(shown_steps, stride), start)
         dense = builder.op("Gather", result.table, index)
         return replace(result, dense=dense, index=index, start=start, stride=stride)
 
@@ -109,52 +102,51 @@ class Compaction(Masked, Reversible):
         if not isinstance(sequence, LayerResult):
             return self._mirrored_input()
         # A result is read backwards by starting past each row's end, with a negative stride.
-        past_end = builder.times(builder.op("Add", self.lengths, 1), sequence.stride)
-        stride = builder.op("Sub", 0, sequence.stride)
+        past_end = builder.times(builder.op("Add", self.lengths, ONE), sequence.stride)
+        stride = builder.op("Sub", ZERO, sequence.stride)
         start = builder.op("Add", sequence.start, past_end)
         return replace(self._strided(sequence, start, stride), is_mirrored=not sequence.is_mirrored)
 
-    def _mirrored_input(self) -> PackedSequence:
-        """The block's input with the valid steps counted from each row's end. The padding keeps its places."""
-        builder = self.builder
-        from_end = builder.op("Sub", self.valid_counts, self.valid_so_far)
-        return self._input_moved_to(builder.op("Where", self.is_valid, from_end, self._packed_places()))
-
     def last_step(self, result: PackedSequence) -> str:
-        """Each row's last valid step of a layer's result, as [rows, width]."""
+        """Each row's last valid step of a layer's result. A row that has none gets any step, and a dummy row may go."""
         assert isinstance(result, LayerResult)
-        if self.has_rows or not self.trim:
+        if self.is_portable or isinstance(self.block.batch, int):
             # More runtimes have Gather than GatherElements, and a fixed batch has its rows numbered by a constant.
             return super().last_step(result)
         builder = self.builder
-        # As [1, rows, width]: `length - 1` for each feature.
-        last_steps = builder.op("Add", self.length_column, np.full((1, 1, result.width), -1, np.int64))
-        return builder.squeeze(builder.op("GatherElements", result.dense, last_steps), 0)
+        # As [1, 1, batch, width]: the position of the last valid step, for each feature.
+        last_steps = builder.op("Sub", self.counts.totals, np.full((1, 1, 1, result.width), ONE))
+        return builder.squeeze(builder.op("GatherElements", result.by_step, last_steps), 0, 1)
 
     def _spread(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
-        """The table opens with one step, which holds what a row shows before any valid one. The parts follow it."""
         builder = self.builder
         results = [part for part in parts if isinstance(part, LayerResult)]
         assert len(results) == len(parts)
-        table = builder.concat([self._opening(output, results[0]), *(part.table for part in parts)], 0)
         steps_in_table = [self._steps_in_table(output, result, number) for number, result in enumerate(results)]
         # Both directions run their rows in one order.
-        columns = results[0].columns or builder.count(self.rows)
+        columns = results[0].columns or self.counts.row_numbers
         rank = 1 + len(parts)
-        first_rows = builder.times(self._stacked(steps_in_table, 2), self.rows)
+        first_rows = builder.times(self._stacked(steps_in_table, 2), self.counts.row_count)
         index = builder.plus(first_rows, builder.unsqueeze(columns, *range(1, rank)))
+        table = self._joined_table(output, results)
         return builder.op("Gather", table, index if output.batch_major else builder.swap(index, rank))
 
-    def _opening(self, output: BlockOutput, result: LayerResult) -> str:
-        """What each row shows before any valid step, as [rows, width]: zeros, or its initial state."""
+    def _joined_table(self, output: BlockOutput, results: list[LayerResult]) -> str:
+        """A table that opens with one step, which holds what a row shows before any valid one. The results follow."""
         builder = self.builder
+        first = results[0]
         initial = self.initial(output.members[0])[0] if output.emit == "state" else ""
-        if not initial:
-            return self.zero_state(result.width)
+        if len(results) == 1 and not initial:
+            return builder.rows_of(builder.with_zeros(first.by_step, 4, before=1), first.width)
+        opening = self._in_order_of(first, initial) if initial else self.zero_state(first.width)
+        return builder.concat([opening, *(result.table for result in results)], 0)
+
+    def _in_order_of(self, result: LayerResult, rows: str) -> str:
+        """A matrix with its rows in the order in which the layer ran them."""
         if not result.columns:
-            return initial
-        row_of_column = builder.op("ScatterElements", result.columns, result.columns, builder.count(self.rows))
-        return builder.op("Gather", initial, row_of_column)
+            return rows
+        row_of_column = self.builder.op("ScatterElements", result.columns, result.columns, self.counts.row_numbers)
+        return self.builder.op("Gather", rows, row_of_column)
 
     def _steps_in_table(self, output: BlockOutput, result: LayerResult, earlier_parts: int) -> str:
         """For each step of the source, the step of the table that it shows. That is 0 for the opening."""
@@ -164,9 +156,9 @@ class Compaction(Masked, Reversible):
             return shown
         if output.emit == "zero":
             # Only the valid steps count here, and for those no product with the mask is needed.
-            shown = self.valid_so_far
-        offset = self.steps if earlier_parts else builder.name([0])
+            shown = self.counts.valid_so_far
+        offset = builder.cast(self.steps, COUNT) if earlier_parts else builder.name(ZERO)
         if result.is_mirrored:
-            shown = builder.op("Sub", self.valid_counts, shown)
-            offset = builder.op("Add", offset, 1)
+            shown = builder.op("Sub", self.counts.totals, shown)
+            offset = builder.op("Add", offset, ONE)
         return builder.op("Mul", builder.op("Add", shown, offset), self._shows_result(output))

@@ -23,6 +23,7 @@ from maskfuse.graph.builder import Builder
 from maskfuse.ir.block import Block, BlockOutput, Stage
 from maskfuse.ir.recurrence import Mask, Recurrence
 from maskfuse.lower import steering
+from maskfuse.lower.counts import COUNT, ONE, ZERO, as_count
 from maskfuse.lower.finite import has_finite_input, made_finite
 from maskfuse.lower.masked import BOOL, INT64, Masked
 from maskfuse.lower.native import WeightStore
@@ -50,17 +51,22 @@ def _can_share_a_lane(block: Block, member: Recurrence) -> bool:
 class Lanes(Masked):
     """The packing that puts several rows in each column, with steps between them that reset the state."""
 
-    def __init__(self, builder: Builder, block: Block, mask: Mask, store: WeightStore, count_for: LaneCount) -> None:
-        super().__init__(builder, block, mask)
+    def __init__(
+        self, builder: Builder, block: Block, mask: Mask, store: WeightStore, count_for: LaneCount, has_rows: bool
+    ) -> None:
+        super().__init__(builder, block, mask, has_rows)
         self.store = store
         self.lane_count = count_for(builder, self.rows)
         self._reset_leaks = any(steering.reset_leaks(member.cell) for member in block.recurrences)
         # The shape for a Reshape to a column for each lane.
         self._by_lane = builder.concat([[-1], self.lane_count], 0)
-        self.steps, self.start = self._deal_rows()
+        self.steps, last_resets = self._deal_rows()
+        # A row's valid step p, counted from 1, has the place `start + p * stride`.
+        self.start = builder.cast(last_resets, COUNT)
+        self.stride = builder.cast(self.lane_count, COUNT)
         # The place of each valid step. Every other place resets the state.
-        self._valid_places = self._at_valid_steps(self._table_rows(self.valid_so_far, self.start, self.lane_count))
-        self._zero_at_each_place = builder.full(builder.op("Mul", self.steps, self.lane_count), 0, INT64)
+        places = self._table_rows(self.counts.valid_so_far, self.start, self.stride)
+        self._valid_places = self._at_valid_steps(places)
         self._table, self._index, self._is_reset = self._input_by_place()
 
     def _deal_rows(self) -> tuple[str, str]:
@@ -72,7 +78,7 @@ class Lanes(Masked):
         op = builder.op
         lane_count = self.lane_count
         reset_steps = _LONG_RESET if self._reset_leaks else 1
-        sorted_lengths, rows_by_length = builder.ops("TopK", 2, self.lengths, self.rows)
+        sorted_lengths, rows_by_length = builder.ops("TopK", 2, builder.cast(self.lengths, INT64), self.rows)
         turns = builder.count(self.rows)
         lanes = self._lane_of_turn(turns)
         # A round gives one row to each lane. Each turn has a slot in a table of [rounds, lanes], flattened.
@@ -115,31 +121,34 @@ class Lanes(Masked):
             # The copy opens with a row for the resets, so each id moves up by one. A lookup, unlike an Add, still
             # raises on an id out of range.
             table = builder.with_zeros(table, 2, before=1)
-            table_rows = op("GatherElements", builder.count([self._copied_vocabulary], first=1), table_rows)
-        elif index_type != INT64:
-            table_rows = builder.cast(table_rows, INT64)
-        flat_index = op("ScatterElements", self._zero_at_each_place, self._valid_places, table_rows)
-        if self._resets_read_zeros:
-            zero_at_resets = flat_index
-        else:
-            # A valid step may have the id 0 too, but it never has the place 0.
-            zero_at_resets = op("ScatterElements", self._zero_at_each_place, self._valid_places, self._valid_places)
+            moved_ids = builder.cast(builder.count([self._copied_vocabulary], first=1), COUNT)
+            table_rows = op("GatherElements", moved_ids, table_rows)
+            index_type = COUNT
+        flat_index = op("ScatterElements", self._zero_at_each_place(index_type), self._valid_places, table_rows)
+        # Row 0 of the model's own embedding may be that of a valid step too.
+        zero_at_resets = flat_index if self._resets_read_zeros else self._marked(self._valid_places)
         index = op("Reshape", flat_index, self._by_lane)
-        is_reset = builder.cast(op("Equal", zero_at_resets, 0), self.block.dtype)
+        is_reset = builder.cast(op("Equal", zero_at_resets, ZERO), self.block.dtype)
         return table, index, is_reset
+
+    def _zero_at_each_place(self, dtype: int) -> str:
+        return self.builder.full(self.builder.op("Mul", self.steps, self.lane_count), 0, dtype)
+
+    def _marked(self, places: str) -> str:
+        """A vector that is zero except at these places, none of which is 0. Each one's own number marks it."""
+        return self.builder.op("ScatterElements", self._zero_at_each_place(COUNT), places, places)
 
     @functools.cached_property
     def _is_overwrite(self) -> str:
         """As [steps, lanes, 1]: 1 at the middle two of the four reset steps before each row, and after each row."""
         builder = self.builder
         op = builder.op
-        to_next_start = op("Mul", op("Add", self.lengths, _LONG_RESET), self.lane_count)
+        to_next_start = op("Mul", op("Add", self.lengths, as_count(_LONG_RESET)), self.stride)
         next_start = op("Add", self.start, to_next_start)
         last_resets = builder.unsqueeze(builder.concat([self.start, next_start], 0), 1)
-        one_and_two_steps = op("Mul", self.lane_count, [1, 2])
+        one_and_two_steps = op("Mul", self.stride, as_count([1, 2]))
         places = builder.flat(op("Sub", last_resets, one_and_two_steps))
-        # None of these places is 0, so each one's own number marks it.
-        is_marked = builder.cast(op("ScatterElements", self._zero_at_each_place, places, places), BOOL)
+        is_marked = builder.cast(self._marked(places), BOOL)
         return self._as_channel(builder.cast(is_marked, self.block.dtype))
 
     @property
@@ -189,7 +198,7 @@ class Lanes(Masked):
         return steered.inputs(builder, source.dense, self._as_channel(self._is_reset), overwrites)
 
     def packed(self, dense: str, width: int, columns: str = "") -> PackedSequence:
-        return PackedSequence(dense, self.builder.rows_of(dense, width), start=self.start, stride=self.lane_count)
+        return PackedSequence(dense, self.builder.rows_of(dense, width), start=self.start, stride=self.stride)
 
     def _spread(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
         """Gathers an output sequence from the lanes back into rows.
@@ -201,7 +210,7 @@ class Lanes(Masked):
         shown = self._shown_steps(output)
         indices = []
         for part in parts:
-            after_zeros = builder.op("Add", part.start, 1)
+            after_zeros = builder.op("Add", part.start, ONE)
             indices.append(self._output_index(output, self._table_rows(shown, after_zeros, part.stride)))
         # Both directions come of one op, and so share a table.
         zeros = np.zeros((1, output.width // len(parts)), self.zero.dtype)
@@ -242,10 +251,10 @@ class Lanes(Masked):
         """One direction of a bidirectional op's Y, as rows of the table that [steps, 2, lanes] flattens to."""
         builder = self.builder
         # Each earlier step has twice as many places as with one direction.
-        places_in_earlier_steps = builder.op("Mul", builder.op("Div", self.start, self.lane_count), self.lane_count)
+        places_in_earlier_steps = builder.op("Mul", builder.op("Div", self.start, self.stride), self.stride)
         start = builder.op("Add", self.start, places_in_earlier_steps)
         if direction == 1:
-            start = builder.op("Add", start, self.lane_count)
+            start = builder.op("Add", start, self.stride)
         table = builder.rows_of(outputs, units)
-        stride = builder.op("Add", self.lane_count, self.lane_count)
+        stride = builder.op("Add", self.stride, self.stride)
         return PackedSequence(dense, table, start=start, stride=stride)

@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from maskfuse.graph.builder import END
 from maskfuse.graph.loop_writer import NewLoop
+from maskfuse.lower.counts import COUNT
 from maskfuse.lower.packing import PackedSequence, Reversible
 
 # Writes nodes for a matrix that has one step of one sequence in each row. Each result has the same rows.
@@ -56,7 +57,8 @@ class LoopBatch(ABC):
 
     def is_valid(self) -> str:
         """For each running row, whether this step is a valid one, and not filler."""
-        lengths = self.running_rows(self.in_loop_order(self.packing.true_lengths()))
+        true_lengths = self.outer.cast(self.packing.true_lengths(), TensorProto.INT64)
+        lengths = self.running_rows(self.in_loop_order(true_lengths))
         return self.body.op("Greater", lengths, self.loop.step)
 
     def _at_this_step(self, by_step: str) -> str:
@@ -113,13 +115,12 @@ class ShrinkingBatch(LoopBatch):
         outer = self.outer
         sorted_lengths, self._rows_by_length = outer.ops("TopK", 2, packing.lengths, packing.rows)
         # The place of each of the source's rows in the sorted order.
-        self._columns = outer.op(
-            "ScatterElements", self._rows_by_length, self._rows_by_length, outer.count(packing.rows)
-        )
-        step_numbers = outer.unsqueeze(outer.count(packing.steps), 1)
+        row_numbers = outer.cast(outer.count(packing.rows), COUNT)
+        self._columns = outer.op("ScatterElements", row_numbers, self._rows_by_length, row_numbers)
+        positions = outer.unsqueeze(outer.cast(outer.count(packing.steps), COUNT), 1)
         # As [steps, rows], in the sorted order.
-        self._is_running = outer.op("Greater", sorted_lengths, step_numbers)
-        self._count_by_step = outer.row_sums(outer.cast(self._is_running, TensorProto.INT64))
+        self._is_running = outer.op("Greater", sorted_lengths, positions)
+        self._count_by_step = outer.cast(outer.row_sums(outer.cast(self._is_running, COUNT)), TensorProto.INT64)
         self.count = self._at_this_step(self._count_by_step)
         # Moving whole rows between two Transposes is several times faster than a Gather along the last axis.
         self._sorted_index = outer.swap(self.in_loop_order(outer.swap(source.index, 2)), 2)

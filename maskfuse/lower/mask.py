@@ -91,7 +91,7 @@ def if_valid(builder: Builder, is_valid: str, when_valid: str, when_masked: str)
 
 
 def _negated_if(builder: Builder, grid: str, is_negated: bool) -> str:
-    return builder.op("Not", grid) if is_negated else grid
+    return builder.negate(grid) if is_negated else grid
 
 
 def _below_lengths(builder: Builder, mask: LengthMask, steps: Dim) -> str:

@@ -1,11 +1,11 @@
-"""What the packings of a masked layer share: counting the valid steps, and putting results back in their places.
+"""What the packings of a masked layer share: finding the steps of the input, and putting results back in their places.
 
     valid           0  1  0  1  1  0
-    valid so far    0  1  1  2  3  3      CumSum: the valid step whose output is repeated here, counted from 1
+    valid so far    0  1  1  2  3  3      the valid step whose output is repeated here, counted from 1
     shown           0  1  0  2  3  0      times valid: the same where masked steps emit zeros
     output          Gather(results, start + shown * stride), with zeros where nothing is shown
 
-Nothing is multiplied by the mask, so a NaN in the padding goes nowhere.
+No feature is multiplied by the mask, so a NaN in the padding goes nowhere.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from onnx import TensorProto
 from maskfuse.graph.builder import END, Builder
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import InitialState, Mask, Recurrence
+from maskfuse.lower.counts import COUNT, ONE, StepCounts
 from maskfuse.lower.mask import as_block_grid, valid_steps
 from maskfuse.lower.nans import with_nans
 from maskfuse.lower.packing import PackedSequence, Packing
@@ -40,51 +41,15 @@ class Lookup(NamedTuple):
 class Masked(Packing):
     """The base of the packings for a block that has a mask."""
 
-    def __init__(
-        self, builder: Builder, block: Block, mask: Mask, count_type: int = INT64, pad_type: int = INT64
-    ) -> None:
-        """CumSum runs in `count_type` and Pad in `pad_type`, since some runtimes lack them for int64."""
-        super().__init__(builder, block)
+    def __init__(self, builder: Builder, block: Block, mask: Mask, has_rows: bool = False) -> None:
+        super().__init__(builder, block, has_rows)
         self.is_valid = valid_steps(builder, block, mask)
-        # As [batch, steps]: 1 at a valid step and 0 at a masked one.
-        self.valid = builder.cast(self.is_valid, INT64)
-        # As [batch, steps]: the number of valid steps in the row, up to and including this one.
-        self.valid_so_far = builder.op("CumSum", builder.cast(self.is_valid, count_type), 1)
-        if count_type != INT64:
-            self.valid_so_far = builder.cast(self.valid_so_far, INT64)
-        # As [batch, 1]: the number of valid steps in each row.
-        self.valid_counts = builder.row_sums(self.valid)
-        if self.has_rows and self.has_steps:
-            self.mask_shape = builder.name(builder.sizes(block.batch, block.steps))
-        else:
-            self.mask_shape = builder.op("Shape", self.valid)
-        self.nonempty_shape = builder.floored(self.mask_shape, 1)
-        if self.has_rows:
-            self.rows = builder.name(builder.sizes(block.batch))
-        else:
-            self.rows = builder.op("Gather", self.nonempty_shape, [0])
-        counts = self._with_dummy_row(self.valid_counts, pad_type)
-        self._true_lengths = builder.squeeze(counts, 1)
-        # A row without valid steps runs one of filler, and is restored afterwards. In int8, a length of 0 would
-        # corrupt the other rows.
-        self.length_column = builder.floored(counts, 1)
-        self.lengths = builder.squeeze(self.length_column, 1)
-
-    def _with_dummy_row(self, column: str, pad_type: int) -> str:
-        """A column of integers with an entry for each row. An empty batch gets a dummy row that holds 0."""
-        builder = self.builder
-        if self.has_rows:
-            return column
-        if pad_type == INT64:
-            one_longer = builder.with_zeros(column, 2, after=1)
-        else:
-            one_longer = builder.with_zeros(builder.cast(column, pad_type), 2, after=1)
-            one_longer = builder.cast(one_longer, INT64)
-        return builder.slice(one_longer, [0], self.rows, [0])
+        self.counts = StepCounts(builder, block, self.is_valid, self.has_rows, self.has_steps)
+        self.rows = self.counts.size(0)
+        self.lengths = self.counts.lengths
 
     def true_lengths(self) -> str:
-        """Each row's number of valid steps. Unlike `lengths`, it is 0 for a row that only runs filler."""
-        return self._true_lengths
+        return self.counts.true_lengths
 
     def input_as_lookup(self) -> Lookup:
         """The block's input as a table and an index: an embedding and its ids, or else all steps, numbered."""
@@ -98,7 +63,7 @@ class Masked(Packing):
         # Padding reads row 0, which is zeros and exists even in an empty input.
         table = builder.with_zeros(self._input_as_matrix(), 2, before=1)
         numbers = as_block_grid(builder, block, self._numbered_steps(), block.input)
-        return Lookup(table, builder.op("Mul", numbers, self.valid), INT64)
+        return Lookup(table, builder.op("Mul", numbers, self.counts.valid), COUNT)
 
     def _input_as_matrix(self) -> str:
         """The input tensor with its axes of batch and time joined into one."""
@@ -110,12 +75,17 @@ class Masked(Packing):
         return self.builder.op("Flatten", x.name, axis=2)
 
     def _numbered_steps(self) -> str:
-        """The numbers 1, 2, ... in the shape of the input's first two axes."""
+        """The counts 1, 2, ... in the shape of the input's first two axes. An empty axis gets the size 1."""
         builder = self.builder
-        outer_size = self._input_size(0)
-        inner_size = self._input_size(1)
-        offsets = builder.op("Mul", builder.unsqueeze(builder.count(outer_size), 1), inner_size)
-        return builder.op("Add", offsets, builder.count(inner_size, first=1))
+        block = self.block
+        x = block.input.tensor
+        if (x.dim(0), x.dim(1)) == (block.batch, block.steps):
+            shape = self.counts.shape
+        else:
+            shape = builder.floored(builder.concat([self._input_size(0), self._input_size(1)], 0), 1)
+        last_number = builder.cast(builder.op("ReduceProd", shape, keepdims=0), COUNT)
+        numbers = builder.op("Range", ONE, builder.op("Add", last_number, ONE), ONE)
+        return builder.op("Reshape", numbers, shape)
 
     def _input_size(self, axis: int) -> str:
         """The size of one axis of the input tensor, as a one-element vector."""
@@ -173,7 +143,7 @@ class Masked(Packing):
         builder = self.builder
         indices = []
         for part in parts:
-            table_rows = self._table_rows(self.valid_so_far, part.start, part.stride)
+            table_rows = self._table_rows(self.counts.valid_so_far, part.start, part.stride)
             indices.append(self._at_valid_steps(table_rows))
         if len(parts) == 2 and parts[0].table == parts[1].table:
             both_directions = builder.op("Gather", parts[0].table, self._stacked(indices, 1))
@@ -201,26 +171,26 @@ class Masked(Packing):
     def _shown_steps_of_batch(self, output: BlockOutput) -> str:
         """Like `_shown_steps`, but counted on through the valid steps of all rows, and in the output's layout."""
         builder = self.builder
-        in_earlier_rows = builder.op("CumSum", self.valid_counts, 0, exclusive=1)
+        in_earlier_rows = builder.op("CumSum", self.counts.totals, 0, exclusive=1)
         return self._output_index(output, builder.op("Add", self._shown_steps(output), in_earlier_rows))
 
     def _shown_steps(self, output: BlockOutput) -> str:
         """For each step of the source, the valid step whose result the output shows there, from 1; 0 for none."""
         builder = self.builder
         if output.emit == "zero":
-            return builder.op("Mul", self.valid_so_far, self.valid)
+            return builder.op("Mul", self.counts.valid_so_far, self.counts.valid)
         if not output.members[0].input.reverse:
-            return self.valid_so_far
+            return self.counts.valid_so_far
         # Going backwards, a masked step repeats the valid step after it, if there is one.
-        valid_before = builder.op("Sub", self.valid_so_far, self.valid)
-        has_next = builder.cast(builder.op("Less", valid_before, self.valid_counts), INT64)
-        return builder.op("Mul", builder.op("Add", valid_before, 1), has_next)
+        valid_before = builder.op("Sub", self.counts.valid_so_far, self.counts.valid)
+        has_next = builder.cast(builder.op("Less", valid_before, self.counts.totals), COUNT)
+        return builder.op("Mul", builder.op("Add", valid_before, ONE), has_next)
 
     def _shows_result(self, output: BlockOutput) -> str:
         """As [batch, steps]: 1 where the output shows the result of a valid step, and 0 elsewhere."""
         if output.emit == "zero":
-            return self.valid
-        return self.builder.minimum(self._shown_steps(output), 1)
+            return self.counts.valid
+        return self.builder.minimum(self._shown_steps(output), ONE)
 
     def _output_index(self, output: BlockOutput, index: str) -> str:
         """A [batch, steps] index into a table of results, in the output's layout.
@@ -235,10 +205,10 @@ class Masked(Packing):
         if output.emit == "zero":
             # The result shows only if the step that the layer runs last is valid.
             start, end = (0, 1) if member.input.reverse else (-1, END)
-            valid_count = builder.row_sums(builder.slice(self.valid, [start], [end], [1]))
+            valid_count = builder.row_sums(builder.slice(self.counts.valid, [start], [end], [1]))
         else:
-            valid_count = self.valid_counts
+            valid_count = self.counts.totals
         shows_result = builder.cast(valid_count, BOOL)
         otherwise = self.state(initial) if initial else self.zero
-        # In an empty batch, this also broadcasts the dummy row away.
+        # In an empty batch, this also broadcasts a dummy row away.
         return builder.op("Where", shows_result, value, otherwise)

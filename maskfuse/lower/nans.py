@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from maskfuse.graph.builder import Builder, Operand
 from maskfuse.graph.protos import Array, numpy_type
@@ -115,25 +115,13 @@ class NanMarks:
     def _of_vectors(self, values: str, width: int, rank: int) -> str:
         """A matrix with a mark for each vector along the last axis: NaN if it holds a NaN or two infinities, else 0."""
         builder = self.builder
-        products = builder.op("MatMul", values, self._as_node_result(_sign_columns(width)))
+        # Quantisation tools would rewrite a product with an initializer, and lose the NaN.
+        signs = numpy_helper.from_array(_sign_columns(width).astype(self.zero.dtype))
+        products = builder.op("MatMul", values, builder.op("Constant", value=signs))
         # Squares have no sign to cancel. MNN's Abs would swallow the NaN.
-        squares = builder.op("Mul", products, products)
-        total = builder.op("ReduceSum", squares, axes=[rank - 1])
-        if rank == 3:
-            total = builder.squeeze(total, 2)
+        total = builder.op("ReduceSumSquare", products, axes=[rank - 1], keepdims=int(rank == 2))
         # `0 / (total + 1)` is 0 for every total but NaN, an infinite one included.
         return builder.op("Div", self.zero, builder.op("Add", total, np.ones_like(self.zero)))
-
-    def _as_node_result(self, matrix: Array) -> str:
-        """The matrix or its negative, as the result of a node.
-
-        Quantisation tools would rewrite a product with a stored matrix, and lose the NaN.
-        """
-        stored = matrix.astype(self.zero.dtype)
-        if self.block.dtype == TensorProto.FLOAT16:
-            # ONNX Runtime prints a warning for a Neg of this type, which it cannot fold.
-            return self.builder.op("Reshape", stored, [0, -1])
-        return self.builder.op("Neg", stored)
 
     def _sum(self, grids: Sequence[str]) -> str:
         """Adds up marks, and skips the empty names. The sum is the empty name if all are."""
@@ -154,7 +142,7 @@ class NanMarks:
     def _zero_where_masked(self, grid: str) -> str:
         if not self.is_valid:
             return grid
-        return self.builder.op("Where", self.is_valid, grid, self.zero)
+        return self.builder.where(self.is_valid, grid, self.zero)
 
     def _from_first_nan_on(self, marks: str, reverse: bool) -> str:
         """A grid that is NaN from each row's first NaN to the row's end. With `reverse`, rows are read backwards."""
@@ -189,8 +177,8 @@ def _sign_columns(width: int) -> Array:
     The signs in row i are the bits of i. So any two rows agree in one column and differ in another, and two infinite
     features, whatever their signs, give a NaN in some column of a product with this matrix.
     """
-    # The last column is for a bit that is 0 in every row.
-    column_count = (width - 1).bit_length() + 1
+    # The last column is for a bit that is 0 in every row. A sum over one column is unreliable in cuDNN.
+    column_count = max((width - 1).bit_length() + 1, 2)
     bits = (np.arange(width)[:, None] >> np.arange(column_count)) & 1
     signs = 1 - 2 * bits
     return np.asarray(signs / 256)

@@ -16,6 +16,7 @@ from maskfuse.ir.recurrence import InitialState, Mask, Recurrence
 from maskfuse.lower.branches import Lowering, branch_of, either
 from maskfuse.lower.compaction import Compaction, LayerResult
 from maskfuse.lower.mask import valid_steps
+from maskfuse.lower.masked import INT64
 from maskfuse.lower.native import WeightStore
 from maskfuse.lower.outputs import lower_with
 from maskfuse.lower.packing import PackedSequence
@@ -46,12 +47,9 @@ class _OneRow(Compaction):
     """Runs the valid steps of a single row. The new nodes raise for any other batch."""
 
     def __init__(self, builder: Builder, block: Block, mask: Mask) -> None:
-        super().__init__(builder, block, mask, trim=True)
+        super().__init__(builder, block, mask, trim=True, has_rows=True)
         self.rows = builder.name([1])
-        self._true_lengths = builder.squeeze(self.valid_counts, 1)
-        self.length_column = builder.floored(self.valid_counts, 1)
-        self.lengths = builder.squeeze(self.length_column, 1)
-        self.steps = builder.op("Add", self._true_lengths, 1)
+        self.steps = builder.op("Add", builder.cast(self.counts.true_lengths, INT64), 1)
 
     def input(self) -> PackedSequence:
         return self._valid_input(is_mirrored=False)

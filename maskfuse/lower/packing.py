@@ -20,6 +20,7 @@ from maskfuse.graph.protos import numpy_type
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import InitialState, Recurrence
+from maskfuse.lower.counts import step_numbers
 from maskfuse.lower.nans import with_nans
 from maskfuse.lower.states import States, state_rows
 
@@ -56,14 +57,15 @@ class Packing(ABC):
     steps: str
     # Which steps are valid, as [batch, steps]. It is the empty name without a mask.
     is_valid = ""
-    # The number of steps that each row runs. It is the empty name without a mask.
+    # The number of steps that each row runs, in int32. It is the empty name without a mask.
     lengths = ""
 
-    def __init__(self, builder: Builder, block: Block) -> None:
+    def __init__(self, builder: Builder, block: Block, has_rows: bool = False) -> None:
+        """`has_rows` says that the batch is not empty, whatever the block shows."""
         self.builder = builder
         self.block = block
         # Whether the batch and the sequence can be taken not to be empty, so that they need no dummies.
-        self.has_rows = block.was_native or is_at_least(block.batch, 1)
+        self.has_rows = has_rows or block.was_native or is_at_least(block.batch, 1)
         self.has_steps = block.was_native or is_at_least(block.steps, 1)
         self.zero = np.zeros((), numpy_type(block.dtype))
 
@@ -140,10 +142,9 @@ class Reversible(Packing):
 
     @abstractmethod
     def true_lengths(self) -> str:
-        """Each row's number of valid steps, or one number for all rows. It is 0 for a row that only runs filler."""
+        """Each row's number of valid steps, or one number for all rows. For a row of filler it is below 1."""
 
     def is_past_end(self) -> str:
         """Booleans of [steps, rows, 1] that are true after a row's last valid step. The block must have a mask."""
         builder = self.builder
-        step_numbers = builder.unsqueeze(builder.count(self.steps, first=1), 1)
-        return builder.unsqueeze(builder.op("Greater", step_numbers, self.lengths), 2)
+        return builder.unsqueeze(builder.op("Greater", step_numbers(builder, self.steps), self.lengths), 2)

@@ -116,9 +116,7 @@ class NativeOps:
         else:
             op, x = self._op_and_input([member], x)
         lengths_hold_cell = must_hold_cell and not is_steered
-        lengths = ""
-        if lengths_hold_cell or (is_masked and self.passes_lengths):
-            lengths = builder.cast(self.packing.lengths, TensorProto.INT32)
+        lengths = self.packing.lengths if lengths_hold_cell or self.passes_lengths else ""
         outputs, final = op.write(builder, x, lengths, initial)
         cell_state = final[1] if returns_cell else ""
         return outputs, cell_state

@@ -5,6 +5,8 @@ x [batch, steps, inputs] --> Transpose --> LSTM --> Squeeze --> Transpose --> y 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
@@ -40,9 +42,7 @@ class Unmasked(Reversible):
     """The packing for a block in which every step is valid."""
 
     def __init__(self, builder: Builder, block: Block, has_rows: bool = False) -> None:
-        """`has_rows` says that the batch is not empty, whatever the block shows."""
-        super().__init__(builder, block)
-        self.has_rows = self.has_rows or has_rows
+        super().__init__(builder, block, has_rows)
         # `pad_if_empty` leaves an axis alone if its size is given as a positive number.
         batch = 1 if self.has_rows else block.batch
         steps = 1 if self.has_steps else block.steps
@@ -72,10 +72,17 @@ class Unmasked(Reversible):
         return builder.op("Gather", result.dense, last_index)
 
     def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
+        """The results in the output's layout. They still have the dummies, which `finished` drops."""
         result = self.builder.concat([part.dense for part in parts], 2)
-        if not (self.has_rows and self.has_steps):
-            result = self._without_dummies(result, self.block.steps, self.block.batch)
         return self.builder.swap(result, 3) if output.batch_major else result
+
+    def finished(self, output: BlockOutput, sequence: str, nans: Sequence[str]) -> str:
+        if nans or (self.has_rows and self.has_steps):
+            # The marks have no dummies, and a size of 1 broadcasts to 0.
+            return super().finished(output, sequence, nans)
+        if output.batch_major:
+            return self._without_dummies(sequence, self.block.batch, self.block.steps)
+        return self._without_dummies(sequence, self.block.steps, self.block.batch)
 
     def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
         """`value` without a dummy row. If the sequence has no steps, the result is `initial` or zeros instead."""

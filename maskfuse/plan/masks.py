@@ -22,6 +22,16 @@ def forward_mask(recurrence: Recurrence) -> Mask | None:
     return recurrence.mask
 
 
+def before_negation(mask: Mask | None) -> Mask | None:
+    """The same mask, read from before the Not that makes it, if there is one. A lowering may not need that node."""
+    if not isinstance(mask, StepMask) or mask.padding is not None:
+        return mask
+    node = mask.tensor.node
+    if node is None or node.op != "Not" or node.input(0).shape != mask.tensor.shape:
+        return mask
+    return StepMask(replace(mask.sequence, tensor=node.input(0).origin), inverted=not mask.inverted)
+
+
 def can_share_mask(first: Mask | None, second: Mask | None, steps: Dim) -> bool:
     """Whether two masks are equal, or are equal as long as the caller feeds a mask that is as long as the data.
 

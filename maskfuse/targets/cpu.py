@@ -109,14 +109,10 @@ class Cpu(Target):
         """Writes the block in each of the ways, and names the new tensor for each of its outputs."""
         if len(ways) == 1:
             packing, values = self._write_way(builder, block, ways[0], store)
-        elif block.mask:
-            # What the branches have in common is written once, outside them.
-            packing = Compaction(builder, block, block.mask, trim=True)
-            values = self._write_branches(builder, block, packing.rows, ways, store)
         else:
-            rows = builder.name(builder.sizes(block.batch))
-            values = self._write_branches(builder, block, rows, ways, store)
-            packing = Unmasked(builder, block)
+            values = self._write_branches(builder, block, builder.name(builder.sizes(block.batch)), ways, store)
+            # Under a mask, nothing that `finish` does needs a dummy row.
+            packing = _packing(builder, block, has_rows=bool(block.mask))
         has_native_op = any(way.lowering != LEAN_LOOP for way in ways)
         has_lanes = any(way.lowering == LANES for way in ways)
         return finish(packing, values, swallows_nan=has_native_op, takes_nan_out=has_lanes)
@@ -144,14 +140,12 @@ class Cpu(Target):
 
     def _write_way(self, builder: Builder, block: Block, way: Way, store: WeightStore) -> tuple[Packing, list[str]]:
         """Writes the block in one way. Returns the packing, and a value for each output, both for `finish`."""
+        has_rows = way.from_rows > 1
         if way.lowering == LANES and block.mask:
-            lanes = Lanes(builder, block, block.mask, store, functools.partial(self._lane_count, block, way))
+            lane_count = functools.partial(self._lane_count, block, way)
+            lanes = Lanes(builder, block, block.mask, store, lane_count, has_rows)
             return lanes, run_stages(lanes, lanes.run)
-        packing: Reversible
-        if block.mask:
-            packing = Compaction(builder, block, block.mask, trim=True)
-        else:
-            packing = Unmasked(builder, block, has_rows=way.from_rows > 1)
+        packing = _packing(builder, block, has_rows)
         if way.lowering == LEAN_LOOP:
             loops = LeanLoops(packing, store, way.shrinks, way.hoists)
             # Any number of stacked layers may share one Loop.
@@ -166,3 +160,10 @@ class Cpu(Target):
         has_too_few_rows = builder.op("Less", rows, list(counts.keys()))
         allowed_counts = builder.op("Where", has_too_few_rows, 0, list(counts.values()))
         return builder.op("ReduceMax", allowed_counts)
+
+
+def _packing(builder: Builder, block: Block, has_rows: bool) -> Reversible:
+    """The packing for native ops and for the lean Loop. `has_rows` says that the batch is not empty."""
+    if block.mask:
+        return Compaction(builder, block, block.mask, trim=True, has_rows=has_rows)
+    return Unmasked(builder, block, has_rows)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from onnx import TensorProto
-
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.dims import is_at_least
 from maskfuse.graph.view import Tensor
@@ -46,7 +44,7 @@ class Cuda(Target):
             is_fixed = is_at_least(block.batch, 1) and is_at_least(block.steps, 1)
             # Chunks have fixed sizes, so they rule out trimming too.
             trim = not is_fixed and not any(runs_in_chunks(chain) for chain in _chains(block))
-            packing = Compaction(builder, block, block.mask, trim=trim, pad_type=TensorProto.FLOAT)
+            packing = Compaction(builder, block, block.mask, trim=trim)
         native = NativeOps(packing, WeightStore(builder, block), passes_lengths=False)
         values = run_stages(packing, MergedOps(native), functools.partial(_may_stack, block, builder.opset))
         return finish(packing, values, takes_nan_out=_would_merge_ops(block))

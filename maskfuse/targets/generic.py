@@ -14,6 +14,7 @@ from maskfuse.ir.refusal import Refusal
 from maskfuse.lower.compaction import Compaction
 from maskfuse.lower.native import WeightStore
 from maskfuse.lower.outputs import lower_with
+from maskfuse.lower.packing import Reversible
 from maskfuse.lower.plain_steps import lower_plain_steps
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
@@ -24,6 +25,8 @@ _USE_ANOTHER_TARGET = (
     "--target cpu runs it in a Loop that holds only the cell's arithmetic; if the number of steps is fixed, "
     "the targets unrolled, portable and cuda write each step as plain operators"
 )
+# With fewer features and units in all, copying a step of padding takes less time than counting it does.
+_MIN_WIDTH_TO_TRIM = 256
 
 
 class Generic(Target):
@@ -34,7 +37,11 @@ class Generic(Target):
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         if self.takes_one_plain_step(block):
             return lower_plain_steps(builder, block)
-        packing = Compaction(builder, block, block.mask, trim=True) if block.mask else Unmasked(builder, block)
+        packing: Reversible
+        if block.mask:
+            packing = Compaction(builder, block, block.mask, trim=_gains_from_trimming(block))
+        else:
+            packing = Unmasked(builder, block)
         return lower_with(packing, NativeOps(packing, WeightStore(builder, block)))
 
     def lowerings(self, block: Block) -> list[str]:
@@ -54,3 +61,13 @@ class Generic(Target):
         if parts != ["sequence_lens"]:
             remedy += advice.unless_given("fix", " with --fix", instead=" on a fixed number of steps")
         return guard_warnings(parts, remedy)
+
+
+def _gains_from_trimming(block: Block) -> bool:
+    """Whether it pays to cut off the steps beyond the longest row.
+
+    Given their lengths, an LSTM and a GRU only fill those steps with zeros. An RNN runs them.
+    """
+    cells = [member.gated_cell for member in block.recurrences]
+    width = cells[0].input_size + sum(cell.hidden_size for cell in cells)
+    return width >= _MIN_WIDTH_TO_TRIM or any(cell.kind == "RNN" for cell in cells)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx import TensorProto
-
 from maskfuse import advice
 from maskfuse.graph.builder import Builder
 from maskfuse.graph.layout import layout_change_of
@@ -38,8 +36,7 @@ class Portable(Target):
             return plain_steps.lower_plain_steps(builder, block)
         packing: Reversible
         if block.mask:
-            # tract has no CumSum of int64.
-            packing = Compaction(builder, block, block.mask, trim=False, count_type=TensorProto.INT32)
+            packing = Compaction(builder, block, block.mask, trim=False, is_portable=True)
         else:
             packing = Unmasked(builder, block)
         native = NativeOps(packing, WeightStore(builder, block), passes_lengths=False, for_mnn_and_tract=True)

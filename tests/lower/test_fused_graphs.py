@@ -130,7 +130,7 @@ def test_an_unmasked_pair_is_one_bidirectional_node():
 
 @pytest.mark.parametrize("merge", ["Concat", "Add", "Mul", "mean"])
 def test_a_stack_is_compacted_once(merge):
-    fused = fuse_all(build(directions=BOTH, layers=3, emit="zero", merge=merge, vocabulary=5))
+    fused = fuse_all(build(directions=BOTH, layers=3, emit="zero", merge=merge, vocabulary=5, batch=2, steps=6))
     # The input is scattered once for each direction.
     assert sorted(ops(fused, NATIVE | {"ScatterElements", "CumSum"})) == [
         "CumSum",
@@ -141,7 +141,8 @@ def test_a_stack_is_compacted_once(merge):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "models").glob("*/*cells*.onnx")), ids=str)
 def test_several_cells_in_one_loop_are_compacted_once(path):
-    assert ops(fuse_all(path), NATIVE | {"ScatterElements"}) == ["ScatterElements", "LSTM", "GRU"]
+    # One Scatter moves the input, and one gives an empty batch its dummy length.
+    assert ops(fuse_all(path), NATIVE | {"ScatterElements"}) == ["ScatterElements", "ScatterElements", "LSTM", "GRU"]
 
 
 def test_no_mask_machinery_without_a_mask():

@@ -35,13 +35,15 @@ def quantised(name, array):
 @pytest.mark.parametrize("form", ["loop", "unrolled"])
 def test_weights_that_are_not_plain_initializers(form, spelling):
     source = build(form=form, steps=4)
+    weight_names = {tensor.name for tensor in matrices(source)}
     for tensor in matrices(source):
         made, parts = spelling(tensor.name, numpy_helper.to_array(tensor))
         source.graph.node.insert(0, made[0])
         source.graph.initializer.extend(numpy_helper.from_array(a, f"{tensor.name}.{k}") for k, a in parts.items())
         source.graph.initializer.remove(tensor)
     fused = fuse_all(source)
-    assert not ops(fused, {"Constant", "DequantizeLinear"}) and not products(fused)
+    assert not {node.output[0] for node in fused.graph.node} & weight_names
+    assert not products(fused)
     assert_same(fused, source)
 
 

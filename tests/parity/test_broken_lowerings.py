@@ -8,6 +8,7 @@ from support import BOTH
 import maskfuse
 from maskfuse.graph.builder import Builder
 from maskfuse.lower import lanes, loop_batch, merged, native, plain_steps, products, steering
+from maskfuse.lower.counts import ONE, ZERO
 from maskfuse.lower.masked import Masked
 
 WIDE = {"features": 24, "units": 32, "scale": 0.2}
@@ -33,14 +34,14 @@ def wrap(patch, owner, name, change):
 def lengths_one_short(patch):
     def shorten(init, self, *args):
         init(self, *args)
-        self.lengths = self.builder.floored(self.builder.op("Sub", self.lengths, 1), 1)
+        self.lengths = self.builder.maximum(self.builder.op("Sub", self.lengths, ONE), ONE)
 
     wrap(patch, Masked, "__init__", shorten)
 
 
 def outputs_one_step_late(patch):
     def earlier(places, self, output):
-        return self.builder.floored(self.builder.op("Sub", places(self, output), 1), 0)
+        return self.builder.maximum(self.builder.op("Sub", places(self, output), ONE), ZERO)
 
     wrap(patch, Masked, "_shown_steps", earlier)
 
@@ -75,7 +76,7 @@ def cell_state_not_reset(patch):
 def lanes_one_step_off(patch):
     def shifted(packed, self, *args):
         sequence = packed(self, *args)
-        return type(sequence)(**vars(sequence) | {"start": self.builder.op("Sub", self.start, self.lane_count)})
+        return type(sequence)(**vars(sequence) | {"start": self.builder.op("Sub", self.start, self.stride)})
 
     wrap(patch, lanes.Lanes, "packed", shifted)
 
@@ -83,7 +84,7 @@ def lanes_one_step_off(patch):
 def rows_left_sorted(patch):
     def unsorted(init, self, packing, *args):
         init(self, packing, *args)
-        self._columns = packing.builder.count(packing.rows)
+        self._columns = packing.counts.row_numbers
 
     wrap(patch, loop_batch.ShrinkingBatch, "__init__", unsorted)
 

@@ -196,7 +196,7 @@ def test_the_profiler_names_what_ran_on_the_cpu():
         session.run(feeds_for(fused))
         named, others = fallback_warnings(session)
     assert named == f"the LSTM node {first(fused, 'LSTM').name!r} fell back to the CPU"
-    assert "1 CumSum" in others
+    assert "1 Transpose" in others
 
 
 @pytest.mark.parametrize("fill", [-1e9, -np.inf])

@@ -1,9 +1,10 @@
 """The cuda target. Its graphs are exact on the CPU too, which is where most of this runs."""
 
+import onnx
 import onnxruntime
 import pytest
-from graphs import GATES, build
-from support import BOTH, EXAMPLE, NATIVE, assert_same, attributes, first, fuse_all, nodes, ops
+from graphs import GATES, build, feeds_for
+from support import BOTH, EXAMPLE, NATIVE, assert_same, attributes, first, fuse_all, ops, run
 
 import maskfuse
 
@@ -55,11 +56,16 @@ def test_with_fixed_sizes_nothing_needs_the_cpu(layer):
     assert_same(fused, source)
 
 
-def test_every_sum_keeps_its_axis():
-    """Over zero steps, the provider raises otherwise."""
-    fused = fuse_all(build(emit="zero", outputs=("last", "sequence")), target="cuda")
-    sums = [attributes(node) for node in nodes(fused.graph) if node.op_type == "ReduceSum"]
-    assert sums and all(each.get("keepdims", 1) for each in sums)
+def test_no_sum_drops_an_empty_axis():
+    """The provider raises on that."""
+    source = build(emit="zero", outputs=("last", "sequence"))
+    fused = fuse_all(source, target="cuda")
+    sums = [node for node in fused.graph.node if node.op_type.startswith("ReduceSum")]
+    dropping = [node for node in sums if attributes(node).get("keepdims") == 0]
+    fused.graph.output.extend(onnx.ValueInfoProto(name=node.input[0]) for node in dropping)
+    _, _, *summed = run(fused, feeds_for(source, 0, 0))
+    # Each of those sums is over the last axis.
+    assert summed and all(values.shape[-1] > 0 for values in summed)
 
 
 @pytest.mark.parametrize(

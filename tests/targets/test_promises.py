@@ -31,7 +31,7 @@ def test_generic_gives_the_same_without_its_lengths(layer):
 def test_generic_repeats_no_scatter_index_and_passes_no_length_of_0():
     source = build(directions=BOTH)
     fused = fuse_all(source)
-    indices = [node.input[1] for node in fused.graph.node if node.op_type == "ScatterElements"]
+    indices = {node.input[1] for node in fused.graph.node if node.op_type == "ScatterElements"}
     fused.graph.output.extend(onnx.ValueInfoProto(name=name) for name in (*indices, natives(fused)[0].input[4]))
     _, ahead, back, lengths = run(fused, feeds_for(source))
     assert (np.sort([ahead, back]) == np.arange(6)).all()
