@@ -19,7 +19,7 @@ MARKERS = [
     "thorough: a plain run leaves this test out",
     "quick(*ids): a plain run takes only these cases of the test; a * stands for any text",
     "named: given to each test of a file that is named on the command line, so that it runs though it is thorough",
-    "fresh_runtime: each run of ONNX Runtime starts a process of its own, as it does for a user",
+    "fresh_runtime: each command or call starts its own process of ONNX Runtime, as it does for a user",
 ]
 
 
