@@ -69,7 +69,7 @@ def race(
     Without baselines, every entrant must run. With them, an entrant that the runtime refuses is left out, as long as
     one that is no baseline remains.
     """
-    with Runtime(options.provider, threads, exact=False, name=options.runtime) as runtime:
+    with Runtime(options.provider, threads, exact=False, name=options.runtime, timed=True) as runtime:
         try:
             with _loaded(runtime, entrants, baselines) as sessions:
                 return _run_races(sessions, entrants, options, seconds)

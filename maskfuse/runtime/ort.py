@@ -51,6 +51,9 @@ class Backend:
         options.intra_op_num_threads = self.settings.threads
         # Two models take turns, and threads that spin while one is idle would slow the other.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not self.settings.timed:
+            # Spinning gains a check nothing, and doubles its time where other programs want the cores too.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # With its memory planner, ONNX Runtime 1.18 gives garbage from the second run of some unfused graphs.
         options.enable_mem_pattern = not model.reference
         options.enable_profiling = model.profile

@@ -13,6 +13,8 @@ class Settings:
     threads: int = 0
     # Whether to turn off arithmetic that trades digits for speed, such as TF32.
     exact: bool = True
+    # Whether the runs are timed, so that threads must wait for work as they do by default.
+    timed: bool = False
 
 
 @dataclass(frozen=True)

@@ -77,11 +77,13 @@ class _Loaded(NamedTuple):
 class Runtime:
     """Use it in a `with` block. See `Settings` for the arguments."""
 
-    def __init__(self, provider: str = "cpu", threads: int = 0, exact: bool = True, name: str = REFERENCE) -> None:
+    def __init__(
+        self, provider: str = "cpu", threads: int = 0, exact: bool = True, name: str = REFERENCE, timed: bool = False
+    ) -> None:
         self.name = name
         self.title = RUNTIMES[name].title
         self.provider = provider
-        self._settings = Settings(provider, threads, exact)
+        self._settings = Settings(provider, threads, exact, timed)
         self._numbers = itertools.count()
         self._cleanup = contextlib.ExitStack()
         # The loaded models whose sessions are open, and those whose sessions have ended.
