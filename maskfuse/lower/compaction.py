@@ -14,7 +14,7 @@ import numpy as np
 from maskfuse.graph.builder import Builder
 from maskfuse.ir.block import Block, BlockOutput
 from maskfuse.ir.recurrence import Mask
-from maskfuse.lower.counts import COUNT, ONE, ZERO, step_numbers
+from maskfuse.lower.counts import COUNT, ONE, ZERO, as_count, step_numbers
 from maskfuse.lower.masked import INT64, Masked
 from maskfuse.lower.packing import PackedSequence, Reversible
 
@@ -113,10 +113,14 @@ class Compaction(Masked, Reversible):
         if self.is_portable or isinstance(self.block.batch, int):
             # More runtimes have Gather than GatherElements, and a fixed batch has its rows numbered by a constant.
             return super().last_step(result)
+        return self._step_of_each_row(result.by_step, result.width, offset=-1)
+
+    def _step_of_each_row(self, by_step: str, width: int, offset: int) -> str:
+        """From [steps, 1, rows, width], each row's step at its number of valid steps plus `offset`."""
         builder = self.builder
-        # As [1, 1, batch, width]: the position of the last valid step, for each feature.
-        last_steps = builder.op("Sub", self.counts.totals, np.full((1, 1, 1, result.width), ONE))
-        return builder.squeeze(builder.op("GatherElements", result.by_step, last_steps), 0, 1)
+        # The sum repeats a row's position for each feature.
+        positions = builder.op("Add", self.counts.totals, np.full((1, 1, 1, width), as_count(offset)))
+        return builder.squeeze(builder.op("GatherElements", by_step, positions), 0, 1)
 
     def _spread(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
         builder = self.builder

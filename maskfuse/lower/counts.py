@@ -1,9 +1,9 @@
 """Counts the valid steps of each row, and works out the place to which each step moves.
 
-    is valid        0   1   0   1   1   0
-    valid so far    0   1   1   2   3   3      CumSum
-    lead           -5   1  -3   1   1   0      1 at a valid step; elsewhere minus the number of steps after it
-    place           5   0   4   1   2   3      valid so far - lead: padding fills the row from its end
+    valid           0  1  0  1  1  0
+    valid before    0  0  1  1  2  3      CumSum
+    steps after     5  4  3  2  1  0
+    place           5  0  4  1  2  3      valid before; a masked step adds the steps after it, to fill the row's end
 
 No two steps share a place: the standard leaves that undefined, and MNN and DirectML get it wrong. No place is
 negative either, which MNN misreads.
@@ -41,7 +41,7 @@ def step_numbers(builder: Builder, steps: str) -> str:
 
 
 class StepCounts:
-    """The counts of one mask. A grid is [batch, steps], and a column [batch, 1]. Each is written when first read."""
+    """The counts of one mask. A grid is [batch, steps], and a column [batch, 1]."""
 
     def __init__(self, builder: Builder, block: Block, is_valid: str, has_rows: bool, has_steps: bool) -> None:
         """Without `has_rows` and `has_steps`, an empty batch gets a dummy row, and an empty sequence a dummy step."""
@@ -50,6 +50,11 @@ class StepCounts:
         self._is_valid = is_valid
         self._has_rows = has_rows
         self._has_steps = has_steps
+        # Two grids that are 1 at the valid steps and at the masked ones, and 0 elsewhere. Neither needs a Not.
+        marks = builder.before_negation(is_valid)
+        marked = builder.cast(marks, COUNT)
+        unmarked = builder.op("Sub", ONE, marked)
+        self.valid, self._masked = (marked, unmarked) if marks == is_valid else (unmarked, marked)
 
     @cached_property
     def shape(self) -> str:
@@ -83,14 +88,6 @@ class StepCounts:
         return self._builder.op("Range", ZERO, self.row_count, ONE)
 
     @cached_property
-    def valid(self) -> str:
-        """A grid with 1 at a valid step, and 0 at a masked one."""
-        if self._has_rows:
-            return self._builder.cast(self._is_valid, COUNT)
-        # The dummy row takes the lead anyway, and a mask that marks the padding then needs no Not.
-        return self._builder.maximum(self._lead, ZERO)
-
-    @cached_property
     def valid_so_far(self) -> str:
         """A grid with the number of valid steps in the row, up to and including this one."""
         return self._builder.op("CumSum", self.valid, 1)
@@ -119,7 +116,10 @@ class StepCounts:
     @cached_property
     def places(self) -> str:
         """A grid that says where each step goes: valid steps to the front in their order, and padding to the end."""
-        return self._builder.op("Sub", self.valid_so_far, self._lead)
+        op = self._builder.op
+        valid_before = op("CumSum", self.valid, 1, exclusive=1)
+        # A product takes less time than a Where.
+        return op("Sub", valid_before, op("Mul", self._masked, self._minus_steps_after()))
 
     @cached_property
     def mirrored_places(self) -> str:
@@ -136,13 +136,9 @@ class StepCounts:
         """A grid with the dummies, all -1. That is an index into any table."""
         return self._builder.full(self.shape, -1, dtype)
 
-    @cached_property
-    def _lead(self) -> str:
-        """A grid that says by how much each step's place lies before its count of valid steps so far."""
-        builder = self._builder
+    def _minus_steps_after(self) -> str:
+        """For each step, minus the number of steps after it. The blank grid serves to count them."""
         steps = self._fixed_size(1)
         if steps:
-            minus_steps_after = builder.op("Range", as_count(1 - steps), ONE, ONE)
-        else:
-            minus_steps_after = builder.op("CumSum", self._blank(COUNT), 1, exclusive=1, reverse=1)
-        return builder.where(self._is_valid, ONE, minus_steps_after)
+            return self._builder.op("Range", as_count(1 - steps), ONE, ONE)
+        return self._builder.op("CumSum", self._blank(COUNT), 1, exclusive=1, reverse=1)

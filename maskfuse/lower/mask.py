@@ -41,6 +41,15 @@ def valid_steps(builder: Builder, block: Block, mask: Mask) -> str:
     return _negated_if(builder, grid, mask.inverted)
 
 
+def valid_steps_by_cast(builder: Builder, block: Block, mask: Mask) -> str:
+    """As `valid_steps`, with one node for `ids != 0`. That Cast is not for MNN, which ignores it."""
+    is_for_ids = mask.tensor.rank == 2 and mask.tensor.dtype in INDEX_TYPES
+    if is_for_ids and isinstance(mask, StepMask) and mask.padding == 0 and not mask.inverted:
+        flags = builder.cast(mask.tensor, TensorProto.BOOL)
+        return as_block_grid(builder, block, flags, mask.sequence, block.needs_whole_mask)
+    return valid_steps(builder, block, mask)
+
+
 def flags_in_order(builder: Builder, mask: Mask, steps: Dim) -> str:
     """Booleans of [steps, batch] that are true at the valid steps, in the order in which a layer runs them.
 

@@ -9,19 +9,23 @@ The table's last row but one is the last valid result, or zeros if no step is va
 
 from __future__ import annotations
 
+import numpy as np
+
 from maskfuse.graph.builder import END, Builder
+from maskfuse.graph.protos import Array, numpy_type
 from maskfuse.graph.view import Tensor
 from maskfuse.ir.block import Block, BlockOutput
-from maskfuse.ir.recurrence import InitialState, Mask, Recurrence
+from maskfuse.ir.recurrence import Mask
 from maskfuse.lower.branches import Lowering, branch_of, either
-from maskfuse.lower.compaction import Compaction, LayerResult
-from maskfuse.lower.mask import valid_steps
+from maskfuse.lower.compaction import LayerResult
+from maskfuse.lower.mask import valid_steps_by_cast
 from maskfuse.lower.masked import INT64
 from maskfuse.lower.native import WeightStore
 from maskfuse.lower.outputs import lower_with
 from maskfuse.lower.packing import PackedSequence
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import time_major_input
+from maskfuse.lower.zeros_first import ZerosFirst
 
 # The doc string of a branch that takes no other batch than one row. The check gives it only such batches.
 FOR_ONE_ROW = "for one row"
@@ -36,18 +40,18 @@ def lower_one_row(builder: Builder, block: Block, store: WeightStore) -> dict[Te
 
 def lower_one_row_apart(builder: Builder, block: Block, store: WeightStore, for_others: Lowering) -> dict[Tensor, str]:
     """Writes a masked block as an If, with a branch for one row and one for all other batches."""
-    assert block.mask
-    rows = builder.axis_size(valid_steps(builder, block, block.mask), 0)
+    rows = builder.sizes(block.batch)
     for_one_row = branch_of(builder, block, lambda inner: lower_one_row(inner, block, store))
     for_one_row.doc_string = FOR_ONE_ROW
     return either(builder, block, builder.op("Equal", rows, 1), for_one_row, branch_of(builder, block, for_others))
 
 
-class _OneRow(Compaction):
+class _OneRow(ZerosFirst):
     """Runs the valid steps of a single row. The new nodes raise for any other batch."""
 
     def __init__(self, builder: Builder, block: Block, mask: Mask) -> None:
         super().__init__(builder, block, mask, trim=True, has_rows=True)
+        self.is_valid = valid_steps_by_cast(builder, block, mask)
         self.rows = builder.name([1])
         self.steps = builder.op("Add", builder.cast(self.counts.true_lengths, INT64), 1)
 
@@ -62,24 +66,21 @@ class _OneRow(Compaction):
         builder = self.builder
         block = self.block
         if not block.lookup:
-            width = block.recurrences[0].cell.input_size
-            return PackedSequence(self._valid_steps_of(time_major_input(builder, block), [1, width], is_mirrored))
-        table, ids, _ = self.input_as_lookup()
-        return self._looked_up(table, self._valid_steps_of(builder.swap(ids, 2), [1], is_mirrored))
+            zeros = np.zeros((1, 1, block.recurrences[0].cell.input_size), self.zero.dtype)
+            return PackedSequence(self._valid_steps_of(time_major_input(builder, block), zeros, is_mirrored))
+        table, ids, id_type = self.input_as_lookup()
+        # For one row, this is a Transpose that copies nothing.
+        time_major = builder.op("Reshape", ids, [-1, 1])
+        zeros = np.zeros((1, 1), numpy_type(id_type))
+        return self._looked_up(table, self._valid_steps_of(time_major, zeros, is_mirrored))
 
-    def _valid_steps_of(self, time_major: str, step_shape: list[int], is_mirrored: bool) -> str:
-        """The valid steps of a tensor whose first axis is time, and after them a step of zeros."""
+    def _valid_steps_of(self, time_major: str, filler: Array, is_mirrored: bool) -> str:
+        """The valid steps of a tensor whose first axis is time, and then the filler. This raises for more rows."""
         builder = self.builder
-        rank = 1 + len(step_shape)
         steps = builder.op("Compress", time_major, builder.squeeze(self.is_valid, 0), axis=0)
         if is_mirrored:
-            steps = builder.flip(builder.with_zeros(steps, rank, before=1), 0)
-        else:
-            steps = builder.with_zeros(steps, rank, after=1)
-        if self.block.input.batch == self.block.batch:
-            return steps
-        # This raises if the input has more rows than the mask.
-        return builder.op("Reshape", steps, [0, *step_shape])
+            return builder.flip(builder.concat([filler, steps], 0), 0)
+        return builder.concat([steps, filler], 0)
 
     def _side_by_side(self, parts: list[PackedSequence]) -> str:
         """Joins the results of the directions as [valid steps, width], in the order of time and without the filler."""
@@ -98,11 +99,6 @@ class _OneRow(Compaction):
 
     def last_step(self, result: PackedSequence) -> str:
         """The last valid step of a result that is not mirrored, or zeros if there is none."""
-        builder = self.builder
-        return builder.op("Gather", builder.with_zeros(result.table, 2, before=1), [-2])
-
-    def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
-        comes_from_last_step = output.state == 0
-        if comes_from_last_step and initial is None and output.emit != "zero":
-            return value
-        return super().last(output, member, value, initial)
+        assert isinstance(result, LayerResult)
+        zeros = np.zeros((1, result.width), self.zero.dtype)
+        return self.builder.op("Gather", self.builder.concat([zeros, result.table], 0), [-2])

@@ -11,7 +11,7 @@ from maskfuse.graph.view import Node, NotKnown, Tensor
 from maskfuse.ir.block import Block, BlockOutput, Stage
 from maskfuse.ir.recurrence import Recurrence, Sequence, StepMask
 from maskfuse.match import reads
-from maskfuse.plan.masks import before_negation, can_share_mask, forward_input, forward_mask
+from maskfuse.plan.masks import can_share_mask, forward_input, forward_mask, from_its_origin
 from maskfuse.plan.run_order import RunOrder
 
 
@@ -36,7 +36,7 @@ def stack_into_blocks(stages: list[Stage], outputs: Mapping[Tensor, BlockOutput]
         if any(forward_mask(member) != block.mask for member in stage.recurrences):
             block.needs_whole_mask = True
         block_of[stage] = block
-    return [replace(block, mask=before_negation(block.mask)) for block in blocks]
+    return [replace(block, mask=from_its_origin(block.mask)) for block in blocks]
 
 
 def _can_join(block: Block, source: BlockOutput, stage: Stage, order: RunOrder) -> bool:

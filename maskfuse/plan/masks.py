@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from maskfuse.graph.dims import Dim, is_size, symbols_in
+from maskfuse.graph.protos import INDEX_TYPES
 from maskfuse.ir.recurrence import Mask, Recurrence, Sequence, StepMask
 
 
@@ -22,14 +23,22 @@ def forward_mask(recurrence: Recurrence) -> Mask | None:
     return recurrence.mask
 
 
-def before_negation(mask: Mask | None) -> Mask | None:
-    """The same mask, read from before the Not that makes it, if there is one. A lowering may not need that node."""
-    if not isinstance(mask, StepMask) or mask.padding is not None:
+def from_its_origin(mask: Mask | None) -> Mask | None:
+    """The same mask, read from before the Not and the `ids == 0` that make it. A lowering may need neither node."""
+    if not isinstance(mask, StepMask) or mask.padding is not None or mask.tensor.node is None:
         return mask
     node = mask.tensor.node
-    if node is None or node.op != "Not" or node.input(0).shape != mask.tensor.shape:
+    if node.op != "Not" and node.op != "Equal":
         return mask
-    return StepMask(replace(mask.sequence, tensor=node.input(0).origin), inverted=not mask.inverted)
+    first = node.input(0).origin
+    if first.shape != mask.tensor.shape:
+        return mask
+    earlier = replace(mask.sequence, tensor=first)
+    if node.op == "Not":
+        return from_its_origin(StepMask(earlier, inverted=not mask.inverted))
+    if mask.inverted and first.dtype in INDEX_TYPES and node.input(1).uniform == 0:
+        return StepMask(earlier, padding=0)
+    return mask
 
 
 def can_share_mask(first: Mask | None, second: Mask | None, steps: Dim) -> bool:

@@ -18,6 +18,7 @@ from maskfuse.lower.packing import Reversible
 from maskfuse.lower.plain_steps import lower_plain_steps
 from maskfuse.lower.stages import NativeOps
 from maskfuse.lower.unmasked import Unmasked
+from maskfuse.lower.zeros_first import ZerosFirst, gains_from_zeros_first
 from maskfuse.targets.base import NATIVE, PLAIN_STEPS, Target, no_native_op
 from maskfuse.workarounds.misread_ops import guard_warnings
 
@@ -39,7 +40,8 @@ class Generic(Target):
             return lower_plain_steps(builder, block)
         packing: Reversible
         if block.mask:
-            packing = Compaction(builder, block, block.mask, trim=_gains_from_trimming(block))
+            compaction = ZerosFirst if gains_from_zeros_first(block) else Compaction
+            packing = compaction(builder, block, block.mask, trim=_gains_from_trimming(block))
         else:
             packing = Unmasked(builder, block)
         return lower_with(packing, NativeOps(packing, WeightStore(builder, block)))
