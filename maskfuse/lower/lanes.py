@@ -64,9 +64,9 @@ class Lanes(Masked):
         # A row's valid step p, counted from 1, has the place `start + p * stride`.
         self.start = builder.cast(last_resets, COUNT)
         self.stride = builder.cast(self.lane_count, COUNT)
-        # The place of each valid step. Every other place resets the state.
+        # The place of each step of the batch. Every place that no valid step has resets the state.
         places = self._table_rows(self.counts.valid_so_far, self.start, self.stride)
-        self._valid_places = self._at_valid_steps(places)
+        self._places = self._zero_where_masked(builder.flat(places), COUNT)
         self._table, self._index, self._is_reset = self._input_by_place()
 
     def _deal_rows(self) -> tuple[str, str]:
@@ -116,7 +116,7 @@ class Lanes(Masked):
         builder = self.builder
         op = builder.op
         table, index, index_type = self.input_as_lookup()
-        table_rows = self._at_valid_steps(index)
+        table_rows = builder.flat(index)
         if self._copied_vocabulary:
             # The copy opens with a row for the resets, so each id moves up by one. A lookup, unlike an Add, still
             # raises on an id out of range.
@@ -124,18 +124,30 @@ class Lanes(Masked):
             moved_ids = builder.cast(builder.count([self._copied_vocabulary], first=1), COUNT)
             table_rows = op("GatherElements", moved_ids, table_rows)
             index_type = COUNT
-        flat_index = op("ScatterElements", self._zero_at_each_place(index_type), self._valid_places, table_rows)
+        if self.block.lookup:
+            # Ids, unlike the numbers of steps, are not zero at the masked steps yet.
+            table_rows = self._zero_where_masked(table_rows, index_type)
+        flat_index = op("ScatterElements", self._zero_at_each_place(index_type), self._places, table_rows)
         # Row 0 of the model's own embedding may be that of a valid step too.
-        zero_at_resets = flat_index if self._resets_read_zeros else self._marked(self._valid_places)
+        zero_at_resets = flat_index if self._resets_read_zeros else self._marked(self._places)
         index = op("Reshape", flat_index, self._by_lane)
         is_reset = builder.cast(op("Equal", zero_at_resets, ZERO), self.block.dtype)
         return table, index, is_reset
+
+    def _zero_where_masked(self, by_step: str, dtype: int) -> str:
+        """A vector of integers for all steps of the batch, with zero at the masked ones.
+
+        Each masked step then writes 0 to place 0, which holds that already. So the order of writing does not matter,
+        and it takes less time than to leave those steps out.
+        """
+        builder = self.builder
+        return builder.op("Mul", by_step, builder.cast(builder.flat(self.counts.valid), dtype))
 
     def _zero_at_each_place(self, dtype: int) -> str:
         return self.builder.full(self.builder.op("Mul", self.steps, self.lane_count), 0, dtype)
 
     def _marked(self, places: str) -> str:
-        """A vector that is zero except at these places, none of which is 0. Each one's own number marks it."""
+        """A vector that is zero except at these places. Each one's own number marks it, so place 0 stays unmarked."""
         return self.builder.op("ScatterElements", self._zero_at_each_place(COUNT), places, places)
 
     @functools.cached_property
