@@ -1,7 +1,8 @@
-"""A model as maskfuse works on it, with its large initializers kept out of the working copies.
+"""A model as maskfuse works on it, with its large weights kept out of the working copies.
 
-The skeleton is the model with each large initializer replaced by a stub that points at external data. It is cheap to
-copy and to serialise, whatever the size of the embedding, and ONNX Runtime can load it once the data is on disk.
+The skeleton is the model with each large initializer or Constant node replaced by a stub that points at external data.
+It is cheap to copy and to serialise, whatever the size of the embedding, and ONNX Runtime can load it once the data is
+on disk.
 """
 
 from __future__ import annotations
@@ -13,10 +14,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from maskfuse.graph.analyse import analyse
-from maskfuse.graph.protos import all_graphs, copy_without, declared_shape, opset_of, required_inputs
+from maskfuse.graph.protos import STANDARD_DOMAINS, all_graphs, copy_without, declared_shape, opset_of, required_inputs
 from maskfuse.graph.view import Scope
 
 LARGE_ELEMENTS = 2**18
@@ -49,6 +50,20 @@ def stub(tensor: TensorProto, **where: object) -> TensorProto:
     return made
 
 
+def _is_large(tensor: TensorProto) -> bool:
+    return math.prod(tensor.dims) >= LARGE_ELEMENTS and has_plain_bytes(tensor)
+
+
+def _large_value_of(node: NodeProto) -> TensorProto | None:
+    """The value of a Constant node, if it is large. Some exporters store all weights in such nodes."""
+    if node.op_type != "Constant" or node.domain not in STANDARD_DOMAINS or len(node.output) != 1:
+        return None
+    if [attribute.name for attribute in node.attribute] != ["value"]:
+        return None
+    value: TensorProto = node.attribute[0].t
+    return value if _is_large(value) else None
+
+
 def without_initializers(model: ModelProto) -> ModelProto:
     copy = copy_without(model, ["graph"])
     copy.graph.CopyFrom(copy_without(model.graph, ["initializer"]))
@@ -64,13 +79,23 @@ class Model:
 
     @staticmethod
     def of(proto: ModelProto) -> Model:
-        """Splits a model into a skeleton and its large initializers. Those are not copied, and `proto` is unchanged."""
-        skeleton = without_initializers(proto)
+        """Splits a model into a skeleton and its large weights. Those are not copied, and `proto` is unchanged."""
+        skeleton = copy_without(proto, ["graph"])
+        skeleton.graph.CopyFrom(copy_without(proto.graph, ["initializer", "node"]))
+        weights = [(tensor.name, tensor) for tensor in proto.graph.initializer]
+        for node in proto.graph.node:
+            value = _large_value_of(node)
+            # In an old model, one more initializer would be one more input.
+            if value is not None and proto.ir_version >= _IR_WITH_DEFAULTS:
+                weights.append((node.output[0], value))
+            else:
+                skeleton.graph.node.append(node)
         large_weights = {}
-        for tensor in proto.graph.initializer:
-            if math.prod(tensor.dims) >= LARGE_ELEMENTS and has_plain_bytes(tensor):
+        for name, tensor in weights:
+            if _is_large(tensor):
                 skeleton.graph.initializer.append(stub(tensor, location=f"weights{next(_file_numbers)}.bin"))
-                large_weights[tensor.name] = tensor
+                skeleton.graph.initializer[-1].name = name
+                large_weights[name] = tensor
             else:
                 skeleton.graph.initializer.append(tensor)
         if proto.ir_version >= _IR_WITH_DEFAULTS:
@@ -85,7 +110,10 @@ class Model:
         """The complete model, with all its data, in the IR version of the source."""
         proto = without_initializers(self.skeleton)
         for tensor in self.skeleton.graph.initializer:
-            proto.graph.initializer.add().CopyFrom(self.stored(tensor))
+            copy = proto.graph.initializer.add()
+            copy.CopyFrom(self.stored(tensor))
+            # The value of a Constant node may have any name.
+            copy.name = tensor.name
         if self.old_ir_version is not None:
             proto.ir_version = self.old_ir_version
             _list_initializers(proto.graph)
