@@ -1,16 +1,17 @@
 """The graphs of common layers stay small, and the short cuts that make them so stay exact."""
 
 import numpy as np
+import onnx
 import pytest
 from graphs import build, feeds_for
-from support import BOTH, assert_close, assert_same, fuse_all, ops, run
+from support import BOTH, ROOT, assert_close, assert_same, first, fuse_all, ops, run
 
 
 @pytest.mark.parametrize(
     ("layer", "most_nodes"),
     [
         ({"vocabulary": 5, "outputs": ("last",)}, 22),
-        ({"vocabulary": 5}, 25),
+        ({"vocabulary": 5}, 27),
         ({"cell": "gru", "layers": 2, "outputs": ("last",), "vocabulary": 5}, 24),
         ({"cell": "gru", "masking": None}, 16),
     ],
@@ -49,3 +50,13 @@ def test_the_dummy_row_fits_a_table_of_one_row(target):
     source = build(vocabulary=1, outputs=("last",))
     (last,) = run(fuse_all(source, target=target), {"x": np.zeros((0, 4), np.int32)})
     assert last.shape == (0, 4)
+
+
+@pytest.mark.parametrize("target", ["generic", "cpu", "portable"])
+def test_keras_3_chooses_its_ids_by_one_where(target):
+    source = ROOT / "models" / "keras3" / "lstm_embedding.onnx"
+    fused = fuse_all(source, target=target)
+    (is_negative,) = first(onnx.load(source), "Less").output
+    assert [node.op_type for node in fused.graph.node if is_negative in node.input] == ["Where"]
+    feeds = {"tokens": np.int32([[0, -1, 3, 0, -4], [-2, 0, 0, 1, 0]])}
+    assert_close(run(fused, feeds), run(source, feeds))
