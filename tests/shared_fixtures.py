@@ -1,6 +1,5 @@
 """Fixtures that the tests of several folders share."""
 
-import contextvars
 import shutil
 
 import pytest
@@ -70,4 +69,4 @@ def warm_runtime(request, idle_children, monkeypatch):
     A test of how that process starts, or of whether it does, opts out with the marker `fresh_runtime`.
     """
     if not request.node.get_closest_marker("fresh_runtime"):
-        monkeypatch.setattr("maskfuse.runtime.child._spares", contextvars.ContextVar("spares", default=idle_children))
+        monkeypatch.setattr("maskfuse.runtime.child._Spares.children", idle_children)

@@ -12,7 +12,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +37,14 @@ _CHILD_ENVIRONMENT = {
 _LAST_WORDS_BYTES = 200
 # How often a watchdog looks at the clock.
 _WATCH_SECONDS = 0.25
-# The children of ONNX Runtime that wait for work. None outside `kept_ready`.
-_spares: ContextVar[list[Child] | None] = ContextVar("spares", default=None)
+
+
+class _Spares(threading.local):
+    # The children of ONNX Runtime that wait for this thread's work. None outside `kept_ready`.
+    children: list[Child] | None = None
+
+
+_spares = _Spares()
 
 
 class Crashed(SetupError):
@@ -83,7 +88,7 @@ class _Watchdog:
         self._dismissed.set()
 
     def _watch(self) -> None:
-        while not self._dismissed.wait(_WATCH_SECONDS):
+        while not self._dismissed.wait(_WATCH_SECONDS) and self._process.poll() is None:
             if time.monotonic() > self.deadline:
                 self.has_killed = True
                 self._process.kill()
@@ -114,25 +119,27 @@ class Child:
                     pass_fds=self._lifeline.inherited,
                     env={**os.environ, **_CHILD_ENVIRONMENT},
                 )
+                # Starting a thread takes long enough for a Ctrl-C to come.
+                on_failure.callback(self._process.kill)
+                self._watchdog = _Watchdog(self._process)
                 on_failure.pop_all()
         except OSError as error:
             raise SetupError(f"cannot start {self._title}: {error}") from error
         assert self._process.stdin and self._process.stdout
         self._requests = self._process.stdin
         self._replies = self._process.stdout
-        self._watchdog = _Watchdog(self._process)
 
     @staticmethod
     def take(runtime: str) -> Child:
         """A child that waits for work, if one suits, or else a new one."""
-        spares = _spares.get()
+        spares = _spares.children
         if spares and runtime == REFERENCE:
             return spares.pop()
         return Child(runtime)
 
     def give_back(self) -> None:
         """Lets the child wait for the next `take`. It is stopped if it is of no more use."""
-        spares = _spares.get()
+        spares = _spares.children
         if spares is not None and self._runtime == REFERENCE and self.can_be_asked:
             spares.append(self)
         else:
@@ -201,17 +208,17 @@ def kept_ready(is_needed: bool = True) -> Iterator[None]:
 
     It takes longer to start than a small model takes to check. This way it starts while the caller reads the model.
     """
-    if not is_needed or _spares.get() is not None:
+    if not is_needed or _spares.children is not None:
         yield
         return
     spares: list[Child] = []
-    token = _spares.set(spares)
     try:
+        _spares.children = spares
         # If no child can be started, that is reported when one is needed.
         with contextlib.suppress(MaskfuseError):
             spares.append(Child(REFERENCE))
         yield
     finally:
-        _spares.reset(token)
+        _spares.children = None
         for child in spares:
             child.stop()

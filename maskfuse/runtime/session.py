@@ -61,7 +61,7 @@ class Session:
 class _Request(NamedTuple):
     """A model to load, and how. Equal requests give sessions that do the same."""
 
-    # A hash of the skeleton, which is large if the weights are in Constant nodes.
+    # A hash of the skeleton. That covers the large weights too, since each has a file name that no other has.
     digest: bytes
     profile: bool
     reference: bool
