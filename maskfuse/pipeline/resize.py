@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maskfuse.adapt.padding.tracker import MayBeTheSteps
 from maskfuse.adapt.sizes import axes as labelling
 from maskfuse.adapt.sizes.axes import InputAxes
 from maskfuse.adapt.sizes.built_in import built_in_sizes
@@ -236,6 +237,8 @@ class _Freeing:
             raise MaskfuseError(f"{self._failure}: no input has an axis of time")
         stepped = [reading for reading in candidates if self._is_proved_time(reading)]
         stepped = stepped or [reading for reading in candidates if self._reaches_a_layer(reading)]
+        # Such steps will stay, and their obstacle tells the user more than a question would.
+        stepped = stepped or [reading for reading in candidates if self._is_doubted_before_a_layer(reading)]
         inputs = [tensor for reading in stepped for tensor in reading]
         if stepped and len(inputs) == len(set(inputs)):
             return stepped
@@ -250,15 +253,25 @@ class _Freeing:
 
     def _reaches_a_layer(self, reading: TimeAxes) -> bool:
         """Whether a layer runs along what strides or reshapes make of these axes."""
+        tracker = self._walked(reading).tracker
+        for layer in self._layers:
+            layout = tracker.labelled(layer.input.tensor)
+            if layout and layout.axes[layer.input.steps_axis]:
+                return True
+        return False
+
+    def _is_doubted_before_a_layer(self, reading: TimeAxes) -> bool:
+        """Whether a constant that may follow from the size of these axes stands between them and a layer."""
+        layouts = self._walked(reading).tracker.layouts
+        return any(isinstance(layouts.get(layer.input.tensor), MayBeTheSteps) for layer in self._layers)
+
+    def _walked(self, reading: TimeAxes) -> Walk:
+        """A trial that frees these axes alone."""
         axes = labelling.input_axes(self._sequences, self._layers, [reading])
         steps = [label for label in labelling.labels_of(axes) if label != BATCH]
         walk = Walk(self._model, self._layers, labelling.only(axes, steps))
         walk.run()
-        for layer in self._layers:
-            layout = walk.tracker.labelled(layer.input.tensor)
-            if layout and layout.axes[layer.input.steps_axis]:
-                return True
-        return False
+        return walk
 
 
 def _largest_first(labels: Sequence[Label]) -> list[tuple[Label, ...]]:

@@ -44,6 +44,18 @@ def weighted(weights):
     return lambda g, y: g("Mul", y, np.asarray(weights, np.float32)[:, None])
 
 
+def convolved(g, y, size):
+    return along_time(g, "Conv", y, g.weights(WIDTH, WIDTH, size))
+
+
+def filled_after_a_convolution(g, y):
+    return padded(g, convolved(g, y, 5), 0, 4)
+
+
+def last_half_after_a_convolution(g, y):
+    return cut(g, convolved(g, y, 5), -10)
+
+
 ALL = tuple(OPTIONS)
 # The steps of the export, the head, the reason, and the options that refuse it so.
 REFUSED = {
@@ -58,6 +70,9 @@ REFUSED = {
     "as many parts as steps": (12, lambda g, y: pooled(g, y, 1), "has a window of 1", ALL),
     "filled by one": (15, lambda g, y: padded(g, y, 0, 1), "changes the length of the steps by 1", ["fix"]),
     "filled by four": (12, lambda g, y: padded(g, y, 0, 4), "changes the length of the steps by 4", ["fix", "mask"]),
+    "filled after a window": (16, filled_after_a_convolution, "changes the length of the steps by 4", ["fix", "mask"]),
+    "rounded up": (10, lambda g, y: pooled(g, padded(g, y, 2, 0), 3), "fills the steps up to a multiple of 3", ALL),
+    "the last half after a window": (20, last_half_after_a_convolution, r"takes the steps \[-10:\] of 16", ["fix"]),
     "a ramp": (12, weighted(np.linspace(0, 1, 12)), "a ramp or a window of 12 weights", ["mask"]),
     "a decay from the end": (12, weighted(0.9 ** np.arange(12)[::-1]), "a ramp or a window", ["mask"]),
     "a Hann window": (12, weighted(np.hanning(12)), "a ramp or a window", ["mask"]),
@@ -74,7 +89,7 @@ def test_what_other_steps_may_do_otherwise_is_refused(name, way):
 
 
 def skip_around_a_convolution(g, y):
-    return g("Add", cut(g, y, 4), along_time(g, "Conv", y, g.weights(WIDTH, WIDTH, 5)))
+    return g("Add", cut(g, y, 4), convolved(g, y, 5))
 
 
 ORDINARY = {
@@ -83,6 +98,8 @@ ORDINARY = {
     "a lag": lambda g, y: g("Sub", cut(g, y, 3), cut(g, y, 0, -3)),
     "a shift": lambda g, y: cut(g, padded(g, y, 4, 0), 0, -4),
     "a shift that cuts first": lambda g, y: padded(g, cut(g, y, 0, -1), 1, 0),
+    "a long shift that cuts first": lambda g, y: padded(g, cut(g, y, 0, -3), 3, 0),
+    "padding for two windows": lambda g, y: convolved(g, g("Relu", convolved(g, padded(g, y, 4, 0), 3)), 3),
     "a skip": skip_around_a_convolution,
     "a pooling": lambda g, y: pooled(g, y, 3),
 }
@@ -140,3 +157,19 @@ def test_a_count_inside_a_cell_is_refused(way):
     converted(scanned(Sized(BATCH, 12), 0.3), way)
     with pytest.raises(maskfuse.MaskfuseError, match=f"computes with 0.083.*{DOUBT}"):
         converted(scanned(Sized(BATCH, 12), 1 / 12), way)
+
+
+def test_one_more_step_after_an_even_number_is_taken_as_written():
+    def head(g, y):
+        return padded(g, y, 0, 1)
+
+    given = feeds(BATCH, 30)
+    assert_close(run(converted(window(BATCH, 12, head), "fix").model, given), run(window(BATCH, 30, head), given))
+
+
+def test_a_doubt_before_the_layer_is_named_without_asking_for_the_axis():
+    g = Sized(BATCH, 10)
+    x = pooled(g, padded(g, g.x, 0, 5), 5)
+    g.steps = 3
+    with pytest.raises(maskfuse.MaskfuseError, match=f"changes the length of the steps by 5.*{DOUBT}"):
+        maskfuse.fuse(g.model(g.layer(x)), check=False, **OPTIONS["fix"])

@@ -11,6 +11,7 @@ import numpy as np
 
 from maskfuse.adapt.padding.tracker import MayBeTheSteps, PaddingTracker, follows_from_data, steps_in
 from maskfuse.graph.axes import window_pads
+from maskfuse.graph.dims import Dim
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import Label
 from maskfuse.graph.operators import INDEXED_PICKS, POOLINGS, POSITION_CARRIERS, SHAPE_READERS, operator_of
@@ -30,16 +31,19 @@ _MOST_PARTS = 8
 
 def require_plain_places(tracker: PaddingTracker, node: Node) -> None:
     """Raises if a node may take other places of a longer or a shorter sequence than its constants say."""
-    if node.op not in INDEXED_PICKS | POOLINGS or not tracker.labelled(node.input(0)):
+    has_places = node.op in INDEXED_PICKS or node.op in POOLINGS or node.op == "Pad"
+    if not has_places or not tracker.labelled(node.input(0)):
         return
     for axis, label in tracker.steps_axes(node.input(0)).items():
         steps = node.input(0).dim(axis)
         if not isinstance(steps, int) or steps != tracker.fixed(label):
             continue
         if node.op == "Slice":
-            _require_plain_cut(node, axis, label, steps)
+            _require_plain_cut(tracker, node, axis, label, steps)
         elif node.op == "Gather":
             _require_plain_list(node, axis, steps)
+        elif node.op == "Pad":
+            _require_no_rounding_up(node, axis, steps)
         elif axis >= 2:
             _require_plain_pooling(node, axis, steps)
 
@@ -49,45 +53,61 @@ def doubtful_cut(start: int, end: int, steps: int) -> MayBeTheSteps:
     return MayBeTheSteps(f"takes the steps [{start}:{shown_end}] of {steps}")
 
 
-def _require_plain_cut(node: Node, axis: int, label: Label, steps: int) -> None:
-    """Raises if a Slice drops more steps than a shift does, or a half or a third, and the graph shows no reason."""
+def _require_plain_cut(tracker: PaddingTracker, node: Node, axis: int, label: Label, steps: int) -> None:
+    """Raises if a Slice drops a doubtful number of steps, and the graph shows no reason for that number."""
     start, end, stride = slice_ranges(node).get(axis, (None, None, None))
     left = node.outputs[0].dim(axis)
     if not all(isinstance(number, int) for number in (start, end, stride)) or not isinstance(left, int) or stride < 1:
         return
     if (start, end, stride) == (0, 2, 1) and steps == 2:
         raise doubtful_cut(start, end, steps)
+    takes_off_padding = steps - left <= label.lead + label.trail
+    is_last_step = left == 1 and start == steps - 1
+    if takes_off_padding or is_last_step:
+        return
     # A start within the first stride only chooses among the steps of each group, as in `y[:, 3::4]`.
     dropped = [count for count in (start, -end) if count >= max(stride, 2)]
     kept = [-start] if start < -1 else []
-    shares = {rounded(steps / parts) for parts in (2, 3) for rounded in (math.floor, math.ceil)}
+    shares = _shares_of(steps) | _shares_of(steps - label.lead - label.trail)
     is_share = not shares.isdisjoint(dropped + kept) or steps - 1 in kept
-    is_long = max(dropped, default=0) > LARGEST_USUAL_SHIFT and not _has_shifted_twin(node)
-    takes_off_padding = steps - left <= label.lead + label.trail
-    is_last_step = left == 1 and start == steps - 1
-    if (is_share or is_long) and not (takes_off_padding or is_last_step or left in _lengths_to_match(node)):
+    is_long = max(dropped, default=0) > LARGEST_USUAL_SHIFT and not _is_a_shift(node)
+    if (is_share or is_long) and left not in _lengths_to_match(tracker, node):
         raise doubtful_cut(start, end, steps)
 
 
-def _has_shifted_twin(cut: Node) -> bool:
-    """Whether another Slice takes as much of the same tensor from another place, as in `y[:, 3:] - y[:, :-3]`."""
-    twins = [user for user in cut.input(0).users if user.op == "Slice" and user.outputs[0].dims == cut.outputs[0].dims]
+def _shares_of(steps: int) -> set[int]:
+    """A half and a third of the steps, rounded either way."""
+    return {rounded(steps / parts) for parts in (2, 3) for rounded in (math.floor, math.ceil)}
+
+
+def _is_a_shift(cut: Node) -> bool:
+    """Whether what a Slice drops is padded again, or another takes as much from another place, as a lag does."""
+    source = cut.input(0)
+    result = cut.outputs[0]
+    if any(user.op in ("Pad", "Concat") and user.outputs[0].dims == source.dims for user in result.users):
+        return True
+    twins = [user for user in source.users if user.op == "Slice" and user.outputs[0].dims == result.dims]
     return any(slice_ranges(twin) != slice_ranges(cut) for twin in twins)
 
 
-def _lengths_to_match(cut: Node) -> set[object]:
-    """The lengths that a sequence is cut to in order to go with a window that does not itself follow from the cut.
+def _lengths_to_match(tracker: PaddingTracker, cut: Node) -> set[Dim]:
+    """The lengths that a sequence may be cut to, to go with any window of the graph that does not follow the cut.
 
     A skip connection is cut to what a window leaves, and a transposed convolution to a multiple of its input.
     """
     later = set(walk([cut], lambda node: [user for tensor in node.outputs for user in tensor.users]))
-    lengths: set[object] = set()
+    lengths: set[Dim] = set()
     for node in cut.scope.live_nodes():
         if node in later or operator_of(node.op).rule != "window":
             continue
-        old_sizes = node.input(0).dims[2:]
-        strides = node.attributes.get("strides", [1] * len(old_sizes))
-        for old, new, stride in zip(old_sizes, node.outputs[0].dims[2:], strides, strict=False):
+        data = node.input(0)
+        # A window that comes later in the graph has no labels yet, so any of its axes may be the steps.
+        axes = tracker.steps_axes(data) if tracker.labelled(data) else range(len(data.dims))
+        strides = node.attributes.get("strides")
+        for axis in set(axes) - {0, 1}:
+            old = data.dim(axis)
+            new = node.outputs[0].dim(axis)
+            stride = strides[axis - 2] if strides else 1
             if node.op == "ConvTranspose":
                 lengths |= {new, old * stride}
             elif stride == 1 and new != old:
@@ -115,15 +135,37 @@ def _require_plain_pooling(node: Node, axis: int, steps: int) -> None:
         raise MayBeTheSteps(f"has a window of {window}")
 
 
+def _require_no_rounding_up(pad: Node, axis: int, steps: int) -> None:
+    """Raises if a Pad adds just what makes the steps a multiple of the next window's stride, as `-steps % 4` does."""
+    padded = pad.outputs[0].dim(axis)
+    if not isinstance(padded, int):
+        return
+
+    def passed_to(node: Node) -> list[Node]:
+        return node.outputs[0].users if node is pad or node.op in POSITION_CARRIERS else []
+
+    for node in walk([pad], passed_to):
+        stride = max(node.attributes.get("strides", [1]))
+        if 0 < padded - steps < stride and padded % stride == 0:
+            raise MayBeTheSteps(f"fills the steps up to a multiple of {stride}")
+
+
 def require_no_filling(tracker: PaddingTracker, node: Node, label: Label, added: int) -> None:
     """Raises if a Pad or a Concat may fill the steps up to a fixed length, or add as many as there are."""
     steps = tracker.fixed(label)
-    makes_up_for_a_cut = label.lead + label.trail + added == 0
-    if steps is None or makes_up_for_a_cut:
+    if steps is None or _is_usual_padding(node, label, steps, added):
         return
     is_filling = node.op != "Concat" or any(_is_filler(tensor) for tensor in node.reads)
     if (is_filling or added == steps) and not _is_taken_off_again(node.outputs[0], added):
         raise MayBeTheSteps(f"changes the length of the steps by {added}")
+
+
+def _is_usual_padding(node: Node, label: Label, steps: int, added: int) -> bool:
+    """Whether the node puts back what a shift has cut off, or adds one step that does not make the steps even."""
+    makes_up_for_a_loss = label.lead + label.trail + added == 0
+    if abs(added) == 1:
+        return makes_up_for_a_loss or steps % 2 == 0
+    return makes_up_for_a_loss and any(tensor.op == "Slice" and tensor.varies for tensor in node.reads)
 
 
 def _is_filler(tensor: Tensor) -> bool:
@@ -137,11 +179,19 @@ def _is_taken_off_again(padded: Tensor, added: int) -> bool:
 
 
 def _takes_off(node: Node, added: int) -> bool:
-    if node.op in POSITION_CARRIERS:
-        return _is_taken_off_again(node.outputs[0], added)
-    if operator_of(node.op).rule == "window":
+    """Whether the node takes the added steps off, alone or together with the windows after it."""
+    result = node.outputs[0]
+    rule = operator_of(node.op).rule
+    if rule == "window":
         reaches, _ = window_pads(node)
-        return 0 < added <= max(reaches)
+        if 0 < added <= max(reaches):
+            return True
+        losses = [old - new for old, new in zip(node.input(0).dims[2:], result.dims[2:], strict=False)]
+        # A window that pads its own input would use up nothing, and one with a stride would lose more.
+        return losses == reaches and _is_taken_off_again(result, added - max(reaches))
+    keeps_the_sizes = node.op != "Slice" and result.dims == node.input(0).dims
+    if node.op in POSITION_CARRIERS or keeps_the_sizes:
+        return _is_taken_off_again(result, added)
     return node.op == "Slice"
 
 
