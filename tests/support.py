@@ -149,7 +149,11 @@ def said(report):
 
 def products(model):
     """The number of MatMuls, without those that look for a NaN and are then squared."""
-    probes = {node.input[0] for node in nodes(model.graph) if node.op_type == "ReduceSumSquare"}
+    probes = {
+        node.input[0]
+        for node in nodes(model.graph)
+        if node.op_type == "ReduceSumSquare" or (node.op_type == "Mul" and len(set(node.input)) == 1)
+    }
     return sum(node.op_type == "MatMul" and node.output[0] not in probes for node in nodes(model.graph))
 
 

@@ -42,8 +42,7 @@ class Builder:
         self.opset = opset
         self.names = names
         self.scope = scope
-        # Whether the nodes go into a new subgraph.
-        self.is_nested = False
+        self.is_in_subgraph = scope is not None and scope.parent is not None
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
         # The names of the constants and of the nodes' outputs that exist already, by what they were made of.
@@ -155,7 +154,7 @@ class Builder:
     def nested(self) -> Builder:
         """A builder for a subgraph, which may read every name made here."""
         inner = Builder(self.opset, self.names, self.scope)
-        inner.is_nested = True
+        inner.is_in_subgraph = True
         inner._integers = self._integers
         inner._negated = self._negated
         inner._constants = ChainMap({}, self._constants)
@@ -183,9 +182,13 @@ class Builder:
         self._squeezed[result] = self.name(data)
         return result
 
+    def before_squeeze(self, data: str) -> str:
+        """The tensor that `squeeze` made this one of, or else this one itself."""
+        return self._squeezed.get(data, data)
+
     def rows_of(self, data: str, width: int) -> str:
         """The data as a matrix of this width. If a Squeeze made the data, that node is skipped, to save it."""
-        return self.op("Reshape", self._squeezed.get(data, data), [-1, width])
+        return self.op("Reshape", self.before_squeeze(data), [-1, width])
 
     def negate(self, flags: str) -> str:
         result = self.op("Not", flags)

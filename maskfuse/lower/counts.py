@@ -103,6 +103,7 @@ class StepCounts:
         builder = self._builder
         if self._has_rows:
             return builder.squeeze(self.totals, 1)
+        # Moving the steps changes no row's sum, and is the quickest way to add the dummy row.
         return builder.op("ReduceSum", self.moved(self.valid, self.places, COUNT), axes=[1], keepdims=0)
 
     @cached_property
@@ -119,7 +120,7 @@ class StepCounts:
         op = self._builder.op
         valid_before = op("CumSum", self.valid, 1, exclusive=1)
         # A product takes less time than a Where.
-        return op("Sub", valid_before, op("Mul", self._masked, self._minus_steps_after()))
+        return op("Add", valid_before, op("Mul", self._masked, self._steps_after()))
 
     @cached_property
     def mirrored_places(self) -> str:
@@ -130,15 +131,16 @@ class StepCounts:
 
     def moved(self, grid: str, places: str, dtype: int) -> str:
         """A grid of this type with each step at its place, and with the dummies. Those hold -1."""
-        return self._builder.op("ScatterElements", self._blank(dtype), places, grid, axis=1)
+        # -1 is an index into any table.
+        blank = self._builder.full(self.shape, -1, dtype)
+        return self._builder.op("ScatterElements", blank, places, grid, axis=1)
 
-    def _blank(self, dtype: int) -> str:
-        """A grid with the dummies, all -1. That is an index into any table."""
-        return self._builder.full(self.shape, -1, dtype)
-
-    def _minus_steps_after(self) -> str:
-        """For each step, minus the number of steps after it. The blank grid serves to count them."""
+    def _steps_after(self) -> str:
+        """For each step, the number of steps after it."""
+        op = self._builder.op
         steps = self._fixed_size(1)
         if steps:
-            return self._builder.op("Range", as_count(1 - steps), ONE, ONE)
-        return self._builder.op("CumSum", self._blank(COUNT), 1, exclusive=1, reverse=1)
+            return op("Range", as_count(steps - 1), as_count(-1), as_count(-1))
+        # These ones have no dummies. onnxslim would take a product of grids with and without them for equal sizes.
+        ones = op("Add", self.valid, self._masked)
+        return op("CumSum", ones, 1, exclusive=1, reverse=1)

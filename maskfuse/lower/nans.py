@@ -25,6 +25,8 @@ from maskfuse.lower.states import matrix_of
 
 _OPSET_WITH_CUMSUM = 11
 _OPSET_WITH_FLOAT16_CUMSUM = 14
+# From this opset on, MNN ignores the axes of a ReduceSumSquare.
+_OPSET_WITH_AXES_AS_INPUT = 18
 
 
 class _LayerMarks(NamedTuple):
@@ -119,9 +121,16 @@ class NanMarks:
         signs = numpy_helper.from_array(_sign_columns(width).astype(self.zero.dtype))
         products = builder.op("MatMul", values, builder.op("Constant", value=signs))
         # Squares have no sign to cancel. MNN's Abs would swallow the NaN.
-        total = builder.op("ReduceSumSquare", products, axes=[rank - 1], keepdims=int(rank == 2))
+        # Without a mask the last axis is kept, since adding the marks to the outputs would only need it again.
+        drops_axis = rank == 3 and bool(self.is_valid)
+        along_columns = {"axes": [rank - 1], "keepdims": int(not drops_axis)}
+        if builder.opset < _OPSET_WITH_AXES_AS_INPUT:
+            total = builder.op("ReduceSumSquare", products, **along_columns)
+        else:
+            total = builder.op("ReduceSum", builder.op("Mul", products, products), **along_columns)
         # `0 / (total + 1)` is 0 for every total but NaN, an infinite one included.
-        return builder.op("Div", self.zero, builder.op("Add", total, np.ones_like(self.zero)))
+        marks = builder.op("Div", self.zero, builder.op("Add", total, np.ones_like(self.zero)))
+        return marks if drops_axis or rank == 2 else builder.squeeze(marks, 2)
 
     def _sum(self, grids: Sequence[str]) -> str:
         """Adds up marks, and skips the empty names. The sum is the empty name if all are."""
@@ -148,7 +157,7 @@ class NanMarks:
         """A grid that is NaN from each row's first NaN to the row's end. With `reverse`, rows are read backwards."""
         builder = self.builder
         # ONNX Runtime's conversion to float16 breaks a model that has a CumSum of floats in a subgraph.
-        if builder.opset >= _OPSET_WITH_CUMSUM and not builder.is_nested:
+        if builder.opset >= _OPSET_WITH_CUMSUM and not builder.is_in_subgraph:
             return self._running_sum(marks, reverse)
         # Without CumSum, the steps from the first NaN on get the row's sum.
         positions = builder.cast(builder.count(builder.sizes(self.block.steps)), TensorProto.FLOAT)
@@ -168,7 +177,10 @@ class NanMarks:
         if dtype == TensorProto.FLOAT16 and builder.opset < _OPSET_WITH_FLOAT16_CUMSUM:
             sums = builder.op("CumSum", builder.cast(marks, TensorProto.FLOAT), 1, **direction)
             return builder.cast(sums, dtype)
-        return builder.op("CumSum", marks, 1, **direction)
+        with_last_axis = builder.before_squeeze(marks)
+        sums = builder.op("CumSum", with_last_axis, 1, **direction)
+        # This Squeeze cancels the Unsqueeze of `with_nans`.
+        return sums if with_last_axis == marks else builder.squeeze(sums, 2)
 
 
 def _sign_columns(width: int) -> Array:

@@ -51,7 +51,7 @@ class _OneRow(ZerosFirst):
 
     def __init__(self, builder: Builder, block: Block, mask: Mask) -> None:
         super().__init__(builder, block, mask, trim=True, has_rows=True)
-        self.is_valid = valid_steps_by_cast(builder, block, mask)
+        self._valid_flags = builder.squeeze(valid_steps_by_cast(builder, block, mask), 0)
         self.rows = builder.name([1])
         self.steps = builder.op("Add", builder.cast(self.counts.true_lengths, INT64), 1)
 
@@ -77,7 +77,7 @@ class _OneRow(ZerosFirst):
     def _valid_steps_of(self, time_major: str, filler: Array, is_mirrored: bool) -> str:
         """The valid steps of a tensor whose first axis is time, and then the filler. This raises for more rows."""
         builder = self.builder
-        steps = builder.op("Compress", time_major, builder.squeeze(self.is_valid, 0), axis=0)
+        steps = builder.op("Compress", time_major, self._valid_flags, axis=0)
         if is_mirrored:
             return builder.flip(builder.concat([filler, steps], 0), 0)
         return builder.concat([steps, filler], 0)

@@ -126,11 +126,11 @@ class NativeOps:
         builder = self.packing.builder
         cell = members[0].cell
         if self.for_mnn_and_tract and cell.kind == "GRU" and cell.input_size == 1:
-            # tract fails on a GRU with a single input, so it gets a second one whose weights are zero.
+            # tract fails on a GRU with a single input, so it gets a second one, which is zero.
             zero_weights = [np.zeros((1, cell.hidden_size))] * 3
             cells = [widened(member.gated_cell, zero_weights) for member in members]
             op = NativeOp.store(builder, members[0].name, cells, self.store.dtype)
-            return op, builder.concat([x, x], 2)
+            return op, builder.with_zeros(x, 3, after=1, axis=2)
         return self.store.op_for(builder, members), x
 
     def _steered_op_and_input(self, member: Recurrence, x: str) -> tuple[NativeOp, str]:

@@ -5,8 +5,6 @@ x [batch, steps, inputs] --> Transpose --> LSTM --> Squeeze --> Transpose --> y 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from onnx import TensorProto
 
 from maskfuse.graph.builder import Builder
@@ -72,17 +70,20 @@ class Unmasked(Reversible):
         return builder.op("Gather", result.dense, last_index)
 
     def sequence(self, output: BlockOutput, parts: list[PackedSequence]) -> str:
-        """The results in the output's layout. They still have the dummies, which `finished` drops."""
         result = self.builder.concat([part.dense for part in parts], 2)
+        if not (self.has_rows and self.has_steps):
+            result = self._cut_to_input(result)
         return self.builder.swap(result, 3) if output.batch_major else result
 
-    def finished(self, output: BlockOutput, sequence: str, nans: Sequence[str]) -> str:
-        if nans or (self.has_rows and self.has_steps):
-            # The marks have no dummies, and a size of 1 broadcasts to 0.
-            return super().finished(output, sequence, nans)
-        if output.batch_major:
-            return self._without_dummies(sequence, self.block.batch, self.block.steps)
-        return self._without_dummies(sequence, self.block.steps, self.block.batch)
+    def _cut_to_input(self, dense: str) -> str:
+        """Cuts [steps, rows, width] back to the input's steps and rows, which drops a dummy step or a dummy row."""
+        builder = self.builder
+        if builder.opset < _OPSET_WITH_COMPUTED_SLICES:
+            return self._without_dummies(dense, self.block.steps, self.block.batch)
+        # The input's shape serves as it is. Its third size meets a new axis of 1, and cuts nothing.
+        ends = builder.op("Shape", time_major_input(builder, self.block))
+        cut = builder.slice(builder.unsqueeze(dense, 1), [0, 0, 0], ends, [0, 2, 1])
+        return builder.squeeze(cut, 1)
 
     def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
         """`value` without a dummy row. If the sequence has no steps, the result is `initial` or zeros instead."""

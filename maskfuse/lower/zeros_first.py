@@ -33,6 +33,8 @@ class ZerosFirst(Compaction):
         return self._step_of_each_row(after_zeros, result.width, offset=0)
 
     def last(self, output: BlockOutput, member: Recurrence, value: str, initial: InitialState | None) -> str:
+        """The value as it is, if `last_step` has given it the zeros that the output needs."""
+        # A cell state comes from the op itself, and an output that emits zeros has them after any masked last step.
         comes_from_last_step = output.state == 0
         if comes_from_last_step and initial is None and output.emit != "zero":
             return value

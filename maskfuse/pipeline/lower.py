@@ -13,7 +13,7 @@ from maskfuse.graph.patch import Patch
 from maskfuse.graph.view import MARK, Node, Scope
 from maskfuse.ir.block import Block
 from maskfuse.ir.refusal import Refusal, internal_fault
-from maskfuse.lower.dense import multiply_without_reshapes
+from maskfuse.lower.dense import multiply_by_gemm, multiply_without_reshapes
 from maskfuse.lower.ids import choose_ids_by_where
 from maskfuse.prepare.find import find_layers
 from maskfuse.prepare.findings import Findings
@@ -68,6 +68,8 @@ def _lower_all(findings: Findings) -> Model | _FailedBlock:
             patch.names.layer = block.recurrences[0].name
             for tensor in block.outputs:
                 multiply_without_reshapes(patch, tensor)
+                if findings.target.writes_gemms:
+                    multiply_by_gemm(patch, tensor)
         choose_ids_by_where(patch, plan.blocks)
         # These nodes measure a tensor that the rewrite removes, so their sizes are written from what is left.
         for node in plan.measured:

@@ -58,6 +58,8 @@ class Target(ABC):
     allows_source = True
     # Whether the target may write a stream of one fixed frame in the form that is fastest in ONNX Runtime on a CPU.
     has_frame_form = False
+    # Whether a Dense layer that reads a last step becomes one Gemm.
+    writes_gemms = False
 
     @abstractmethod
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:

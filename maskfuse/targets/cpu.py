@@ -111,7 +111,7 @@ class Cpu(Target):
             packing, values = self._write_way(builder, block, ways[0], store)
         else:
             values = self._write_branches(builder, block, builder.name(builder.sizes(block.batch)), ways, store)
-            # Under a mask, nothing that `finish` does needs a dummy row.
+            # This packing only finishes the outputs. Under a mask, the branches have dropped the dummy row already.
             packing = _packing(builder, block, has_rows=bool(block.mask))
         has_native_op = any(way.lowering != LEAN_LOOP for way in ways)
         has_lanes = any(way.lowering == LANES for way in ways)

@@ -34,6 +34,7 @@ class Generic(Target):
     rewrites_native_ops = False
     computes_in_int8 = True
     has_frame_form = True
+    writes_gemms = True
 
     def lower(self, builder: Builder, block: Block) -> dict[Tensor, str]:
         if self.takes_one_plain_step(block):

@@ -10,9 +10,9 @@ from support import BOTH, ROOT, assert_close, assert_same, first, fuse_all, ops,
 @pytest.mark.parametrize(
     ("layer", "most_nodes"),
     [
-        ({"vocabulary": 5, "outputs": ("last",)}, 22),
-        ({"vocabulary": 5}, 27),
-        ({"cell": "gru", "layers": 2, "outputs": ("last",), "vocabulary": 5}, 24),
+        ({"vocabulary": 5, "outputs": ("last",)}, 23),
+        ({"vocabulary": 5}, 28),
+        ({"cell": "gru", "layers": 2, "outputs": ("last",), "vocabulary": 5}, 25),
         ({"cell": "gru", "masking": None}, 16),
     ],
     ids=str,

@@ -57,6 +57,20 @@ def test_sizes_stay_dynamic(tool, target, layer):
     assert_same(processed, source, sizes=[(7, 6), (1, 1), (70, 3)])
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [{"vocabulary": 5, "outputs": ("last",)}, {"vocabulary": 5}, {"masking": None, "features": 5}],
+    ids=["last", "sequence", "unmasked"],
+)
+@pytest.mark.quick("last")
+def test_an_empty_input_still_runs_after_onnxslim(layer):
+    source = build(**layer)
+    slimmed = slim(fuse_all(source))
+    for sizes in (0, 3), (2, 0):
+        (result,) = run(slimmed, feeds_for(source, *sizes))
+        assert len(result) == sizes[0]
+
+
 def test_the_example_stays_dynamic_after_onnxslim():
     assert input_sizes(slim(fuse_all(EXAMPLE))) == [[0, 0]]
 
@@ -85,6 +99,24 @@ def test_float16(target, layer):
     half = float16.convert_float_to_float16(fuse_all(source, target=target), keep_io_types=True)
     assert onnx.TensorProto.FLOAT16 in {tensor.data_type for tensor in half.graph.initializer}
     assert_same(half, source, sizes=[(7, 6), (1, 1), (70, 3)], tolerance=5e-3)
+
+
+def test_float16_with_a_layer_inside_a_branch():
+    float16 = pytest.importorskip("onnxruntime.transformers.float16", exc_type=ImportError)
+    source = build()
+    graph = source.graph
+    branch = onnx.helper.make_graph(graph.node, "layer", [], graph.output)
+    zeros = onnx.helper.make_node(
+        "Constant", [], ["zeros"], value=onnx.numpy_helper.from_array(np.zeros((1, 1, 4), "f"))
+    )
+    other = onnx.helper.make_graph([zeros], "other", [], [onnx.helper.make_tensor_value_info("zeros", 1, None)])
+    del graph.node[:]
+    graph.node.add(op_type="Size", input=["x"], output=["size"])
+    graph.node.append(onnx.helper.make_node("Cast", ["size"], ["has_data"], to=onnx.TensorProto.BOOL))
+    graph.node.append(onnx.helper.make_node("If", ["has_data"], ["chosen"], then_branch=branch, else_branch=other))
+    graph.output[0].name = "chosen"
+    half = float16.convert_float_to_float16(fuse_all(source), keep_io_types=True)
+    assert_same(half, source, tolerance=5e-3)
 
 
 def test_float16_with_a_minimum_after_the_layer():

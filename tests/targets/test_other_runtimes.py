@@ -88,6 +88,16 @@ def test_a_nan_in_a_valid_step(run_there):
     assert np.isnan(want).any() and np.array_equal(np.isnan(got), np.isnan(want))
 
 
+@pytest.mark.parametrize("opset", [17, 18])
+@pytest.mark.quick("mnn-18")
+def test_a_nan_in_the_padding_goes_nowhere(run_there, opset):
+    source = build(**FIXED, opset=opset)
+    feeds = feeds_for(source)
+    want = run(source, feeds)
+    feeds["x"][~feeds["mask"]] = np.nan
+    assert_close(run_there(fuse_all(source, target="portable"), feeds, want), want)
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize(("masking", "output"), [(None, "hidden"), ("where", "hidden"), ("where", "sequence")])
 @pytest.mark.quick("*-where-hidden-2")

@@ -121,3 +121,11 @@ def test_fix_on_the_command_line(tmp_path):
 def test_sizes_that_cannot_be_fixed(fix, words):
     with pytest.raises(maskfuse.MaskfuseError, match=words):
         maskfuse.fuse(build(), fix=fix)
+
+
+def test_a_portable_gru_of_one_feature_saturates_on_an_infinity():
+    source = build(cell="gru", features=1)
+    feeds = {"x": np.float32([[[0.5], [np.inf], [0.2]]]), "mask": np.ones((1, 3), bool)}
+    want = run(source, feeds)
+    assert np.isfinite(want[0]).all()
+    assert_close(run(fuse_all(source, target="portable"), feeds), want)
