@@ -130,8 +130,7 @@ class StepCounts:
         return builder.where(self._is_valid, from_end, self.places)
 
     def moved(self, grid: str, places: str, dtype: int) -> str:
-        """A grid of this type with each step at its place, and with the dummies. Those hold -1."""
-        # -1 is an index into any table.
+        """A grid of this type with each step at its place, and with the dummies. Those hold -1, which any table has."""
         blank = self._builder.full(self.shape, -1, dtype)
         return self._builder.op("ScatterElements", blank, places, grid, axis=1)
 

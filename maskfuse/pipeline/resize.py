@@ -235,10 +235,7 @@ class _Freeing:
         candidates = time_readings(self._sequences, self._layers)
         if not candidates:
             raise MaskfuseError(f"{self._failure}: no input has an axis of time")
-        stepped = [reading for reading in candidates if self._is_proved_time(reading)]
-        stepped = stepped or [reading for reading in candidates if self._reaches_a_layer(reading)]
-        # Such steps will stay, and their obstacle tells the user more than a question would.
-        stepped = stepped or [reading for reading in candidates if self._is_doubted_before_a_layer(reading)]
+        stepped = self._along_layers(candidates)
         inputs = [tensor for reading in stepped for tensor in reading]
         if stepped and len(inputs) == len(set(inputs)):
             return stepped
@@ -246,6 +243,17 @@ class _Freeing:
             # The check shows whether the first axis is a batch, whichever of the others is time.
             return candidates[:1]
         raise ask_for_the_axis("free the sizes", stepped or candidates[:2])
+
+    def _along_layers(self, candidates: list[TimeAxes]) -> list[TimeAxes]:
+        """The candidates that pass the strongest of three tests that any of them passes.
+
+        Steps that pass only the last will stay, and their obstacle tells the user more than a question would.
+        """
+        for test in (self._is_proved_time, self._reaches_a_layer, self._is_doubted_before_a_layer):
+            passed = [reading for reading in candidates if test(reading)]
+            if passed:
+                return passed
+        return []
 
     def _is_proved_time(self, reading: TimeAxes) -> bool:
         lead = Place(*next(iter(reading.items())))
