@@ -171,6 +171,8 @@ CUTS = SLICES | {"Gather"}
 STEP_PICKERS = frozenset({"Gather", "Slice", "Squeeze"})
 # Operators that the numbers of the steps go through on their way to a comparison with lengths.
 POSITION_CARRIERS = RESHAPES | REPEATS | {"Cast", "Identity", "Transpose"}
+# Operators that can add positions to an axis, and keep those that it has.
+EXTENDERS = frozenset({"Pad", "Concat"})
 # Operators that pad with their third input. For ConvInteger, that is the zero point of its data.
 PADS_WITH_THIRD_INPUT = frozenset({"Pad", "ConvInteger"})
 # Operators whose second input holds indices into the first.

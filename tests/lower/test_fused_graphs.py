@@ -131,9 +131,9 @@ def test_an_unmasked_pair_is_one_bidirectional_node():
 @pytest.mark.parametrize("merge", ["Concat", "Add", "Mul", "mean"])
 def test_a_stack_is_compacted_once(merge):
     fused = fuse_all(build(directions=BOTH, layers=3, emit="zero", merge=merge, vocabulary=5, batch=2, steps=6))
-    # The input is scattered once for each direction.
+    # The steps are counted twice, before each step and up to it. The input is scattered once for each direction.
     assert sorted(ops(fused, NATIVE | {"ScatterElements", "CumSum"})) == [
-        "CumSum",
+        *["CumSum"] * 2,
         *["LSTM"] * 6,
         *["ScatterElements"] * 2,
     ]

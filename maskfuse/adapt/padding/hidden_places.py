@@ -14,7 +14,7 @@ from maskfuse.graph.axes import window_pads
 from maskfuse.graph.dims import Dim
 from maskfuse.graph.fold import slice_ranges
 from maskfuse.graph.labels import Label
-from maskfuse.graph.operators import INDEXED_PICKS, POOLINGS, POSITION_CARRIERS, SHAPE_READERS, operator_of
+from maskfuse.graph.operators import EXTENDERS, INDEXED_PICKS, POOLINGS, POSITION_CARRIERS, SHAPE_READERS, operator_of
 from maskfuse.graph.protos import Array
 from maskfuse.graph.shapes import is_endless
 from maskfuse.graph.tracking import is_even
@@ -84,7 +84,7 @@ def _is_a_shift(cut: Node) -> bool:
     """Whether what a Slice drops is padded again, or another takes as much from another place, as a lag does."""
     source = cut.input(0)
     result = cut.outputs[0]
-    if any(user.op in ("Pad", "Concat") and user.outputs[0].dims == source.dims for user in result.users):
+    if any(user.op in EXTENDERS and user.outputs[0].dims == source.dims for user in result.users):
         return True
     twins = [user for user in source.users if user.op == "Slice" and user.outputs[0].dims == result.dims]
     return any(slice_ranges(twin) != slice_ranges(cut) for twin in twins)
