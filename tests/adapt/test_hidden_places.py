@@ -82,6 +82,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("name", "way"), [(name, way) for name, case in REFUSED.items() for way in case[-1]])
+@pytest.mark.quick("a third-*", "rounded up-fix", "filled after a window-fix", "a ramp-mask")
 def test_what_other_steps_may_do_otherwise_is_refused(name, way):
     steps, head, reason, _ = REFUSED[name]
     with pytest.raises(maskfuse.MaskfuseError, match=f"{reason}.*{DOUBT}"):

@@ -46,6 +46,7 @@ def test_an_unmasked_sequence_has_no_dummy_row_or_step(layer, shape, target):
 
 
 @pytest.mark.parametrize("target", ["generic", "cpu", "portable"])
+@pytest.mark.quick("generic")
 def test_the_dummy_row_fits_a_table_of_one_row(target):
     source = build(vocabulary=1, outputs=("last",))
     (last,) = run(fuse_all(source, target=target), {"x": np.zeros((0, 4), np.int32)})
@@ -53,6 +54,7 @@ def test_the_dummy_row_fits_a_table_of_one_row(target):
 
 
 @pytest.mark.parametrize("target", ["generic", "cpu", "portable"])
+@pytest.mark.quick("generic")
 def test_keras_3_chooses_its_ids_by_one_where(target):
     source = ROOT / "models" / "keras3" / "lstm_embedding.onnx"
     fused = fuse_all(source, target=target)
