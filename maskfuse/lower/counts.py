@@ -43,13 +43,12 @@ def step_numbers(builder: Builder, steps: str) -> str:
 class StepCounts:
     """The counts of one mask. A grid is [batch, steps], and a column [batch, 1]."""
 
-    def __init__(self, builder: Builder, block: Block, is_valid: str, has_rows: bool, has_steps: bool) -> None:
-        """Without `has_rows` and `has_steps`, an empty batch gets a dummy row, and an empty sequence a dummy step."""
+    def __init__(self, builder: Builder, block: Block, is_valid: str, has_rows: bool) -> None:
+        """An empty sequence gets a dummy step. Without `has_rows`, an empty batch gets a dummy row."""
         self._builder = builder
         self._block = block
         self._is_valid = is_valid
         self._has_rows = has_rows
-        self._has_steps = has_steps
         # Two grids that are 1 at the valid steps and at the masked ones, and 0 elsewhere. Neither needs a Not.
         marks = builder.before_negation(is_valid)
         marked = builder.cast(marks, COUNT)
@@ -65,7 +64,7 @@ class StepCounts:
             shape = builder.name([block.batch, block.steps])
         else:
             shape = builder.op("Shape", builder.before_negation(self._is_valid))
-        return shape if self._has_rows and self._has_steps else builder.floored(shape, 1)
+        return builder.floored(shape, 1)
 
     def size(self, axis: int) -> str:
         """One size of `shape`, as a one-element vector."""

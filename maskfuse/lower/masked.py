@@ -44,7 +44,7 @@ class Masked(Packing):
     def __init__(self, builder: Builder, block: Block, mask: Mask, has_rows: bool = False) -> None:
         super().__init__(builder, block, has_rows)
         self.is_valid = valid_steps(builder, block, mask)
-        self.counts = StepCounts(builder, block, self.is_valid, self.has_rows, self.has_steps)
+        self.counts = StepCounts(builder, block, self.is_valid, self.has_rows)
         self.rows = self.counts.size(0)
         self.lengths = self.counts.lengths
 
