@@ -256,7 +256,7 @@ class Builder:
         """`max(data, floor)` for int64, without a Max: onnxslim takes `Max(size, 1)` for proof that size is 1."""
         if self.opset >= 12:
             return self.op("Clip", data, min=floor)
-        return self.op("Where", self.op("Greater", data, floor), data, floor)
+        return self.maximum(data, floor)
 
     def plus(self, data: str, addend: str) -> str:
         """`data + addend` for integers. An addend that is one constant 0 writes no node, and adds no axis."""

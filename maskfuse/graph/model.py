@@ -64,9 +64,10 @@ def _large_value_of(node: NodeProto) -> TensorProto | None:
     return value if _is_large(value) else None
 
 
-def without_initializers(model: ModelProto) -> ModelProto:
+def without_initializers(model: ModelProto, *other_fields: str) -> ModelProto:
+    """A copy of the model whose graph lacks its initializers, and these other fields."""
     copy = copy_without(model, ["graph"])
-    copy.graph.CopyFrom(copy_without(model.graph, ["initializer"]))
+    copy.graph.CopyFrom(copy_without(model.graph, ["initializer", *other_fields]))
     return copy
 
 
@@ -80,8 +81,7 @@ class Model:
     @staticmethod
     def of(proto: ModelProto) -> Model:
         """Splits a model into a skeleton and its large weights. Those are not copied, and `proto` is unchanged."""
-        skeleton = copy_without(proto, ["graph"])
-        skeleton.graph.CopyFrom(copy_without(proto.graph, ["initializer", "node"]))
+        skeleton = without_initializers(proto, "node")
         weights = [(tensor.name, tensor) for tensor in proto.graph.initializer]
         for node in proto.graph.node:
             value = _large_value_of(node)
